@@ -1,0 +1,1 @@
+"""The `gradsan` command: one module for each subcommand."""

@@ -1,0 +1,37 @@
+"""Parse the command line and hand over to a subcommand."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+import gradsan
+from gradsan._errors import UsageError
+
+# Each names a module beside this one, with `add_arguments(parser)` and `execute(arguments) -> status`.
+_COMMANDS = {
+    "run": "watch a program, and explain what goes wrong",
+    "explain": "show the page for a kind of fault",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="gradsan", description="A sanitizer for PyTorch's autograd.")
+    parser.add_argument("--version", action="version", version=f"gradsan {gradsan.__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name, purpose in _COMMANDS.items():
+        command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        if words[:1] == [name]:  # the others stay unimported
+            importlib.import_module(f"gradsan._cli.{name}").add_arguments(command)
+    arguments = parser.parse_args(words)
+    if arguments.command is None:
+        parser.print_help(sys.stderr)
+        return 2
+    try:
+        return int(importlib.import_module(f"gradsan._cli.{arguments.command}").execute(arguments))
+    except UsageError as error:
+        print(f"gradsan: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,123 @@
+"""Findings as plain data. Everything imports this module, and it imports nothing of gradsan's."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Severity = Literal["error", "warning", "advice"]
+SEVERITIES: tuple[Severity, ...] = ("error", "warning", "advice")
+
+KINDS = {
+    "stale-graph": "a graph that was built once is part of several iterations' backward",
+    "carried-state": "a tensor made in one iteration feeds the next with its graph",
+    "rebound-leaf": "the tensor being optimised is replaced by the result of its own update",
+    "shared-forward": "within one iteration, two backward passes cross one forward pass",
+    "stepped-weights": "an update changes weights that a pending backward still needs",
+    "inplace-overwrite": "an in-place operation changes a value that backward needs",
+    "graph-leak": "a log, list or average keeps each iteration's graph alive",
+    "needless-retain": "retain_graph=True on a graph that is never walked again",
+    "non-leaf-grad": ".grad is read from, or an optimizer is given, a tensor that never receives one",
+    "cut-graph": "a tensor meant to train gets no gradient, because the way to it is cut",
+    "zero-gradient": "the gradient arrives, and is zero everywhere",
+    "nan-gradient": "the gradient, or the loss, stops being finite",
+    "aliased-snapshot": "what is meant as a copy of a trained tensor is the same tensor",
+    "uncleared-grad": "an update applies a gradient that still holds what an earlier update applied",
+    "unused-grad": "a gradient is computed in each iteration for a tensor that nothing updates or reads",
+    "unexplained-error": "autograd raised an error whose cause gradsan could not find",
+}
+
+FixKind = Literal[
+    "detach",
+    "recompute",
+    "update-in-place",
+    "merge-backward",
+    "retain",
+    "reorder",
+    "out-of-place",
+    "drop-retain",
+    "make-leaf",
+    "retain-grad",
+    "reconnect",
+    "reset",
+    "copy",
+    "manual",
+]
+
+
+@dataclass(frozen=True)
+class Place:
+    """A stretch of source. Lines, columns and cells count from 1, and columns count characters.
+
+    `end_column` is one past the last character. `source` is the text of `line`, so that a stored
+    report can be read without the program.
+    """
+
+    file: str
+    line: int
+    column: int | None = None
+    end_line: int | None = None
+    end_column: int | None = None
+    cell: int | None = None
+    source: str | None = None
+
+
+@dataclass(frozen=True)
+class Event:
+    """One moment in the life of a graph. `role` is a word such as built, stored, freed, overwritten or needed."""
+
+    role: str
+    place: Place
+    iteration: int | None = None
+    label: str = ""
+
+
+@dataclass(frozen=True)
+class Fix:
+    """A repair: `action` says what to do, and `why` gives the evidence for choosing it."""
+
+    kind: FixKind
+    why: str
+    action: str = ""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One cause. `names` lists every tensor at fault, starting with `name`.
+
+    `label` is the remark shown under `location`. `alternatives` are repairs that serve another
+    intent than `fix`. `measures` holds the measured harm, such as `bytes_per_iteration`.
+    """
+
+    kind: str
+    severity: Severity
+    message: str
+    name: str | None
+    location: Place | None
+    label: str = ""
+    names: tuple[str, ...] = ()
+    events: tuple[Event, ...] = ()
+    notes: tuple[str, ...] = ()
+    fix: Fix | None = None
+    alternatives: tuple[Fix, ...] = ()
+    measures: dict[str, float] = field(default_factory=dict, hash=False)
+    count: int = 1
+    ranks: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Report:
+    """What one command found. `notes` say what was looked at, and what could not be seen."""
+
+    findings: tuple[Finding, ...] = ()
+    notes: tuple[str, ...] = ()
+    summary: dict[str, object] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        gravest_first = sorted(self.findings, key=lambda finding: SEVERITIES.index(finding.severity))
+        object.__setattr__(self, "findings", tuple(gravest_first))
+
+    @property
+    def alarming(self) -> bool:
+        """Whether there is an error or a warning."""
+        return any(finding.severity != "advice" for finding in self.findings)

@@ -1,0 +1,1 @@
+"""Views of findings. Nothing here analyses a program or imports torch."""

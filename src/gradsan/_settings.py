@@ -1,0 +1,126 @@
+"""Which findings the user wants: `[tool.gradsan]`, --select and --ignore, and ignore comments."""
+
+from __future__ import annotations
+
+import io
+import re
+import tokenize
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from gradsan._errors import UsageError
+from gradsan._findings import KINDS, Finding, Place
+
+_KEYS = ("select", "ignore", "exclude", "every-step")
+_COMMENT = re.compile(r"#\s*gradsan:\s*ignore(?:\s*\[([^\]]*)\]|(?![\w-]))")
+
+
+@dataclass(frozen=True)
+class Settings:
+    select: frozenset[str] = frozenset(KINDS)
+    ignore: frozenset[str] = frozenset()
+    exclude: tuple[str, ...] = ()  # .gitignore patterns, relative to `root`, that `check` passes over
+    every_step: bool = False
+    root: Path | None = None  # the folder of the pyproject.toml that these came from
+
+    def wants(self, kind: str) -> bool:
+        return kind in self.select and kind not in self.ignore
+
+    def overridden(self, select: Iterable[str] | None, ignore: Iterable[str] | None) -> Settings:
+        """Apply the flags: --select replaces the file's choice, and --ignore adds to it."""
+        result = self
+        if select is not None:
+            result = replace(result, select=parse_kinds(select, "--select"), ignore=frozenset())
+        return replace(result, ignore=result.ignore | parse_kinds(ignore or (), "--ignore"))
+
+
+def parse_kinds(words: Iterable[str], origin: str) -> frozenset[str]:
+    """Kinds from words that may each hold several, separated by commas."""
+    kinds = [kind.strip() for word in words for kind in word.split(",") if kind.strip()]
+    for kind in kinds:
+        if kind not in KINDS:
+            raise UsageError(f"{origin}: unknown kind {kind!r}; the kinds are {', '.join(KINDS)}")
+    return frozenset(kinds)
+
+
+def load(start: Path) -> Settings:
+    """The settings of the nearest pyproject.toml, at or above `start`, that has a [tool.gradsan] table."""
+    start = start.absolute()
+    for folder in (start, *start.parents):
+        path = folder / "pyproject.toml"
+        try:
+            data = path.read_bytes()
+        except OSError:
+            continue
+        if b"gradsan" in data and (table := _table(data, path)) is not None:
+            return _from_table(table, path)
+    return Settings()
+
+
+def _table(data: bytes, path: Path) -> dict[str, object] | None:
+    import tomllib
+
+    try:
+        tools = tomllib.loads(data.decode("utf-8-sig")).get("tool")
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise UsageError(f"{path} is not valid TOML in UTF-8: {error}") from None
+    table = tools.get("gradsan") if isinstance(tools, dict) else None
+    if table is not None and not isinstance(table, dict):
+        raise UsageError(f"{path}: tool.gradsan must be a table")
+    return table
+
+
+def _from_table(table: Mapping[str, object], path: Path) -> Settings:
+    origin = f"{path}: [tool.gradsan]"
+    for key in table:
+        if key not in _KEYS:
+            raise UsageError(f"{origin} has an unknown key {key!r}; the keys are {', '.join(_KEYS)}")
+
+    def strings(key: str, default: Iterable[str] = ()) -> list[str]:
+        value = table.get(key, list(default))
+        if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+            raise UsageError(f"{origin} {key} must be a list of strings")
+        return value
+
+    every_step = table.get("every-step", False)
+    if not isinstance(every_step, bool):
+        raise UsageError(f"{origin} every-step must be true or false")
+    return Settings(
+        select=parse_kinds(strings("select", KINDS), f"{origin} select"),
+        ignore=parse_kinds(strings("ignore"), f"{origin} ignore"),
+        exclude=tuple(strings("exclude")),
+        every_step=every_step,
+        root=path.parent,
+    )
+
+
+def ignore_comments(source: str, file: str) -> tuple[dict[int, frozenset[str]], list[str]]:
+    """The kinds that each line's `# gradsan: ignore[kind]` silences, and a message for each unknown kind."""
+    silenced: dict[int, frozenset[str]] = {}
+    problems: list[str] = []
+    if "gradsan:" not in source:
+        return silenced, problems
+    try:
+        for token in tokenize.generate_tokens(io.StringIO(source, newline=None).readline):
+            if token.type != tokenize.COMMENT or not (match := _COMMENT.search(token.string)):
+                continue
+            line = token.start[0]
+            for word in KINDS if match[1] is None else match[1].split(","):
+                try:
+                    silenced[line] = silenced.get(line, frozenset()) | parse_kinds([word], f"{file}:{line}")
+                except UsageError as error:
+                    problems.append(str(error))
+    except (tokenize.TokenError, SyntaxError):
+        pass  # the comments before the unreadable part still count
+    return silenced, problems
+
+
+def is_silenced(finding: Finding, comments_of: Callable[[Place], Mapping[int, frozenset[str]]]) -> bool:
+    """Whether a comment on any line that the finding marks silences its kind."""
+    places = [event.place for event in finding.events] + ([finding.location] if finding.location else [])
+    for place in places:
+        comments = comments_of(place)
+        if any(finding.kind in comments.get(line, ()) for line in {place.line, place.end_line or place.line}):
+            return True
+    return False
