@@ -9,13 +9,23 @@ import importlib
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gradsan._findings import Event, Finding, Fix, Place
+    from gradsan._primitives.dataset import LinearizedDataset
+    from gradsan._primitives.keep import keep
+    from gradsan._primitives.linearize import linearize
+    from gradsan._primitives.nests import detach
+    from gradsan._primitives.tbptt import tbptt
 
 __version__ = "0.1.0"
 
-__all__ = ["Event", "Finding", "Fix", "Place"]
+__all__ = ["Event", "Finding", "Fix", "LinearizedDataset", "Place", "detach", "keep", "linearize", "tbptt"]
 
 _HOMES = {
     "_findings": ("Event", "Finding", "Fix", "Place"),
+    "_primitives.dataset": ("LinearizedDataset",),
+    "_primitives.keep": ("keep",),
+    "_primitives.linearize": ("linearize",),
+    "_primitives.nests": ("detach",),
+    "_primitives.tbptt": ("tbptt",),
 }
 
 

@@ -1,0 +1,1 @@
+"""detach, keep, linearize and tbptt: plain PyTorch, independent of the watcher."""

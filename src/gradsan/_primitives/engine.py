@@ -1,0 +1,126 @@
+"""Every private torch name that the primitives use.
+
+None of these has a public counterpart, and a guess in place of one could give a wrong gradient, so
+`require` refuses a torch that lacks any.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+_NEEDED = (
+    "_C._will_engine_execute_node",
+    "_C._current_graph_task_id",
+    "_C._current_autograd_node",
+    "autograd._is_checkpoint_valid",
+    "autograd.Variable._execution_engine.queue_callback",
+    "autograd.graph.Node._register_hook_dict",
+    "Tensor._backward_hooks",
+    "Tensor._version",
+)
+
+
+@functools.cache
+def require() -> None:
+    for name in _NEEDED:
+        try:
+            operator.attrgetter(name)(torch)
+        except AttributeError:
+            raise RuntimeError(
+                f"gradsan needs torch.{name}, which torch {torch.__version__} lacks: update gradsan, or use "
+                "an earlier torch"
+            ) from None
+
+
+class Fate(enum.IntEnum):
+    """What the running backward pass does with a node. Only the first is false."""
+
+    SKIPPED = 0
+    REACHED = 1
+    RETURNED = 2  # a leaf whose gradient autograd.grad returns, in place of adding it to `.grad`
+
+
+def fate(node: Node) -> Fate:
+    try:
+        return Fate.REACHED if torch._C._will_engine_execute_node(node) else Fate.SKIPPED
+    except RuntimeError as error:
+        if "leaf node" not in str(error):
+            raise
+        return Fate.RETURNED
+
+
+def current_pass() -> int:
+    return torch._C._current_graph_task_id()
+
+
+def current_node() -> Node:
+    node: Node = torch._C._current_autograd_node()
+    return node
+
+
+def pass_has_targets() -> bool:
+    """Whether the running pass is `autograd.grad` or `backward(inputs=...)`, or runs inside one."""
+    return not torch.autograd._is_checkpoint_valid()
+
+
+def _ignore(thing: object) -> None:
+    pass
+
+
+def hold_during_pass(thing: object) -> None:
+    """Keep `thing` alive until the running pass ends or fails."""
+    torch.autograd.Variable._execution_engine.queue_callback(functools.partial(_ignore, thing))
+
+
+def metadata(node: Node) -> dict[str, Any]:
+    return node.metadata  # type: ignore[return-value]  # annotated as a method, which it is not
+
+
+def version(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def saves_tensors(node: Node) -> bool:
+    return "CopySlices" in node.name() or any(name.startswith("_raw_saved") for name in dir(node))
+
+
+def hooks_of(tensor: Tensor) -> dict[Any, Any] | None:
+    return tensor._backward_hooks
+
+
+class SharedHook:
+    """One hook on many nodes. Unlike a node's pre-hook, it also runs where autograd.grad stops."""
+
+    def __init__(self, hook: Callable[[Tensor | None], None]) -> None:
+        self.hooks: dict[int, Any] = {0: hook}
+
+    @functools.cached_property
+    def _carrier(self) -> Tensor:
+        carrier = torch.empty(0, device="cpu")
+        carrier._backward_hooks = self.hooks
+        return carrier
+
+    def attach(self, node: Node) -> None:
+        node._register_hook_dict(self._carrier)
+
+
+@contextlib.contextmanager
+def muted(tables: Iterable[dict[Any, Any] | None]) -> Iterator[None]:
+    """Empty these tables of hooks for a while."""
+    saved = [(table, dict(table)) for table in tables if table]
+    for table, _ in saved:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in saved:
+            table.update(hooks)

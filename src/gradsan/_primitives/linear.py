@@ -1,0 +1,135 @@
+"""The graph nodes of a linearized function. They save no tensors, so they serve any number of passes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradsan._primitives import engine, nests
+from gradsan._primitives.stamps import Stamp
+from gradsan._primitives.tables import Stack, joined
+
+_GUARD = "gradsan.linearize"  # key in a node's metadata
+
+
+class Link:
+    """How one tensor depends on its `inputs`."""
+
+    def __init__(self, value: Tensor, inputs: Sequence[Tensor], jacobian: Stack) -> None:
+        self.inputs = inputs
+        self.jacobian = jacobian
+        self.second_order_pass: int | None = None
+        self._shape, self._dtype, self._device = value.shape, value.dtype, value.device
+        self._stamps = [Stamp(tensor) for tensor in inputs]
+        self._sizes = [tensor.numel() for tensor in inputs]
+
+    def check(self) -> None:
+        for stamp in self._stamps:
+            if change := stamp.change():
+                raise RuntimeError(
+                    f"gradsan.linearize: an input, {nests.described(stamp.tensor)}, was {change} after its Jacobian "
+                    "was computed. Recompute the features at the new input: linearize suits inputs that stay fixed"
+                )
+
+    def pull(self, gradient: Tensor) -> tuple[Tensor, ...]:
+        parts = self.jacobian.transposed_times(gradient.reshape(-1)).split_with_sizes(self._sizes)
+        return tuple(part.view(tensor.shape).to(tensor) for part, tensor in zip(parts, self.inputs, strict=True))
+
+    def push(self, tangents: Sequence[Tensor]) -> Tensor:
+        vector = joined([tangent.reshape(-1).to(self._device, self._dtype) for tangent in tangents])
+        return self.jacobian.times(vector).view(self._shape)
+
+
+def attached(value: Tensor, inputs: Sequence[Tensor], jacobian: Stack) -> Tensor:
+    """`value`, made to depend on `inputs` through `jacobian`."""
+    with torch.inference_mode(False), torch.enable_grad():
+        result: Tensor = LinearValue.apply(Link(value, inputs, jacobian), value.detach(), *inputs)  # type: ignore[no-untyped-call]
+    return result
+
+
+def link_of(tensor: Tensor) -> Link | None:
+    node: Any = tensor.grad_fn
+    return node.link if type(node).__name__ == f"{LinearValue.__name__}Backward" else None
+
+
+class _Guard:
+    """A pre-hook on an input's leaf that drops its gradient in one pass, whatever path that came by."""
+
+    dropped_pass: int | None = None
+
+    def __call__(self, gradients: tuple[Tensor | None, ...]) -> tuple[None] | None:
+        return (None,) if engine.current_pass() == self.dropped_pass else None
+
+
+def _withhold_second_derivative(link: Link, edges: Sequence[tuple[Any, int]]) -> None:
+    """The running pass differentiates a derivative, so its gradient for the inputs would lack a term."""
+    link.second_order_pass = engine.current_pass()
+    for tensor, (node, _) in zip(link.inputs, edges, strict=True):
+        if node is None or not engine.fate(node):
+            continue
+        if engine.pass_has_targets() or not tensor.is_leaf or isinstance(tensor, torch.nn.Parameter):
+            raise RuntimeError(
+                "gradsan.linearize stores first derivatives only, and this pass needs the second derivative with "
+                f"respect to an input, {nests.described(tensor)}. If only the model is to be trained, call "
+                "`loss.backward(inputs=list(model.parameters()))`. For that derivative, use gradsan.keep or recompute"
+            )
+        if _GUARD not in node.metadata:
+            node.metadata[_GUARD] = _Guard()
+            node.register_prehook(node.metadata[_GUARD])
+        node.metadata[_GUARD].dropped_pass = link.second_order_pass
+
+
+def _pull(link: Link, gradient: Tensor) -> tuple[Tensor, ...]:
+    return LinearPull.apply(link, gradient, *link.inputs) if torch.is_grad_enabled() else link.pull(gradient)  # type: ignore[no-any-return, no-untyped-call]
+
+
+class LinearValue(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, link: Link, value: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.link = link
+        return value.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> Any:
+        link: Link = ctx.link
+        if gradient is None or link.second_order_pass == engine.current_pass():
+            return (None,) * (2 + len(link.inputs))
+        link.check()
+        return None, None, *_pull(link, gradient)
+
+
+class LinearPull(torch.autograd.Function):
+    """The transposed Jacobian times a vector. It takes the inputs too, to learn of passes that want them."""
+
+    @staticmethod
+    def forward(ctx: Any, link: Link, gradient: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.link = link
+        return tuple(part.detach() for part in link.pull(gradient))  # a view could not be changed in place
+
+    @staticmethod
+    def backward(ctx: Any, *tangents: Tensor) -> Any:
+        link: Link = ctx.link
+        _withhold_second_derivative(link, ctx.next_functions[1:])
+        result = None
+        if ctx.needs_input_grad[1]:
+            result = LinearPush.apply(link, *tangents, *link.inputs) if torch.is_grad_enabled() else link.push(tangents)  # type: ignore[no-untyped-call]
+        return None, result, *(None for _ in link.inputs)
+
+
+class LinearPush(torch.autograd.Function):
+    """The Jacobian times a vector: takes a tangent for each input, then the inputs."""
+
+    @staticmethod
+    def forward(ctx: Any, link: Link, *tensors: Tensor) -> Tensor:
+        ctx.link = link
+        return link.push(tensors[: len(link.inputs)]).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        link: Link = ctx.link
+        _withhold_second_derivative(link, ctx.next_functions[len(link.inputs) :])
+        return None, *_pull(link, gradient), *(None for _ in link.inputs)

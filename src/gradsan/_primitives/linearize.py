@@ -1,0 +1,118 @@
+"""linearize: a function's value, with its Jacobian computed once."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from gradsan._primitives import engine, graphs, jacobians, linear, memory, nests
+from gradsan._primitives.progress import tracking
+from gradsan._primitives.tables import Stack, Table
+
+Input = TypeVar("Input")
+Output = TypeVar("Output")
+
+
+def linearize(
+    fn: Callable[[Input], Output], x: Input, *, max_bytes: float | None = None, progress: bool = True
+) -> Output:
+    """`fn(x)`, joined to `x` by a stored sparse Jacobian in place of its graph.
+
+    The result serves any number of backward passes, and derivatives with respect to `x` can be trained on.
+    `x` and the result may be nests; the inputs are the tensors of `x` that require grad. `fn` is called once.
+    Second derivatives with respect to `x` are not stored: asking for one raises RuntimeError, and a plain
+    `backward()` that would need one leaves `x.grad` as it was.
+
+    Raises MemoryError if the Jacobian would take more than `max_bytes`, by default a third of the free
+    memory. Long work shows its progress on standard error, unless `progress` is false.
+    """
+    engine.require()
+    if not callable(fn):
+        raise TypeError(f"gradsan.linearize(fn, x) takes a function first, not a {type(fn).__name__}")
+    memory.check_limit(max_bytes)
+    inputs = [tensor for tensor in nests.tensors(x) if tensor.requires_grad]
+    if not inputs:
+        raise ValueError("gradsan.linearize: no tensor in `x` requires grad. Call `x.requires_grad_()` first")
+    _check_kinds(inputs)
+
+    with torch.inference_mode(False), torch.enable_grad(), tracking("passes", None, progress) as tracker:
+        leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        result = fn(nests.replaced(x, inputs, leaves))
+        outputs = [tensor for tensor in nests.tensors(result) if tensor.requires_grad]
+        _check_kinds(outputs)
+        sources = _sources(outputs, leaves)
+
+        groups = defaultdict(list)
+        for index, output in enumerate(outputs):
+            groups[jacobians.row_size(output), output.dtype, output.device].append(index)
+        tables: dict[int, Table] = {}
+        for (_, _, device), group in groups.items():
+            spent = sum(table.nbytes for table in tables.values())
+            limit = memory.available(device) / 3 if max_bytes is None else max_bytes - spent
+            used = sorted({source for index in group for source in sources[index]})
+            members = [outputs[index] for index in group]
+            with torch.autocast(device.type, enabled=False):
+                table = jacobians.jacobian(members, [leaves[source] for source in used], limit, tracker)
+            sizes = {source: leaves[source].numel() for source in used}
+            tables |= zip(group, _divided(table, members, [sources[index] for index in group], sizes), strict=True)
+
+    values = []
+    for index, output in enumerate(outputs):
+        own = [inputs[source] for source in sources[index]]
+        # A clone, as the output may be a view of an input.
+        values.append(
+            linear.attached(output.detach().clone(), own, Stack([tables[index]], sum(map(Tensor.numel, own))))
+        )
+    return nests.replaced(result, outputs, values)
+
+
+def _check_kinds(tensors: list[Tensor]) -> None:
+    for tensor in tensors:
+        if tensor.is_complex():
+            raise TypeError("gradsan.linearize takes and gives real tensors: wrap complex ones in torch.view_as_real")
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise TypeError("gradsan.linearize takes and gives dense tensors, not sparse or nested ones")
+
+
+def _sources(outputs: list[Tensor], leaves: list[Tensor]) -> list[list[int]]:
+    """For each output, which of `leaves` it is computed from."""
+    if not outputs:
+        raise ValueError(
+            "gradsan.linearize: nothing that `fn` returns has a gradient with respect to `x`. Look for NumPy, "
+            ".detach(), .item() or torch.no_grad() inside it"
+        )
+    places = {id(leaf): index for index, leaf in enumerate(leaves)}
+    sources: list[list[int]] = [[] for _ in outputs]
+    for edge, mask in graphs.reach(outputs).ends.items():
+        leaf = graphs.leaf_of(edge.node)
+        assert leaf is not None
+        if id(leaf) not in places:
+            raise ValueError(
+                f"gradsan.linearize: `fn` also uses {nests.described(leaf)} that requires grad and is not its "
+                "argument, and that gradient would be lost. If it is fixed, call `.requires_grad_(False)` on it; "
+                "if it is an input, pass it in `x`; if it is trained, recompute the features in each step"
+            )
+        for index in graphs.bits(mask):
+            sources[index].append(places[id(leaf)])
+    return [sorted(found) for found in sources]
+
+
+def _divided(table: Table, outputs: list[Tensor], sources: list[list[int]], sizes: dict[int, int]) -> Iterator[Table]:
+    """A table for each output, whose columns count only that output's sources."""
+    if len(outputs) == 1:
+        yield table
+        return
+    starts = dict(zip(sizes, itertools.accumulate(sizes.values(), initial=0), strict=False))
+    row = 0
+    for output, own in zip(outputs, sources, strict=True):
+        part = table.rows(row, row := row + output.numel() // table.values.shape[1])
+        device = table.columns.device
+        kept = torch.cat(
+            [torch.arange(starts[source], starts[source] + sizes[source], device=device) for source in own]
+        )
+        yield Table(part.values, torch.searchsorted(kept, part.columns), part.offsets)

@@ -1,0 +1,121 @@
+"""Running a piece of a sequence again as it first ran: with the same random numbers and the same buffers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import random
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from gradsan._primitives import engine
+
+_LARGE_BUFFER = 2**16  # elements
+
+
+class _Stream(NamedTuple):
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+    same: Callable[[Any, Any], bool]
+
+
+def _same_numpy_state(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    return all(
+        _same_numpy_state(value, new[key]) if isinstance(value, dict) else _as_bytes(value) == _as_bytes(new[key])
+        for key, value in old.items()
+    )
+
+
+def _as_bytes(value: Any) -> Any:
+    return value.tobytes() if hasattr(value, "tobytes") else value
+
+
+def _streams(devices: Iterable[torch.device]) -> list[_Stream]:
+    streams = [
+        _Stream(torch.get_rng_state, torch.set_rng_state, torch.equal),
+        _Stream(random.getstate, random.setstate, tuple.__eq__),
+    ]
+    if numpy := sys.modules.get("numpy.random"):
+        streams.append(_Stream(functools.partial(numpy.get_state, legacy=False), numpy.set_state, _same_numpy_state))
+    others = {device for device in devices if device.type not in ("cpu", "meta")}
+    if torch.cuda.is_initialized():
+        others.add(torch.device("cuda", torch.cuda.current_device()))
+    for device in others:
+        backend = torch.get_device_module(device)
+        get, put = (functools.partial(call, device=device) for call in (backend.get_rng_state, backend.set_rng_state))
+        put(get())  # cuDNN seeds a recurrent layer's dropout anew when the state is set, as it will be in a replay
+        streams.append(_Stream(get, put, torch.equal))
+    return streams
+
+
+@contextlib.contextmanager
+def _visiting(step: object, visit: Callable[[nn.Module], None]) -> Iterator[None]:
+    """Call `visit` once for each module of `step`, before that module runs."""
+    seen: set[nn.Module] = set()
+    thread = threading.get_ident()
+
+    def hook(module: nn.Module, args: object) -> None:
+        if not torch.compiler.is_compiling() and module not in seen and threading.get_ident() == thread:
+            for inner in module.modules():
+                if inner not in seen:
+                    seen.add(inner)
+                    visit(inner)
+
+    owner = getattr(step, "__self__", step)
+    if isinstance(owner, nn.Module):
+        hook(owner, ())
+    # A function does not say which modules it calls.
+    with contextlib.nullcontext() if isinstance(step, nn.Module) else register_module_forward_pre_hook(hook):
+        yield
+
+
+class Conditions:
+    """What a piece of a sequence started from, apart from its state and the weights."""
+
+    def __init__(self) -> None:
+        self.batch_first = False  # whether a recurrent layer that ran takes the batch first
+        self._random: list[tuple[_Stream, Any]] = []
+        self._buffers: list[tuple[nn.Module, str, Tensor]] = []
+
+    def may_depend_on_cuts(self) -> bool:
+        """Whether running the piece in two parts may give another result: other masks, other batch statistics."""
+        return bool(self._random or self._buffers)
+
+    @contextlib.contextmanager
+    def recording(self, step: object, devices: Iterable[torch.device]) -> Iterator[None]:
+        buffers = []
+
+        def visit(module: nn.Module) -> None:
+            self.batch_first |= isinstance(module, nn.RNNBase) and module.batch_first
+            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+                if not nn.parameter.is_lazy(buffer):
+                    buffers.append((module, name, buffer, engine.version(buffer), buffer.detach().clone()))
+
+        before = [(stream, stream.get()) for stream in _streams(devices)]
+        with _visiting(step, visit):
+            yield
+        self._random = [(stream, state) for stream, state in before if not stream.same(state, stream.get())]
+        # BatchNorm writes without raising the version, so only a large buffer is taken at its word.
+        self._buffers = [
+            (module, name, copy)
+            for module, name, buffer, version, copy in buffers
+            if copy.numel() < _LARGE_BUFFER or getattr(module, name) is not buffer or engine.version(buffer) != version
+        ]
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """Go back to these conditions for a while. The program's own buffers are set aside, never written."""
+        with contextlib.ExitStack() as undo:
+            for stream, state in self._random:
+                undo.callback(stream.set, stream.get())
+                stream.set(state)
+            for module, name, copy in self._buffers:
+                undo.callback(setattr, module, name, getattr(module, name))
+                setattr(module, name, copy.clone())
+            yield

@@ -1,0 +1,125 @@
+"""Sparse Jacobians and their two products."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def block_bytes(width: int, dtype: torch.dtype) -> int:
+    """The memory of one block, with its share of the indices and of the space for products."""
+    return (width + 1) * dtype.itemsize + 12
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Table:
+    """The Jacobian of an output seen as (rows, width), with respect to a flat input.
+
+    A block is the derivative of one row by one input element. Only blocks that are not all zero are stored.
+    """
+
+    values: Tensor  # (blocks, width), row by row
+    columns: Tensor  # (blocks,) the input element of each block
+    offsets: Tensor  # (rows + 1,) where each row's blocks start
+
+    @classmethod
+    def from_blocks(cls, pieces: list[tuple[Tensor, Tensor, Tensor]], rows: int) -> Table:
+        """From pieces of (rows, columns, values), in any order. Empties `pieces`, to free them as it goes."""
+        row_of = torch.cat([piece[0] for piece in pieces])
+        order = row_of.argsort(stable=True)
+        places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+        columns = torch.cat([piece[1] for piece in pieces])[order]
+        values = pieces[0][2].new_empty(len(order), pieces[0][2].shape[1])
+        for place in reversed(places.split([len(piece[0]) for piece in pieces])):
+            values.index_copy_(0, place, pieces.pop()[2])
+        return cls(values, columns, torch.nn.functional.pad(row_of.bincount(minlength=rows).cumsum(0), (1, 0)))
+
+    @property
+    def size(self) -> int:
+        """The number of output elements."""
+        return (self.offsets.shape[0] - 1) * self.values.shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.shape[0] * block_bytes(self.values.shape[1], self.values.dtype) + self.offsets.nbytes
+
+    def rows(self, start: int, stop: int) -> Table:
+        first, last = self.offsets[start].item(), self.offsets[stop].item()
+        return Table(self.values[first:last], self.columns[first:last], self.offsets[start : stop + 1] - first)
+
+    def to(self, device: torch.device | None, dtype: torch.dtype | None) -> Table:
+        return Table(self.values.to(device, dtype), self.columns.to(device), self.offsets.to(device))
+
+    @functools.cached_property
+    def _indices(self) -> tuple[Tensor, Tensor]:
+        dtype = torch.int32 if self.values.numel() < 2**31 else torch.int64
+        return self.offsets.to(dtype), torch.arange(len(self.values), dtype=dtype, device=self.values.device)
+
+    @functools.cached_property
+    def _pattern(self) -> Tensor | None:
+        """Which blocks each row has, as a sparse matrix, where the kernel that takes one is known to be fast."""
+        if not self.values.is_cpu or self.values.dtype not in (torch.float32, torch.float64) or not len(self.values):
+            return None
+        shape = len(self.offsets) - 1, len(self.values)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sparse")  # a notice that CSR is in beta
+            return torch.sparse_csr_tensor(
+                *self._indices, self.values.new_zeros(shape[1]), shape, device="cpu", check_invariants=False
+            )
+
+    def weighted_sums(self, weights: Tensor) -> Tensor:
+        """Flat: the sum of each row's blocks, with a weight for each block."""
+        offsets, blocks = self._indices
+        return torch.embedding_bag(self.values, blocks, offsets, False, 0, False, weights, True)[0].view(-1)
+
+    def dots(self, vector: Tensor) -> Tensor:
+        """The product of each block with its row of the flat `vector`."""
+        rows = vector.view(-1, self.values.shape[1])
+        if self._pattern is not None:
+            return torch.sparse.sampled_addmm(self._pattern, rows, self.values.T, beta=0).values()  # type: ignore[no-any-return]
+        return (rows.repeat_interleave(self.offsets.diff(), 0, output_size=len(self.values)) * self.values).sum(1)
+
+
+def joined(pieces: Sequence[Tensor]) -> Tensor:
+    return pieces[0] if len(pieces) == 1 else torch.cat(tuple(pieces))
+
+
+class Stack:
+    """Tables one above another, as one matrix. Their values are not copied."""
+
+    def __init__(self, tables: Sequence[Table], inputs: int, columns: Tensor | None = None) -> None:
+        self.tables = tables
+        self._inputs = inputs
+        self._columns = joined([table.columns for table in tables]) if columns is None else columns
+        self._blocks = [table.values.shape[0] for table in tables]
+        self._sizes = [table.size for table in tables]
+
+    def table(self) -> Table:
+        """The whole as one table, which is a copy if there are several."""
+        if self.tables[0].columns is self._columns:
+            return self.tables[0]
+        width = math.gcd(*(table.values.shape[1] for table in self.tables))
+        pieces, row = [], 0
+        for table, columns in zip(self.tables, self._columns.split_with_sizes(self._blocks), strict=True):
+            cuts = table.values.shape[1] // width
+            rows = torch.repeat_interleave(table.offsets.diff())[:, None] * cuts + torch.arange(
+                cuts, device=columns.device
+            )
+            pieces.append((rows.view(-1) + row, columns.repeat_interleave(cuts), table.values.reshape(-1, width)))
+            row += table.size // width
+        return Table.from_blocks(pieces, row)
+
+    def times(self, vector: Tensor) -> Tensor:
+        weights = vector.index_select(0, self._columns).split_with_sizes(self._blocks)
+        return joined([table.weighted_sums(part) for table, part in zip(self.tables, weights, strict=True)])
+
+    def transposed_times(self, vector: Tensor) -> Tensor:
+        parts = vector.contiguous().split_with_sizes(self._sizes)
+        dots = joined([table.dots(part) for table, part in zip(self.tables, parts, strict=True)])
+        return dots.new_zeros(self._inputs).scatter_add_(0, self._columns, dots)
