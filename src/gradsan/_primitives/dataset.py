@@ -101,7 +101,11 @@ class LinearizedDataset(Dataset[Any]):
     @staticmethod
     def load(path: str | os.PathLike[str], device: torch.device | str | int = "cpu") -> LinearizedDataset:
         """Read what `save` wrote. Nothing in the file is run."""
-        return _restored(storage.read(path, torch.device(device)))
+        stored = storage.read(path, torch.device(device))
+        try:
+            return _restored(stored)
+        except (LookupError, TypeError, AttributeError) as error:
+            raise ValueError(f"{os.fspath(path)} is damaged: its samples are not as they were saved") from error
 
     @staticmethod
     def collate(samples: Sequence[Any]) -> Any:

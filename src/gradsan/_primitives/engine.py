@@ -21,6 +21,8 @@ _NEEDED = (
     "_C._will_engine_execute_node",
     "_C._current_graph_task_id",
     "_C._current_autograd_node",
+    "_C._functorch.is_batchedtensor",
+    "_C._functorch.is_legacy_batchedtensor",
     "autograd._is_checkpoint_valid",
     "autograd.Variable._execution_engine.queue_callback",
     "autograd.graph.Node._register_hook_dict",
@@ -79,6 +81,20 @@ def _ignore(thing: object) -> None:
 def hold_during_pass(thing: object) -> None:
     """Keep `thing` alive until the running pass ends or fails."""
     torch.autograd.Variable._execution_engine.queue_callback(functools.partial(_ignore, thing))
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether `tensor` is many gradients at once, as under vmap, `is_grads_batched` and `vectorize`."""
+    return torch._C._functorch.is_legacy_batchedtensor(tensor) or torch._C._functorch.is_batchedtensor(tensor)
+
+
+def refuse_batched(primitive: str, gradients: Iterable[Tensor]) -> None:
+    """A custom Function applied to a batched gradient loses its history without a word."""
+    if any(map(is_batched, gradients)):
+        raise RuntimeError(
+            f"gradsan.{primitive} cannot build the graph of a batched gradient: with create_graph=True, leave out "
+            "vmap, is_grads_batched and vectorize"
+        )
 
 
 def metadata(node: Node) -> dict[str, Any]:

@@ -116,12 +116,17 @@ class _Reader:
         probe = self.rows
         counts = [int(probe.at(row).count_nonzero()) for row in probe.some_columns(_SAMPLES)]
         self.admit(sum(counts) / len(counts) * probe.size * self.cost(1))
-        for way in [probing.by_colouring] * (probe.size >= _COLOUR_FROM) + [probing.one_by_one]:
-            if pieces := self.gathered(way(probe), 1):
-                table = self.transposed(pieces)
-                # Loosely at the last: the graph may compute in less precision than its inputs and outputs have.
-                if self.agrees(table, max(4 * self.eps, 0.01) if way is probing.one_by_one else _ROUNDING * self.eps):
-                    return table
+        if probe.size >= _COLOUR_FROM and (pieces := self.gathered(probing.by_colouring(probe), 1)):
+            table = self.transposed(pieces)
+            if self.agrees(table, _ROUNDING * self.eps):
+                return table
+        table = self.transposed(self.gathered(probing.one_by_one(probe), 1))
+        # The graph may use less precision inside, and a derivative that cancels to zero is all rounding error.
+        # Scaling by a power of two changes no rounding, so that test tells both from a backward that is not linear.
+        if self.agrees(table, _ROUNDING * self.eps):
+            return table
+        if (self.backward(self.weights * -4) / -4 - self.expected).abs().max() <= 0.001 * self.expected.abs().max():
+            return table
         raise ValueError(
             "gradsan.linearize: the backward of `fn` is not a fixed linear map, so no Jacobian can stand for it. "
             "Look for a hook or a custom Function that clips gradients or adds noise to them"
@@ -141,6 +146,10 @@ class _Reader:
 
 def jacobian(outputs: Sequence[Tensor], inputs: Sequence[Tensor], limit: float, progress: Progress) -> Table:
     """The Jacobian of `outputs` by `inputs`, each flattened and joined. The outputs share a dtype and `row_size`."""
+    rows = sum(map(Tensor.numel, outputs))
+    if not rows or not any(map(Tensor.numel, inputs)):
+        offsets = outputs[0].new_zeros(rows + 1, dtype=torch.int64)
+        return Table(outputs[0].new_empty(0, 1), offsets.new_empty(0), offsets)
     reader = _Reader(list(outputs), list(inputs), limit, progress)
     if not reader.expected.isfinite().all():
         raise ValueError(

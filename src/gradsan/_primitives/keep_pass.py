@@ -245,6 +245,7 @@ def _differentiate(jobs: list[Job], targets: Sequence[Any]) -> Gradients:
     if not torch.is_grad_enabled():
         return _grad(outputs, targets, gradients)
 
+    engine.refuse_batched("keep", gradients)
     seeds = [gradient.detach().requires_grad_() if gradient.requires_grad else gradient for gradient in gradients]
     proxies = [pair for job in jobs for pair in job.proxies]
     proxies += [pair for pair in zip(seeds, gradients, strict=True) if pair[0].requires_grad]

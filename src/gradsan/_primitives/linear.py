@@ -83,7 +83,17 @@ def _withhold_second_derivative(link: Link, edges: Sequence[tuple[Any, int]]) ->
 
 
 def _pull(link: Link, gradient: Tensor) -> tuple[Tensor, ...]:
-    return LinearPull.apply(link, gradient, *link.inputs) if torch.is_grad_enabled() else link.pull(gradient)  # type: ignore[no-any-return, no-untyped-call]
+    if not torch.is_grad_enabled():
+        return link.pull(gradient)
+    engine.refuse_batched("linearize", [gradient])
+    return LinearPull.apply(link, gradient, *link.inputs)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def _push(link: Link, tangents: Sequence[Tensor]) -> Tensor:
+    if not torch.is_grad_enabled():
+        return link.push(tangents)
+    engine.refuse_batched("linearize", tangents)
+    return LinearPush.apply(link, *tangents, *link.inputs)  # type: ignore[no-any-return, no-untyped-call]
 
 
 class LinearValue(torch.autograd.Function):
@@ -114,9 +124,7 @@ class LinearPull(torch.autograd.Function):
     def backward(ctx: Any, *tangents: Tensor) -> Any:
         link: Link = ctx.link
         _withhold_second_derivative(link, ctx.next_functions[1:])
-        result = None
-        if ctx.needs_input_grad[1]:
-            result = LinearPush.apply(link, *tangents, *link.inputs) if torch.is_grad_enabled() else link.push(tangents)  # type: ignore[no-untyped-call]
+        result = _push(link, tangents) if ctx.needs_input_grad[1] else None
         return None, result, *(None for _ in link.inputs)
 
 

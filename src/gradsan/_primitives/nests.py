@@ -104,7 +104,7 @@ def attributes(item: object) -> dict[str, Any]:
 
 
 def _elements(item: object) -> list[Any]:
-    if isinstance(item, dict):
+    if isinstance(item, dict | types.MappingProxyType):
         return list(item.values())
     return list(item) if isinstance(item, tuple | list | deque | set | frozenset) else []
 
@@ -121,8 +121,8 @@ def rebuilt(item: Any, new: list[Any]) -> Any:
     kind = type(item)
     if kind is tuple or kind is list:
         return kind(new)
-    if kind is dict:
-        return dict(zip(item, new, strict=True))
+    if kind is dict or kind is types.MappingProxyType:
+        return kind(dict(zip(item, new, strict=True)))
     names = list(attributes(item))
     elements = new[: len(new) - len(names)]
     result: Any

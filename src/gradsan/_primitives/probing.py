@@ -12,6 +12,7 @@ from gradsan._primitives.progress import Progress
 
 Blocks = tuple[Tensor, Tensor, Tensor]  # rows, columns, values
 
+_SEED = 0x5EED_CAFE  # unusual, so that no probe repeats data that the program drew from a seed
 _SPARE_EQUATIONS = 4  # keep the systems of `by_mixing` well conditioned
 
 
@@ -24,7 +25,7 @@ class Probe:
         self.progress = progress
         self.like = like
         self._product = product
-        self._generator = torch.Generator().manual_seed(0)  # never the program's own stream
+        self._generator = torch.Generator().manual_seed(_SEED)
 
     def __call__(self, vector: Tensor) -> Tensor:
         self.progress.advance()

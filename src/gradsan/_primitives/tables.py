@@ -11,6 +11,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from gradsan._primitives import engine
+
 
 def block_bytes(width: int, dtype: torch.dtype) -> int:
     """The memory of one block, with its share of the indices and of the space for products."""
@@ -80,8 +82,8 @@ class Table:
 
     def dots(self, vector: Tensor) -> Tensor:
         """The product of each block with its row of the flat `vector`."""
-        rows = vector.view(-1, self.values.shape[1])
-        if self._pattern is not None:
+        rows = vector.view(self.offsets.shape[0] - 1, self.values.shape[1])
+        if self._pattern is not None and not engine.is_batched(rows):
             return torch.sparse.sampled_addmm(self._pattern, rows, self.values.T, beta=0).values()  # type: ignore[no-any-return]
         return (rows.repeat_interleave(self.offsets.diff(), 0, output_size=len(self.values)) * self.values).sum(1)
 

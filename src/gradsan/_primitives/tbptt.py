@@ -123,7 +123,7 @@ class Truncation:
         cut = (length - self._k2) % k1
         outputs = []
         for first, last in [(0, cut), (cut, length)] if 0 < cut < length else [(0, length)]:
-            inputs = _sliced(chunk, dim, first, last) if last - first < length else chunk
+            inputs = _copy(_sliced(chunk, dim, first, last)) if last - first < length else chunk
             before = self._state if self._time + first == 0 else _stored(state)
             with torch.enable_grad():
                 piece = _Piece(self._time + first, self._time + last, _held(inputs), before, Conditions())
