@@ -1,0 +1,89 @@
+"""`gradsan check [options] PATH...`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib
+import os
+import sys
+from functools import cache
+from pathlib import Path
+
+from gradsan._cli import options
+from gradsan._errors import UsageError
+from gradsan._findings import Finding, Report
+from gradsan._report import terminal
+from gradsan._static import checker, discovery
+from gradsan._words import counted
+
+# Each format but the first, and the module whose `render(report)` gives its text.
+_FORMATS = {"full": "", "concise": "concise", "json": "json_format", "github": "github", "sarif": "sarif"}
+_STDIN = "<stdin>"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths", nargs="*", metavar="PATH", help="files, notebooks, folders, or - for standard input (default: .)"
+    )
+    parser.add_argument("--output-format", choices=_FORMATS, default="full", help="what to print (default: full)")
+    options.add_report_options(parser)
+    parser.add_argument("--stdin-filename", metavar="FILE", help="read standard input as if it were this file")
+    parser.add_argument("--force-exclude", action="store_true", help="apply the exclude setting to named files too")
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    paths = arguments.paths or (["-"] if arguments.stdin_filename else ["."])
+    options.settings(arguments, Path.cwd())  # a bad flag or setting is refused before any work
+    problems: list[str] = []
+    files = discovery.find([path for path in paths if path != "-"], problems, force_exclude=arguments.force_exclude)
+    reports = options.report_files(arguments, files)
+
+    @cache
+    def settings_in(folder: str) -> frozenset[str]:
+        settings = options.settings(arguments, Path(folder))
+        return settings.select - settings.ignore
+
+    def wanted(finding: Finding) -> bool:
+        return finding.kind in settings_in(os.path.dirname(finding.location.file) if finding.location else "")
+
+    for path in paths:
+        settings_in(path if os.path.isdir(path) else os.path.dirname(path))
+    outcome = checker.check_files(files)
+    if "-" in paths:
+        if sys.stdin is None:
+            raise UsageError("standard input is closed")
+        outcome.add(checker.check_text(os.path.abspath(arguments.stdin_filename or _STDIN), sys.stdin.buffer.read()))
+    problems += outcome.problems
+    findings = tuple(filter(wanted, outcome.findings()))
+    summary = {"files": outcome.files, "files_with_backward": outcome.training, "problems": problems}
+    report = Report(findings, (*outcome.notes, _coverage(outcome, bool(findings))), summary)
+    try:
+        _print(report, arguments.output_format, problems)
+    except BrokenPipeError:  # as under `| head`
+        with contextlib.suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    reports.write(report)
+    return 2 if problems else int(report.alarming)
+
+
+def _coverage(outcome: checker.Outcome, found: bool) -> str:
+    if not outcome.files:
+        return "no Python file or notebook was checked"
+    read = f"checked {counted(outcome.files, 'file')}"
+    if not outcome.training:
+        return f"{read}, and found no backward pass to follow"
+    return read + f", {outcome.training:,} with a backward pass" * (outcome.files > 1) + ": no findings" * (not found)
+
+
+def _print(report: Report, form: str, problems: list[str]) -> None:
+    if form == "full":
+        terminal.show(terminal.report_lines(report), sys.stdout)
+    else:
+        text = importlib.import_module(f"gradsan._report.{_FORMATS[form]}").render(report)
+        encoding = sys.stdout.encoding or "utf-8"
+        sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        sys.stdout.flush()
+    if form in ("concise", "github"):
+        terminal.show(terminal.summary_lines(report), sys.stderr)
+    terminal.show([[("gradsan: ", "bold red"), (problem, "")] for problem in problems], sys.stderr)

@@ -1,0 +1,191 @@
+"""Check files: each on its own, on several cores if there is much to read, and then all findings together."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import gc
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from gradsan import _settings
+from gradsan._errors import UsageError
+from gradsan._findings import Finding, Place
+from gradsan._static import entries, rules, sources
+from gradsan._static.flow import expressions, statements  # noqa: F401  they fill the machine's tables
+from gradsan._static.project import Project
+from gradsan._static.sources import Source
+
+_BYTES_PER_WORKER = 1_000_000  # less than this is done before a process has started
+_RECURSION_LIMIT = 5000
+_COLLECT_EVERY = 2_000_000  # characters
+
+Function = tuple[str, int]  # a file, and the line of a def in it
+
+
+@dataclass
+class Outcome:
+    """`problems` are reasons why a file was not checked; `notes`, why a part of one was not."""
+
+    # Each with the function from which it was found, if that was followed without its caller.
+    found: list[tuple[Finding, Function | None]] = field(default_factory=list)
+    called: set[Function] = field(default_factory=set)  # followed from a caller in another file
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    files: int = 0
+    training: int = 0  # the files in which a backward pass was followed
+
+    def add(self, other: Outcome) -> None:
+        self.found += other.found
+        self.called |= other.called
+        self.problems += other.problems
+        self.notes += other.notes
+        self.files += other.files
+        self.training += other.training
+
+    def findings(self) -> list[Finding]:
+        """In the order of their places. What a function's real caller shows counts, and not what was assumed of it."""
+        kept = [finding for finding, entry in self.found if entry not in self.called]
+        unique = {(_position(finding.location), finding.kind): finding for finding in reversed(kept)}
+        return [unique[key] for key in sorted(unique)]
+
+
+def _position(place: Place | None) -> tuple[str, int, int, int]:
+    return (place.file, place.cell or 0, place.line, place.column or 0) if place else ("", 0, 0, 0)
+
+
+def check_files(paths: Sequence[str], workers: int | None = None) -> Outcome:
+    """`paths` are absolute."""
+    sizes = [_size(path) for path in paths]
+    workers = min(workers or _cores(), sum(sizes) // _BYTES_PER_WORKER, len(paths))
+    if workers < 2:
+        return _check_batch(paths)
+    from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+
+    # Neighbours stay together, since they import each other.
+    batches: list[list[str]] = [[]]
+    share, filled = sum(sizes) / (4 * workers), 0
+    for path, size in zip(paths, sizes, strict=True):
+        if filled > share:
+            batches.append([])
+            filled = 0
+        batches[-1].append(path)
+        filled += size
+    total = Outcome()
+    try:
+        with ProcessPoolExecutor(workers) as pool:
+            for outcome in pool.map(_check_batch, batches):
+                total.add(outcome)
+    except (OSError, NotImplementedError, BrokenExecutor):  # some sandboxes allow no processes
+        return _check_batch(paths)
+    return total
+
+
+def check_text(path: str, data: bytes) -> Outcome:
+    """Check standard input, as if it were the file at `path`."""
+    outcome = Outcome()
+    with _tuned():
+        _check(Project(), path, data, outcome)
+    return outcome
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else min(os.cpu_count() or 1, 32)
+
+
+def _size(path: str) -> int:
+    try:
+        return os.path.getsize(path)
+    except OSError:
+        return 0
+
+
+@contextlib.contextmanager
+def _tuned() -> Iterator[None]:
+    """Collect garbage at times of our choosing: left to itself, the collector rescans every tree that is kept."""
+    enabled, limit = gc.isenabled(), sys.getrecursionlimit()
+    gc.disable()
+    sys.setrecursionlimit(_RECURSION_LIMIT)
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
+        if enabled:
+            gc.enable()
+
+
+def _check_batch(paths: Sequence[str]) -> Outcome:
+    project, outcome, uncollected = Project(), Outcome(), 0
+    with _tuned():
+        for path in paths:
+            uncollected += _check(project, path, None, outcome)
+            if project.is_package(os.path.dirname(path)):
+                project.release(path)
+            project.trim()
+            if uncollected > _COLLECT_EVERY:
+                gc.collect()
+                uncollected = 0
+    return outcome
+
+
+def _check(project: Project, path: str, data: bytes | None, outcome: Outcome) -> int:
+    """Add one file's results to the outcome. Gives a measure of the garbage that this left."""
+    garbage, shown = 0, sources.display(path)
+    try:
+        source = project.source(path) if data is None else sources.parse(path, data, fragment=True)
+        outcome.problems += source.problems
+        outcome.notes += _comments(source)[1]
+        trains = False
+        for run in entries.follow(project, source):
+            garbage += len(source.text) // 4 + 20 * run.machine.time
+            trains |= bool(run.machine.tape.passes)
+            _gather(run, source, outcome)
+        outcome.files += 1
+        outcome.training += trains
+    except UsageError as error:
+        outcome.problems.append(str(error))
+    except RecursionError:
+        outcome.problems.append(f"{shown}: {sources.TOO_DEEP}")
+    except Exception as error:
+        if os.environ.get("GRADSAN_RAISE"):
+            raise
+        outcome.problems.append(f"{shown}: a fault in gradsan stopped its check: {type(error).__name__}: {error}")
+    return garbage
+
+
+def _gather(run: entries.Run, source: Source, outcome: Outcome) -> None:
+    m, entry = run.machine, run.entry
+    if not run.finished:
+        what = f"`{entry.name}`" if entry else "the top level"
+        outcome.notes.append(f"{sources.display(source.path)}: {what} calls too much code to be followed to its end")
+    involved = {sources.display(path): frame.source for path, frame in m.modules.items()}
+
+    def comments_of(place: Place) -> dict[int, frozenset[str]]:
+        home = involved[place.file]
+        before = next((line for line, cell in home.cells if cell == place.cell), 0)
+        return {line - before: kinds for line, kinds in _comments(home)[0].items()}
+
+    for finding in rules.findings(m.tape):
+        if not _settings.is_silenced(finding, comments_of):
+            outcome.found.append((finding, (source.path, entry.lineno) if entry else None))
+    if run.finished and m.tape.passes:
+        called = ((home.path, node) for node, home in m.followed.items() if home.path != source.path)
+        outcome.called |= {(path, node.lineno) for path, node in called if isinstance(node, ast.stmt)}
+
+
+def _comments(source: Source) -> tuple[dict[int, frozenset[str]], list[str]]:
+    if source.comments is None:
+        silenced: dict[int, frozenset[str]] = {}
+        problems: list[str] = []
+        if "gradsan:" in source.text:
+            lines, shown = source.text.split("\n"), sources.display(source.path)
+            ends = [before - 1 for before, _ in source.cells[1:]] + [len(lines)]
+            for (before, cell), end in zip(source.cells or [(0, 0)], ends, strict=True):
+                text = "\n".join(lines[before:end])
+                found, unknown = _settings.ignore_comments(text, f"{shown}:cell {cell}" if cell else shown)
+                silenced |= {line + before: kinds for line, kinds in found.items()}
+                problems += unknown
+        source.comments = silenced, problems
+    return source.comments

@@ -1,0 +1,120 @@
+"""Which files a command line names: folders are searched, without what git or the settings exclude."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gradsan import _settings
+from gradsan._errors import UsageError
+from gradsan._static.sources import display
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
+_SUFFIXES = (".py", ".ipynb")
+_NEVER = frozenset(
+    """.git .hg .svn .venv venv .tox .nox .eggs .ipynb_checkpoints .mypy_cache .ruff_cache .pytest_cache __pycache__
+    __pypackages__ node_modules site-packages""".split()
+)
+_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+
+Rules = list[tuple[str, "GitIgnoreSpec"]]  # each with the folder that it applies below, innermost last
+
+
+def find(paths: Iterable[str], problems: list[str], *, force_exclude: bool = False) -> list[str]:
+    """Absolute paths, in a fixed order. A file that is named is checked, unless `force_exclude` excludes it."""
+    found: list[str] = []
+    for named in paths:
+        path = os.path.abspath(named)
+        if os.path.isdir(path):
+            ignores = _inherited(path)
+            excludes = _excludes(path)
+            # A folder that is named is searched even if it is itself ignored, like an installed package.
+            found += _search(path, [] if _matches(ignores, path + "/") else ignores, excludes, problems)
+        elif not os.path.lexists(path):
+            problems.append(f"{named}: no such file or folder")
+        elif not (force_exclude and _matches(_excludes(os.path.dirname(path)), path)):
+            found.append(path)
+    return list(dict.fromkeys(found))
+
+
+def _spec(lines: Iterable[str]) -> GitIgnoreSpec:
+    from pathspec import GitIgnoreSpec
+
+    valid = []
+    for line in lines:
+        try:
+            GitIgnoreSpec.from_lines([line])
+        except ValueError:
+            continue  # as git does
+        valid.append(line)
+    return GitIgnoreSpec.from_lines(valid)
+
+
+def _read_rules(folder: str, name: str) -> Rules:
+    try:
+        with open(os.path.join(folder, name), encoding="utf-8-sig", errors="replace") as file:
+            return [(os.path.join(folder, ""), _spec(file.read().splitlines()))]
+    except OSError:
+        return []
+
+
+def _inherited(folder: str) -> Rules:
+    """The rules of the folders above this one, as far as the root of its repository."""
+    rules: Rules = []
+    while not os.path.exists(os.path.join(folder, ".git")):
+        if os.path.dirname(folder) == folder:
+            return []
+        folder = os.path.dirname(folder)
+        rules = _read_rules(folder, ".gitignore") + rules
+    return _read_rules(folder, os.path.join(".git", "info", "exclude")) + rules
+
+
+def _excludes(folder: str) -> Rules:
+    settings = _settings.load(Path(folder))
+    return [(os.path.join(settings.root, ""), _spec(settings.exclude))] if settings.root and settings.exclude else []
+
+
+def _matches(rules: Rules, path: str) -> bool:
+    for folder, spec in reversed(rules):
+        verdict = spec.check_file(path.removeprefix(folder)).include
+        if verdict is not None:
+            return verdict
+    return False
+
+
+def _search(root: str, ignores: Rules, excludes: Rules, problems: list[str]) -> Iterator[str]:
+    stack = [(root, ignores, excludes)]
+    while stack:
+        folder, ignores, excludes = stack.pop()
+        try:
+            with os.scandir(folder) as scan:
+                entries = {entry.name: entry for entry in scan}
+        except OSError as error:
+            problems.append(f"{display(folder)}: cannot be read: {error.strerror}")
+            continue
+        if folder != root and any(mark in entries for mark in _ENVIRONMENT_MARKS):
+            continue
+        if ".gitignore" in entries:
+            ignores = ignores + _read_rules(folder, ".gitignore")
+        if "pyproject.toml" in entries and folder != root:
+            try:
+                excludes = _excludes(folder)
+            except UsageError as error:
+                problems.append(str(error))
+        inner = []
+        for name, entry in sorted(entries.items()):
+            if entry.is_dir(follow_symlinks=False):
+                if (
+                    name not in _NEVER
+                    and not _matches(ignores, entry.path + "/")
+                    and not _matches(excludes, entry.path + "/")
+                ):
+                    inner.append((entry.path, ignores, excludes))
+            elif name.endswith(_SUFFIXES) and os.path.isfile(entry.path):
+                if not _matches(ignores, entry.path) and not _matches(excludes, entry.path):
+                    yield entry.path
+        stack += reversed(inner)

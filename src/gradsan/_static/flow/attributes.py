@@ -1,0 +1,156 @@
+"""Reading and setting attributes."""
+
+from __future__ import annotations
+
+import ast
+
+from gradsan._static.flow import calls, names
+from gradsan._static.flow.guards import ABSENT, ALWAYS, Phi, Value, arms, settled
+from gradsan._static.flow.machine import Machine
+from gradsan._static.flow.values import (
+    Call,
+    Class,
+    Function,
+    Instance,
+    Layer,
+    Library,
+    Map,
+    Partial,
+    Seq,
+    Special,
+    Tensor,
+    Unknown,
+    given,
+    number,
+)
+from gradsan._static.graph import OUTSIDE, Moment, Write
+from gradsan._static.pytorch import modules, tensors, updates
+from gradsan._static.tape import NonLeaf
+
+
+def get(m: Machine, value: Value, name: str, at: ast.AST) -> Value:
+    kind = type(value)
+    if kind is Instance:
+        found = value.attributes.get(name, ABSENT)
+        if type(found) is Phi:
+            found = settled(found, m.guard.facts)
+        return _inherited(m, value, name, at) if found is ABSENT else found
+    if kind is Library:
+        return Library(f"{value.name}.{name}")
+    if kind is Tensor or kind is Unknown:
+        if kind is Unknown and value.attributes and name in value.attributes:
+            return settled(value.attributes[name], m.guard.facts)
+        if (found := tensors.attribute(m, at, value, name)) is not None:
+            return found
+        return unseen_member(m, value, name, at) if kind is Unknown else m.opaque(at, [value])
+    if kind is Phi:
+        return m.spread(value, lambda arm: get(m, arm, name, at))
+    if kind is Class:
+        found = names.class_member(m, value.lineage, name)
+        if type(found) is Function and found.kind == "classmethod":
+            return Partial(found, [value], {})
+        return Special("method", value, name) if found is ABSENT else found
+    if kind is Seq and name in value.fields[: len(value.items)]:
+        return value.items[value.fields.index(name)]
+    if kind is Map and name in value.entries:
+        return value.entries[name]
+    if kind is Layer and name == "weight" and value.weight:
+        return value.weight
+    if kind is Layer and name == "training":
+        return value.training
+    if kind is Special and value.kind == "module":
+        return names.member(m, value, name)
+    if kind is Special and value.kind == "super":
+        found = names.class_member(m, value.parts[1], name)
+        return Unknown() if found is ABSENT else _bound(m, value.parts[0], found, name, at)
+    if (
+        kind is Special
+        and value.kind == "distribution"
+        and name in ("mean", "loc", "probs", "logits", "stddev", "scale")
+    ):
+        return tensors.apply(m, at, "part", [value])
+    return m.known.setdefault((value, name), Unknown() if kind is Layer else m.opaque(at, [value]))
+
+
+def unseen_member(m: Machine, value: Unknown, key: Value, at: ast.AST) -> Value:
+    """An attribute or item of something unknown. It is the same one each time."""
+    if value.attributes is None:
+        value.attributes = {}
+    if key not in value.attributes:
+        value.attributes[key] = found = tensors.part(m, at, value)
+        found.parent, found.given = value, value.given or value.role == "module"
+    return settled(value.attributes[key], m.guard.facts)
+
+
+def _inherited(m: Machine, value: Instance, name: str, at: ast.AST) -> Value:
+    if value.of:
+        found = names.class_member(m, value.of.lineage, name)
+        if found is not ABSENT:
+            return _bound(m, value, found, name, at)
+        if name == "training" and value.of.is_module:
+            return settled(value.training, m.guard.facts)
+        if name == "__class__":
+            return value.of
+    return m.known.setdefault((value, name), number() if name == "device" else given())
+
+
+def _bound(m: Machine, value: Value, found: Value, name: str, at: ast.AST) -> Value:
+    if type(found) is not Function or found.kind == "staticmethod":
+        return found
+    if not found.kind.endswith("property"):
+        return Partial(found, [value.of if found.kind == "classmethod" and type(value) is Instance else value], {})
+    result = calls.call(m, found, Call(at, [value], {}))
+    if found.kind == "cached_property" and type(value) is Instance:
+        value.attributes[name] = result
+        names.note(m, at, at, "cache", result)
+    return result
+
+
+def store(m: Machine, holder: Value, name: str, value: Value, target: ast.AST, at: ast.AST) -> None:
+    kind, old = type(holder), None
+    if kind is Phi:
+        m.spread(holder, lambda arm: store(m, arm, name, value, target, at))
+        return
+    if kind is Instance:
+        old = holder.attributes.get(name, ABSENT)
+        holder.attributes[name] = m.written(holder.guard, value, old)
+        if type(value) is Tensor and value.node and value.node.op == "cast" and holder.of and holder.of.is_module:
+            source = value.node.inputs[0]
+            if (
+                source.weight
+                and source.frame is m.frame
+                and getattr(source.at, "lineno", 0) >= getattr(at, "lineno", 0)
+            ):
+                m.tape.non_leaves.append(NonLeaf("parameter", Moment(m, at), value.node, target))
+    elif isinstance(holder, Tensor) and name in ("requires_grad", "grad", "data"):
+        _store_on_tensor(m, holder, name, value, target, at)
+        return
+    elif kind is Unknown:
+        old = unseen_member(m, holder, name, at)
+        holder.attributes[name] = m.written(ALWAYS, value, old)
+    elif kind is Class:
+        holder.members[name] = m.written(ALWAYS, value, names.class_member(m, holder.lineage, name))
+    elif kind is Special and holder.kind == "module" and holder.parts[1]:
+        holder.parts[1].variables[name] = m.written(ALWAYS, value, names.member(m, holder, name))
+    elif kind is Layer and name == "weight":
+        tied = [arm for arm in arms(value) if type(arm) is Tensor]
+        holder.weight = tied[0] if tied else modules.unseen_parameters(m, Unknown(), at)
+    else:
+        m.tape.escaped += tensors.operands(m, [value], at)
+    names.note(m, at, target, "attribute", value, old)
+
+
+def _store_on_tensor(m: Machine, tensor: Tensor, name: str, value: Value, target: ast.AST, at: ast.AST) -> None:
+    if name == "requires_grad":
+        tensors.set_requires_grad(m, at, tensor, value)
+        return
+    weights = updates.weights_of(tensor)
+    if name == "grad":
+        updates.clear(m, weights or None)
+        for weight in weights:
+            weight.wanted |= value is not None
+        return
+    updates.changed(m, tensor, Write(m, at, "replaced", target))
+    source = tensors.cut(m, at, "data assignment", [value])
+    if source and tensor.weight and tensor.node is not OUTSIDE:
+        tensor.weight.origin = source

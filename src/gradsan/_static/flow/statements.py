@@ -1,0 +1,255 @@
+"""What each kind of statement does. Each gives True if no path goes on to the next statement."""
+
+from __future__ import annotations
+
+import ast
+
+from gradsan._static.flow import attributes, calls, conditions, containers, expressions, loops, names
+from gradsan._static.flow.guards import ABSENT, Cond, Guard, Literal, Value, arms
+from gradsan._static.flow.machine import STATEMENTS, Machine
+from gradsan._static.flow.values import Instance, Seq, Special, Tensor, Unknown
+from gradsan._static.pytorch import library, tensors
+
+_EXITS = ("exit", "quit", "_exit")
+_CATCH_ALL = ("RuntimeError", "Exception", "BaseException")
+_EXPECTS_ERROR = ("raises", "assertRaises", "assertRaisesRegex", "suppress")
+_NEVER_IN_TRAINING = ("ImportError", "ModuleNotFoundError", "KeyboardInterrupt")
+
+
+def assign(m: Machine, target: ast.expr, value: Value, at: ast.AST) -> None:
+    if type(target) is ast.Name:
+        names.store(m, target, value, at)
+    elif type(target) is ast.Attribute:
+        attributes.store(m, m.eval(target.value), target.attr, value, target, at)
+    elif type(target) is ast.Subscript:
+        containers.set_item(m, m.eval(target.value), m.eval(target.slice), value, target, at)
+    elif isinstance(target, ast.Tuple | ast.List):
+        count = len(target.elts)
+        star = next((i for i, part in enumerate(target.elts) if type(part) is ast.Starred), None)
+        for part, item in zip(target.elts, containers.unpack(m, value, count, star, target), strict=True):
+            assign(m, part.value if type(part) is ast.Starred else part, item, at)
+
+
+def _assign(m: Machine, node: ast.Assign) -> None:
+    value = m.eval(node.value)
+    for target in node.targets:
+        assign(m, target, value, node)
+
+
+def _annotated(m: Machine, node: ast.AnnAssign) -> None:
+    if node.value:
+        assign(m, node.target, m.eval(node.value), node)
+
+
+def _augmented(m: Machine, node: ast.AugAssign) -> None:
+    target, op = node.target, type(node.op)
+    if isinstance(target, ast.Name):
+        old = m.eval(target)
+    else:
+        holder = m.eval(target.value)
+        index = m.eval(target.slice) if isinstance(target, ast.Subscript) else None
+        if isinstance(target, ast.Subscript):
+            old = containers.get_item(m, holder, index, target)
+        else:
+            old = attributes.get(m, holder, target.attr, target)
+    value = m.eval(node.value)
+    if type(old) is Seq and old.kind != "tuple" and op is ast.Add:
+        containers.extend(m, old, value, node, target)
+        return
+    in_tensor = isinstance(target, ast.Subscript) and isinstance(holder, Tensor)
+    tensor = type(old) is Tensor or (type(old) is Unknown and old.storage.gradient_of is not None)
+    if tensor and not in_tensor and op in expressions.OPERATIONS:
+        tensors.write(m, node, target, old, expressions.OPERATIONS[op], [value])
+        return
+    result = expressions.binary(m, op, old, value, node)
+    if in_tensor and isinstance(result, Tensor) and result.node:
+        result.node.saved = ()  # in place, the old values are copied if they are needed
+    if isinstance(target, ast.Name):
+        names.store(m, target, result, node)
+    elif isinstance(target, ast.Subscript):
+        containers.set_item(m, holder, index, result, target, node)
+    else:
+        attributes.store(m, holder, target.attr, result, target, node)
+
+
+def _expression(m: Machine, node: ast.Expr) -> None:
+    if type(node.value) is not ast.Constant:
+        value = m.eval(node.value)
+        if type(value) is Special and value.kind == "grad-mode" and value.parts[2]:
+            library.switch_grad(m, value)
+
+
+def _gives_up(body: list[ast.stmt]) -> bool:
+    """Whether the block ends the program or raises: such a path is not followed."""
+    last = body[-1] if body else None
+    if isinstance(last, ast.Expr) and isinstance(last.value, ast.Call):
+        return _last_name(last.value.func) in _EXITS
+    return type(last) is ast.Raise
+
+
+def _last_name(node: ast.AST | None) -> str:
+    return getattr(node, "attr", None) or getattr(node, "id", "")
+
+
+def _if(m: Machine, node: ast.If) -> bool:
+    truth = conditions.truth(m, m.eval(node.test), node.test)
+    if isinstance(truth, bool):
+        return m.run(node.body if truth else node.orelse)
+    if _gives_up(node.body):
+        return m.run(node.orelse)
+    if _gives_up(node.orelse):
+        return m.run(node.body)
+    return branch(m, truth, node.body, node.orelse, node)
+
+
+def branch(m: Machine, literal: Literal, then: list[ast.stmt], otherwise: list[ast.stmt], at: ast.AST) -> bool:
+    before = m.guard
+    m.guard = start = before.also(literal)
+    first_ends, first = m.run(then), m.guard
+    whole = first is start
+    if not otherwise and whole and not first_ends:
+        m.guard = before
+        return False
+    m.guard = start = before.also((literal[0], not literal[1]))
+    second_ends = m.run(otherwise)
+    if first_ends:
+        return second_ends
+    if second_ends:
+        m.guard = first
+    else:
+        m.guard = before if whole and m.guard is start else remainder(before, at)
+    return False
+
+
+def remainder(before: Guard, at: ast.AST) -> Guard:
+    """The guard of the paths that go on, where some have left under conditions that one literal cannot negate."""
+    return before.also((Cond(at), False))
+
+
+def _return(m: Machine, node: ast.Return) -> bool:
+    value = m.eval(node.value) if node.value else None
+    m.frame.returns.append((m.guard, value, node))
+    m.exits.append("return")
+    return True
+
+
+def _leave(m: Machine, node: ast.Break | ast.Continue | ast.Raise) -> bool:
+    m.exits.append("break" if type(node) is ast.Break else "continue" if type(node) is ast.Continue else "return")
+    return True
+
+
+def _with(m: Machine, node: ast.With, position: int = 0) -> bool:
+    if position == len(node.items):
+        return m.run(node.body)
+    item = node.items[position]
+    manager = m.eval(item.context_expr)
+
+    def body(value: Value) -> bool:
+        if item.optional_vars:
+            assign(m, item.optional_vars, value, item.optional_vars)
+        return _with(m, node, position + 1)
+
+    if type(manager) is Special and manager.kind == "context-manager":
+        return loops.enter_generator(m, manager, body)
+    before = m.grad, m.grad_cause, m.catching
+    modes = [arm for arm in arms(manager) if type(arm) is Special and arm.kind == "grad-mode"]
+    if modes:
+        m.grad, m.grad_cause = (modes[0].parts[0] if manager is modes[0] else (Cond(node), True)), modes[0].parts[1]
+    elif isinstance(item.context_expr, ast.Call) and _last_name(item.context_expr.func) in _EXPECTS_ERROR:
+        m.catching = len(m.turns)
+    own = type(manager) is Instance
+    ends = body(calls.special(m, manager, "__enter__", [], node) if own else Unknown())
+    if own:
+        calls.special(m, manager, "__exit__", [None, None, None], node)
+    if modes or own:
+        m.grad, m.grad_cause = before[:2]
+    m.catching = before[2]
+    return ends
+
+
+def _try(m: Machine, node: ast.Try) -> bool:
+    before, catching, exits = m.guard, m.catching, len(m.exits)
+    caught = {handler: _caught(handler) for handler in node.handlers if not _gives_up(handler.body)}
+    if any(not kinds.isdisjoint(_CATCH_ALL) for kinds in caught.values()):
+        m.catching = len(m.turns)
+    ends = m.run(node.body)
+    m.catching = catching
+    ends = ends or m.run(node.orelse)
+    for handler, kinds in caught.items():
+        if kinds.issubset(_NEVER_IN_TRAINING):
+            continue
+        after, exits = m.guard, len(m.exits)
+        m.guard = (before if ends else after).also((Cond(handler, rare=True), True))
+        if handler.name:
+            m.frame.variables[handler.name] = Unknown(None)
+        m.run(handler.body)
+        m.guard = after
+        del m.exits[exits:]
+    if not ends:
+        return m.run(node.finalbody)
+    m.guard = before
+    m.run(node.finalbody)
+    return True
+
+
+def _caught(handler: ast.ExceptHandler) -> set[str]:
+    kinds = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
+    return {_last_name(kind) if kind else "BaseException" for kind in kinds}
+
+
+def _match(m: Machine, node: ast.Match) -> bool:
+    subject = m.eval(node.subject)
+    before, exits = m.guard, len(m.exits)
+    for case in node.cases:
+        for part in ast.walk(case.pattern):
+            if name := getattr(part, "name", None) or getattr(part, "rest", None):
+                m.frame.variables[name] = m.opaque(part, [subject])
+        matches = Cond(case)
+        rest = m.guard.also((matches, False))
+        m.guard = m.guard.also((matches, True))
+        m.run(case.body)
+        m.guard = rest
+    m.guard = before if len(m.exits) == exits else remainder(before, node)
+    return False
+
+
+def _delete(m: Machine, node: ast.Delete) -> None:
+    for target in node.targets:
+        if isinstance(target, ast.Subscript):
+            containers.delete_item(m, m.eval(target.value), m.eval(target.slice))
+        elif isinstance(target, ast.Name | ast.Attribute):
+            assign(m, target, ABSENT, node)
+
+
+def _nothing(m: Machine, node: ast.stmt) -> None:
+    pass
+
+
+STATEMENTS.update(dict.fromkeys(ast.stmt.__subclasses__(), _nothing))
+STATEMENTS.update(
+    {
+        ast.Assign: _assign,
+        ast.AnnAssign: _annotated,
+        ast.AugAssign: _augmented,
+        ast.Expr: _expression,
+        ast.If: _if,
+        ast.Return: _return,
+        ast.Break: _leave,
+        ast.Continue: _leave,
+        ast.Raise: _leave,
+        ast.With: _with,
+        ast.AsyncWith: _with,
+        ast.Try: _try,
+        ast.TryStar: _try,
+        ast.Match: _match,
+        ast.Delete: _delete,
+        ast.For: lambda m, node: loops.for_loop(m, node),
+        ast.AsyncFor: lambda m, node: loops.for_loop(m, node),
+        ast.While: lambda m, node: loops.while_loop(m, node),
+        **dict.fromkeys((ast.Global, ast.Nonlocal), lambda m, node: names.share(m, node)),
+        **dict.fromkeys(
+            (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom),
+            lambda m, node: names.define(m, node, m.frame),
+        ),
+    }
+)

@@ -1,0 +1,116 @@
+"""The project's own modules: where an import leads, and the files that have been read."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from gradsan._errors import UsageError
+from gradsan._static import sources
+from gradsan._static.sources import Source
+
+_MOST_KEPT = 4_000_000  # characters of source whose trees are kept for the next file that imports them
+_MARKERS = ("pyproject.toml", "setup.py", ".git")
+# These are modelled, even where their source lies beside the file being checked.
+_LIBRARIES = frozenset(["torch", "numpy", "tqdm", "lightning", "pytorch_lightning", "einops", "typing_extensions"])
+
+
+class Project:
+    def __init__(self) -> None:
+        self.start = ""  # the file being checked, whose folder Python would put first on its path
+        self.trains: dict[str, frozenset[str]] = {}  # for entries.py: each file's functions that reach a backward
+        self._sources: dict[str, Source | None] = {}
+        self._kept = 0
+        self._listings: dict[str, frozenset[str]] = {}
+        self._roots: dict[str, list[str]] = {}
+
+    def source(self, path: str) -> Source:
+        """Raises UsageError if the file cannot be read."""
+        source = self._sources.pop(path, None)
+        if source is None:
+            source = sources.parse(path, sources.read(path))
+            self._kept += len(source.text)
+        self._sources[path] = source
+        return source
+
+    def release(self, path: str) -> None:
+        """Drop a file's tree, since little else is likely to need it."""
+        if source := self._sources.pop(path, None):
+            self._kept -= len(source.text)
+
+    def trim(self) -> None:
+        while self._kept > _MOST_KEPT:
+            self.release(next(iter(self._sources)))
+
+    def module(self, path: str) -> Source | None:
+        """The source of a module, or of a package's __init__.py. None if there is none that can be read."""
+        path = self.file_of(path)
+        if not path or self._sources.get(path, True) is None:
+            return None
+        try:
+            return self.source(path)
+        except UsageError:
+            self._sources[path] = None
+            return None
+
+    def file_of(self, path: str) -> str:
+        if path.endswith(".py"):
+            return path
+        return os.path.join(path, "__init__.py") if self.is_package(path) else ""
+
+    def listing(self, folder: str) -> frozenset[str]:
+        if folder not in self._listings:
+            try:
+                self._listings[folder] = frozenset(os.listdir(folder))
+            except OSError:
+                self._listings[folder] = frozenset()
+        return self._listings[folder]
+
+    def is_package(self, folder: str) -> bool:
+        return "__init__.py" in self.listing(folder)
+
+    def submodule(self, folder: str, name: str) -> str | None:
+        if folder.endswith(".py"):
+            return None
+        names, path = self.listing(folder), os.path.join(folder, name)
+        if name in names and self.is_package(path):
+            return path
+        if f"{name}.py" in names:
+            return f"{path}.py"
+        return path if name in names and self.listing(path) else None
+
+    def locate(self, importer: Source, name: str, level: int) -> str | None:
+        """The file or folder that an import names, if it is part of the project."""
+        parts = name.split(".") if name else []
+        folder = os.path.dirname(importer.path)
+        if level:
+            for _ in range(level - 1):
+                folder = os.path.dirname(folder)
+            roots = [folder]
+        elif parts[0] in _LIBRARIES or parts[0] in sys.stdlib_module_names:
+            return None
+        else:
+            roots = self._search_path(os.path.dirname(self.start)) + self._search_path(folder)
+        for root in roots:
+            path: str | None = root
+            for part in parts:
+                path = path and self.submodule(path, part)
+            if path and (path.endswith(".py") or any(file.endswith(".py") for file in self.listing(path))):
+                return path
+        return None
+
+    def _search_path(self, folder: str) -> list[str]:
+        """The folder, and those above it as far as the project's root or the working folder."""
+        if folder not in self._roots:
+            roots, here, inside = [], folder, os.path.join(os.getcwd(), "")
+            while True:
+                roots.append(here)
+                if "src" in self.listing(here):
+                    roots.append(os.path.join(here, "src"))
+                above = os.path.dirname(here)
+                within = self.is_package(here) or here.startswith(inside)
+                if above == here or not within or not self.listing(here).isdisjoint(_MARKERS):
+                    break
+                here = above
+            self._roots[folder] = roots
+        return self._roots[folder]

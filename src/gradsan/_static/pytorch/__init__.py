@@ -1,0 +1,1 @@
+"""What PyTorch does to a graph, as far as the source of its caller can tell."""

@@ -1,0 +1,325 @@
+"""Operations on tensors: what they add to the graph, and what they write in place."""
+
+from __future__ import annotations
+
+import ast
+
+from gradsan._static.flow import conditions
+from gradsan._static.flow.guards import Cond, Phi, Value, settled
+from gradsan._static.flow.machine import Machine
+from gradsan._static.flow.values import Call, Library, Map, Seq, Special, Tensor, Unknown, number
+from gradsan._static.graph import (
+    CUT,
+    LEAF,
+    MAYBE,
+    NO,
+    OP,
+    OUTSIDE,
+    VIEW,
+    YES,
+    Moment,
+    Node,
+    Storage,
+    Weight,
+    Write,
+)
+from gradsan._static.pytorch import backward, updates
+from gradsan._static.pytorch import operations as ops
+from gradsan._static.tape import Binding, NonLeaf
+
+_VIEW_LIKE = ops.VIEWS | ops.RESHAPES | ops.SPLITS | {"index", "part"}
+_HOOKS = ("register_hook", "register_post_accumulate_grad_hook")
+PURE_METHODS = ops.DIFFERENTIABLE | ops.DISCRETE | ops.EXPORTS | ops.FACTS | ops.FACTORIES | {"detach", "backward"}
+METHODS = PURE_METHODS | {"requires_grad_", "retain_grad", "detach_", "new_tensor", *_HOOKS}
+METHODS |= {f"{name}_" for name in ops.DIFFERENTIABLE | ops.FILLS}
+
+
+def operands(m: Machine, values: list[Value], at: ast.AST, depth: int = 0) -> list[Node]:
+    """The histories of the tensors among the values, and in their lists."""
+    nodes = []
+    for value in values:
+        kind = type(value)
+        if kind is Tensor or kind is Unknown:
+            if value.node:
+                nodes.append(value.node)
+        elif kind is Phi:
+            value = settled(value, m.guard.facts)
+            nodes += operands(m, [m.merged(value, at) if type(value) is Phi else value], at, depth)
+        elif (kind is Seq or kind is Map) and depth < 4:
+            nodes += operands(m, value.items if kind is Seq else list(value.entries.values()), at, depth + 1)
+        elif kind is Special and value.kind in ("pieces", "distribution"):
+            nodes += operands(m, list(value.parts), at, depth)
+    return nodes
+
+
+def build(m: Machine, at: ast.AST, op: str, inputs: list[Node], saves: bool) -> Node | None:
+    """The history of a differentiable operation's result."""
+    live, traced = NO, False
+    for source in inputs:
+        if source.live > live:
+            live = source.live
+        if source is not OUTSIDE:
+            traced = True
+    if not traced:
+        return OUTSIDE if inputs and m.grad is not False else None
+    grad = m.grad
+    if grad is False and live:
+        built = any(source.live == YES and source.kind is not LEAF for source in inputs)
+        node = Node(m, at, CUT, "no_grad" if built else "frozen", inputs, NO)
+        node.cause = m.grad_cause
+        return node
+    node = Node(m, at, VIEW if op in _VIEW_LIKE else OP, op, inputs, live)
+    if saves:
+        node.saves = True
+    if isinstance(grad, bool):
+        return node
+    return m.choice(grad[0], node, None, at) if grad[1] else m.choice(grad[0], None, node, at)
+
+
+def cut(m: Machine, at: ast.AST, op: str, values: list[Value]) -> Node | None:
+    """The history of a result that has the values of its inputs and none of their graph."""
+    inputs = [node for node in operands(m, values, at) if node is not OUTSIDE]
+    return Node(m, at, CUT, op, inputs, NO) if inputs else None
+
+
+def apply(m: Machine, at: ast.AST, op: str, values: list[Value], saves: bool | None = None) -> Tensor:
+    """The result of a differentiable operation."""
+    first = values[0] if values else None
+    inputs = operands(m, values[:1] if op in ops.FIRST_ONLY else values, at)
+    node = build(m, at, op, inputs, op in ops.SAVES if saves is None else saves)
+    result = Tensor(node)
+    if type(first) is Tensor and (op in ops.VIEWS or op in ops.SPLITS):
+        result.sharing(first)
+    elif node and node.saves and node.live:
+        node.saved = _saved(op, values, result)
+    return result
+
+
+def _saved(op: str, values: list[Value], result: Tensor) -> tuple[Storage, ...]:
+    if op in ops.SAVES_RESULT:
+        return (result.storage,)
+    if op in ops.SAVES_INPUT:
+        return (values[0].storage,) if _requires_grad(values[0]) else ()
+    if op in ops.PRODUCTS and len(values) > 1:
+        pairs = ((values[0], values[1]), (values[1], values[0]))
+        return tuple(kept.storage for kept, other in pairs if type(kept) is Tensor and _requires_grad(other))
+    return ()
+
+
+def _requires_grad(value: Value) -> bool:
+    return isinstance(value, Tensor) and value.node is not None and value.node.live == YES
+
+
+def part(m: Machine, at: ast.AST, whole: Tensor) -> Unknown:
+    """An item or attribute of something that may be a tensor, or may hold several."""
+    node = whole.node
+    if node is None or node is OUTSIDE:
+        return Unknown(node)
+    return Unknown(Node(m, at, VIEW, "part", [node], node.live))
+
+
+def indexed(m: Machine, at: ast.AST, tensor: Tensor, index: Value) -> Tensor:
+    result = Tensor(build(m, at, "index", [tensor.node], False) if tensor.node else None)
+    parts = index.items if type(index) is Seq and index.kind == "tuple" else [index]
+    for item in parts:
+        if not (item is None or type(item) in (int, Special) or (type(item) is Unknown and item.index)):
+            return result  # indexing by a tensor or a list makes a copy
+    return result.sharing(tensor)
+
+
+def leaf(m: Machine, at: ast.AST, tensor: Tensor) -> Tensor:
+    """Make a new tensor a leaf that requires grad."""
+    tensor.weight = Weight(m, at, tensor.storage)
+    tensor.weight.origin = tensor.node if tensor.node and not tensor.node.live else None
+    tensor.node = tensor.weight.node
+    return tensor
+
+
+def created(m: Machine, call: Call, tensor: Tensor, wanted: Value) -> Tensor:
+    """A new tensor, with the `requires_grad` that it was given."""
+    if wanted is not False and wanted is not None:
+        truth = conditions.truth(m, wanted, call.at)
+        if truth is True:
+            leaf(m, call.at, tensor)
+        elif truth is not False:
+            tensor.node = OUTSIDE
+    return tensor
+
+
+def set_requires_grad(m: Machine, at: ast.AST, tensor: Tensor, wanted: Value) -> None:
+    truth = conditions.truth(m, wanted, at)
+    for member in tensor.members:
+        set_requires_grad(m, at, member, wanted)
+    if tensor.members:
+        tensor.node = group(m, at, list(tensor.members)).node
+        return
+    old = tensor.node
+    if tensor.weight is None:
+        if truth is False or (old and old.live == YES):
+            return
+        if old and old.live and old is not OUTSIDE:  # it may have had a graph already, which it then keeps
+            tensor.node = Node(m, at, VIEW, "part", [old, Weight(m, at, Storage()).node], YES)
+            tensor.retains = True
+            return
+        leaf(m, at, tensor)
+    assert tensor.weight
+    node: Node | None = tensor.weight.node
+    if truth is not True:
+        node = None if truth is False else m.choice(Cond(at), node, None, at)
+    tensor.node = old
+    m.rewrite(tensor, node, at)
+
+
+def group(m: Machine, at: ast.AST, members: list[Tensor]) -> Tensor:
+    """One tensor that stands for each of several parameters."""
+    if len(members) == 1:
+        return members[0]
+    nodes = [member.node for member in members if member.node]
+    result = Tensor(Node(m, at, VIEW, "group", nodes, max(node.live for node in nodes)) if nodes else None)
+    result.members = tuple(members)
+    return result
+
+
+def write(m: Machine, at: ast.AST, target: ast.AST | None, tensor: Tensor, op: str, values: list[Value]) -> Tensor:
+    """Change a tensor in place."""
+    unseen = isinstance(target, ast.Attribute) and target.attr == "data"
+    if isinstance(target, ast.Subscript):
+        unseen = isinstance(target.value, ast.Attribute) and target.value.attr == "data"
+    unseen = unseen or (tensor.node is not None and tensor.node.op == "data")
+    updates.changed(m, tensor, Write(m, at, "data" if unseen else "in-place", target))
+    if m.grad is False or tensor.weight or tensor.members:
+        return tensor
+    inputs = operands(m, [tensor, *values], at)
+    node = build(m, at, op, inputs, op in ops.SAVES)
+    if node and node is not OUTSIDE:
+        if op in ops.SAVES_RESULT and node.saves:
+            node.saved = (tensor.storage,)
+        if target is not None and values:
+            note_binding(m, at, target, "item", [node])
+        elif tensor.node:
+            node.bindings = tensor.node.bindings
+    m.rewrite(tensor, node, at)
+    return tensor
+
+
+def note_binding(m: Machine, at: ast.AST, target: ast.AST, how: str, nodes: list[Node]) -> Binding:
+    binding = Binding(m, at, target, how, nodes)
+    m.tape.bindings.append(binding)
+    for node in nodes:
+        if len(node.bindings) < 12:
+            node.bindings += (binding,)
+    return binding
+
+
+def detached(m: Machine, at: ast.AST, op: str, tensor: Tensor) -> Tensor:
+    result = Tensor(cut(m, at, op, [tensor])).sharing(tensor)
+    if tensor.members:
+        result.members = tuple(Tensor(None).sharing(member) for member in tensor.members)
+    if tensor.weight or tensor.members:
+        result.alias = Moment(m, at)
+    return result
+
+
+def attribute(m: Machine, at: ast.AST, tensor: Tensor, name: str) -> Value:
+    """An attribute that tensors have, or None."""
+    if name in ops.FACTS:
+        return m.known.setdefault((name, tensor), number())
+    if name == "data":
+        return detached(m, at, "data", tensor)
+    if name in ("T", "mT"):
+        return apply(m, at, name, [tensor])
+    if name == "requires_grad":
+        nodes = [member.node for member in tensor.members or [tensor]]
+        states = {node.live if node else NO for node in nodes}
+        return states == {YES} if states in ({YES}, {NO}) else m.known.setdefault((name, tensor), number())
+    if name != "grad":
+        return None
+    node = tensor.node
+    if node and type(tensor) is Tensor and is_non_leaf(tensor) and not tensor.retains and m.catching is None:
+        m.tape.non_leaves.append(NonLeaf("grad", Moment(m, at), node, getattr(at, "value", None)))
+    gradient = Unknown(OUTSIDE)
+    gradient.storage.gradient_of = updates.weights_of(tensor)
+    for weight in gradient.storage.gradient_of:
+        weight.wanted = True
+    return gradient
+
+
+def is_non_leaf(tensor: Tensor) -> bool:
+    node = tensor.node
+    return bool(node and node.live == YES and node.kind in (OP, VIEW) and not tensor.members and not tensor.weight)
+
+
+def method(m: Machine, tensor: Tensor, name: str, call: Call) -> Value:
+    """Call one of METHODS, or the function of torch's that has the same name."""
+    at = call.at
+    if name in ops.DIFFERENTIABLE:
+        return operation(m, name, [tensor, *call.values()], call)
+    if name in ops.FACTS:
+        return number()
+    if name == "detach":
+        return detached(m, at, name, tensor)
+    if name in ops.EXPORTS:
+        return Unknown(cut(m, at, name, [tensor]))
+    if name in ops.DISCRETE:
+        return Tensor(cut(m, at, name, [tensor]))
+    if name in ops.FACTORIES or name == "new_tensor":
+        node = cut(m, at, "tensor", call.arguments[:1]) if name == "new_tensor" else None
+        return created(m, call, Tensor(node), call.keywords.get("requires_grad"))
+    receiver = at.func.value if isinstance(at, ast.Call) and isinstance(at.func, ast.Attribute) else None
+    if name == "backward":
+        backward.backward(m, Call(at, [tensor, *call.arguments], call.keywords, call.loose), receiver)
+        return None
+    if name == "requires_grad_":
+        set_requires_grad(m, at, tensor, call.get(0, "requires_grad", True))
+    elif name == "retain_grad":
+        tensor.retains = True
+    elif name in _HOOKS:
+        for weight in updates.weights_of(tensor):
+            weight.wanted = True
+        return Unknown()
+    elif name == "detach_":
+        m.rewrite(tensor, cut(m, at, "detach", [tensor]), at)
+    else:
+        write(m, at, receiver, tensor, name[:-1], call.values())
+    return tensor
+
+
+def operation(m: Machine, name: str, values: list[Value], call: Call) -> Value:
+    at, first = call.at, values[0] if values else None
+    if name in ops.CASTS and isinstance(first, Tensor):
+        return _cast(m, name, first, values[1:], at)
+    if "out" in call.keywords:
+        return m.opaque(at, values)
+    if call.keywords.get("inplace") is True and type(first) is Tensor:
+        return write(m, at, at.args[0] if isinstance(at, ast.Call) and at.args else None, first, name, [])
+    if name in ("mse_loss", "l1_loss", "dist", "sub") and len(values) > 1:
+        updates.compared(m, at, first, values[1])
+    result = apply(m, at, name, values)
+    if name in ops.SPLITS:
+        return Special("pieces", result)
+    if name in ops.WITH_INDICES:
+        axis = call.keywords.get("dim", values[1] if len(values) > 1 else None)
+        if name in ("topk", "sort") or type(axis) is int or "dim" in call.keywords:
+            pair = Seq([result, Tensor(cut(m, at, "argmax", [first]))], "tuple")
+            pair.fields = ("values", "indices")
+            return pair
+        if axis is not None and type(axis) is not Tensor:
+            return m.opaque(at, [result])
+    return result
+
+
+def _cast(m: Machine, name: str, tensor: Tensor, arguments: list[Value], at: ast.AST) -> Value:
+    if any(type(value) is Library and value.name.rpartition(".")[2] in ops.INTEGER_TYPES for value in arguments):
+        return Tensor(cut(m, at, "long", [tensor]))
+    if name == "type" and not arguments:
+        return number()
+    if tensor.weight or tensor.members:
+        if tensor.placed or name in ("cpu", "float", "pin_memory") or arguments == ["cpu"]:
+            return tensor  # a cast that changes nothing gives the tensor itself
+        return apply(m, at, "cast", [tensor])
+    node = tensor.node
+    if type(tensor) is Unknown and (node is OUTSIDE or tensor.role or (node and node.live == MAYBE and node.callee)):
+        return tensor  # it may be a module
+    result = apply(m, at, "part", [tensor])
+    result.retains = tensor.retains
+    return Unknown(result.node) if type(tensor) is Unknown else result

@@ -1,0 +1,155 @@
+"""Optimizers, updates written by hand, and the gradients that they use and clear."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable
+
+from gradsan._static.flow import calls
+from gradsan._static.flow.guards import ABSENT, Phi, Value, arms, together
+from gradsan._static.flow.machine import Machine
+from gradsan._static.flow.values import Call, Function, Map, Optimizer, Partial, Seq, Special, Tensor, Unknown, contents
+from gradsan._static.graph import Moment, Weight, Write
+from gradsan._static.pytorch import tensors
+from gradsan._static.tape import Alias, NonLeaf, Uncleared
+
+
+def weights_of(tensor: Tensor) -> list[Weight]:
+    return [member.weight for member in tensor.members or [tensor] if member.weight]
+
+
+def optimizer(m: Machine, call: Call) -> Optimizer:
+    made = Optimizer([], [], True, Moment(m, call.at))
+    _collect(m, made, call.get(0, "params", Unknown()), True, 0)
+    m.tape.optimizers.append(made)
+    return made
+
+
+def _collect(m: Machine, made: Optimizer, value: Value, certain: bool, depth: int) -> None:
+    if depth > 12:
+        made.complete = False
+    elif type(value) is Phi:
+        for arm in (value.yes, value.no):
+            _collect(m, made, arm, False, depth + 1)
+    elif type(value) is Seq:
+        for item in value.items:
+            _collect(m, made, item, certain, depth + 1)
+    elif type(value) is Map:
+        _collect(m, made, value.entries.get("params", Unknown()), certain, depth + 1)
+    elif isinstance(value, Tensor) and (weights := weights_of(value)):
+        (made.weights if certain else made.possible).extend(weights)
+        for weight in weights:
+            weight.optimizers += (made,)
+    elif type(value) is Tensor and value.node and tensors.is_non_leaf(value):
+        if not value.retains and m.catching is None:
+            m.tape.non_leaves.append(NonLeaf("optimizer", made.made, value.node, None))
+    elif value is not ABSENT and type(value) is not str:
+        made.complete = False
+
+
+def optimizer_method(m: Machine, made: Optimizer, name: str, call: Call) -> Value:
+    if name == "step":
+        return step(m, made, call)
+    if name == "zero_grad":
+        clear(m, made.weights + made.possible if made.complete else None)
+    elif name == "add_param_group":
+        _collect(m, made, call.get(0, "param_group"), True, 0)
+    return Unknown(None)
+
+
+def step(m: Machine, made: Value, call: Call) -> Value:
+    """The step of an optimizer, which may be an unknown one."""
+    result = None
+    closure = call.get(0, "closure")
+    if type(closure) in (Function, Partial):
+        result = calls.call(m, closure, Call(call.at, [], {}))
+    write = Write(m, call.at, "step", None)
+    m.tape.updates.append(write)
+    if type(made) is not Optimizer:
+        m.tape.unseen_update = True
+        return Unknown() if result is None else result
+    made.steps.append(write)
+    for weight in made.weights:
+        if weight.pending:
+            weight.storage.writes.append(write)
+            _applied(m, weight, write)
+    return result
+
+
+def _applied(m: Machine, weight: Weight, write: Write) -> None:
+    first, added = weight.applied, weight.pending
+    if first and added and added.time > first.time and together(first.guard, write.guard):
+        m.tape.uncleared.append(Uncleared(weight, first, added, write))
+    weight.applied = write
+
+
+def clear(m: Machine, weights: Iterable[Weight] | None) -> None:
+    """Forget these gradients; None where it is not known which."""
+    for weight in list(m.tape.holding) if weights is None else weights:
+        weight.pending = weight.applied = None
+        m.tape.holding.discard(weight)
+
+
+def changed(m: Machine, tensor: Tensor, write: Write) -> None:
+    """Record a write in place, which may be an update by hand, or the clearing of a gradient."""
+    if tensor.storage.gradient_of is not None:
+        clear(m, tensor.storage.gradient_of or None)
+        return
+    updated = False
+    for member in tensor.members or [tensor]:
+        member.storage.writes.append(write)
+        if weight := member.storage.weight:
+            updated = True
+            if weight.pending and weight.wanted and not weight.optimizers:
+                _applied(m, weight, write)
+    if updated and m.tape.passes:
+        m.tape.updates.append(write)
+
+
+def compared(m: Machine, at: ast.AST, first: Value, second: Value) -> None:
+    """A difference is taken. It is a fault if one side was set aside, uncopied, before the other was updated."""
+    if type(first) is not Tensor or type(second) is not Tensor or not (first.alias or second.alias):
+        return
+    left, right = ((side.members or [side])[0].storage for side in (first, second))
+    taken = min((side.alias for side in (first, second) if side.alias), key=lambda moment: moment.time)
+    if left is right and left.weight and (write := _write_since(m, left.weight, taken)):
+        m.tape.aliases.append(Alias(taken, write, Moment(m, at), "compared"))
+
+
+def restored(m: Machine, at: ast.AST, value: Value, into: Value) -> None:
+    """A state_dict is loaded `into` a module, or saved if that is None."""
+    for item in contents(value):
+        if type(item) is not Map or not item.snapshot:
+            continue
+        taken, module = item.snapshot
+        # A state_dict that is taken once and saved again and again is meant to follow the weights.
+        if module is not into and not (into is None and taken.turns and not _within(m, taken)):
+            continue
+        for tensor in (arm for entry in item.entries.values() for arm in arms(entry) if isinstance(arm, Tensor)):
+            weights = filter(None, (member.storage.weight for member in tensor.members or [tensor]))
+            if write := next(filter(None, (_write_since(m, weight, taken) for weight in weights)), None):
+                m.tape.aliases.append(Alias(taken, write, Moment(m, at), "saved" if into is None else "loaded"))
+                return
+
+
+def _within(m: Machine, moment: Moment) -> bool:
+    return moment.turns[-1] in m.turns and moment.guard is m.guard
+
+
+def _write_since(m: Machine, weight: Weight, taken: Moment) -> Write | None:
+    writes = weight.storage.writes
+    if any(write.how == "replaced" for write in writes):
+        return None  # `weight.data = ...` moves the weight to other memory
+    for write in writes:
+        contradicted = any(write.guard.facts.get(cond, held) != held for cond, held in taken.guard.facts.items())
+        if write.time > taken.time and not contradicted:
+            return write
+    return None
+
+
+def scaler_method(m: Machine, scaler: Special, name: str, call: Call) -> Value:
+    if name == "scale":
+        return tensors.apply(m, call.at, "scale", call.arguments[:1], saves=False)
+    if name == "step":
+        return step(m, call.get(0, "optimizer"), Call(call.at, [], {}))
+    return Unknown(None)

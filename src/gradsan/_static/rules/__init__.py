@@ -1,0 +1,23 @@
+"""Turn the record of one followed program into findings."""
+
+from __future__ import annotations
+
+from gradsan._findings import Finding
+from gradsan._static.rules import gradients, leaves, lifetimes, memory
+from gradsan._static.rules.wording import callers
+from gradsan._static.tape import Tape
+
+
+def findings(tape: Tape) -> list[Finding]:
+    """One finding for each cause: a pass that has failed once says nothing more."""
+    first = {tuple(node for _, node in callers(fault.needed))[-2:]: fault for fault in reversed(tape.faults)}
+    found = [lifetimes.explain(tape, fault) for fault in reversed(first.values())]
+    found += leaves.non_leaves(tape)
+    if not found:  # otherwise these may merely follow
+        found += gradients.cuts(tape)
+        found += memory.needless_retains(tape)
+    if not any(finding.kind == "rebound-leaf" for finding in found):
+        found += memory.leaks(tape)
+        found += gradients.uncleared(tape)
+    found += leaves.aliases(tape)
+    return found or list(gradients.unused(tape))
