@@ -16,7 +16,9 @@ def test_two_gloo_ranks(tmp_path):
         for rank in "01"
     ]
     try:
-        assert [(rank.communicate(timeout=300)[0].splitlines()[-1:], rank.returncode) for rank in ranks] == [(["agreed"], 0)] * 2
+        assert [(rank.communicate(timeout=300)[0].splitlines()[-1:], rank.returncode) for rank in ranks] == [
+            (["agreed"], 0)
+        ] * 2
     finally:
         for rank in ranks:
             rank.kill()

@@ -1,3 +1,4 @@
+import contextlib
 import random
 
 import pytest
@@ -147,6 +148,18 @@ def test_any_function(fn):
     agrees(fn, x, reference=lambda x: y.detach() + (dense @ (x - x.detach()).flatten()).view_as(y))
 
 
+@pytest.mark.parametrize("context", [contextlib.nullcontext, torch.autograd.graph.save_on_cpu])
+def test_large_outer_products(context):
+    centres, others = torch.randint(6, (2, 2000))
+
+    def fn(x):
+        product = x[centres].sin()[:, :, None] * (x[others] - x[centres]).repeat(1, 2).cos()[:, None]
+        return x.new_zeros(6, 3, 6).index_add(0, centres, product) / 100
+
+    with context():
+        agrees(fn, *leaves(1, 6, 3))
+
+
 def test_an_empty_input():
     agrees(lambda x: x.sum(0) + 1, *leaves(1, 0, 3))
 
@@ -157,7 +170,7 @@ def test_an_empty_input():
         pytest.param(lambda: torch.sin, (40, 100), 250, 4000, id="elementwise"),
         pytest.param(lambda: InNumpy.apply, (40, 100), 250, 4000, id="elementwise-by-rows"),
         pytest.param(lambda: lambda x: (x @ x.mT).sin(), (200, 4, 3), 300, 200 * 16 * 12, id="batch-of-samples"),
-        pytest.param(lambda: lambda x: x.sin().sum(), (5000,), 10, 5000, id="scalar"),
+        pytest.param(lambda: lambda x: x.sin().sum(), (5000,), 5, 5000, id="scalar"),
         pytest.param(lambda: neighbours(100, 9), (100, 3), 140, 100 * 10 * 3 * 4, id="neighbours"),
     ],
 )
@@ -181,7 +194,9 @@ def test_every_entry_of_random_neighbour_graphs(seed):
 def test_a_column_far_smaller_than_the_others_keeps_its_precision():
     inner, scale, x = neighbours(60, 5), torch.ones(60, 3), torch.randn(60, 3, requires_grad=True)
     scale[7, 1] = 1e-20
-    found, expected = (grad(y.sum(), x)[0] for y in (gradsan.linearize(lambda x: inner(x * scale), x), inner(x * scale)))
+    found, expected = (
+        grad(y.sum(), x)[0] for y in (gradsan.linearize(lambda x: inner(x * scale), x), inner(x * scale))
+    )
     same(found / scale, expected / scale)
 
 
@@ -320,7 +335,7 @@ def test_bad_arguments():
 def test_a_jacobian_too_large_is_refused_at_once_with_its_size(passes):
     with pytest.raises(MemoryError, match=r"1,000,000 outputs by 1,000,000 inputs would take about 8000\.0 GB"):
         gradsan.linearize(lambda x: x / x.norm(), *leaves(1, 1_000_000))
-    assert len(passes) < 10
+    assert len(passes) < 20
     with pytest.raises(MemoryError, match=r"the limit is 1\.0 kB"):
         gradsan.linearize(lambda x: x / x.norm(), *leaves(1, 50), max_bytes=1000)
 

@@ -70,6 +70,15 @@ def test_random_steps_and_chunks_of_any_lengths(seed):
     same(found, train(one_step_at_a_time(step, sequence, lengths, k2, state), weights, 0))
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_a_layer_with_chunks_of_any_lengths(seed):
+    rng, layer = random.Random(seed), nn.LSTM(2, 3)
+    lengths = [rng.randint(1, 5) for _ in range(7)]
+    sequence, weights = torch.randn(sum(lengths), 2, 2), list(layer.parameters())
+    found = train(map(gradsan.tbptt(layer, 5 + seed), sequence.split(lengths)), weights, 0)
+    same(found, train(one_step_at_a_time(layer, sequence, lengths, 5 + seed, None), weights, 0))
+
+
 def test_gradcheck_over_a_window_that_covers_the_sequence():
     def last_output(sequence, weight, start):
         def step(chunk, state):

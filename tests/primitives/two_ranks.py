@@ -79,7 +79,7 @@ class Recurrent(nn.Module):
 
 def truncation(module, dim):
     model, twin = wrapped(module)
-    runs = gradsan.tbptt(model, 7), gradsan.tbptt(twin, 7)
+    runs = gradsan.tbptt(model, 7), gradsan.tbptt(lambda *arguments: twin(*arguments), 7, batch_first=dim == 1)
     for chunk in torch.randn(14, 4, 2).movedim(0, dim).split(3, dim):
         for run in runs:
             torch.manual_seed(dist.get_rank() + chunk.numel())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any
@@ -11,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
-from gradsan._primitives import engine, linear, memory, nests, storage
+from gradsan._primitives import batches, engine, linear, memory, nests, storage
 from gradsan._primitives.progress import tracking
-from gradsan._primitives.tables import Stack, joined
+from gradsan._primitives.tables import Stack
 
 _FORESEE_AFTER = 8  # samples
 
@@ -116,41 +115,21 @@ class LinearizedDataset(Dataset[Any]):
         """
         if not len(samples):
             raise ValueError("LinearizedDataset.collate needs at least one sample")
-        with torch.inference_mode(False):
-            batch = _Collation().joined(list(samples))
-        _links(batch)  # each input that the features depend on must be in it
-        return batch
+        return batches.collated(list(samples))
 
 
 def _restored(stored: dict[str, Any]) -> LinearizedDataset:
     return LinearizedDataset(storage.unpacked(stored))
 
 
-def _link(tensor: Tensor) -> linear.Link | None:
-    """The link of a tensor of a sample, if it has any history."""
-    if tensor.grad_fn is None:
-        return None
-    link = linear.link_of(tensor)
-    if link is None:
-        raise ValueError(
-            f"a sample holds {nests.described(tensor)} with a history that is not stored. Inputs must be leaves, and "
-            "features must be as gradsan.linearize returned them: scale them inside `fn`, or in the model"
-        )
-    link.check()
-    return link
-
-
 def _links(sample: Any) -> list[tuple[Tensor, linear.Link]]:
     tensors = nests.tensors(sample)
-    links = [(tensor, link) for tensor in tensors if (link := _link(tensor))]
+    links = [(tensor, link) for tensor in tensors if (link := batches.checked_link(tensor))]
     held = set(map(id, tensors))
     for _, link in links:
         for tensor in link.inputs:
             if id(tensor) not in held or not tensor.is_leaf:
-                raise ValueError(
-                    f"a sample must hold the inputs of its features, as leaves, and lacks {nests.described(tensor)}: "
-                    "make it like `(x, gradsan.linearize(fn, x))`"
-                )
+                raise ValueError(batches.LACKS_INPUT)
     return links
 
 
@@ -166,69 +145,5 @@ def _moved(sample: Any, device: torch.device | None, dtype: torch.dtype | None) 
     for tensor, link in links:
         inputs = [new[id(source)] for source in link.inputs]
         table = link.jacobian.table().to(device, dtype)
-        new[id(tensor)] = linear.attached(new[id(tensor)], inputs, Stack([table], sum(map(Tensor.numel, inputs))))
+        new[id(tensor)] = linear.attached(new[id(tensor)].detach(), inputs, Stack([table]))
     return nests.replaced(sample, old, list(new.values()))
-
-
-class _Collation:
-    def __init__(self) -> None:
-        self._batches: dict[tuple[int, ...], Tensor] = {}
-
-    def joined(self, items: list[Any]) -> Any:
-        first = items[0]
-        if all(isinstance(item, Tensor) for item in items):
-            return self._tensor(items)
-        if not nests.tensors(items):
-            return items
-        if isinstance(first, dict) and all(isinstance(item, dict) and item.keys() == first.keys() for item in items):
-            columns = [[item[key] for item in items] for key in first]
-            extra = zip(*(nests.attributes(item).values() for item in items), strict=True)
-            return nests.rebuilt(first, [self.joined(list(column)) for column in (*columns, *extra)])
-        parts = [nests.parts(item) for item in items]
-        if isinstance(first, dict) or len({(type(item), len(own)) for item, own in zip(items, parts, strict=True)}) > 1:
-            raise ValueError(
-                "LinearizedDataset.collate joins samples that are nested alike, and these differ. To get a list of "
-                "samples from a DataLoader, pass collate_fn=list"
-            )
-        return nests.rebuilt(first, [self.joined(list(column)) for column in zip(*parts, strict=True)])
-
-    def _tensor(self, tensors: Sequence[Tensor]) -> Tensor:
-        key = tuple(map(id, tensors))
-        if key in self._batches:
-            return self._batches[key]
-        shapes = {tensor.shape[1:] if tensor.dim() else None for tensor in tensors}
-        if len(shapes) > 1:
-            found = " and ".join(map(str, list(dict.fromkeys(tuple(tensor.shape) for tensor in tensors))[:4]))
-            raise ValueError(
-                f"LinearizedDataset.collate joins tensors along their first dimension, and cannot join {found}. "
-                "Leave them out of the samples, or put first the dimension that varies"
-            )
-        with torch.no_grad():
-            batch = torch.stack(tuple(tensors)) if None in shapes else torch.cat(tuple(tensors))
-        links = [link for tensor in tensors if (link := _link(tensor))]
-        if not links:
-            if any(isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad for tensor in tensors):
-                raise ValueError("a batch is a copy, so a parameter in a sample would not be trained through it")
-            batch.requires_grad_(any(tensor.requires_grad for tensor in tensors))
-        elif len(links) < len(tensors) or len({len(link.inputs) for link in links}) > 1:
-            raise ValueError("LinearizedDataset.collate cannot join features that depend on different inputs")
-        else:
-            batch = self._features(batch, links)
-        self._batches[key] = batch
-        return batch
-
-    def _features(self, value: Tensor, links: list[linear.Link]) -> Tensor:
-        sources = list(zip(*(link.inputs for link in links), strict=True))
-        inputs = [self._tensor(source) for source in sources]
-        sizes = [tensor.numel() for source in sources for tensor in source]
-        starts = list(itertools.accumulate(sizes, initial=0))
-        tables = [link.jacobian.table() for link in links]
-        columns = []
-        for index, table in enumerate(tables):
-            if len(sources) == 1:
-                columns.append(table.columns + starts[index])
-            else:
-                spans = range(index, len(sizes), len(links))
-                places = [torch.arange(starts[span], starts[span + 1], device=value.device) for span in spans]
-                columns.append(torch.cat(places)[table.columns])
-        return linear.attached(value, inputs, Stack(tables, starts[-1], joined(columns)))

@@ -102,11 +102,24 @@ def metadata(node: Node) -> dict[str, Any]:
 
 
 def version(tensor: Tensor) -> int:
-    return tensor._version
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def saves_tensors(node: Node) -> bool:
     return "CopySlices" in node.name() or any(name.startswith("_raw_saved") for name in dir(node))
+
+
+def factors(node: Node) -> tuple[Tensor, Tensor] | None:
+    """What a multiplication saved, if it saved both factors. This serves speed alone, so it may say None."""
+    if node.name() != "MulBackward0" or not hasattr(node, "_raw_saved_other"):
+        return None
+    first, second = getattr(node, "_saved_self", None), getattr(node, "_saved_other", None)
+    return None if first is None or second is None else (first, second)
+
+
+def replace_second_factor(node: Any, value: Tensor) -> None:
+    with contextlib.suppress(RuntimeError):  # the program has hooks of its own on saved tensors
+        node._raw_saved_other.register_hooks(lambda _: value, lambda packed: packed)
 
 
 def hooks_of(tensor: Tensor) -> dict[Any, Any] | None:

@@ -14,13 +14,12 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from gradsan._primitives import graphs, memory, probing
+from gradsan._primitives import graphs, memory, outer_products, probing
 from gradsan._primitives.probing import Blocks, Probe
 from gradsan._primitives.progress import Progress
 from gradsan._primitives.tables import Stack, Table, block_bytes, joined
 
-_SAMPLES = 4  # columns or rows read first, to choose the layout and foresee the size
-_COLOUR_FROM = 400  # columns; with fewer, the search for a pattern costs more than it saves
+_LARGE = 400  # columns; with fewer, the search for a colouring costs more than it saves
 _MIX_FROM = 96
 _ROUNDING = 100  # how many times the precision a right answer may be off
 
@@ -30,12 +29,29 @@ def row_size(output: Tensor) -> int:
     return math.prod(output.shape[1:]) if output.dim() > 1 else output.numel()
 
 
+def _backward(output: Tensor, inputs: list[Tensor], vector: Tensor, record: bool = False) -> Tensor:
+    parts = torch.autograd.grad(output, inputs, vector, True, record, allow_unused=True)
+    return joined(
+        [
+            output.new_zeros(tensor.numel()) if part is None else part.to_dense().reshape(-1).to(output)
+            for part, tensor in zip(parts, inputs, strict=True)
+        ]
+    )
+
+
+def _column(gradient: Tensor, seed: Tensor, vector: Tensor) -> Tensor:
+    return torch.autograd.grad(gradient, seed, vector, True)[0].contiguous()
+
+
 class _Reader:
     def __init__(self, outputs: list[Tensor], inputs: list[Tensor], limit: float, progress: Progress) -> None:
         self.row_size = row_size(outputs[0])
         self.output = joined([output.reshape(-1) for output in outputs])
         self.inputs = inputs
+        # Not a method: a cycle through the probe would hold the graph until the garbage collector ran.
+        self.backward = functools.partial(_backward, self.output, inputs)
         self.size = sum(tensor.numel() for tensor in inputs)
+        self.samples = 16 if self.size >= _LARGE else 2  # read first, to choose the layout and foresee the size
         self.limit = limit
         self.progress = progress
         self.eps = max(torch.finfo(tensor.dtype).eps for tensor in (self.output, *inputs))
@@ -44,36 +60,28 @@ class _Reader:
         self.weights = self.rows.random(len(self.output)).to(self.output)
         self.expected = self.backward(self.weights)
 
-    def backward(self, vector: Tensor, record: bool = False) -> Tensor:
-        parts = torch.autograd.grad(self.output, self.inputs, vector, True, record, allow_unused=True)
-        return joined(
-            [
-                self.output.new_zeros(tensor.numel()) if part is None else part.to_dense().reshape(-1).to(self.output)
-                for part, tensor in zip(parts, self.inputs, strict=True)
-            ]
-        )
-
     def admit(self, nbytes: float) -> None:
         memory.admit(f"the Jacobian of {len(self.output):,} outputs by {self.size:,} inputs", nbytes, self.limit)
 
-    def columns(self) -> Probe | None:
-        """The columns, if the backward is differentiable as far as one product can tell."""
+    def columns(self) -> tuple[Probe, list[Tensor]] | None:
+        """A way to read columns, with the non-zero places of a few, unless the backward has no derivative."""
         seed = torch.zeros_like(self.output, requires_grad=True)
         try:
             gradient = self.backward(seed, record=True)
             if not gradient.requires_grad or graphs.is_once_differentiable([gradient]):
                 return None
-            probe = Probe(
-                lambda e: torch.autograd.grad(gradient, seed, e, True)[0].contiguous(), self.size, seed, self.progress
-            )
-            vector = probe.random(self.size).to(seed)
-            left, right = probe(vector)[:, 0] * self.weights, self.expected * vector
+            outer_products.speed_up(gradient, self.output)
+            probe = Probe(functools.partial(_column, gradient, seed), self.size, seed, self.progress)
+            if self.size >= _LARGE:  # then it is worth a pass to learn early that a term is lost
+                vector = probe.random(self.size).to(seed)
+                terms = torch.cat([probe(vector)[:, 0] * self.weights, -self.expected * vector])
+                if not terms.sum().abs() <= _ROUNDING * self.eps * terms.abs().sum():
+                    return None
+            return probe, [probe.at(column)[:, 0].nonzero()[:, 0] for column in probe.some_columns(self.samples)]
         except torch.OutOfMemoryError:
             raise
         except RuntimeError:  # no second derivative, or NumPy refusing a tensor that requires grad
             return None
-        agree = (left.sum() - right.sum()).abs() <= _ROUNDING * self.eps * (left.abs().sum() + right.abs().sum())
-        return probe if agree else None
 
     def gathered(self, blocks: Iterator[Blocks], width: int) -> list[Blocks]:
         pieces, count = [], 0
@@ -84,21 +92,20 @@ class _Reader:
         return pieces
 
     def agrees(self, table: Table, tolerance: float, by_column: bool = False) -> bool:
-        found = Stack([table], self.size).transposed_times(self.weights)
+        found = Stack([table]).transposed_times(self.weights, [self.size])
         # The size that each element would have if nothing in it cancelled.
         squares = torch.linalg.vector_norm(table.values, dim=1, dtype=torch.promote_types(found.dtype, torch.float32))
         scale = squares.new_zeros(self.size).scatter_add_(0, table.columns, squares)
         return bool(((found - self.expected).abs() <= tolerance * (scale if by_column else scale.max())).all())
 
-    def by_columns(self, probe: Probe) -> Table | None:
-        entries = [probe.at(column)[:, 0].nonzero()[:, 0] for column in probe.some_columns(_SAMPLES)]
+    def by_columns(self, probe: Probe, entries: list[Tensor]) -> Table | None:
         probe.width, room = probing.best_width(self.row_size, entries, self.cost)
         self.admit(room * self.size)
         rows = len(self.output) // probe.width
         density = room / self.cost(probe.width) / rows
 
         ways: list[tuple[Callable[[Probe], Iterator[Blocks]], bool]] = []
-        if self.size >= _COLOUR_FROM and density < 0.25:
+        if self.size >= _LARGE and density < 0.25:
             ways.append((probing.by_colouring, False))
         groups = {tensor.shape[-1] if tensor.dim() else 1 for tensor in self.inputs}
         if self.size >= _MIX_FROM and density < 0.6 and self.eps < 1e-6 and groups in ({2}, {3}):
@@ -114,9 +121,9 @@ class _Reader:
 
     def by_rows(self) -> Table:
         probe = self.rows
-        counts = [int(probe.at(row).count_nonzero()) for row in probe.some_columns(_SAMPLES)]
+        counts = [int(probe.at(row).count_nonzero()) for row in probe.some_columns(self.samples)]
         self.admit(sum(counts) / len(counts) * probe.size * self.cost(1))
-        if probe.size >= _COLOUR_FROM and (pieces := self.gathered(probing.by_colouring(probe), 1)):
+        if probe.size >= _LARGE and (pieces := self.gathered(probing.by_colouring(probe), 1)):
             table = self.transposed(pieces)
             if self.agrees(table, _ROUNDING * self.eps):
                 return table
@@ -158,4 +165,4 @@ def jacobian(outputs: Sequence[Tensor], inputs: Sequence[Tensor], limit: float, 
         )
     few_outputs = reader.size > max(4 * len(reader.output), _MIX_FROM)
     columns = None if few_outputs else reader.columns()
-    return (columns and reader.by_columns(columns)) or reader.by_rows()
+    return (columns and reader.by_columns(*columns)) or reader.by_rows()

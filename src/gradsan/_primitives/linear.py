@@ -24,7 +24,7 @@ class Link:
         self.second_order_pass: int | None = None
         self._shape, self._dtype, self._device = value.shape, value.dtype, value.device
         self._stamps = [Stamp(tensor) for tensor in inputs]
-        self._sizes = [tensor.numel() for tensor in inputs]
+        self._simple = len(inputs) == 1 and (inputs[0].dtype, inputs[0].device) == (self._dtype, self._device)
 
     def check(self) -> None:
         for stamp in self._stamps:
@@ -34,20 +34,30 @@ class Link:
                     "was computed. Recompute the features at the new input: linearize suits inputs that stay fixed"
                 )
 
+    # These two run for each sample in each step, so the usual case is spared every call that it can be.
+
     def pull(self, gradient: Tensor) -> tuple[Tensor, ...]:
-        parts = self.jacobian.transposed_times(gradient.reshape(-1)).split_with_sizes(self._sizes)
-        return tuple(part.view(tensor.shape).to(tensor) for part, tensor in zip(parts, self.inputs, strict=True))
+        """The gradients of the inputs. None is a view, which a program could not change in place."""
+        if self._simple:
+            return (self.jacobian.transposed_times(gradient, self.inputs[0].shape),)
+        sizes = [tensor.numel() for tensor in self.inputs]
+        parts = self.jacobian.transposed_times(gradient, [sum(sizes)]).split_with_sizes(sizes)
+        return tuple(part.view(x.shape).to(x, copy=True) for part, x in zip(parts, self.inputs, strict=True))
 
     def push(self, tangents: Sequence[Tensor]) -> Tensor:
-        vector = joined([tangent.reshape(-1).to(self._device, self._dtype) for tangent in tangents])
-        return self.jacobian.times(vector).view(self._shape)
+        if self._simple:
+            result = self.jacobian.times(tangents[0].reshape(-1))
+        else:
+            result = self.jacobian.times(joined([part.reshape(-1).to(self._device, self._dtype) for part in tangents]))
+        return result if result.shape == self._shape else result.view(self._shape)
 
 
 def attached(value: Tensor, inputs: Sequence[Tensor], jacobian: Stack) -> Tensor:
-    """`value`, made to depend on `inputs` through `jacobian`."""
-    with torch.inference_mode(False), torch.enable_grad():
-        result: Tensor = LinearValue.apply(Link(value, inputs, jacobian), value.detach(), *inputs)  # type: ignore[no-untyped-call]
-    return result
+    """`value`, which has no history, made to depend on `inputs` through `jacobian`."""
+    if not torch.is_grad_enabled():
+        with torch.inference_mode(False), torch.enable_grad():
+            return attached(value, inputs, jacobian)
+    return LinearValue.apply(Link(value, inputs, jacobian), value, *inputs)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def link_of(tensor: Tensor) -> Link | None:
@@ -118,7 +128,7 @@ class LinearPull(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, link: Link, gradient: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.link = link
-        return tuple(part.detach() for part in link.pull(gradient))  # a view could not be changed in place
+        return link.pull(gradient)
 
     @staticmethod
     def backward(ctx: Any, *tangents: Tensor) -> Any:

@@ -65,9 +65,7 @@ def linearize(
     for index, output in enumerate(outputs):
         own = [inputs[source] for source in sources[index]]
         # A clone, as the output may be a view of an input.
-        values.append(
-            linear.attached(output.detach().clone(), own, Stack([tables[index]], sum(map(Tensor.numel, own))))
-        )
+        values.append(linear.attached(output.detach().clone(), own, Stack([tables[index]])))
     return nests.replaced(result, outputs, values)
 
 

@@ -13,7 +13,7 @@ from gradsan._primitives.progress import Progress
 Blocks = tuple[Tensor, Tensor, Tensor]  # rows, columns, values
 
 _SEED = 0x5EED_CAFE  # unusual, so that no probe repeats data that the program drew from a seed
-_SPARE_EQUATIONS = 4  # keep the systems of `by_mixing` well conditioned
+_SPARE_EQUATIONS = 3  # keep the systems of `by_mixing` well conditioned
 
 
 class Probe:

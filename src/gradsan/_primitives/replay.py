@@ -83,8 +83,8 @@ class Conditions:
         self._random: list[tuple[_Stream, Any]] = []
         self._buffers: list[tuple[nn.Module, str, Tensor]] = []
 
-    def may_depend_on_cuts(self) -> bool:
-        """Whether running the piece in two parts may give another result: other masks, other batch statistics."""
+    def matter(self) -> bool:
+        """Whether there are any. If so, other cuts may give another result: other masks, other batch statistics."""
         return bool(self._random or self._buffers)
 
     @contextlib.contextmanager

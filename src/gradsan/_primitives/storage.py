@@ -56,7 +56,7 @@ def unpacked(stored: dict[str, Any]) -> list[Any]:
             size = sum(tensor.numel() for tensor in inputs)
             if not _fits(table, tensors[output], size):
                 raise ValueError("a stored Jacobian does not fit its features and inputs: the file is damaged")
-            tensors[output] = linear.attached(tensors[output], inputs, Stack([table], size))
+            tensors[output] = linear.attached(tensors[output].detach(), inputs, Stack([table]))
         samples.append(_decoded(sample["nest"], tensors))
     return samples
 

@@ -42,10 +42,14 @@ class Table:
             values.index_copy_(0, place, pieces.pop()[2])
         return cls(values, columns, torch.nn.functional.pad(row_of.bincount(minlength=rows).cumsum(0), (1, 0)))
 
+    @functools.cached_property
+    def shape(self) -> tuple[int, int]:
+        """(rows, width)"""
+        return self.offsets.shape[0] - 1, self.values.shape[1]
+
     @property
     def size(self) -> int:
-        """The number of output elements."""
-        return (self.offsets.shape[0] - 1) * self.values.shape[1]
+        return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
@@ -75,16 +79,22 @@ class Table:
                 *self._indices, self.values.new_zeros(shape[1]), shape, device="cpu", check_invariants=False
             )
 
-    def weighted_sums(self, weights: Tensor) -> Tensor:
-        """Flat: the sum of each row's blocks, with a weight for each block."""
-        offsets, blocks = self._indices
-        return torch.embedding_bag(self.values, blocks, offsets, False, 0, False, weights, True)[0].view(-1)
+    @functools.cached_property
+    def _transposed(self) -> Tensor:
+        return self.values.T
 
-    def dots(self, vector: Tensor) -> Tensor:
-        """The product of each block with its row of the flat `vector`."""
-        rows = vector.view(self.offsets.shape[0] - 1, self.values.shape[1])
+    def weighted_sums(self, weights: Tensor) -> Tensor:
+        """(rows, width): the sum of each row's blocks, with a weight for each block."""
+        offsets, blocks = self._indices
+        return torch.embedding_bag(self.values, blocks, offsets, False, 0, False, weights, True)[0]
+
+    def dots(self, rows: Tensor) -> Tensor:
+        """The product of each block with its row of `rows`."""
+        if rows.shape != self.shape:
+            rows = rows.reshape(self.shape)
         if self._pattern is not None and not engine.is_batched(rows):
-            return torch.sparse.sampled_addmm(self._pattern, rows, self.values.T, beta=0).values()  # type: ignore[no-any-return]
+            dots: Tensor = torch.sparse.sampled_addmm(self._pattern, rows.contiguous(), self._transposed, beta=0)
+            return dots.values()
         return (rows.repeat_interleave(self.offsets.diff(), 0, output_size=len(self.values)) * self.values).sum(1)
 
 
@@ -95,12 +105,12 @@ def joined(pieces: Sequence[Tensor]) -> Tensor:
 class Stack:
     """Tables one above another, as one matrix. Their values are not copied."""
 
-    def __init__(self, tables: Sequence[Table], inputs: int, columns: Tensor | None = None) -> None:
+    def __init__(self, tables: Sequence[Table], columns: Tensor | None = None) -> None:
         self.tables = tables
-        self._inputs = inputs
         self._columns = joined([table.columns for table in tables]) if columns is None else columns
         self._blocks = [table.values.shape[0] for table in tables]
-        self._sizes = [table.size for table in tables]
+        widths = {table.shape[1] for table in tables}
+        self._width = widths.pop() if len(widths) == 1 else None
 
     def table(self) -> Table:
         """The whole as one table, which is a copy if there are several."""
@@ -118,10 +128,21 @@ class Stack:
         return Table.from_blocks(pieces, row)
 
     def times(self, vector: Tensor) -> Tensor:
-        weights = vector.index_select(0, self._columns).split_with_sizes(self._blocks)
-        return joined([table.weighted_sums(part) for table, part in zip(self.tables, weights, strict=True)])
+        """The product with a flat `vector`, in the order of the output but in any shape."""
+        weights = vector.index_select(0, self._columns)
+        if len(self.tables) == 1:
+            return self.tables[0].weighted_sums(weights)
+        sums = list(map(Table.weighted_sums, self.tables, weights.split_with_sizes(self._blocks)))
+        return torch.cat(sums if self._width else [part.view(-1) for part in sums])
 
-    def transposed_times(self, vector: Tensor) -> Tensor:
-        parts = vector.contiguous().split_with_sizes(self._sizes)
-        dots = joined([table.dots(part) for table, part in zip(self.tables, parts, strict=True)])
-        return dots.new_zeros(self._inputs).scatter_add_(0, self._columns, dots)
+    def transposed_times(self, vector: Tensor, shape: Sequence[int]) -> Tensor:
+        """The product of the transpose with `vector`, which may have any shape. The result has `shape`."""
+        if len(self.tables) == 1:
+            dots = self.tables[0].dots(vector)
+        else:
+            rows = vector.reshape(-1, self._width or 1)
+            parts = rows.split_with_sizes([table.size // (self._width or 1) for table in self.tables])
+            dots = torch.cat(list(map(Table.dots, self.tables, parts)))
+        result = dots.new_zeros(shape)
+        result.view(-1).scatter_add_(0, self._columns, dots)
+        return result

@@ -85,7 +85,7 @@ class Truncation:
         self._batch_first = batch_first
         self._is_layer = is_layer
         self._initial = _held(state)
-        self._k1 = 0  # the longest chunk so far
+        self._plain_mode: tuple[bool, float] | None = None
         self.reset()
 
     @property
@@ -96,46 +96,69 @@ class Truncation:
     def reset(self, state: Any = None) -> None:
         """Start a new sequence from `state`, or else from the state first given to `tbptt`."""
         self._state = self._initial if state is None else _held(state)
-        self._time = self._k1 = 0
+        self._time = 0
+        self._k1 = 0  # the longest chunk so far
         self._pieces: list[_Piece] = []
         self._chunks: list[tuple[int, Stamp]] = []  # chunks that require grad, and where they stop
 
     def __call__(self, chunk: Any) -> Any:
         """The outputs of `chunk`, with a graph that reaches `k2` steps back from its end."""
         dim, length = self._measure(chunk)
-        stop = self._time + length
-        state, pieces = self._state, [piece for piece in self._pieces if piece.stop > stop - self._k2]
-        if pieces and torch.is_grad_enabled():
+        start, stop, k1 = self._time, self._time + length, max(self._k1, length)
+        fresh = [(stop, Stamp(tensor)) for tensor in nests.tensors(chunk) if tensor.requires_grad]
+        pieces = [piece for piece in self._pieces if piece.stop > stop - self._k2]
+        inputs, before = chunk, self._state
+        if not pieces or not torch.is_grad_enabled():
+            state = _copy(before)
+        else:
             self._check_history(pieces, stop - self._k2)
             if pieces[0].start < stop - self._k2:
                 pieces[0] = self._shortened(pieces[0], stop - self._k2, dim)
-            state = pieces[0].state
-            for index, piece in enumerate(pieces):
-                if index:
-                    piece.state = _stored(state)
-                with piece.conditions.restored():
-                    _, state = self._run(_copy(piece.inputs), state if index else _copy(state))
-        else:
-            state = _copy(state)
+            if self._is_plain() and not (fresh or self._chunks or any(p.conditions.matter() for p in pieces)):
+                # The layer takes the whole window as one chunk, in fewer calls.
+                inputs = torch.cat([*(piece.inputs for piece in pieces), chunk], dim)
+                start, before, pieces = pieces[0].start, pieces[0].state, []
+                state = _copy(before)
+            else:
+                state = self._replayed(pieces)
+                before = _stored(state)
 
-        # Cut the chunk where a later window will start, if chunks keep their length.
-        k1 = max(self._k1, length)
-        cut = (length - self._k2) % k1
+        # Cut where a later window will start, if chunks keep their length.
+        steps = stop - start
+        cut = (steps - self._k2) % k1 or k1
         outputs = []
-        for first, last in [(0, cut), (cut, length)] if 0 < cut < length else [(0, length)]:
-            inputs = _copy(_sliced(chunk, dim, first, last)) if last - first < length else chunk
-            before = self._state if self._time + first == 0 else _stored(state)
-            with torch.enable_grad():
-                piece = _Piece(self._time + first, self._time + last, _held(inputs), before, Conditions())
-            output, state = self._record(piece, inputs, state)
+        for first, last in [(0, cut), (cut, steps)] if cut < steps else [(0, steps)]:
+            part = _sliced(inputs, dim, first, last) if cut < steps else inputs
+            piece = _Piece(start + first, start + last, _held(part), before, Conditions())
+            output, state = self._record(piece, _copy(part) if cut < steps else part, state)
+            before = _stored(state)
             pieces.append(piece)
             outputs.append(output)
         result = outputs[0] if len(outputs) == 1 else _concatenated(outputs, dim, cut)
+        if steps > length:
+            result = result.narrow(dim, steps - length, length).clone()
 
-        self._chunks = [entry for entry in self._chunks if entry[0] > pieces[0].start]
-        self._chunks += [(stop, Stamp(tensor)) for tensor in nests.tensors(chunk) if tensor.requires_grad]
-        self._pieces, self._state, self._time, self._k1 = pieces, _stored(state), stop, k1
+        self._chunks = [entry for entry in self._chunks if entry[0] > pieces[0].start] + fresh
+        self._pieces, self._state, self._time, self._k1 = pieces, before, stop, k1
         return result
+
+    def _replayed(self, pieces: list[_Piece]) -> Any:
+        """The state after running `pieces` again. The later ones keep the newer state that they start from."""
+        state = _copy(pieces[0].state)
+        for index, piece in enumerate(pieces):
+            if index:
+                piece.state = _stored(state)
+            with piece.conditions.restored():
+                _, state = self._run(_copy(piece.inputs), state)
+        return state
+
+    def _mode(self) -> tuple[bool, float] | None:
+        step = self._step
+        return (step.training, step.dropout) if type(step) is nn.LSTM or type(step) is nn.GRU else None
+
+    def _is_plain(self) -> bool:
+        """Whether `step` is one of PyTorch's layers, and has been seen to use no random numbers or buffers."""
+        return self._plain_mode is not None and self._plain_mode == self._mode()
 
     def _measure(self, chunk: Any) -> tuple[int, int]:
         """The chunk's dimension of time, and its length."""
@@ -180,6 +203,8 @@ class Truncation:
         return result[0], result[1]
 
     def _record(self, piece: _Piece, inputs: Any, state: Any) -> tuple[Any, Any]:
+        if self._is_plain():
+            return self._run(inputs, state)
         with piece.conditions.recording(self._step, (tensor.device for tensor in nests.tensors((inputs, state)))):
             result = self._run(inputs, state)
         if piece.conditions.batch_first and self._batch_first is None:
@@ -187,6 +212,8 @@ class Truncation:
                 "`step` calls a batch_first layer, so gradsan.tbptt cannot tell which dimension of a chunk is time: "
                 "pass batch_first=True if it is the second, or batch_first=False if it is the first"
             )
+        if not piece.conditions.matter():
+            self._plain_mode = self._mode()
         return result
 
     def _shortened(self, piece: _Piece, start: int, dim: int) -> _Piece:
@@ -196,7 +223,7 @@ class Truncation:
         """
         cut, length = start - piece.start, piece.stop - piece.start
         tail = _Piece(start, piece.stop, _sliced(piece.inputs, dim, cut, length), None, Conditions())
-        doubtful = piece.conditions.may_depend_on_cuts()
+        doubtful = piece.conditions.matter()
         with torch.no_grad():
             try:
                 with piece.conditions.restored():
