@@ -8,6 +8,7 @@ import importlib
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from gradsan._api import Watcher, install, watch
     from gradsan._findings import Event, Finding, Fix, Place
     from gradsan._primitives.dataset import LinearizedDataset
     from gradsan._primitives.keep import keep
@@ -17,10 +18,25 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-__all__ = ["Event", "Finding", "Fix", "LinearizedDataset", "Place", "detach", "keep", "linearize", "tbptt"]
+__all__ = [
+    "Event",
+    "Finding",
+    "Fix",
+    "LinearizedDataset",
+    "Place",
+    "Watcher",
+    "detach",
+    "install",
+    "keep",
+    "linearize",
+    "tbptt",
+    "watch",
+]
 
 _HOMES = {
+    "_api": ("Watcher", "install", "watch"),
     "_findings": ("Event", "Finding", "Fix", "Place"),
+    "_integrations.ipython": ("load_ipython_extension", "unload_ipython_extension"),
     "_primitives.dataset": ("LinearizedDataset",),
     "_primitives.keep": ("keep",),
     "_primitives.linearize": ("linearize",),

@@ -13,6 +13,7 @@ from gradsan._errors import UsageError
 # Each names a module beside this one, with `add_arguments(parser)` and `execute(arguments) -> status`.
 _COMMANDS = {
     "run": "watch a program, and explain what goes wrong",
+    "fix": "try repairs on a program, and print the one that holds",
     "check": "find faults in source code, without running it",
     "explain": "show the page for a kind of fault",
 }

@@ -12,7 +12,7 @@ from gradsan._errors import UsageError
 from gradsan._findings import Report
 
 # The flag of each format, and the module whose `render(report)` gives its text.
-FORMATS = {"json": "json_format", "sarif": "sarif"}
+FORMATS = {"json": "json_format", "sarif": "sarif", "html": "html.page"}
 
 
 class ReportFiles:

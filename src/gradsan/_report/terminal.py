@@ -67,7 +67,7 @@ def report_lines(report: Report) -> list[Line]:
 
 
 def summary_lines(report: Report) -> list[Line]:
-    lines = [line for note in report.notes for line in _paragraph("gradsan: ", "bold", note)]
+    lines = [[("gradsan: ", "bold"), (note, "")] for note in report.notes]
     if report.findings:
         tally = Counter(finding.severity for finding in report.findings)
         nouns = {"error": ("error",), "warning": ("warning",), "advice": ("piece of advice", "pieces of advice")}

@@ -1,0 +1,78 @@
+"""`gradsan run [options] SCRIPT | -m MODULE [ARG...]`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from gradsan import _program
+from gradsan._cli import options
+from gradsan._errors import UsageError
+from gradsan._session import NOTE_MARK, Session
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "gradsan run [options] (SCRIPT | -m MODULE) [ARG ...]"
+    options.add_report_options(parser)
+    parser.add_argument("--every-step", action="store_true", help="watch every iteration closely, which is slower")
+    parser.add_argument(
+        "--steps", type=_steps, default=range(0), metavar="A:B", help="also watch iterations A to B closely"
+    )
+    parser.add_argument("--strict", action="store_true", help="turn exit status 0 into 1 on errors or warnings")
+    options.add_program(parser)
+
+
+def _steps(text: str) -> range:
+    match = re.fullmatch(r"(\d+)(?:[:-](\d+))?", text)
+    if match is None or int(match[1]) > int(match[2] or match[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a range of iterations such as 200:400")
+    return range(int(match[1]), int(match[2] or match[1]) + 1)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    program = options.program(arguments)
+    settings = options.settings(arguments, Path.cwd() if program.is_module else Path(program.target).parent)
+    settings = replace(settings, every_step=settings.every_step or arguments.every_step)
+    files = options.report_files(arguments, [program.target])
+    program.prepare()
+    session = Session(settings, sys._getframe(), steps=arguments.steps, files=files)
+    session.start()
+    error: BaseException | None = None
+    try:
+        code, main = program.load()
+        session.namespaces.append(vars(main))
+        exec(code, vars(main))
+    except BaseException as ending:
+        if isinstance(ending, UsageError) and not session.namespaces:
+            session.finish()
+            raise
+        error = ending
+    if error is not None and not isinstance(error, SystemExit):
+        _print_without_note(session, error)
+    status = _program.status_of(error)
+    with contextlib.suppress(KeyboardInterrupt):
+        _program.wind_down()
+    with contextlib.suppress(Exception):
+        sys.stdout.flush()
+    report = session.finish(error)
+    session.publish()
+    if isinstance(error, KeyboardInterrupt):  # Python then ends by the signal, as shells expect
+        sys.excepthook = lambda *details: None
+        raise KeyboardInterrupt
+    return status or int(arguments.strict and report.alarming)
+
+
+def _print_without_note(session: Session, error: BaseException) -> None:
+    """The report follows at once, so Python's own printout need not hold it too."""
+    session.docket.escaped(error)
+    notes = vars(error).get("__notes__")
+    if sys.excepthook is not sys.__excepthook__ or type(notes) is not list:
+        _program.print_exception(error)
+        return
+    error.__notes__ = [note for note in notes if not str(note).startswith(NOTE_MARK)]
+    _program.print_exception(error)
+    error.__notes__ = notes

@@ -1,0 +1,144 @@
+"""What is meant as a copy of a trained tensor is the same tensor."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from gradsan._findings import Finding, Fix
+from gradsan._rules.docket import Docket
+from gradsan._rules.naming import Named, events
+from gradsan._rules.rule import Rule
+from gradsan._rules.stores import stores_in
+from gradsan._watch import tensors
+from gradsan._watch.census import paths_of
+from gradsan._watch.evidence import Leaf, Op, Update
+from gradsan._watch.recorder import Recorder
+from gradsan._watch.sites import Site
+
+_SHARED = "`=`, `.detach()`, `.data`, `state_dict()` and a `.to()` that changes nothing all share the tensor's memory"
+_ACQUITTED = -1
+
+
+class AliasedSnapshot(Rule):
+    def __init__(self, recorder: Recorder, docket: Docket) -> None:
+        super().__init__(recorder, docket)
+        self._sightings: dict[Site, tuple[int, int]] = {}  # after how many different updates, and the last of them
+
+    def restoring(self, site: Site, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+        aliases = [(parameter, saved) for parameter, saved in pairs if tensors.same_memory(parameter, saved)]
+        if len(aliases) < len(pairs):
+            return  # the idiom that fills a model's own state dict with some other weights
+        for parameter, saved in aliases:
+            taken, leaf = self.tape.op_of(saved), self.tape.leaves.get(id(parameter))
+            if taken is not None and leaf is not None and (update := _update_since(leaf, taken)):
+                paths = self.recorder.search().holders.paths(id(saved))
+                named = self.names.stored(paths, taken.site, site)
+                self._report(named, update, site, "loading it restores nothing", "`copy.deepcopy(...)` around it")
+                return
+
+    def compared(self, op: Op, first: Tensor, second: Tensor) -> None:
+        count, last = self._sightings.get(op.site, (0, 0))
+        if count == _ACQUITTED or not self.recorder.update_count:
+            return
+        leaf = self._same_leaf(op, first, second)
+        if leaf is None:
+            self._sightings[op.site] = _ACQUITTED, 0
+        elif leaf.update is not None and last != self.recorder.update_count:
+            self._sightings[op.site] = count + 1, self.recorder.update_count
+            self.recorder.watch_on()
+            if count >= 2:
+                self._sightings[op.site] = _ACQUITTED, 0
+                self._find_alias(op, leaf, leaf.update, first, second)
+
+    def _same_leaf(self, op: Op, first: Tensor, second: Tensor) -> Leaf | None:
+        """The leaf that both operands are, or that both are equal gradients for."""
+        makers = [self._maker(first), self._maker(second)]
+        passes = [maker.source for maker in makers if maker and maker.source and maker.source.leaves]
+        if len(passes) == 2 and passes[0] is not passes[1] and passes[0].leaves == passes[1].leaves:
+            same = "sub" in op.name and tensors.equal(first, second) and tensors.magnitude(first)
+            return passes[0].leaves[0] if same and passes[0].leaves else None
+        leaf = self.tape.leaf_sharing(first)
+        if leaf is None or not tensors.same_memory(first, second):
+            return None
+        if first is not second and not any(maker and maker.cut and _update_since(leaf, maker) for maker in makers):
+            return leaf if leaf.update is None or not any(maker and maker.cut for maker in makers) else None
+        return leaf
+
+    def _maker(self, tensor: Tensor) -> Op | None:
+        """What made the tensor, looking through copies and further aliases."""
+        op = self.tape.op_of(tensor)
+        while (
+            op is not None
+            and len(op.inputs) == 1
+            and op.name in ("clone", "detach", "data", "cpu", "to")
+            and not op.leaves
+        ):
+            op = op.inputs[0]
+        return op
+
+    def _find_alias(self, op: Op, leaf: Leaf, update: Update, first: Tensor, second: Tensor) -> None:
+        census = self.recorder.search()
+        effect = "the two can never differ"
+        for tensor in (second, first):
+            taken = self._maker(tensor)
+            if taken is not None and taken.cut == "detach" and _update_since(leaf, taken):
+                alias = taken.result.get() if taken.result else None
+                paths = census.holders.paths(id(tensor if alias is None else alias))
+                self._report(
+                    self.names.stored(paths, taken.site, op.site), update, op.site, effect, "`.clone()` after it"
+                )
+                return
+        if (named := self._second_name(leaf, op.site)) is not None:
+            self._report(named, update, op.site, effect, "`.detach().clone()` after it")
+
+    def _second_name(self, leaf: Leaf, site: Site) -> Named | None:
+        """An assignment that gave the leaf a second name, as `anchor = value` does."""
+        source = self.recorder.source
+        paths = paths_of(leaf.sightings[-1:])
+        words = {step.text for path in paths for step in path.container().steps[-1:]}
+        for file in source.user_files():
+            for store in stores_in(ast.walk(source.tree(file) or ast.Pass())):
+                value, holder = store.value, store.holder()
+                if holder is None or value is None or store.mutates or not isinstance(store.node, ast.Assign):
+                    continue
+                mine, theirs = (source.text(part).rpartition(".")[2] for part in (holder, value))
+                listing = isinstance(value, ast.Call | ast.ListComp | ast.DictComp) and "parameters()" in source.text(
+                    value
+                )
+                plain = isinstance(value, ast.Name | ast.Attribute) and theirs in words and mine != theirs
+                if mine in words and (plain or (listing and mine in self.names.mentioned(site))):
+                    place = source.place_of(store.node, file)
+                    return Named(source.text(holder), place, place)
+        return None
+
+    def _report(self, named: Named, update: Update, use: Site, effect: str, how: str) -> None:
+        name = named.group or named.name
+        self.docket.add(
+            Finding(
+                kind="aliased-snapshot",
+                severity="warning",
+                message=f"{f'`{name}`' if name else 'a snapshot'} is not a copy, and follows every update, so {effect}",
+                name=name,
+                location=named.place,
+                label="shares memory with what is trained",
+                names=(name,) if name else (),
+                events=events(
+                    ("overwritten", self.names.place(update.site), update.iteration, "changes both"),
+                    ("needed", self.names.place(use), None, "used as if it held the earlier values"),
+                ),
+                notes=(_SHARED,),
+                fix=Fix(
+                    "copy",
+                    "an update writes into the tensor, so only a copy stays as it was",
+                    f"to keep the values of this moment, put {how}",
+                ),
+            )
+        )
+
+
+def _update_since(leaf: Leaf, op: Op) -> Update | None:
+    updates = [leaf.update, *(trainer.last for trainer in leaf.trainers if leaf.update is not None)]
+    return next((update for update in updates if update is not None and update.moment > op.moment), None)

@@ -1,0 +1,99 @@
+"""In which iteration a node was built, and which earlier pass ran it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from gradsan._watch.evidence import Pass
+from gradsan._watch.look import Look
+
+
+class Dating:
+    def __init__(self, look: Look) -> None:
+        self.look, self.graph = look, look.graph
+        self.site, self.source = look.run.loop.site, look.recorder.source
+
+    def iteration_start(self, faulty: Collection[int]) -> int:
+        """The number of the first node of the current iteration."""
+        look, graph = self.look, self.graph
+        if look.run.nested:
+            return 0 if look.previous is None else look.previous.end
+        if look.previous is None:
+            return self._loop_start(faulty)
+        start = look.previous.end
+        for node in sorted((node for node in graph.inner if graph.seq[node] >= start), key=graph.seq.__getitem__):
+            origin = look.origin(node)
+            if origin is None or not origin.site.comes_after(self.site):
+                break
+            if node in graph.roots:  # a loop that computes its next loss at its end
+                return look.previous.end
+            start = graph.seq[node] + 1  # built after backward, but still in the earlier turn
+        return start
+
+    def _loop_start(self, faulty: Collection[int]) -> int:
+        """For a loop's first pass: past what was built outside the loop, if the faulty nodes were."""
+        graph, known = self.graph, {}
+        if not self.source.loops(self.site) and not self.look.recorder.trainers:
+            return 0
+
+        def outside(node: int) -> bool:
+            origin = self.look.origin(node)
+            if origin is None:
+                return node in faulty and self._freed_by_another_loop(node)
+            if origin.site not in known:
+                known[origin.site] = bool(self.source.loops(self.site)) and not self.source.shared_loops(
+                    origin.site, self.site
+                )
+            return known[origin.site]
+
+        if not any(map(outside, faulty)):
+            return 0
+        return 1 + max(graph.seq[node] for node in graph.inner if outside(node))
+
+    def _freed_by_another_loop(self, node: int) -> bool:
+        earlier = self.earlier_pass([node])
+        loops = self.source.loops(self.site)
+        return bool(loops) and earlier is not None and not self.source.shared_loops(earlier.loop.site, self.site)
+
+    def follows_first(self, node: int) -> bool:
+        first = self.look.run.loop.first
+        return first is not None and self.graph.seq[node] >= first.end
+
+    def iteration_of(self, node: int) -> int | None:
+        """None for a node from before the loop, or from further back than the ledger goes."""
+        before, after = self.look.interval(self.graph.seq[node])
+        origin = self.look.origin(node)
+        if origin is not None:
+            shared = self.source.shared_loops(origin.site, self.site)
+            loops = self.source.loops(self.site)
+            if loops and not shared:
+                return None
+            if before is not None and origin.site.comes_after(self.site):
+                return before.iteration
+        elif before is None:
+            return None
+        return after.iteration if after else None
+
+    def earlier_pass(self, nodes: Collection[int]) -> Pass | None:
+        """The pass that freed the nodes, or else one that ran them; None where several might have."""
+        graph = self.graph
+        stamps = [graph.stamps[node] for node in sorted(nodes, key=graph.seq.__getitem__) if node in graph.stamps]
+        if stamps:
+            return next((stamp.freed_by for stamp in reversed(stamps) if stamp.freed_by), stamps[-1].last)
+        freed = [graph.seq[node] for node in nodes if graph.is_freed(node)]
+        if not freed:
+            return None
+        passes = [run for run in self.look.recorder.passes if run is not self.look.run and not run.retains]
+        candidates = [run for run in passes if run.seq > min(freed)]
+        return candidates[0] if len(candidates) == 1 else None
+
+    def remarks(self, node: int) -> list[str]:
+        """What the report could not see of this node."""
+        if self.look.seen_origin(node) is not None:
+            return []
+        iteration = self.iteration_of(node)
+        again = f"`--steps {max(1, turn - 2)}:{turn}`" if (turn := self.look.recorder.turn) else ""
+        subject = f"iteration {iteration:,}" if iteration else "the building of this graph"
+        basis = "an iteration that was" if node in self.look.inferred else "the live tensors and the source"
+        rerun = again if iteration and self.look.run.iteration - iteration < 3 else "`--every-step`"
+        return [f"{subject} was not watched closely, so its lines come from {basis}; {rerun} watches it"]

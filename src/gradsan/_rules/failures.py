@@ -1,0 +1,108 @@
+"""Errors that autograd raises: hand each to the rule for its cause, and follow what the program does with it."""
+
+from __future__ import annotations
+
+import ast
+from itertools import pairwise
+
+from gradsan._findings import Finding
+from gradsan._rules import cut_errors, pictures
+from gradsan._rules.docket import Docket, Entry
+from gradsan._rules.inplace_overwrite import leaf_written
+from gradsan._rules.lifetimes import explain_freed
+from gradsan._rules.naming import events, in_iteration
+from gradsan._rules.overwrites import explain_overwritten
+from gradsan._rules.rule import Rule
+from gradsan._watch.evidence import Loop
+from gradsan._watch.look import Look
+from gradsan._watch.recorder import Recorder
+from gradsan._watch.sites import Site
+from gradsan._watch.source import LOOPS
+from gradsan._words import counted
+
+# How errors begin that autograd itself raises outside a backward pass.
+_FORWARD_ERRORS = ("a leaf Variable that requires grad", "a view of a leaf Variable that requires grad")
+_NOT_AUTOGRAD = ("out of memory", "can't allocate memory", "CUDA error", "NCCL", "gloo")
+
+
+class Failures(Rule):
+    def __init__(self, recorder: Recorder, docket: Docket) -> None:
+        super().__init__(recorder, docket)
+        self._known: dict[tuple[Loop, str], list[Finding]] = {}
+        self._open: list[Entry] = []
+        self._open_site: Site | None = None
+
+    def pass_failed(self, look: Look, error: RuntimeError) -> None:
+        text = str(error)
+        if any(words in text for words in _NOT_AUTOGRAD):
+            return
+        self._went_on()
+        key = look.run.loop, text[:40]
+        if key not in self._known or self.recorder.schedule.is_rare(key, 2):
+            found = _explain(look, error, text) or [self._unexplained(look, text)]
+            self._known[key] = [pictures.with_graph(finding, look) for finding in found]
+        self._open, self._open_site = self.docket.raised(self._known[key], error), look.run.loop.site
+        self.recorder.notice((look.run.loop.site, "failed"), 2, 2)
+
+    def pass_ended(self, look: Look) -> None:
+        self._went_on()
+
+    def concluded(self, error: BaseException | None) -> None:
+        if type(error) is RuntimeError and str(error).startswith(_FORWARD_ERRORS):
+            self.docket.raised([leaf_written(self.names, self.recorder.sites.raised_at(error.__traceback__))], error)
+        elif self._open_site is not None and not self._gave_up(self._open_site):
+            self._went_on()
+
+    def _went_on(self) -> None:
+        if self._open:
+            self.docket.went_on([entry for entry in self._open if not entry.escaped])
+        self._open = []
+
+    def _gave_up(self, site: Site) -> bool:
+        """Whether the handler is a catch-all around the whole loop, which ends the training and so is no plan."""
+        looped = False
+        for spot in site.spots:
+            chain = self.recorder.source.local_chain(spot)
+            for node, inner in reversed(list(pairwise(chain))):
+                looped = looped or isinstance(node, LOOPS)
+                if isinstance(node, ast.Try) and inner in node.body:
+                    caught = " ".join(
+                        ast.unparse(handler.type) if handler.type else "Exception" for handler in node.handlers
+                    )
+                    if "RuntimeError" in caught or "Exception" in caught:
+                        return looped and "RuntimeError" not in caught
+        return False
+
+    def _unexplained(self, look: Look, text: str) -> Finding:
+        graph, run = look.graph, look.run
+        place = self.names.place(run.loop.site)
+        older = sum(graph.seq[node] < look.previous.end for node in graph.inner) if look.previous else 0
+        facts = (
+            f"its graph has {counted(len(graph.inner), 'operation')} and {counted(len(graph.leaves), 'leaf', 'leaves')}; "
+            f"{older:,} of the operations date from earlier iterations"
+        )
+        earlier = f"{counted(self.recorder.pass_count - 1, 'backward pass', 'backward passes')} and {counted(run.updates, 'update')} came before it"
+        unwatched = ["this iteration was not watched closely; `--every-step` may tell more"] * (
+            look.freed_before is None
+        )
+        return Finding(
+            kind="unexplained-error",
+            severity="error",
+            message="backward failed, and gradsan could not find the cause",
+            name=None,
+            location=place,
+            events=events(("needed", place, run.iteration, "raised" + in_iteration(run.iteration))),
+            notes=(f"PyTorch said: {text.splitlines()[0][:300] if text else 'nothing'}", facts, earlier, *unwatched),
+        )
+
+
+def _explain(look: Look, error: RuntimeError, text: str) -> list[Finding]:
+    if "backward through the graph a second time" in text:
+        return explain_freed(look)
+    if "modified by an inplace operation" in text:
+        return explain_overwritten(look, error)
+    if "does not require grad and does not have a grad_fn" in text:
+        return cut_errors.loss_without_graph(look)
+    if "appears to not have been used in the graph" in text:
+        return cut_errors.unused_input(look)
+    return []

@@ -1,0 +1,256 @@
+"""A log, list or average keeps each iteration's graph alive."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+from torch import Tensor
+
+from gradsan._findings import Finding, Fix
+from gradsan._rules import pictures, rebound_leaf
+from gradsan._rules.docket import Docket
+from gradsan._rules.naming import Named, events
+from gradsan._rules.rule import LIFETIME_KINDS, Rule
+from gradsan._watch.census import Census, Path
+from gradsan._watch.evidence import Leaf, Op
+from gradsan._watch.graph import Graph, Tripwire
+from gradsan._watch.recorder import Recorder
+from gradsan._watch.sites import Site
+from gradsan._words import counted, quoted, size
+
+_SPAN = 3  # ticks that a graph must cover before it is measured
+_SAMPLES = 4  # measurements in a row that must each find it larger
+_PATIENCE = 150  # turns for which a growing graph may still be waiting for its backward
+_URGENT = 1 << 30  # bytes
+
+
+@dataclass
+class _Growth:
+    """The live tensors that one site has made, measured from tick to tick."""
+
+    samples: list[tuple[int, int, int]] = field(default_factory=list)  # tick, nodes, bytes
+    newest: Op | None = None
+    idle: bool = False
+    setbacks: int = 0
+
+
+@dataclass
+class _Suspect:
+    """A graph that grows, and that a backward may yet be meant for."""
+
+    finding: Finding
+    sites: list[Site]
+    wire: Tripwire
+    turn: int
+
+
+class GraphLeak(Rule):
+    def __init__(self, recorder: Recorder, docket: Docket) -> None:
+        super().__init__(recorder, docket)
+        self._growing: dict[Site, _Growth] = {}
+        self._settled: set[Site] = set()
+        self._suspects: list[_Suspect] = []
+
+    def ticked(self, idle: bool) -> None:
+        self._settle(final=False)
+        tick, groups = self.recorder.tick, dict[Site, list[tuple[Tensor, Op]]]()
+        for tensor, op in self.recorder.live_results():
+            if op.site not in self._settled:
+                groups.setdefault(op.site, []).append((tensor, op))
+        ripe: dict[Site, list[tuple[Tensor, Op]]] = {}
+        for site, group in groups.items():
+            newest = max((op for _, op in group), key=lambda op: op.seq)
+            span = max(len({op.tick for _, op in group}), newest.tick - newest.since + 1)
+            if (
+                not idle
+                and min(op.tick for _, op in group) < tick - 1
+                and newest.since < tick
+                and newest.tick >= tick - 1
+            ):
+                self.recorder.watch_on()
+            if span >= _SPAN and newest.tick >= tick - 1 and self._grows(site, group, newest, idle):
+                ripe[site] = group
+        if ripe:
+            self._judge(ripe, idle)
+
+    def window_closed(self) -> None:
+        self._settle(final=False)
+        self._growing.clear()
+
+    def concluded(self, error: BaseException | None) -> None:
+        self._settle(final=True)
+        if not self.docket.has("graph-leak", *LIFETIME_KINDS):
+            self._sweep()
+
+    def _grows(self, site: Site, group: list[tuple[Tensor, Op]], newest: Op, idle: bool) -> bool:
+        growth = self._growing.setdefault(site, _Growth())
+        if growth.newest is newest or growth.setbacks > 4 or (idle and site in self.tape.crossed):
+            return False
+        graph = Graph(self.tape.node_of(tensor) for tensor, _ in group)
+        if growth.samples and (growth.idle != idle or min(op.since for _, op in group) > growth.samples[0][0]):
+            growth.samples = []  # it has let go of what it held then
+        elif growth.samples and len(graph.inner) <= growth.samples[-1][1]:
+            growth.samples, growth.setbacks = [], growth.setbacks + 1
+        nbytes = graph.saved_bytes(graph.inner, also=[tensor for tensor, _ in group])
+        growth.samples.append((newest.tick, len(graph.inner), nbytes))
+        growth.newest, growth.idle = newest, idle
+        if not idle:
+            self.recorder.watch_on()
+        return len(growth.samples) >= _SAMPLES
+
+    def _judge(self, ripe: dict[Site, list[tuple[Tensor, Op]]], idle: bool) -> None:
+        census = self.recorder.search()
+        self._settled.update(ripe)
+        held = {site: self._holder(census, site, group) for site, group in ripe.items()}
+        # A tensor that the graph itself has saved has no name; whatever holds that graph is the leak.
+        sites = [site for site, (_, paths) in held.items() if paths] or list(held)[-1:]
+        sites = [site for site in sites if not (idle and self._is_model_code(site, held[site][1]))]
+        graph = Graph(self.tape.node_of(tensor) for site in sites for tensor, _ in ripe[site])
+        if not sites or self.docket.has(*LIFETIME_KINDS):
+            return
+        # Where one holder's graph contains another's, it is the outer one that gathers.
+        inner = {site for site in sites if all(graph.parents[graph.index[self.tape.node_of(t)]] for t, _ in ripe[site])}
+        sites = [site for site in sites if site not in inner] or sites
+        named = [held[site][0] for site in sites]
+        finding = self._finding(sites[0], named, held[sites[0]][1], graph, idle)
+        finding = pictures.with_growth(finding, self._growing[sites[0]].samples)
+        upstream = [self.tape.leaf(tensor) for tensor in graph.leaves.values()]
+        if not idle and (leaf := rebound_leaf.replaced_leaf(held[sites[0]][1], upstream)):
+            finding = _as_rebound(finding, leaf)
+        oldest = min(graph.roots, key=graph.seq.__getitem__)
+        history = graph.below([oldest])
+        if not idle and any(
+            stamp.freed_by for node, stamp in graph.stamps.items() if node in history and graph.saves(node)
+        ):
+            self.docket.add(finding)  # it has been freed, so no backward can ever use it
+        else:
+            unwalked = [node for node in graph.inner if node not in graph.stamps] if idle else [oldest]
+            self._suspects.append(_Suspect(finding, sites, graph.tripwire(unwalked[:2000]), self.recorder.turn))
+            if finding.measures["bytes_per_iteration"] * 8 > _URGENT:
+                self.docket.add(finding)
+
+    def _holder(self, census: Census, site: Site, group: list[tuple[Tensor, Op]]) -> tuple[Named, list[Path]]:
+        oldest = min(group, key=lambda pair: pair[1].seq)[0]
+        paths = census.holders.paths(id(oldest))
+        return (self.names.stored(paths, site) if paths else self.names.assigned(site)), paths
+
+    def _is_model_code(self, site: Site, paths: list[Path]) -> bool:
+        """Whether the holder is local to a function that is unrolling one forward pass, as it does in training."""
+        scopes = {path.steps[0].scope for path in paths if path.steps[0].text != "self"}
+        if len(scopes) < len({path.steps[0].scope for path in paths}) or None in scopes:
+            return False
+        depth = next((index for index, spot in reversed(list(enumerate(site.spots))) if spot.code in scopes), None)
+        if depth is None:
+            return not paths
+        inside = site.spots[: depth + 1]
+        in_forward = any(spot.code.co_name == "forward" for spot in site.spots[depth:])
+        return in_forward or any(other.spots[: depth + 1] == inside for other in self.tape.crossed)
+
+    def _settle(self, final: bool) -> None:
+        for suspect in list(self._suspects):
+            if suspect.wire.tripped or self.docket.has(*LIFETIME_KINDS):
+                self._suspects.remove(suspect)
+                if suspect.finding.kind == "graph-leak":
+                    self.docket.withdraw(suspect.finding)
+            elif final or self.recorder.turn > suspect.turn + (_PATIENCE if suspect.wire.alive else 2):
+                if not any(site in self.tape.crossed for site in suspect.sites):
+                    self.docket.add(suspect.finding)
+                if not suspect.wire.alive:
+                    self._suspects.remove(suspect)
+
+    def _finding(self, site: Site, named: list[Named], paths: list[Path], graph: Graph, idle: bool) -> Finding:
+        (first_tick, first_nodes, first_bytes), *_, (tick, nodes, nbytes) = self._growing[site].samples
+        turns = max(1, tick - first_tick) if idle else len(self._growing[site].samples) - 1
+        gain = (nodes - first_nodes) / turns, max(0, nbytes - first_bytes) / turns
+        finding = _leak(named, gain, walked=bool(graph.stamps), idle=idle)
+        if not paths:
+            note = "no variable leads to these tensors: they are held by a hook, a custom Function or another cycle through their own graph"
+            action = "to let the graph go, keep only `.detach()` of the tensor in hooks and on `ctx`, or use `ctx.save_for_backward`"
+            return replace(
+                finding,
+                notes=(*finding.notes, note),
+                fix=Fix("detach", "Python cannot collect a cycle that runs through a graph", action),
+            )
+        if all(path.has("ring") for path in paths):
+            return replace(finding, severity="advice", notes=(*finding.notes, "the growth ends when the deque is full"))
+        return finding
+
+    def _sweep(self) -> None:
+        """At the end: containers that have gathered freed graphs in turns that were not watched, or once an epoch."""
+        census = self.recorder.search()
+        held = [(tensor, node) for tensor in census.tensors if (node := self.tape.node_of(tensor)) is not None]
+        lists: dict[Path, list[Tensor]] = {}
+        for tensor, _ in held[:5000] if len(held) >= 2 * _SAMPLES else ():
+            for path in census.holders.paths(id(tensor))[:1]:
+                if path.has("index") and not path.has("ring"):
+                    first = next(index for index, step in enumerate(path.steps) if step.kind == "index")
+                    lists.setdefault(Path(path.steps[:first]), []).append(tensor)
+        for path, members in lists.items():
+            graph = Graph(map(self.tape.node_of, members))
+            passes = Counter(sum(run.seq <= graph.seq[root] for run in self.recorder.passes) for root in graph.roots)
+            unwatched = [
+                root for root in graph.roots if graph.seq[root] >= self.tape.seen_from and not self.recorder.watching
+            ]
+            after_all = (
+                not self.recorder.passes or min(map(graph.seq.__getitem__, graph.roots)) > self.recorder.passes[-1].end
+            )
+            if len(graph.roots) >= 2 * _SAMPLES and (
+                len(passes) >= 2 * _SAMPLES or (after_all and unwatched and not graph.shares_history())
+            ):
+                origin = next(filter(None, map(self.tape.op_of, members)), None)
+                named = self.names.stored([path], origin.site if origin else None)
+                gain = (
+                    len(graph.inner) / len(graph.roots),
+                    graph.saved_bytes(graph.inner, also=members) / len(graph.roots),
+                )
+                if named.store is not None and (after_all or any(map(graph.is_freed, graph.inner))):
+                    self.docket.add(_leak([named], gain, walked=not after_all, idle=after_all))
+
+
+def _leak(named: list[Named], gain: tuple[float, float], walked: bool, idle: bool) -> Finding:
+    names = list(dict.fromkeys(name for one in named if (name := one.group or one.name)))
+    first = named[0]
+    harm = f"each iteration adds {counted(round(gain[0]), 'node')} and {size(gain[1])} of tensors"
+    if walked and not idle:
+        why = "only the value is used here: backward has already been through these graphs"
+        harm += "; backward frees the saved values, but the nodes stay, at some hundred bytes each"
+    else:
+        why = "no backward has walked these graphs, so they keep every value that they saved"
+    action = "to keep the value alone, store `.detach()` or `.item()` of it"
+    if idle:
+        action = "to build no graph at all, run this loop under `with torch.no_grad():`"
+    return Finding(
+        kind="graph-leak",
+        severity="warning",
+        message=f"{quoted(names) or 'something'} {'keep' if len(names) > 1 else 'keeps'} the graph of every iteration alive",
+        name=names[0] if names else None,
+        location=first.place,
+        label="kept with its graph",
+        names=tuple(names),
+        events=events(
+            ("built", first.built if first.built != first.place else None, None, "graph built"),
+            *(
+                ("stored", other.place, None, "kept with its graph")
+                for other in named[1:]
+                if other.place != first.place
+            ),
+        ),
+        notes=(harm,),
+        fix=Fix("detach", why, action),
+        measures={"nodes_per_iteration": gain[0], "bytes_per_iteration": gain[1]},
+    )
+
+
+def _as_rebound(leak: Finding, leaf: Leaf) -> Finding:
+    """The holder is the trained tensor's own name, so the leak is only the symptom."""
+    fixes = rebound_leaf.fixes(leak.name or "tensor", leaf)
+    return replace(
+        leak,
+        kind="rebound-leaf",
+        message=rebound_leaf.message(list(leak.names)),
+        label="rebound to a tensor with a graph",
+        notes=(rebound_leaf.NO_LEAF, *leak.notes),
+        fix=fixes[0],
+        alternatives=tuple(fixes[1:]),
+    )

@@ -1,0 +1,275 @@
+"""A pass has met nodes that it should not have. Find the tensors through which it got there, and the kind."""
+
+from __future__ import annotations
+
+import ast
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+
+from gradsan._findings import Finding
+from gradsan._rules import carried_state, losses, rebound_leaf, shared_forward, stale_graph
+from gradsan._rules.dating import Dating
+from gradsan._rules.naming import Named, Naming
+from gradsan._rules.reuse import Reuse, Symptom
+from gradsan._watch.census import Path
+from gradsan._watch.evidence import Leaf, Op, Update
+from gradsan._watch.graph import Graph
+from gradsan._watch.look import Look
+from gradsan._watch.sites import Site
+
+_MOST_ENTRIES = 48  # a batch of old tensors is judged by this many of them
+
+
+@dataclass
+class Entry:
+    """An old node that the current iteration has built on."""
+
+    node: int
+    origin: Op | None
+    use: Site | None
+    paths: list[Path]
+    named: Named
+    kind: str = ""
+    cached: bool = False
+    leaf: Leaf | None = None
+
+
+class Lifetimes:
+    def __init__(self, look: Look, faulty: set[int], symptom: Symptom, change: Update | Op | None = None) -> None:
+        self.look, self.graph, self.recorder = look, look.graph, look.recorder
+        self.faulty, self.symptom, self.change = faulty, symptom, change
+        self.names = Naming(look.recorder)
+        self.dating = Dating(look)
+        self.start = self.dating.iteration_start(faulty)
+        self.old = {node for node in faulty if self.graph.seq[node] < self.start}
+
+    def findings(self) -> list[Finding]:
+        """Empty if the faulty nodes belong to the current iteration, or to a forward pass that it shares."""
+        if not self.old or self.is_one_forward:
+            return []
+        groups: dict[tuple[str, bool], list[Entry]] = {}
+        for entry in self.entries:
+            starves = entry.kind == "stale-graph" and entry.node in self._above_starved
+            groups.setdefault((entry.kind, starves), []).append(entry)
+        return [self._finding(kind, entries) for (kind, _), entries in groups.items()]
+
+    @cached_property
+    def boundary(self) -> list[int]:
+        graph, seq = self.graph, self.graph.seq
+        frontier = graph.frontier(lambda node: seq[node] < self.start and node not in graph.leaves, self.look.ran)
+        at_fault = graph.above(self.old)
+        return [node for node in frontier if node in at_fault or (node in graph.stamps and not graph.is_reusable(node))]
+
+    @cached_property
+    def entries(self) -> list[Entry]:
+        self._live = self.recorder.search().tensors
+        stride = -(-len(self.boundary) // _MOST_ENTRIES) or 1
+        entries = [self._entry(node) for node in reversed(self.boundary[::stride])]
+        self._live = []
+        return entries
+
+    @cached_property
+    def is_one_forward(self) -> bool:
+        """Whether the loop only takes several gradients of one forward pass, with no update between."""
+        look, source = self.look, self.recorder.source
+        earlier = self.dating.earlier_pass(self.old) or look.previous
+        if look.previous is None or earlier is None or earlier.updates < look.run.updates:
+            return False
+        if any(entry.kind != "stale-graph" or entry.cached for entry in self.entries):
+            return False
+        site = look.run.loop.site
+        if any(_calls_step(loop) for loop in source.loops(site)[:1]):
+            return False
+        if any(entry.origin and source.shared_loops(entry.origin.site, site) for entry in self.entries):
+            return True
+        return not look.run.fills_grad or not losses.trainers_of(list(look.leaves.values()))
+
+    @cached_property
+    def _fresh(self) -> set[int]:
+        return self.graph.below(self.graph.roots, stop=set(self.boundary))
+
+    @cached_property
+    def _wanted(self) -> set[int]:
+        return losses.wanted(self.look, self._fresh)
+
+    @cached_property
+    def _above_starved(self) -> set[int]:
+        return self.graph.above(self._wanted - self._fresh)
+
+    def _entry(self, node: int) -> Entry:
+        graph = self.graph
+        origin = self.look.origin(node)
+        users = [parent for parent in graph.parents[node] if graph.seq[parent] >= self.start]
+        user = self.look.origin(min(users, key=graph.seq.__getitem__)) if users else None
+        paths = graph.paths(node) or self._paths_behind_views(node) or self._paths_of_successor(node)
+        site, use = origin.site if origin else None, user.site if user else None
+        entry = Entry(node, origin, use, paths, self.names.stored(paths, site, use))
+        self._classify(entry)
+        return entry
+
+    def _paths_behind_views(self, node: int) -> list[Path]:
+        graph = self.graph
+        while graph.is_reusable(node) and len(graph.children[node]) == 1:
+            node = graph.children[node][0]
+            if node not in graph.leaves and (paths := graph.paths(node)):
+                return paths
+        return []
+
+    def _paths_of_successor(self, node: int) -> list[Path]:
+        """In an unwatched iteration the old tensor has lost its name unseen, to the one made in its place."""
+        if self.look.freed_before is not None and self.recorder.tape.seen_from <= self.start:
+            return []
+        graph, run = self.graph, self.look.run
+        before, after = self.look.interval(graph.seq[node])
+        previous = self.look.previous
+        expected = {run.seq - (after.seq - graph.seq[node])} if after else set()
+        expected |= {previous.end + graph.seq[node] - before.end} if before and previous else set()
+        nodes = map(self.recorder.tape.node_of, self._live)
+        live = Graph([raw for raw in nodes if type(raw) is type(graph.raw[node])])
+        alike = [
+            other for other in live.roots if live.seq[other] >= self.start and live.shapes(other) == graph.shapes(node)
+        ]
+        matching = [other for other in alike if live.seq[other] in expected] or alike
+        return live.paths(matching[0]) if len(matching) == 1 else []
+
+    def _classify(self, entry: Entry) -> None:
+        look, graph, source = self.look, self.graph, self.recorder.source
+        site, origin = look.run.loop.site, entry.origin
+        entry.cached = any(path.has("call") for path in entry.paths) or self._is_guarded(entry)
+        if origin is None:
+            in_loop = look.interval(graph.seq[entry.node])[0] is not None or self.dating.follows_first(entry.node)
+            repeats = in_loop
+        else:
+            in_loop = any(loop in source.shared_loops(origin.site, site) for loop in source.loops(site)[:1])
+            ran_again = origin.site in self._sites_of_this_iteration
+            unseen = self.recorder.tape.seen_from > self.start or look.freed_before is None
+            repeats = ran_again or (in_loop and (unseen or origin.site.comes_after(site)))
+            repeats = repeats or (any(path.has("ring") for path in entry.paths) and look.previous is not None)
+        entry.cached = entry.cached and (in_loop or origin is None)
+        entry.kind = "carried-state" if repeats and not entry.cached and look.previous else "stale-graph"
+        if entry.kind == "carried-state":
+            history = graph.below([entry.node])
+            entry.leaf = rebound_leaf.replaced_leaf(entry.paths, self._leaves_in(history))
+            if entry.leaf is not None and not self._differentiates_updates(history):
+                entry.kind = "rebound-leaf"
+
+    @cached_property
+    def _sites_of_this_iteration(self) -> set[Site]:
+        return {op.site for op in self.recorder.tape.origins.since(self.start)}
+
+    def _is_guarded(self, entry: Entry) -> bool:
+        """Whether the tensor is made under a test for its own absence, as in `if key not in self.cache`."""
+        word = (entry.named.group or "").rpartition(".")[2]
+        for spot in entry.origin.site.spots if entry.origin and word else ():
+            chain = self.recorder.source.local_chain(spot)
+            for branch, inner in pairwise(chain):
+                if isinstance(branch, ast.If) and inner in branch.body and word in (test := ast.unparse(branch.test)):
+                    is_state = word in {
+                        getattr(part, "attr", None) for other in branch.orelse for part in ast.walk(other)
+                    }
+                    if not is_state and (" not in " in test or "is None" in test or "not hasattr" in test):
+                        return True
+        return False
+
+    def _differentiates_updates(self, history: set[int]) -> bool:
+        """Whether the history holds gradients taken with create_graph=True, as an inner loop's weights do."""
+        origins = map(self.look.seen_origin, history - self.graph.leaves.keys())
+        return any(op is not None and op.source is not None for op in origins)
+
+    def _leaves_in(self, nodes: Iterable[int]) -> list[Leaf]:
+        return [self.look.leaves[node] for node in sorted(nodes) if node in self.look.leaves]
+
+    def _finding(self, kind: str, entries: list[Entry]) -> Finding:
+        reuse = self._reuse(kind, entries)
+        if kind == "rebound-leaf" and entries[0].leaf:
+            return rebound_leaf.finding(reuse, entries[0].leaf)
+        return stale_graph.finding(reuse) if kind == "stale-graph" else carried_state.finding(reuse)
+
+    def _reuse(self, kind: str, entries: list[Entry]) -> Reuse:
+        look, graph, names = self.look, self.graph, self.names
+        votes = Counter(entry.named.place for entry in entries)
+        main = max(entries, key=lambda entry: (bool(entry.named.name), votes[entry.named.place] > len(entries) / 2))
+        nodes = [entry.node for entry in entries]
+        history = graph.below(nodes)
+        starved = self._leaves_in((self._wanted - self._fresh) & history)
+        earlier = self.dating.earlier_pass(self.old & history or history - graph.leaves.keys())
+        newest = graph.seq[main.node]
+        outdated = [leaf for leaf in self._leaves_in(history) if _last_update(leaf, newest)]
+        change = self.change or (_last_update(outdated[0], newest) if outdated and self.symptom == "silent" else None)
+        trains = graph.above(self._wanted & self._fresh, stop=set(self.boundary))
+        terms = losses.terms(graph)
+        idle_terms = [
+            node for node in terms - trains if node in nodes or (node in self._fresh and _is_scalar(graph, node))
+        ]
+        reuse = Reuse(
+            symptom=self.symptom,
+            names=_names([main, *entries]),
+            location=main.named.place,
+            built=main.named.built,
+            built_in=self.dating.iteration_of(main.node),
+            crossed=names.place(earlier.loop.site) if earlier else None,
+            crossed_in=earlier.iteration if earlier else None,
+            retained=bool(earlier and earlier.retains and not earlier.creates and self.symptom != "freed"),
+            changed=names.place(change.site) if change else None,
+            changed_in=change.iteration if isinstance(change, Update) else None,
+            outdated=names.leaves(outdated),
+            used=names.place(main.use),
+            needed=names.place(look.run.loop.site),
+            needed_in=look.run.iteration,
+            starved=names.leaves(starved) or ["the tensors behind it"] * bool(starved),
+            starves_all=bool(starved) and not self._wanted & self._fresh,
+            for_derivative=bool(starved) and not any(leaf.trainers or leaf.update for leaf in starved),
+            is_term=bool(history & self._wanted) and not graph.above(nodes).isdisjoint(idle_terms),
+            is_target=any(graph.is_target(node) or node in look.targets for node in nodes),
+            cached=main.cached,
+            in_list=bool(main.named.store and main.named.store.mutates and not main.named.store.is_in_place()),
+            remarks=self.dating.remarks(main.node),
+        )
+        if main.named.path and main.named.name and main.named.name.startswith("self."):
+            outer = [path.container() for path in main.paths if path.steps[0].text != "self" and len(path.steps) > 2]
+            if outer and str(outer[0]).count(".") > 1:
+                reuse = replace(reuse, remarks=[f"from outside, `{main.named.name}` is `{outer[0]}`", *reuse.remarks])
+        return reuse
+
+
+def explain_freed(look: Look) -> list[Finding]:
+    """Why "Trying to backward through the graph a second time" was raised."""
+    graph = look.graph
+    stamped = {node for node in look.ran if (stamp := graph.stamps.get(node)) and stamp.freed_by}
+    faulty = {node for node in stamped if graph.saves(node)} | (look.freed_before or set()) & look.ran
+    if not faulty:  # the failing pass has freed nodes too, but none built before the last pass that could
+        closing = [run for run in look.recorder.passes if run is not look.run and not run.retains]
+        last = closing[-1].seq if closing else 0
+        older = [node for node in graph.inner if node in look.ran and graph.seq[node] < last]
+        faulty = {node for node in older if graph.is_freed(node)}
+        faulty = faulty or {node for node in older if graph.operation(node) == "CopySlices"}
+    if not faulty:
+        return []
+    return Lifetimes(look, faulty, "freed").findings() or [shared_forward.finding(look, faulty, stamped)]
+
+
+def _names(entries: list[Entry]) -> list[str]:
+    """Each tensor's name; many of one container go by the container's."""
+    named = [entry.named for entry in entries if entry.named.name]
+    held = [item for item in named if item.path] or named
+    members = Counter(item.group for item in {item.name: item for item in held}.values())
+    return list(
+        dict.fromkeys(str(item.group if item.group and members[item.group] > 2 else item.name) for item in held)
+    )
+
+
+def _last_update(leaf: Leaf, seq: int) -> Update | None:
+    """An update of the leaf that came after the node numbered `seq`."""
+    updates = [leaf.update, *(trainer.last for trainer in leaf.trainers if leaf.update is not None)]
+    return next((update for update in updates if update is not None and update.seq > seq), None)
+
+
+def _is_scalar(graph: Graph, node: int) -> bool:
+    return graph.shapes(node) in ([()], [(1,)])
+
+
+def _calls_step(loop: ast.AST) -> bool:
+    return any(isinstance(node, ast.Attribute) and node.attr == "step" for node in ast.walk(loop))

@@ -1,0 +1,242 @@
+"""The program's own names for tensors, and the places to point at. A wrong name is worse than none."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from gradsan._findings import Event, Place
+from gradsan._rules.stores import Store, stores_in
+from gradsan._watch.census import Path, Step, paths_of
+from gradsan._watch.evidence import Leaf, Trainer
+from gradsan._watch.recorder import Recorder
+from gradsan._watch.sites import Site, Spot
+from gradsan._watch.source import FUNCTIONS, own_nodes
+
+_PASSING = (ast.Tuple, ast.List, ast.Dict, ast.ListComp, ast.DictComp, ast.GeneratorExp, ast.IfExp, ast.Starred)
+_LONGEST_NAME = 48
+
+
+@dataclass(frozen=True)
+class Named:
+    """`group` is what the name shares with its like: `self.cache` for `self.cache["k"]`."""
+
+    name: str | None
+    place: Place | None
+    built: Place | None = None
+    group: str | None = None
+    path: Path | None = None
+    store: Store | None = None
+
+
+def in_iteration(iteration: int | None) -> str:
+    return f" in iteration {iteration:,}" if iteration else ""
+
+
+def events(*candidates: tuple[str, Place | None, int | None, str]) -> tuple[Event, ...]:
+    """Those whose place is known."""
+    return tuple(Event(role, place, iteration, label) for role, place, iteration, label in candidates if place)
+
+
+def line_of(place: Place | None, beside: Place | None) -> str:
+    """`line 12`, with the file or cell where it differs from that of the finding."""
+    if place is None:
+        return "the line that builds it"
+    if beside is None or (place.file, place.cell) == (beside.file, beside.cell):
+        return f"line {place.line}"
+    return f"line {place.line} of " + (place.file if place.cell is None else f"cell {place.cell}")
+
+
+class Naming:
+    def __init__(self, recorder: Recorder) -> None:
+        self.source = recorder.source
+
+    def own_spots(self, site: Site | None) -> tuple[Spot, ...]:
+        """The site from the user's innermost line outwards; all of it if no line is the user's."""
+        spots = site.spots if site else ()
+        return spots[next((index for index, spot in enumerate(spots) if not spot.library), 0) :]
+
+    def place(self, site: Site | None) -> Place | None:
+        """The user's own innermost line."""
+        return next(map(self.source.place, self.own_spots(site)), None)
+
+    def inner_place(self, site: Site | None) -> Place | None:
+        """The innermost line, be it a library's."""
+        return self.source.place(site.spots[0]) if site and site.spots else None
+
+    def place_beside(self, site: Site | None, other: Site | None) -> Place | None:
+        """The site's line in the innermost function that it shares with the other."""
+        spot = site.parting(other)[0] if site and other else None
+        return self.source.place(spot) if spot and not spot.library else self.place(site)
+
+    def assigned(self, site: Site | None, exact: bool = False, hint: Site | None = None) -> Named:
+        """The name that the operation's result is given, following it out through `return`.
+
+        If `exact`, a mere part of what is assigned is named by its own text. Among several targets,
+        one that the statement at `hint` mentions is preferred.
+        """
+        for spot in self.own_spots(site):
+            chain, node, place = self.source.local_chain(spot), self.source.node(spot), self.source.place(spot)
+            statement = self.source.statement(spot)
+            if node is None:
+                break
+            around = chain[chain.index(statement) + 1 : chain.index(node)] if statement and node in chain else []
+            whole = all(isinstance(part, (*_PASSING, ast.Yield, ast.Subscript)) for part in around)
+            if exact and not whole:
+                return Named(self._brief(node), place, place)
+            if statement is None or isinstance(statement, ast.Return) or any(isinstance(p, ast.Yield) for p in around):
+                continue
+            top = statement.value if isinstance(statement, ast.Expr) else statement
+            stores = [store for store in stores_in([top]) if store.target is not None]
+            mentioned = self.mentioned(hint)
+            stores.sort(key=lambda store: (self._last_word(store) == "_", self._last_word(store) not in mentioned))
+            holder = stores[0].holder() if stores else None
+            name = self.source.text(holder) if holder else self._brief(node)
+            return Named(name, place, place, store=stores[0] if stores else None)
+        first = next(map(self.source.node, self.own_spots(site)), None)
+        return Named(self._brief(first) if first else None, self.place(site), self.place(site))
+
+    def stored(self, paths: Sequence[Path], origin: Site | None, use: Site | None = None) -> Named:
+        """Name a tensor after what holds it, and point at the statement that put it there."""
+        mentioned = self.mentioned(use)
+        best: tuple[tuple[int, ...], Named] | None = None
+        for path in paths:
+            depth = 0
+            for index in reversed(range(len(path.steps))):
+                step = path.steps[index]
+                if step.kind in ("index", "ring", "call"):
+                    continue
+                if found := self._find_store(step, origin, far=not depth):
+                    tier, store, file, spot = found
+                    rank = (depth + tier // 2, step.text not in mentioned, len(path.steps) == 1, tier)
+                    if best is None or rank < best[0]:
+                        best = rank, self._named(path, index, store, file, spot, origin)
+                    break
+                depth += step.kind != "key"
+        if best is not None:
+            return best[1]
+        if not paths:
+            return self.assigned(origin, exact=True, hint=use)
+        path = min(paths, key=lambda path: (len(path.steps) == 1, len(str(path)))).container()
+        return Named(str(path), self.place(origin), self.place(origin), path=path)
+
+    def in_place_writes(self, word: str, near: Site | None) -> list[tuple[Store, Place]]:
+        """The statements that may write into what is called `word`: those beside `near`, or else all."""
+        steps = [Step("attribute", word), Step("root", word)]
+        for scopes in (self._scopes(near), self._all_scopes(near)):
+            found = [
+                (store, self.source.place_of(store.node, file))
+                for nodes, file in scopes
+                for store in stores_in(nodes)
+                if store.is_in_place() and any(map(store.matches, steps))
+            ]
+            if found:
+                return found
+        return []
+
+    def leaf(self, leaf: Leaf) -> str | None:
+        paths = paths_of(leaf.sightings)
+        if not paths:
+            return self.assigned(leaf.made.site).name if leaf.made and not leaf.parameter else None
+        made = self.assigned(leaf.made.site).name if leaf.made and len(paths) > 1 else None
+
+        def rank(path: Path) -> tuple[bool, bool, bool, int]:
+            return not path.has("member"), str(path) != made, path.has("index", "call"), len(path.steps)
+
+        return str(min(paths, key=rank))
+
+    def leaves(self, leaves: Iterable[Leaf]) -> list[str]:
+        return list(dict.fromkeys(filter(None, map(self.leaf, leaves))))
+
+    def trainer(self, trainer: Trainer | None) -> str | None:
+        return min(map(str, paths_of(trainer.sightings)), key=len, default=None) if trainer else None
+
+    def _named(self, path: Path, index: int, store: Store, file: str, spot: Spot | None, origin: Site | None) -> Named:
+        holder = store.holder()
+        if holder is None or path.steps[index].kind == "key":
+            group = name = str(path.container())
+        else:
+            group = self.source.text(holder)
+            name = str(Path((Step("root", group), *path.steps[index + 1 :])).container())
+        if spot is not None:
+            return Named(name, self.source.place(spot), self.source.place(spot), group, path, store)
+        beside = next((spot for spot in origin.spots if spot.code.co_filename == file), None) if origin else None
+        built = self.source.place(beside) if beside and beside.library else self.place(origin)
+        return Named(name, self.source.place_of(store.node, file), built, group, path, store)
+
+    def _find_store(self, step: Step, origin: Site | None, far: bool) -> tuple[int, Store, str, Spot | None] | None:
+        """Look in the statements that were running as the tensor was made, then after them, then anywhere."""
+        spots = origin.spots if origin else ()
+
+        def fits(store: Store, spot: Spot) -> bool:
+            if step.kind != "root" or store.mutates:
+                return store.matches(step)
+            shared = step.text in spot.code.co_freevars or step.text in spot.code.co_cellvars
+            is_global = step.scope is None and step.text not in spot.code.co_varnames and not shared
+            return store.matches(step) and (is_global or shared or step.scope is spot.code)
+
+        for spot in spots:
+            around = [node for node in self.source.local_chain(spot)[1:]]
+            for store in stores_in(reversed(around)):
+                inside = store.target is not None or store.node in around
+                if inside and fits(store, spot):
+                    return 0, store, spot.code.co_filename, spot
+        for spot in spots:
+            scope = self.source.local_chain(spot)[:1]
+            later = [
+                store
+                for store in stores_in(own_nodes(scope[0]) if scope else ())
+                if store.node.lineno >= spot.line and fits(store, spot) and not store.is_blank()
+            ]
+            if later:
+                return 1, min(later, key=lambda store: store.node.lineno), spot.code.co_filename, None
+        if not far or (step.kind == "root" and origin is not None):
+            return None
+        anywhere = [
+            (store, file)
+            for nodes, file in self._all_scopes(origin, step)
+            for store in stores_in(nodes)
+            if store.matches(step) and not store.is_blank()
+        ]
+        feeding = [(store, file) for store, file in anywhere if store.mutates or step.text in _words(store.value)]
+        chosen = anywhere if len(anywhere) == 1 else feeding
+        return (2, *chosen[0], None) if len(chosen) == 1 else None
+
+    def _scopes(self, site: Site | None) -> Iterator[tuple[Iterable[ast.AST], str]]:
+        for spot in site.spots[:1] if site else ():
+            for scope in self.source.local_chain(spot)[:1]:
+                yield own_nodes(scope), spot.code.co_filename
+
+    def _all_scopes(self, site: Site | None, step: Step | None = None) -> Iterator[tuple[Iterable[ast.AST], str]]:
+        """Every file that may matter; for a local variable, its own function only."""
+        scope = step.scope if step else None
+        files = [*self.source.user_files(), *(spot.code.co_filename for spot in (site.spots[:2] if site else ()))]
+        for file in [scope.co_filename] if scope else dict.fromkeys(files):
+            nodes = list(ast.walk(tree)) if (tree := self.source.tree(file)) else []
+            if scope is None:
+                yield nodes, file
+            for node in nodes if scope else ():
+                if isinstance(node, FUNCTIONS) and scope and getattr(node, "name", None) == scope.co_name:
+                    yield own_nodes(node), file
+
+    def mentioned(self, site: Site | None) -> set[str]:
+        return {word for spot in self.own_spots(site)[:3] for word in _words(self.source.node(spot))}
+
+    def _last_word(self, store: Store) -> str:
+        holder = store.holder()
+        return holder.attr if isinstance(holder, ast.Attribute) else getattr(holder, "id", "")
+
+    def _brief(self, node: ast.AST) -> str | None:
+        if not isinstance(node, ast.expr):
+            return None
+        text = self.source.text(node)
+        if len(text) > _LONGEST_NAME and isinstance(node, ast.Call):
+            text = f"{self.source.text(node.func)}(...)"
+        return text if len(text) <= _LONGEST_NAME else None
+
+
+def _words(node: ast.AST | None) -> set[str]:
+    parts = list(ast.walk(node)) if node else []
+    names = {part.id for part in parts if isinstance(part, ast.Name)}
+    return names | {part.attr for part in parts if isinstance(part, ast.Attribute)}

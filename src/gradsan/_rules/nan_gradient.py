@@ -1,0 +1,281 @@
+"""The gradient, or the loss, stops being finite."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gradsan._findings import Finding, Fix, Place
+from gradsan._rules import pictures
+from gradsan._rules.docket import Docket
+from gradsan._rules.flow import Flow, largest
+from gradsan._rules.naming import events, in_iteration
+from gradsan._rules.rule import Rule
+from gradsan._watch import private, tensors
+from gradsan._watch.evidence import Leaf, Op, Update
+from gradsan._watch.look import Look
+from gradsan._watch.recorder import Recorder
+from gradsan._words import quoted
+
+_AT_ZERO = "keep its argument away from 0, with `.clamp_min(1e-12)` or a small added constant"
+_AT_ONE = "keep its argument inside the range, with `.clamp(-1 + 1e-6, 1 - 1e-6)`"
+# Operations whose derivative can be infinite where their result is finite: where, and what to do.
+_SINGULAR = {
+    **dict.fromkeys(("Sqrt", "Rsqrt", "Pow", "Log", "Log2", "Log10", "Reciprocal", "Xlogy"), ("at 0", _AT_ZERO)),
+    **dict.fromkeys(("Norm", "LinalgVectorNorm", "Hypot", "Atan2", "Angle", "Cdist"), ("at the origin", _AT_ZERO)),
+    **dict.fromkeys(("Acos", "Asin", "Atanh", "Acosh", "Erfinv", "Logit"), ("at the ends of its range", _AT_ONE)),
+    **dict.fromkeys(("Std", "StdMean"), ("where all values are equal", "use `(x.var() + 1e-12).sqrt()`")),
+    **dict.fromkeys(
+        ("LinalgSvd", "LinalgEigh", "LinalgEig"), ("where two eigenvalues are equal", "separate them slightly")
+    ),
+    "Div": ("where the divisor is 0", "add a small constant to the divisor"),
+}
+_PROBED = frozenset(_SINGULAR) | {
+    "Exp",
+    "Expm1",
+    "Log1p",
+    "Cosh",
+    "Sinh",
+    "Tan",
+    "Prod",
+    "Logsumexp",
+    "KlDiv",
+    "CtcLoss",
+}
+_MASKED = (
+    "a branch that `torch.where` or a mask discards is still differentiated, and 0 times infinity is NaN",
+    "make the argument safe before the operation, not the result after it",
+)
+_SCALER_SKIPS = 30  # more steps in a row than a GradScaler needs to find its scale
+
+
+@dataclass
+class _Pending:
+    finding: Finding
+    leaves: list[Leaf]
+    in_loss: bool
+    streak: int = 1
+
+
+class NanGradient(Rule):
+    def __init__(self, recorder: Recorder, docket: Docket) -> None:
+        super().__init__(recorder, docket)
+        self._flow: Flow | None = None
+        self._pending: _Pending | None = None
+        self._finite_in = 0  # the last turn in which a watched pass was finite
+        self._done = False
+
+    def pass_starts(self, look: Look) -> None:
+        if self._done or look.run.internal or look.run.nested:
+            return
+        graph = look.graph
+        everywhere = self._pending is not None or self.tape.troubled >= look.run.moment - 1
+        nodes = (node for node in graph.inner if node in look.ran)
+        self._flow = Flow(look, [n for n in nodes if everywhere or graph.operation(n) in _PROBED or graph.is_custom(n)])
+
+    def pass_ended(self, look: Look) -> None:
+        if self._done or self._flow is None or look.run.internal or look.run.nested:
+            return
+        flow, self._flow = self._flow, None
+        spoiled = [node for node, size in look.gradient_sizes.items() if tensors.is_bad(size)]
+        in_loss = tensors.is_bad(look.loss_size) and all(output.numel() == 1 for output in look.outputs)
+        if not spoiled and not in_loss:
+            self._pending, self._finite_in = None, self.recorder.turn
+            return
+        self.recorder.watch_on()
+        leaves = [look.leaves[node] for node in sorted(spoiled, reverse=True) if node in look.leaves]
+        if self._pending is None:
+            finding = self._between(look) or (
+                self._forward(look, leaves) if in_loss else self._backward(look, flow, spoiled, leaves)
+            )
+            self._pending = _Pending(pictures.with_flow(finding, look, flow), leaves, in_loss)
+            return
+        self._pending.streak += 1
+        self._pending.leaves = leaves
+        unguarded = in_loss or not any(leaf.trainers for leaf in leaves)
+        if self._pending.streak >= (_SCALER_SKIPS if not unguarded else 4):
+            self._report(self._pending.finding)
+
+    def updated(self, update: Update, leaves: Sequence[Leaf]) -> None:
+        """It matters once an update applies it: a scaler skips the step, and a program may clean the gradient."""
+        pending, optimizer = self._pending, update.trainer.ref() if update.trainer else None
+        if pending is None or (optimizer is not None and private.skipped_by_scaler(optimizer)):
+            return
+        if pending.in_loss or any(_is_spoiled(leaf) for leaf in leaves if leaf in pending.leaves):
+            self._report(pending.finding)
+        elif not set(pending.leaves).isdisjoint(leaves):
+            self._pending = None
+
+    def concluded(self, error: BaseException | None) -> None:
+        if self._done:
+            return
+        trained = [leaf for trainer in self.recorder.trainers.values() if trainer.last for leaf in trainer.leaves]
+        if self._pending is not None and (error is not None or not self.recorder.trainers):
+            self._report(self._pending.finding)
+        elif (spoiled := [leaf for leaf in trained if _holds_nan(leaf)]) and self.recorder.updates:
+            self._report(self._unseen(spoiled, self.names.place(self.recorder.updates[-1].site)))
+
+    def _report(self, finding: Finding) -> None:
+        self._done, self._pending = True, None
+        self.docket.add(finding)
+
+    def _between(self, look: Look) -> Finding | None:
+        spoiled = [leaf for leaf in look.leaves.values() if leaf.update and _holds_nan(leaf)]
+        if spoiled and self._finite_in < self.recorder.turn - 1:
+            return self._unseen(spoiled, self.names.place(look.run.loop.site))
+        return None
+
+    def _unseen(self, spoiled: list[Leaf], place: Place | None) -> Finding:
+        names, first, last = self.names.leaves(spoiled), self._finite_in + 1, self.recorder.turn
+        if first > last:
+            when, action = (
+                f"in the update of iteration {last:,}",
+                "check the optimizer's settings, such as `lr` and `eps`",
+            )
+        else:
+            when = f"between iterations {first:,} and {last:,}, which were not watched closely"
+            action = f"to find the operation, run again with `--steps {first}:{last}`"
+        return Finding(
+            kind="nan-gradient",
+            severity="warning",
+            message=f"{quoted(names, 2) or 'trained tensors'} became NaN {when}",
+            name=names[0] if names else None,
+            location=place,
+            label=f"found to be NaN in iteration {last:,}",
+            names=tuple(names),
+            fix=Fix("manual", f"the loss and the gradients were finite in iteration {self._finite_in:,}", action),
+        )
+
+    def _forward(self, look: Look, leaves: list[Leaf]) -> Finding:
+        """Follow values that are not finite from the loss back to the operation that made the first."""
+        found: list[Op] = []
+        stack, seen = list(look.loss_ops), set(look.loss_ops)
+        while stack:
+            op = stack.pop()
+            result = op.result.get() if op.result else None
+            size = tensors.magnitude(result) if op.trouble is None else math.nan if op.trouble.nan else math.inf
+            if op.trouble is None and (op.checked or (size is not None and not tensors.is_bad(size))):
+                continue
+            if size is not None and not (op.name in _FILLS and not math.isnan(size)):
+                found.append(op)
+            if op.trouble is None or op.trouble.inherited:
+                stack += [source for source in op.inputs if source not in seen]
+                seen.update(op.inputs)
+        order = {op: index for index, op in enumerate(self.tape.recent) if op in seen}
+        makers = [op for op in found if op.trouble and not op.trouble.inherited]
+        first = min(makers or found, key=lambda op: order.get(op, -1), default=None)
+        word = "NaN" if look.loss_size is None or math.isnan(look.loss_size) else "infinite"
+        if first is None:
+            return self._finding(
+                look,
+                None,
+                f"the loss is {word}",
+                "",
+                leaves,
+                "the operations that made it were not watched",
+                "run again with `--every-step`",
+            )
+        name = first.name.strip("_")
+        if first.trouble is not None and not first.trouble.inherited:
+            made = "NaN" if first.trouble.nan else "infinity"
+            message = f"the loss is {word}, because `{name}` makes {made}" + (
+                f": {first.trouble.reason}" * bool(first.trouble.reason)
+            )
+            action = "check the arguments of this operation; `nan_to_num` on the loss would hide the fault and leave it"
+            return self._finding(
+                look, first, message, f"first {made}", leaves, "its arguments were not yet NaN", action
+            )
+        why = "no watched operation before it made them, so they come from the data or from an overflow"
+        action = (
+            "check what enters here with `torch.isfinite(x).all()`; if the loss grew first, lower the learning rate"
+        )
+        return self._finding(
+            look,
+            first,
+            f"the loss is {word}: values that are not finite first show at `{name}`",
+            "not finite here",
+            leaves,
+            why,
+            action,
+        )
+
+    def _backward(self, look: Look, flow: Flow, spoiled: list[int], leaves: list[Leaf]) -> Finding:
+        graph = look.graph
+        on_the_way = graph.above(spoiled)
+        for node, entering in flow.entering.items():
+            onward = [
+                size
+                for child, size in zip(graph.children[node], flow.leaving[node], strict=False)
+                if child in on_the_way
+            ]
+            if not tensors.is_bad(entering) and tensors.is_bad(largest(onward)):
+                break
+        else:
+            why = "the loss is finite, and no operation with an infinite derivative was involved"
+            return self._finding(
+                look,
+                None,
+                "the gradient overflows in backward",
+                "",
+                leaves,
+                why,
+                "clip the gradient, or scale the loss down",
+            )
+        operation, origin = graph.operation(node), look.origin(node)
+        name = operation.lower() if not graph.is_custom(node) else operation
+        sources = [op for op in (origin, *(origin.inputs if origin else ())) if op and op.trouble]
+        if sources:
+            reason = sources[0].trouble.reason if sources[0].trouble and sources[0] is origin else ""
+            message = f"`{name}` makes the gradient NaN, from a value that is not finite and was masked afterwards"
+            why, action = _MASKED[0] + f"; in the forward pass {reason}" * bool(reason), _MASKED[1]
+        elif operation in _SINGULAR:
+            where, action = _SINGULAR[operation]
+            message = f"`{name}` makes the gradient {'NaN' if math.isnan(largest(onward)) else 'infinite'}: it has no derivative {where}"
+            why = "the loss is finite, and so is the gradient that enters this operation; masking its result does not help"
+        else:
+            message = f"the backward of `{name}` makes the gradient stop being finite"
+            why, action = "the gradient that enters it is finite", "check the values that this operation gets"
+        return self._finding(look, origin, message, "the gradient stops being finite here", leaves, why, action)
+
+    def _finding(
+        self, look: Look, op: Op | None, message: str, label: str, leaves: list[Leaf], why: str, action: str
+    ) -> Finding:
+        run, named = look.run, self.names.assigned(op.site if op else None)
+        spoiled = self.names.leaves(leaves)
+        names = [*([named.name] if named.name and named.store else []), *spoiled]
+        location, needed = self.names.place(op.site) if op else None, self.names.place(run.loop.site)
+        harm = (
+            f"the gradient of {quoted(spoiled, 2)} is not finite, and an update spreads that"
+            if spoiled
+            else "the gradients stay finite, but the loss tells nothing"
+        )
+        return Finding(
+            kind="nan-gradient",
+            severity="warning",
+            message=message,
+            name=names[0] if names else None,
+            location=location or needed,
+            names=tuple(names),
+            events=events(
+                ("spoiled", location, run.iteration, label + in_iteration(run.iteration)),
+                ("needed", needed, run.iteration, "backpropagated" + in_iteration(run.iteration) * (location is None)),
+            ),
+            notes=(harm,),
+            fix=Fix("manual", why, action),
+        )
+
+
+# These put infinities in on purpose, as masks.
+_FILLS = frozenset(
+    {"full", "full_like", "masked_fill", "masked_fill_", "fill_", "__setitem__", "triu", "tril", "where"}
+)
+
+
+def _holds_nan(leaf: Leaf) -> bool:
+    return math.isnan(tensors.magnitude(leaf.ref.get()) or 0)
+
+
+def _is_spoiled(leaf: Leaf) -> bool:
+    tensor = leaf.ref.get()
+    return tensor is not None and (tensors.is_bad(tensors.magnitude(tensor.grad)) or _holds_nan(leaf))

@@ -1,0 +1,107 @@
+"""A saved value has changed before backward. Find the tensor and the writer, and then the kind."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+
+from gradsan._findings import Finding
+from gradsan._rules import inplace_overwrite, shared_forward, stepped_weights
+from gradsan._rules.lifetimes import Lifetimes
+from gradsan._watch import private, tensors
+from gradsan._watch.evidence import Leaf, Update, Write
+from gradsan._watch.look import Look
+
+_COMPLAINT = re.compile(r"\[[\w.]+ \[([\d, ]*)\]\].*?is at version (\d+); expected version (\d+)", re.S)
+
+
+@dataclass(frozen=True)
+class _Complaint:
+    shape: tuple[int, ...]
+    version: int
+    expected: int
+
+
+@dataclass(frozen=True)
+class _Overwrite:
+    node: int | None  # None where the node does not show what it saved
+    complaint: _Complaint
+    address: int | None
+    leaf: Leaf | None
+
+
+def explain_overwritten(look: Look, error: RuntimeError) -> list[Finding]:
+    """Why "modified by an inplace operation" was raised."""
+    graph = look.graph
+    if (complaint := _parse(str(error))) is None:
+        return []
+    for node, leaf in look.leaves.items():
+        look.recorder.tape.locate(leaf, graph.leaves[node])
+    found = [
+        _identify(look, node, other, tensor)
+        for node in sorted(look.ran - graph.leaves.keys(), key=graph.seq.__getitem__, reverse=True)
+        for tensor, text in private.overwritten(graph.raw[node])
+        if (other := _parse(text)) and (tensor is None or private.version(tensor) == other.version)
+    ]
+    main = next((one for one in found if one.complaint == complaint), None) or _identify(look, None, complaint, None)
+    write, update = _write(look, main), _update(look, main)
+    if write is not None and update is not None and write.op.site is not update.site and write.op.seq <= update.seq:
+        update = None
+    if main.node is not None:
+        change = update or (write.op if write else None)
+        if older := Lifetimes(look, {main.node}, "overwritten", change).findings():
+            return older
+    if update is not None and main.node is not None and main.leaf is not None:
+        stamp = graph.stamps.get(main.node)
+        shared = [look.leaves[node] for node in graph.below([main.node]) if node in look.leaves]
+        if stamp is not None and shared_forward.stray_pass(look, stamp.last, shared) == "second":
+            return [shared_forward.finding(look, {main.node}, set(graph.stamps) & look.ran)]
+        leaves = [one.leaf for one in found if one.leaf and _update(look, one)]
+        return [stepped_weights.finding(look, main.node, [main.leaf, *leaves], update, raised=True)]
+    return inplace_overwrite.findings(look, main.node, main.address, complaint.shape, write)
+
+
+def _parse(text: str) -> _Complaint | None:
+    match = _COMPLAINT.search(text)
+    return match and _Complaint(tuple(map(int, re.findall(r"\d+", match[1]))), int(match[2]), int(match[3]))
+
+
+def _identify(look: Look, node: int | None, complaint: _Complaint, tensor: object) -> _Overwrite:
+    """Where torch does not hand out the changed tensor, its version and size single it out."""
+    tape, graph = look.recorder.tape, look.graph
+    if tensors.is_tensor(tensor):
+        return _Overwrite(node, complaint, tensors.address(tensor), tape.leaf_sharing(tensor))  # type: ignore[arg-type]
+    near = graph.leaves.keys() if node is None else [node, *graph.children[node]]
+    for other in near if node is None else [child for parent in near for child in graph.children[parent]]:
+        leaf = graph.leaves.get(other)
+        if leaf is not None and (private.version(leaf), leaf.numel()) == (
+            complaint.version,
+            math.prod(complaint.shape),
+        ):
+            return _Overwrite(node, complaint, tensors.address(leaf), look.leaves[other])
+    writes = [write for write in tape.writes if write.version == complaint.version]
+    writes = [write for write in writes if node is None or write.op.end > graph.seq[node]]
+    alike = [write for write in writes if math.prod(write.shape) == math.prod(complaint.shape)] or writes
+    return _Overwrite(node, complaint, alike[-1 if node is None else 0].address if alike else None, None)
+
+
+def _write(look: Look, overwrite: _Overwrite) -> Write | None:
+    """The first write to that memory after it was saved."""
+    writes = [
+        write
+        for write in look.recorder.tape.writes
+        if overwrite.address and write.address == overwrite.address and write.version > overwrite.complaint.expected
+    ]
+    if overwrite.node is None:
+        return next((write for write in reversed(writes) if write.version == overwrite.complaint.expected + 1), None)
+    return next((write for write in writes if write.op.end > look.graph.seq[overwrite.node]), None)
+
+
+def _update(look: Look, overwrite: _Overwrite) -> Update | None:
+    """The first update of that leaf after it was saved."""
+    leaf = overwrite.leaf
+    if leaf is None or overwrite.node is None:
+        return None
+    later = (update for update in look.recorder.updates if update.seq > look.graph.seq[overwrite.node])
+    return next((update for update in later if update.trainer in leaf.trainers or update is leaf.update), None)

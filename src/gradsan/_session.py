@@ -1,0 +1,241 @@
+"""One watch from start to end: it joins the watcher to the rules, and the findings to the reports."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from types import FrameType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+from gradsan import _settings
+from gradsan._errors import UsageError
+from gradsan._findings import Finding, Place, Report
+from gradsan._report import terminal
+from gradsan._report.files import ReportFiles
+from gradsan._rules.docket import Docket
+from gradsan._watch import imports
+from gradsan._watch.sites import Sites
+from gradsan._watch.source import Source
+from gradsan._words import counted, listed
+
+if TYPE_CHECKING:
+    from gradsan._watch.monitor import Monitor
+
+NOTE_MARK = "\ngradsan:"  # how our note on an exception begins
+_open: list[Session] = []
+
+
+class Session:
+    def __init__(
+        self,
+        settings: _settings.Settings,
+        floor: FrameType | None,
+        *,
+        steps: range = range(0),
+        files: ReportFiles | None = None,
+        quiet: bool = False,
+    ) -> None:
+        """`floor` is the frame beneath the watched program."""
+        self.settings, self.steps, self.files, self.quiet = settings, steps, files, quiet
+        self.sites = Sites(floor)
+        self.source = Source(self.sites.lines)
+        self.docket = Docket(self._wanted, _note_for, self._changed)
+        self.namespaces: list[dict[str, Any]] = []
+        self.monitor: Monitor | None = None
+        self.listeners: list[Callable[[], None]] = []  # told whenever the findings change
+        self._comments: dict[str, dict[int, frozenset[str]]] = {}
+        self._shown: list[Finding] = []
+        self._remarks: list[str] = []
+        self._inner_passes = 0
+        self._ended: Report | None = None
+        self._process = os.getpid()
+        self._undo = contextlib.ExitStack()
+
+    def start(self) -> None:
+        """Watch from the moment that torch is imported, so that the program can prepare for that import."""
+        _open.append(self)
+        self._undo.callback(_open.remove, self)
+        self._hook_threads()
+        self._changed()
+        self._undo.callback(imports.when_imported("torch", self._attach))
+
+    def finish(self, error: BaseException | None = None, frames: Sequence[FrameType] = ()) -> Report:
+        """Draw the last conclusions and stop. `error` is what ended the program, if anything did."""
+        if self._ended is None:
+            self.docket.escaped(error)
+            quiet, self.quiet = self.quiet, True
+            if self.monitor is not None and self.in_own_process:
+                self.monitor.conclude(error, list(frames))
+            self.docket.escaped(error)
+            self.quiet = quiet
+            self._undo.close()
+            self._ended = self.report()
+            if _open:
+                _open[-1].adopt(self)
+            self.monitor, self.namespaces = None, []
+        return self._ended
+
+    def publish(self) -> None:
+        """After `finish`: show what has not been shown and the summary, and write the files for the last time."""
+        if self.in_own_process:
+            self._show(final=True)
+            self._write(final=True)
+
+    def adopt(self, inner: Session) -> None:
+        """A watch inside this one has ended. What it found happened under this one too."""
+        passes = inner.report().summary["backward_passes"]
+        self._inner_passes += passes if isinstance(passes, int) else 0
+        for entry in inner.docket.entries():
+            if not inner.quiet:
+                self._shown.append(entry.finding)
+            self.docket.add(entry.finding)
+
+    @property
+    def in_own_process(self) -> bool:
+        return os.getpid() == self._process
+
+    def report(self) -> Report:
+        if self._ended is not None:
+            return self._ended
+        recorders = self.monitor.recorders if self.monitor else []
+        summary: dict[str, object] = {
+            "backward_passes": self._inner_passes + sum(recorder.pass_count for recorder in recorders),
+            "updates": sum(recorder.update_count for recorder in recorders),
+            "iterations": max((recorder.turn for recorder in recorders), default=0),
+            "watched_iterations": sum(recorder.schedule.watched_turns for recorder in recorders),
+        }
+        findings = tuple(entry.finding for entry in self.docket.entries())
+        return Report(findings, (*self._remarks, self._coverage(summary, bool(findings))), summary)
+
+    def _coverage(self, summary: dict[str, object], found: bool) -> str:
+        """Say what was watched. Having watched nothing is never reported as clean."""
+        monitor, passes = self.monitor, int(str(summary["backward_passes"]))
+        if monitor is not None and monitor.fault:
+            return f"a fault in gradsan ended the watch after {counted(passes, 'backward pass', 'backward passes')} ({monitor.fault})"
+        if not passes:
+            why = "torch was never imported" if "torch" not in sys.modules else "child processes are not watched"
+            return f"no backward pass was seen, so nothing is known about the gradients ({why})"
+        seen = f"saw {counted(passes, 'backward pass', 'backward passes')} and {counted(int(str(summary['updates'])), 'update')}"
+        busiest = max(monitor.recorders, key=lambda recorder: recorder.turn) if monitor and monitor.recorders else None
+        if busiest is not None and busiest.schedule.watched_turns < busiest.turn:
+            plan = busiest.schedule
+            spans = [f"{span.start}" + f"-{span[-1]}" * (len(span) > 1) for span in plan.watched[:3]]
+            others = plan.watched_turns - sum(map(len, plan.watched[:3]))
+            watched = listed([*spans, *[f"{others:,} more"] * bool(others)], 4) or "none"
+            seen += f", and watched closely {watched} of {counted(busiest.turn, 'iteration')}"
+        return seen if found else f"{seen}; found no fault"
+
+    def _attach(self, torch: ModuleType) -> None:
+        try:
+            from gradsan._watch import private
+
+            for loss, names in private.absent().items():
+                self._remarks.append(f"cannot see {loss}: torch {torch.__version__} lacks {listed(names)}")
+            if private.EVERYTHING in private.absent():
+                return
+            from gradsan._rules.catalogue import RULES
+            from gradsan._watch import patches
+            from gradsan._watch.monitor import Monitor
+
+            self.monitor = Monitor(
+                self.sites,
+                self.source,
+                lambda recorder: [rule(recorder, self.docket) for rule in RULES],
+                self.settings.every_step,
+                self.steps,
+            )
+            self.monitor.namespaces = self.namespaces
+            self._undo.callback(patches.detach, self.monitor)
+            patches.attach(self.monitor)
+        except Exception as fault:
+            if os.environ.get("GRADSAN_RAISE"):
+                raise
+            self._remarks.append(f"could not start with torch {torch.__version__} ({type(fault).__name__}: {fault})")
+            self._say([[(f"gradsan: warning: {self._remarks[-1]}; the program goes on unwatched", "")]])
+
+    def _hook_threads(self) -> None:
+        """An error that ends a thread was not caught on purpose, even if the program goes on."""
+        original = threading.excepthook
+
+        def excepthook(arguments: threading.ExceptHookArgs) -> object:
+            self.docket.escaped(arguments.exc_value)
+            return original(arguments)
+
+        def restore() -> None:
+            if threading.excepthook is excepthook:
+                threading.excepthook = original
+
+        threading.excepthook = excepthook
+        self._undo.callback(restore)
+
+    def _wanted(self, finding: Finding) -> bool:
+        return self.settings.wants(finding.kind) and not _settings.is_silenced(finding, self._comments_of)
+
+    def _comments_of(self, place: Place) -> dict[int, frozenset[str]]:
+        file = self.source.files.get((place.file, place.cell), place.file)
+        if file not in self._comments:
+            self._comments[file], problems = _settings.ignore_comments("".join(self.source.lines(file)), place.file)
+            self._remarks += problems
+        return self._comments[file]
+
+    def _changed(self) -> None:
+        if self.in_own_process:
+            self._show(final=False)
+            self._write(final=False)
+            for listener in self.listeners:
+                listener()
+
+    def _show(self, final: bool) -> None:
+        """Silent faults are shown as they are found. One that raised travels with its exception."""
+        if self.quiet:
+            return
+        entries = self.docket.entries()
+        current = {_identity(entry.finding) for entry in entries}
+        for finding in [finding for finding in self._shown if _identity(finding) not in current]:
+            self._shown.remove(finding)
+            self._say(
+                [
+                    [
+                        ("gradsan: ", "bold"),
+                        (f"withdrawn, as later iterations show it to be wrong: {finding.message}", ""),
+                    ]
+                ]
+            )
+        for entry in entries:
+            if (final or entry.note is None) and not entry.shown and entry.finding not in self._shown:
+                entry.shown = True
+                self._shown.append(entry.finding)
+                self._say([[], *terminal.finding_lines(entry.finding)])
+        if final:
+            self._say([*[[]] * bool(entries), *terminal.summary_lines(self.report())])
+
+    def _say(self, lines: list[terminal.Line]) -> None:
+        # The process's own stream, unless it is a notebook's: a program that redirects sys.stderr must not capture us.
+        stream = sys.stderr if "ipykernel" in sys.modules or self.files is None else sys.__stderr__
+        if stream is not None:
+            with contextlib.suppress(OSError, ValueError):
+                terminal.show(lines, stream)
+
+    def _write(self, final: bool) -> None:
+        if self.files is None:
+            return
+        report = self.report()
+        if not final:
+            report = replace(report, notes=("the program had not ended when this was written",))
+        try:
+            self.files.write(replace(report, summary={**report.summary, "complete": final}), final=final)
+        except UsageError as error:
+            if final:
+                self._say([[("gradsan: ", "bold"), (str(error), "")]])
+
+
+def _identity(finding: Finding) -> object:
+    return finding.kind, finding.location and (finding.location.file, finding.location.line)
+
+
+def _note_for(findings: list[Finding]) -> str:
+    return NOTE_MARK + "\n" + "\n\n".join(map(terminal.render_finding, findings))

@@ -1,0 +1,1 @@
+"""The only code that touches a running program. It gathers evidence, and draws no conclusions."""

@@ -1,0 +1,295 @@
+"""Find the names of live tensors by a bounded search from the running frames. It runs no user code."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import inspect
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from types import (
+    CodeType,
+    FrameType,
+    FunctionType,
+    GeneratorType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradsan._watch import private, tensors
+from gradsan._watch.sites import is_hidden, is_library
+
+_CACHE = type(functools.cache(id))
+_READS_LOCALS = frozenset({"locals", "vars", "exec", "eval"})
+_MOST_PATHS = 8
+_LONGEST_PATH = 12
+
+
+class Step(NamedTuple):
+    """`root` is a variable of `scope` (None for a global); `ring` is an index into a deque with a `maxlen`."""
+
+    kind: Literal["root", "attribute", "member", "key", "index", "ring", "call"]
+    text: str
+    scope: CodeType | None = None
+
+    def __str__(self) -> str:
+        shapes = {"root": "{}", "attribute": ".{}", "member": ".{}", "call": "({})"}
+        return shapes.get(self.kind, "[{}]").format(self.text)
+
+
+@dataclass(frozen=True, slots=True)
+class Path:
+    """How the program reaches an object. A `member` step is a module's registered parameter or buffer."""
+
+    steps: tuple[Step, ...]
+
+    def __str__(self) -> str:
+        return "".join(map(str, self.steps))
+
+    def has(self, *kinds: str) -> bool:
+        return any(step.kind in kinds for step in self.steps)
+
+    def container(self) -> Path:
+        """The path less the positions at its end: `self.hidden` for `self.hidden[0]`."""
+        steps = self.steps
+        while steps[-1].kind in ("index", "ring"):
+            steps = steps[:-1]
+        return Path(steps)
+
+
+class Holders:
+    """Who held what during one search, by ids alone."""
+
+    def __init__(self) -> None:
+        self.edges: dict[int, list[tuple[int | None, Step]]] = {}
+
+    def paths(self, key: int) -> list[Path]:
+        """The shortest few ways to the object."""
+        found: list[Path] = []
+        queue: deque[tuple[int, tuple[Step, ...], tuple[int, ...]]] = deque([(key, (), (key,))])
+        for _ in range(400):
+            if not queue or len(found) >= _MOST_PATHS:
+                break
+            current, steps, passed = queue.popleft()
+            for parent, step in self.edges.get(current, ()):
+                if parent is None:
+                    found.append(Path((step, *steps)))
+                elif parent not in passed and len(steps) < _LONGEST_PATH:
+                    queue.append((parent, (step, *steps), (*passed, parent)))
+        return list(dict.fromkeys(found))
+
+
+Sighting = tuple[Holders, int]  # a search, and the id that an object had in it
+
+
+def paths_of(sightings: Iterable[Sighting]) -> list[Path]:
+    return list(dict.fromkeys(path for holders, key in sightings for path in holders.paths(key)))
+
+
+class Census:
+    """The tensors and optimizers that the frames can reach. It holds them, so it must be dropped soon."""
+
+    def __init__(self, frames: Iterable[FrameType], budget: int, namespaces: Iterable[dict[str, Any]] = ()) -> None:
+        self.holders = Holders()
+        self.tensors: list[Tensor] = []
+        self.optimizers: list[torch.optim.Optimizer] = []
+        self._widest = budget // 8
+        self._queue: deque[object] = deque()
+        self._seen: list[object] = []  # keeps the ids distinct
+        spaces = {id(space): space for space in namespaces}
+        for frame in frames:
+            self._add_variables(variables(frame), frame.f_code)
+            if not is_library(frame.f_code.co_filename):
+                spaces[id(frame.f_globals)] = frame.f_globals
+        for space in spaces.values():
+            self._add_variables(_globals(space), None)
+        while self._queue and budget > 0:
+            holder = self._queue.popleft()
+            budget -= 1
+            try:
+                for step, value in self._contents(holder):
+                    budget -= 1
+                    self._add(None if step.kind == "root" else id(holder), step, value)
+            except RuntimeError:
+                continue  # another thread changed the container meanwhile
+        self._queue.clear()
+        self._seen.clear()
+
+    def _add_variables(self, values: dict[str, Any], scope: CodeType | None) -> None:
+        for name, value in values.items():
+            self._add(None, Step("root", name, scope), value)
+
+    def _add(self, parent: int | None, step: Step, value: object) -> None:
+        if not gc.is_tracked(value) and not tensors.is_tensor(value):
+            return
+        edges = self.holders.edges.get(id(value))
+        if edges is None:
+            self.holders.edges[id(value)] = [(parent, step)]
+            self._queue.append(value)
+            self._seen.append(value)
+            if tensors.is_tensor(value):
+                self.tensors.append(value)  # type: ignore[arg-type]
+        elif len(edges) < _MOST_PATHS:
+            edges.append((parent, step))
+
+    def _contents(self, holder: Any) -> Iterator[tuple[Step, object]]:
+        kind = type(holder)
+        if issubclass(kind, Tensor):
+            if holder.requires_grad and tensors.is_leaf(holder) and (grad := holder.grad) is not None:
+                yield from [(Step("attribute", "grad"), grad)] if grad.requires_grad else []
+        elif issubclass(kind, torch.optim.Optimizer):
+            self.optimizers.append(holder)
+        elif issubclass(kind, torch.nn.Module):
+            yield from _module_contents(holder)
+        elif issubclass(kind, (FunctionType, GeneratorType, MethodType, functools.partial, _CACHE)):
+            yield from _code_contents(holder)
+        elif issubclass(kind, ModuleType):
+            space = object.__getattribute__(holder, "__dict__")
+            if type(file := space.get("__file__")) is str and not is_library(file):
+                yield from ((Step("attribute", name), value) for name, value in _globals(space).items())
+        elif issubclass(kind, type):
+            yield from _class_contents(holder)
+        else:
+            yield from self._items(holder, kind)
+            if kind not in (list, tuple, dict):
+                yield from _attributes(holder)
+
+    def _items(self, holder: Any, kind: type) -> Iterator[tuple[Step, object]]:
+        if issubclass(kind, dict):
+            for key, value in list(islice(dict.items(holder), self._widest)):
+                if gc.is_tracked(value) or tensors.is_tensor(value):
+                    yield Step("index" if type(key) is int else "key", _literal(key)), value
+            return
+        plain: Any = next((plain for plain in (list, tuple, deque) if issubclass(kind, plain)), None)
+        if plain is None:
+            return
+        count, half = plain.__len__(holder), self._widest // 2
+        fields = inspect.getattr_static(kind, "_fields", None) if kind is not plain else None
+        position: Any = "ring" if plain is deque and deque.maxlen.__get__(holder) else "index"
+        for index in range(count) if count <= 2 * half else chain(range(half), range(count - half, count)):
+            value = plain.__getitem__(holder, index)
+            if gc.is_tracked(value) or tensors.is_tensor(value):
+                named = type(fields) is tuple and index < len(fields)
+                yield Step("attribute", str(fields[index])) if named and fields else Step(position, str(index)), value
+
+
+def variables(frame: FrameType) -> dict[str, Any]:
+    """A function's local variables, read so that none lives longer for it."""
+    code = frame.f_code
+    if not code.co_flags & inspect.CO_OPTIMIZED:
+        return {}
+    if _READS_LOCALS.intersection(code.co_names):
+        return {}  # the program may hold the very dictionary that reading would refresh
+    snapshot = frame.f_locals
+    found = {name: value for name, value in snapshot.items() if type(name) is str and name.isidentifier()}
+    if type(snapshot) is dict and frame.f_trace is None:  # before Python 3.13 the frame keeps this copy
+        for name in found:
+            del snapshot[name]
+    return found
+
+
+def _globals(space: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in list(space.items()) if type(name) is str and not name.startswith("__")}
+
+
+def _literal(key: object) -> str:
+    if type(key) is str:
+        text = repr(key if len(key) <= 60 else key[:57] + "...")
+        return f'"{text[1:-1]}"' if '"' not in text else text
+    if type(key) is tuple and len(key) <= 6:
+        return "(" + ", ".join(map(_literal, key)) + "," * (len(key) == 1) + ")"
+    return repr(key) if type(key) in (int, float, bool, type(None)) else "..."
+
+
+@functools.lru_cache(maxsize=2048)
+def _layout(kind: type) -> tuple[bool, tuple[tuple[str, Any], ...]]:
+    """Whether instances have an ordinary `__dict__`, and their slots."""
+    classes = [vars(parent) for parent in kind.__mro__]
+    has_dict = type(next((space["__dict__"] for space in classes if "__dict__" in space), None))
+    slots = [
+        (name, member)
+        for space in classes
+        if "__slots__" in space
+        for name, member in space.items()
+        if type(member) is MemberDescriptorType
+    ]
+    return has_dict in (GetSetDescriptorType, MemberDescriptorType), tuple(slots)
+
+
+def _attributes(holder: object) -> Iterator[tuple[Step, object]]:
+    kind: Any = type(holder)
+    if str(vars(kind).get("__module__")).startswith(("gradsan", "logging", "_pytest", "IPython", "ipykernel")):
+        return
+    has_dict, slots = _layout(kind)
+    if has_dict:
+        for name, value in list(dict.items(object.__getattribute__(holder, "__dict__"))):
+            if type(name) is str:
+                yield Step("attribute", name), value
+    for name, member in slots:
+        try:
+            yield Step("attribute", name), member.__get__(holder)
+        except AttributeError:
+            continue
+    for parent in kind.__mro__:
+        yield from _class_contents(parent)
+
+
+def _class_contents(kind: type) -> Iterator[tuple[Step, object]]:
+    """Class attributes and cached methods of the user's own classes."""
+    space = vars(kind)
+    home = sys.modules.get(str(space.get("__module__")))
+    file = vars(home).get("__file__") if type(home) is ModuleType else None
+    if space.get("__module__") == "__main__" or (type(file) is str and not is_library(file)):
+        for name, value in list(space.items()):
+            if not name.startswith("__") and type(value) is not FunctionType:
+                yield Step("attribute", name), value
+
+
+def _module_contents(module: torch.nn.Module) -> Iterator[tuple[Step, object]]:
+    value: Any
+    for step, value in _attributes(module):
+        if step.text in private.MODULE_TABLES and issubclass(type(value), dict):
+            for name, member in list(dict.items(value)):
+                kind = "attribute" if step.text == "_modules" else "member"
+                if name.isdigit():
+                    yield Step("index" if step.text != "_modules" else "key", name), member
+                elif name.isidentifier() and not issubclass(type(module), torch.nn.ModuleDict):
+                    yield Step(kind, name), member  # type: ignore[arg-type]
+                else:
+                    yield Step("key", _literal(name)), member
+        elif value is not None and not (issubclass(type(value), dict) and not dict.__len__(value)):
+            yield step, value
+    for (owner, name), value in list(private.parametrize_cache().items()):
+        if owner == id(module):
+            yield Step("attribute", name), value
+
+
+def _code_contents(holder: Any) -> Iterator[tuple[Step, object]]:
+    """What closures, suspended generators, bound methods and caches hold."""
+    kind = type(holder)
+    if kind is FunctionType and not is_hidden(holder.__code__):
+        for name, cell in zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True):
+            yield from ((Step("root", name, holder.__code__), value) for value in gc.get_referents(cell))
+        for value in holder.__defaults__ or ():
+            yield Step("attribute", "__defaults__"), value
+    elif kind is GeneratorType and holder.gi_suspended and not is_hidden(holder.gi_code):
+        yield from ((Step("root", name, holder.gi_code), value) for name, value in variables(holder.gi_frame).items())
+    elif kind is MethodType:
+        yield Step("attribute", "__self__"), holder.__self__
+    elif kind is functools.partial:
+        yield from ((Step("attribute", name), getattr(holder, name)) for name in ("func", "args", "keywords"))
+    elif kind is _CACHE:
+        for value in gc.get_referents(holder):
+            unbounded = type(value) is dict and "__wrapped__" not in value
+            for result in list(value.values()) if unbounded else [value]:
+                if issubclass(type(result), (Tensor, tuple, list)):
+                    yield Step("call", "..."), result

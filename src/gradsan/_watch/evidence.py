@@ -1,0 +1,162 @@
+"""What the watcher remembers. None of it keeps a tensor, a node or a frame alive.
+
+Three counters date things, each per thread. `seq` is PyTorch's count of nodes. A `moment` passes with
+every backward pass and update. A `tick` passes with every turn of a loop, whether it calls backward or not.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+from gradsan._watch.sites import Site
+from gradsan._watch.tensors import Ref
+
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
+
+    from gradsan._watch.census import Sighting
+
+# How an operation leaves the graph behind.
+Cut = Literal["no-grad", "detach", "escape", "discrete", "rebuilt", "assigned", "rewrapped", "first-order"]
+
+
+@dataclass(eq=False, slots=True)
+class Op:
+    """One call of a torch function, seen under close watch. It built the nodes numbered `seq` to before `end`."""
+
+    name: str
+    site: Site
+    seq: int
+    end: int
+    moment: int
+    tick: int
+    inputs: tuple[Op, ...] = ()  # what made its arguments; emptied when the operation grows old
+    leaves: tuple[Leaf, ...] = ()
+    live: bool = False  # whether its result has a graph
+    scalar: bool = False  # whether its result is a single number
+    since: int = 0  # the tick of the oldest operation in that graph
+    node_kind: type | None = None
+    cut: Cut | None = None
+    cuts_history: bool = False  # whether the cut dropped a graph, not just a leaf
+    switch: Site | None = None  # where gradients were turned off, for a "no-grad" cut
+    checked: bool = False  # whether its result was tested for being finite
+    trouble: Trouble | None = None
+    result: Value | None = None
+    source: Pass | None = None  # the pass whose gradient it returned or read
+
+
+@dataclass(frozen=True, slots=True)
+class Trouble:
+    """An operation's result is not finite."""
+
+    nan: bool
+    reason: str
+    inherited: bool  # whether an argument was already as bad
+
+
+class Value(Ref):
+    """A live tensor, with the operation that last gave it its contents."""
+
+    __slots__ = ("key", "op", "version")
+    key: int
+    op: Op
+    version: int
+
+
+@dataclass(eq=False, slots=True)
+class Write:
+    """An in-place operation, which left the memory at `address` at `version`."""
+
+    op: Op
+    address: int | None
+    version: int
+    shape: tuple[int, ...]
+
+
+@dataclass(eq=False, slots=True)
+class Leaf:
+    """A tensor that requires a gradient and has no graph. The numbers are moments."""
+
+    ref: Ref
+    parameter: bool
+    made: Op | None = None
+    sightings: list[Sighting] = field(default_factory=list)  # in the first search that met it, and the latest
+    first_use: Site | None = None
+    used: int = -1
+    reached: int = -1  # by a pass that fills .grad
+    grad_read: int = -1
+    written: int = -1  # in place, other than by an optimizer
+    target: bool = False  # whether a pass has differentiated for it by name
+    trainers: list[Trainer] = field(default_factory=list)
+    update: Update | None = None  # the latest watched one that changed it
+    pending: list[Pass] = field(default_factory=list)  # the watched passes whose gradients .grad holds
+    applied: Update | None = None  # an update that has already used some of what .grad holds
+    grad_mark: tuple[int, int] = (0, 0)  # the id and version of .grad at that update
+    explained: bool = False  # whether a finding already accounts for what it lacks
+
+
+@dataclass(eq=False, slots=True)
+class Trainer:
+    """An optimizer."""
+
+    ref: weakref.ref[Optimizer]
+    leaves: list[Leaf] = field(default_factory=list)
+    sightings: list[Sighting] = field(default_factory=list)
+    last: Update | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Update:
+    """An optimizer's step, or a write to a leaf whose gradient has just been read."""
+
+    site: Site
+    seq: int
+    moment: int
+    trainer: Trainer | None
+    iteration: int | None
+
+
+@dataclass(eq=False, slots=True)
+class Loop:
+    """One call of backward or grad in the program. An iteration is one turn of the loop that repeats it."""
+
+    site: Site
+    iteration: int = 0
+    turn: int = -1  # the recorder's turn when it last ran
+    closings: int = -1  # how many updates and closing passes the thread had made by then
+    first: Pass | None = None
+    history: deque[Pass] = field(default_factory=lambda: deque(maxlen=512))
+    model: tuple[int, int] | None = None  # the node numbers of its latest iteration that was watched whole
+    trains: set[Trainer] = field(default_factory=set)  # the optimizers seen to apply its gradients
+    built: int = -1  # nodes built in its latest iteration
+    steady: int = 0  # for how many iterations that has been so
+
+
+@dataclass(eq=False, slots=True)
+class Pass:
+    """One run of the autograd engine. Nodes that it built itself are numbered `seq` to before `end`."""
+
+    loop: Loop
+    iteration: int
+    seq: int
+    end: int
+    moment: int
+    updates: int  # how many came before it
+    retains: bool
+    creates: bool
+    fills_grad: bool  # backward, not grad
+    nested: bool = False
+    internal: bool = False  # started by torch's or gradsan's own functions, such as gradcheck
+    leaves: tuple[Leaf, ...] | None = None  # those that it reached, if it was watched
+
+
+@dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
+class Stamp:
+    """Left in the metadata of the nodes that a watched pass ran, so it lives exactly as long as they do."""
+
+    first: Pass
+    last: Pass
+    freed_by: Pass | None

@@ -1,0 +1,220 @@
+"""A graph, walked once without recursion. Nodes are indices into its lists."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import cached_property
+from itertools import chain
+
+from torch import Tensor
+
+from gradsan._watch import private, tensors
+from gradsan._watch.census import Holders, Path, paths_of
+from gradsan._watch.evidence import Pass, Stamp
+from gradsan._watch.private import RawNode
+
+_STAMP, _NAMES, _TARGET = "gradsan.stamp", "gradsan.names", "gradsan.target"
+
+# Operations whose result is a window on their argument, and so follows its changes.
+VIEWS = frozenset(
+    [
+        "Alias",
+        "AsStrided",
+        "Diagonal",
+        "Expand",
+        "Permute",
+        "ReshapeAlias",
+        "Select",
+        "Slice",
+        "Split",
+        "SplitWithSizes",
+        "Squeeze",
+        "T",
+        "Transpose",
+        "Unbind",
+        "Unfold",
+        "Unsqueeze",
+        "View",
+    ]
+)
+_operations: dict[type, str] = {}
+
+
+def operation(node: RawNode) -> str:
+    """`Mul` for a MulBackward0."""
+    kind = type(node)
+    if kind not in _operations:
+        _operations[kind] = kind.__name__.rstrip("0123456789").removesuffix("Backward")
+    return _operations[kind]
+
+
+def remember_name(node: RawNode, holders: Holders, key: int) -> None:
+    """Note, for as long as the node lives, who held one of its tensors during a search."""
+    names = node.metadata.setdefault(_NAMES, {})
+    if key in names or len(names) < 8:
+        names[key] = [*names.get(key, ())[:1], holders]
+
+
+def has_names(node: RawNode) -> bool:
+    return _NAMES in node.metadata
+
+
+class Tripwire:
+    """Tells whether any pass, watched or not, has run some nodes, and whether they still exist."""
+
+    tripped = False
+    hook: Callable[[], object]
+
+    @property
+    def alive(self) -> bool:
+        return self.hook() is not None
+
+
+class Graph:
+    """It holds the nodes, so it must not outlive the call that looks at them."""
+
+    def __init__(self, roots: Iterable[RawNode | None]) -> None:
+        index: dict[RawNode, int] = {}
+        self.roots = [index.setdefault(root, len(index)) for root in roots if root is not None]
+        raw = list(index)
+        children: list[list[int]] = []
+        leaves: dict[int, Tensor] = {}
+        for node in raw:  # grows as it is read
+            found = []
+            if type(node) is private.AccumulateGrad:
+                leaves[len(children)] = node.variable
+            else:
+                for child, _ in node.next_functions:
+                    if child is not None:
+                        position = index.setdefault(child, len(raw))
+                        if position == len(raw):
+                            raw.append(child)
+                        found.append(position)
+            children.append(found)
+        self.raw, self.index, self.children, self.leaves = raw, index, children, leaves
+
+    def __len__(self) -> int:
+        return len(self.raw)
+
+    @cached_property
+    def inner(self) -> list[int]:
+        """The nodes of operations: all but the leaves'."""
+        return [node for node in range(len(self.raw)) if node not in self.leaves]
+
+    @cached_property
+    def seq(self) -> list[int]:
+        return list(map(private.node_sequence_nr, self.raw))
+
+    @cached_property
+    def parents(self) -> list[list[int]]:
+        parents: list[list[int]] = [[] for _ in self.raw]
+        for node, children in enumerate(self.children):
+            for child in children:
+                parents[child].append(node)
+        return parents
+
+    @cached_property
+    def stamps(self) -> dict[int, Stamp]:
+        """What earlier watched passes left on the nodes."""
+        raw = self.raw
+        return {node: stamp for node in self.inner if (stamp := raw[node].metadata.get(_STAMP)) is not None}
+
+    def operation(self, node: int) -> str:
+        return operation(self.raw[node])
+
+    def shapes(self, node: int) -> list[tuple[int, ...]]:
+        return private.output_shapes(self.raw[node])
+
+    def below(self, starts: Iterable[int], stop: Collection[int] = ()) -> set[int]:
+        """The nodes that `starts` were made from, and `starts` themselves, never entering `stop`."""
+        return _reach(starts, self.children, stop)
+
+    def above(self, starts: Iterable[int], stop: Collection[int] = ()) -> set[int]:
+        return _reach(starts, self.parents, stop)
+
+    def frontier(self, inside: Callable[[int], bool], among: Collection[int]) -> list[int]:
+        """The nodes `inside` at which a pass over `among` enters, the newest first."""
+        entries = {root for root in self.roots if root in among and inside(root)}
+        for node in among:
+            if not inside(node):
+                entries.update(child for child in self.children[node] if child in among and inside(child))
+        return sorted(entries, key=self.seq.__getitem__, reverse=True)
+
+    def stamp(self, nodes: Iterable[int], run: Pass) -> Stamp:
+        """Record that `run` ran these nodes."""
+        freed_by = None if run.retains else run
+        fresh = Stamp(run, run, freed_by)
+        renewed = {old: Stamp(old.first, run, old.freed_by or freed_by) for old in set(self.stamps.values())}
+        for node in nodes:
+            if node not in self.leaves:
+                old = self.stamps.get(node)
+                self.raw[node].metadata[_STAMP] = fresh if old is None else renewed[old]
+        return fresh
+
+    def paths(self, node: int) -> list[Path]:
+        """The names that the node's tensors had whenever a search met them."""
+        names: dict[int, list[Holders]] = self.raw[node].metadata.get(_NAMES, {})
+        return paths_of((holders, key) for key, seen in names.items() for holders in seen)
+
+    def mark_target(self, node: int) -> None:
+        self.raw[node].metadata[_TARGET] = True
+
+    def is_target(self, node: int) -> bool:
+        """Whether a watched pass has differentiated for the node's tensor."""
+        return _TARGET in self.raw[node].metadata
+
+    def is_custom(self, node: int) -> bool:
+        return private.function_of(self.raw[node]) is not None
+
+    def is_reusable(self, node: int) -> bool:
+        """Whether the node is a view, or one of our primitives: neither goes stale."""
+        function = private.function_of(self.raw[node])
+        return self.operation(node) in VIEWS if function is None else function.__module__.startswith("gradsan.")
+
+    def is_freed(self, node: int) -> bool:
+        return any(state == "freed" for state, _ in private.saved(self.raw[node]))
+
+    def saves(self, node: int) -> bool:
+        """Whether the node has, or had, values for a backward to free."""
+        return any(True for _ in private.saved(self.raw[node])) or self.operation(node) == "CopySlices"
+
+    def saved(self, node: int) -> Iterator[Tensor]:
+        return (tensor for _, tensor in private.saved(self.raw[node]) if tensor is not None)
+
+    def saved_bytes(self, nodes: Iterable[int], also: Iterable[Tensor] = ()) -> int:
+        """The memory that these nodes keep for backward, less the leaves', which live anyway."""
+        seen = {None, *map(tensors.address, self.leaves.values())}
+        total = 0
+        for tensor in chain(also, chain.from_iterable(map(self.saved, nodes))):
+            if (address := tensors.address(tensor)) not in seen:
+                seen.add(address)
+                total += tensors.stored_bytes(tensor)
+        return total
+
+    def shares_history(self) -> bool:
+        """Whether the first root and the last have an operation in common."""
+        first, last = (self.below([root]) for root in (self.roots[0], self.roots[-1]))
+        return bool((first & last) - self.leaves.keys())
+
+    def tripwire(self, nodes: Iterable[int]) -> Tripwire:
+        wire = Tripwire()
+
+        def trip(gradients: object) -> None:
+            wire.tripped = True
+
+        wire.hook = weakref.ref(trip)
+        for node in nodes:
+            self.raw[node].register_prehook(trip)
+        return wire
+
+
+def _reach(starts: Iterable[int], edges: list[list[int]], stop: Collection[int]) -> set[int]:
+    found = {node for node in starts if node not in stop}
+    stack = list(found)
+    while stack:
+        for other in edges[stack.pop()]:
+            if other not in found and other not in stop:
+                found.add(other)
+                stack.append(other)
+    return found

@@ -1,0 +1,104 @@
+"""One watch over the process: a recorder for each thread, and what happens when we are at fault."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any, TypeVar
+
+from gradsan._watch import private, relay
+from gradsan._watch.observer import Observer
+from gradsan._watch.recorder import Recorder
+from gradsan._watch.sites import Sites, is_hidden
+from gradsan._watch.source import Source
+
+Result = TypeVar("Result")
+_MOST_THREADS = 64
+
+
+class Monitor:
+    def __init__(
+        self,
+        sites: Sites,
+        source: Source,
+        observers_for: Callable[[Recorder], Sequence[Observer]],
+        every_step: bool,
+        steps: range,
+    ) -> None:
+        self.sites, self.source = sites, source
+        self.every_step, self.steps = every_step, steps
+        self.namespaces: list[dict[str, Any]] = []  # globals to search even when no frame runs in them
+        self.recorders: list[Recorder] = []
+        self.in_backward: Recorder | None = None
+        self.fault: str | None = None
+        self.active = True
+        self._observers_for = observers_for
+        self._local = threading.local()
+
+    def recorder(self) -> Recorder:
+        recorder: Recorder | None = getattr(self._local, "recorder", None)
+        if recorder is None:
+            if self.in_backward is not None and private.inside_backward():
+                return self.in_backward  # a device's thread, running part of another thread's pass
+            recorder = self._local.recorder = Recorder(self)
+            recorder.observers = self._observers_for(recorder)
+            self.recorders.append(recorder)
+            if len(self.recorders) > _MOST_THREADS:
+                del self.recorders[1]
+        return recorder
+
+    def local_recorder(self) -> Recorder | None:
+        return getattr(self._local, "recorder", None)
+
+    def guarded(self, function: Callable[..., Result], *args: Any) -> Result | None:
+        """Run our own code where neither the compiler nor a mode sees it, and where its faults stop."""
+        if not self.active:
+            return None
+        compiler = private.set_frame_compiler(None)
+        try:
+            with private.unobserved():
+                return function(*args)
+        except Exception as fault:
+            self.step_aside(fault)
+            return None
+        finally:
+            private.set_frame_compiler(compiler)
+
+    def step_aside(self, fault: Exception) -> None:
+        if os.environ.get("GRADSAN_RAISE"):
+            raise fault
+        if self.active:
+            where = traceback.extract_tb(fault.__traceback__)[-1]
+            self.fault = f"{type(fault).__name__}: {fault}, at {os.path.basename(where.filename)}:{where.lineno}"
+            self.stop()
+            with contextlib.suppress(Exception):  # not `warnings.warn`, which the program may have made an error
+                message = f"gradsan: warning: a fault in gradsan ({self.fault}); the program goes on unwatched"
+                print(message, file=sys.stderr)
+
+    def conclude(self, error: BaseException | None, frames: list[FrameType]) -> None:
+        """Let the rules draw their last conclusions. `frames` are those that still run."""
+        traceback_frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)] if error else []
+        frames = [frame for frame in (*reversed(traceback_frames), *frames) if not is_hidden(frame.f_code)]
+        for recorder in list(self.recorders):
+            own = recorder is self.local_recorder()
+            recorder.final_frames = frames if own else []
+            self.guarded(recorder.tell, "concluded", error if own else None)
+            recorder.final_frames = []
+
+    def stop(self) -> None:
+        """Other threads drop their modes at their next operation."""
+        self.active = False
+        for recorder in self.recorders:
+            recorder.watching = recorder.observing = False
+        if (own := self.local_recorder()) is not None:
+            own.mode.cancel_wait()
+            own.mode.sync()
+        relay.forget()
+
+
+private.hide_from_compiler(Monitor.guarded.__code__)

@@ -1,0 +1,53 @@
+"""The events that the watcher offers to rules. Each thread has observers of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from gradsan._watch.evidence import Leaf, Op, Update
+    from gradsan._watch.look import Look
+    from gradsan._watch.sites import Site
+
+
+class Observer:
+    """An observer may look at the tensors and graphs that it is given, and must keep none of them."""
+
+    def pass_starts(self, look: Look) -> None:
+        """A watched backward pass is about to run."""
+
+    def pass_ended(self, look: Look) -> None:
+        """A watched backward pass has run."""
+
+    def pass_failed(self, look: Look, error: RuntimeError) -> None:
+        """A backward pass has raised, whether it was watched or not."""
+
+    def updated(self, update: Update, leaves: Sequence[Leaf]) -> None:
+        """A watched update has been given these leaves."""
+
+    def ticked(self, idle: bool) -> None:
+        """A watched loop has gone round; an `idle` one without calling backward."""
+
+    def forward_starts(self) -> None:
+        """The first node since an update is about to be built."""
+
+    def grad_missing(self, tensor: Tensor, op: Op) -> None:
+        """The program has read a `.grad` that is None from a tensor that requires one."""
+
+    def compared(self, op: Op, first: Tensor, second: Tensor) -> None:
+        """The program is about to subtract, compare or blend two tensors."""
+
+    def restoring(self, site: Site, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+        """`load_state_dict` is about to copy the second of each pair into the first, a parameter."""
+
+    def optimizer_refused(self, given: Sequence[Tensor], site: Site, error: ValueError) -> None:
+        """An optimizer has raised on being given these tensors."""
+
+    def window_closed(self) -> None:
+        """Close watching stops for now. With every step watched, this still comes from time to time."""
+
+    def concluded(self, error: BaseException | None) -> None:
+        """Watching is over, perhaps because `error` ended the program."""

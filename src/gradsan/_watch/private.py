@@ -1,0 +1,222 @@
+"""Every private name of torch's that the watcher uses, and what cannot be seen without each."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+RawNode = Any  # a node of PyTorch's graph; they share no Python base class
+
+_absent: dict[str, list[str]] = {}
+EVERYTHING = "any backward pass"
+OPERATIONS = "single operations"
+
+
+def _find(path: str, loss: str, fallback: Any = None) -> Any:
+    found: Any = torch
+    try:
+        for name in path.split("."):
+            found = getattr(found, name)
+    except AttributeError:
+        _absent.setdefault(loss, []).append(f"torch.{path}")
+        return fallback
+    return found
+
+
+def absent() -> dict[str, list[str]]:
+    """What this torch does not let us see, with the names that it lacks."""
+    return _absent
+
+
+ENGINE_DOOR = "_engine_run_backward"  # in torch.autograd: `backward` and `grad` both pass through it
+_find(f"autograd.{ENGINE_DOOR}", EVERYTHING)
+sequence_nr: Callable[[], int] = _find("autograd._get_sequence_nr", EVERYTHING)
+unobserved: Callable[[], Any] = _find("_C.DisableTorchFunction", EVERYTHING)
+AccumulateGrad: Any = _find("_C._functions.AccumulateGrad", EVERYTHING)
+storage_address: Callable[[Tensor], int] = _find("_C._storage_address", EVERYTHING)
+for _name in ("_version", "_base", "_is_view", "_backward_hooks"):
+    _find(f"Tensor.{_name}", EVERYTHING)
+
+_mode_count: Callable[[], int] = _find("_C._len_torch_function_stack", OPERATIONS, int)
+_mode_at = _find("_C._get_function_stack_at", OPERATIONS)
+_push_mode = _find("_C._push_on_torch_function_stack", OPERATIONS)
+_pop_mode = _find("_C._pop_torch_function_stack", OPERATIONS)
+_forward_grad_enabled = _find("_C._is_fwd_grad_enabled", OPERATIONS)
+_graph_task = _find("_C._current_graph_task_id", "backward passes inside others", lambda: -1)
+transforming: Callable[[], bool] = _find("_C._are_functorch_transforms_active", "values", lambda: True)
+_wrapped = _find("_C._functorch.is_functorch_wrapped_tensor", "values", lambda tensor: True)
+_legacy_batched = _find("_C._functorch.is_legacy_batchedtensor", "values", lambda tensor: True)
+_dispatch_modes = _find("_C._len_torch_dispatch_stack", "values", lambda: 1)
+_tracing = _find("_C._get_tracing_state", "values", lambda: True)
+_eval_frame = _find("_C._dynamo.eval_frame", "programs under torch.compile")
+
+COMPILER_MODULE = "torch._dynamo.eval_frame"
+COMPILER_DOOR = "_maybe_set_eval_frame"  # there: called with a callback on entering compiled code, and on leaving
+DDP_BROADCAST = "_broadcast_coalesced"  # in torch.distributed: overwrites buffers where no mode can see it
+
+
+def inside_backward() -> bool:
+    return bool(_graph_task() != -1)
+
+
+def inside_custom_forward() -> bool:
+    """With gradients off: whether that is because the `forward` of a custom Function is running."""
+    return not _forward_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def intercepted(tensor: Tensor) -> bool:
+    """Whether an operation of ours on this tensor would be recorded, transformed or counted by someone."""
+    return bool(_dispatch_modes() or _tracing() or transforming() or _wrapped(tensor) or _legacy_batched(tensor))
+
+
+def modes() -> list[object]:
+    """This thread's function modes, the outermost first."""
+    return [_mode_at(index) for index in range(_mode_count())]
+
+
+def set_modes(stack: list[object]) -> None:
+    for _ in range(_mode_count()):
+        _pop_mode()
+    for mode in stack:
+        _push_mode(mode)
+
+
+def is_device_mode(mode: object) -> bool:
+    """`with torch.device(...)` and `set_default_device` insist on the bottom of the stack."""
+    return type(mode).__name__ == "DeviceContext"
+
+
+def script_as(function: Callable[..., object], operator: str) -> None:
+    """Let TorchScript compile a call of our stand-in as it compiles the original."""
+    sys.modules["torch.jit._builtins"]._register_builtin(function, operator)
+
+
+def hide_from_compiler(code: CodeType) -> None:
+    """Keep torch.compile from tracing this function of ours when a graph break calls it."""
+    if hasattr(_eval_frame, "set_code_exec_strategy"):
+        skip = _eval_frame._FrameAction.SKIP
+        _eval_frame.set_code_exec_strategy(code, _eval_frame._FrameExecStrategy(skip, _eval_frame._FrameAction.DEFAULT))
+    elif hasattr(_eval_frame, "skip_code"):
+        _eval_frame.skip_code(code)
+
+
+# Called with None it stops the compiler's interception of frames, and it returns what to restore.
+set_frame_compiler: Callable[[Any], Any] = getattr(_eval_frame, "set_eval_frame", lambda callback: None)
+
+
+def parametrize_cache() -> dict[tuple[int, str], Any]:
+    """What `parametrize.cached()` holds, by the module's id and the tensor's name."""
+    return getattr(sys.modules.get("torch.nn.utils.parametrize"), "_cache", {})
+
+
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+revive: Callable[[Tensor], object] = getattr(Tensor, "_fix_weakref", id)  # due after a weak reference is followed
+
+
+def version(tensor: Tensor) -> int:
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or getattr(tensor, "_post_accumulate_grad_hooks", None))
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    return tensor._values()
+
+
+def output_shapes(node: RawNode) -> list[tuple[int, ...]]:
+    """The shapes of the tensors that this node's operation made."""
+    try:
+        return [tuple(metadata.shape) for metadata in node._input_metadata]
+    except (AttributeError, RuntimeError, TypeError):
+        return []
+
+
+def function_of(node: RawNode) -> type | None:
+    """The custom Function behind the node."""
+    return getattr(node, "_forward_cls", None)
+
+
+def softmax_width(node: RawNode) -> int | None:
+    """Over how many values a softmax's node normalises."""
+    shapes, dim = output_shapes(node), getattr(node, "_saved_dim", None)
+    if not shapes or not shapes[0] or dim is None:
+        return None
+    return shapes[0][int(dim - 2**64 if dim >= 2**63 else dim)]
+
+
+def skipped_by_scaler(optimizer: object) -> bool:
+    """A fused optimizer is stepped even on overflow, and told to do nothing."""
+    return vars(optimizer).get("found_inf") is not None
+
+
+def node_sequence_nr(node: RawNode) -> int:
+    return int(node._sequence_nr())
+
+
+_slots: dict[type, tuple[str, ...]] = {}
+Saved = tuple[Literal["held", "packed", "freed"], Tensor | None]
+packing_seen = False  # whether the program has used saved-tensor hooks; matters before torch shows `unpack_hook`
+SHOWS_SAVED = hasattr(_find("_C._autograd.SavedTensor", EVERYTHING), "unpack_hook")
+
+
+def _slot_names(node: RawNode) -> tuple[str, ...]:
+    kind = type(node)
+    if kind not in _slots:
+        _slots[kind] = tuple(name.removeprefix("_raw") for name in dir(kind) if name.startswith("_raw_saved_"))
+    return _slots[kind]
+
+
+def _unpack(node: RawNode, slot: str) -> list[Tensor | None]:
+    """Read a slot as backward would. Under saved-tensor hooks this runs the program's code, so check first."""
+    value = node.saved_tensors if slot == "_saved_tensors" and function_of(node) else getattr(node, slot)
+    return list(value) if isinstance(value, tuple | list) else [value]
+
+
+def _holders(node: RawNode, slot: str) -> list[Any]:
+    holders = getattr(node, "_raw" + slot)
+    return list(holders) if isinstance(holders, tuple | list) else [holders]
+
+
+def _packed(holders: list[Any]) -> bool:
+    return any(holder.unpack_hook is not None for holder in holders) if SHOWS_SAVED else packing_seen
+
+
+def saved(node: RawNode) -> Iterator[Saved]:
+    """What the node has saved for backward. A slot that was never used is left out."""
+    for slot in _slot_names(node):
+        try:
+            holders = _holders(node, slot)
+            if _packed(holders):
+                yield "packed", None
+                continue
+            values = [holder.data for holder in holders] if SHOWS_SAVED else [None]
+            if all(value is None for value in values):  # freed, or never used: only unpacking tells
+                values = _unpack(node, slot)
+            yield from (("held", value) for value in values if value is not None)
+        except RuntimeError as error:
+            yield ("freed" if "second time" in str(error) or "been freed" in str(error) else "held"), None
+
+
+def overwritten(node: RawNode) -> Iterator[tuple[Tensor | None, str]]:
+    """The node's saved tensors that have changed since, each with PyTorch's complaint."""
+    for slot in _slot_names(node):
+        holders = []
+        try:
+            holders = _holders(node, slot)
+            if not _packed(holders):
+                _unpack(node, slot)
+        except RuntimeError as error:
+            if "modified by an inplace" in str(error):
+                tensors = [getattr(holder, "data", None) for holder in holders]
+                yield from ((tensor, str(error)) for tensor in tensors)

@@ -1,0 +1,70 @@
+"""Make a call on the program's behalf so that warnings and tracebacks look as if we were not there."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from traceback import walk_tb
+from types import CodeType, FrameType, FunctionType, TracebackType
+from typing import Any
+
+from gradsan._watch.sites import RELAY_MARK, is_ours
+
+Relay = Callable[[Callable[..., Any], tuple[Any, ...], Mapping[str, Any]], Any]
+
+direct: Relay = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731  one line, so one line number
+_DEBUGGERS = ("bdb", "pdb", "_pydev", "pydevd", "debugpy", "IPython", "ipdb", "pudb", "_pytest.debugging")
+_relays: dict[tuple[int, int], tuple[Relay, CodeType]] = {}
+
+
+def relay(frame: FrameType) -> Relay:
+    """A forwarder that bears the frame's file, line and globals, which is where a warning then points."""
+    tracer = sys.gettrace()
+    if tracer is not None and str(getattr(tracer, "__module__", "")).startswith(_DEBUGGERS):
+        return direct  # a breakpoint on the caller's line would stop twice
+    code = frame.f_code
+    known = _relays.get((id(code), frame.f_lasti))
+    if known is None:
+        twin = direct.__code__.replace(
+            co_filename=code.co_filename,
+            co_firstlineno=frame.f_lineno or code.co_firstlineno,
+            co_name=code.co_name,
+            co_qualname=RELAY_MARK,
+        )
+        known = _relays[id(code), frame.f_lasti] = FunctionType(twin, frame.f_globals), code
+    return known[0]
+
+
+def call_as(frame: FrameType, levels: int, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Call beneath relays for `frame` and its callers, for a warning whose `stacklevel` reaches that far."""
+    caller: FrameType | None = frame
+    for _ in range(levels):
+        if caller is not None:
+            function, args, kwargs = relay(caller), (function, args, kwargs), {}
+            caller = caller.f_back
+    return function(*args, **kwargs)
+
+
+def forget() -> None:
+    """Let go of the callers' globals."""
+    _relays.clear()
+
+
+def without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
+    """The traceback less the watcher's frames, and less the detour by which torch called a mode."""
+    if os.environ.get("GRADSAN_RAISE") and (frames := list(walk_tb(traceback))) and is_ours(frames[-1][0].f_code):
+        if frames[-1][0].f_code.co_qualname != RELAY_MARK and frames[-1][0].f_code.co_name != "__torch_function__":
+            return traceback  # a fault of our own, which someone wants to see
+    kept: list[TracebackType] = []
+    while traceback is not None:
+        code = traceback.tb_frame.f_code
+        if not is_ours(code) or "_primitives" in code.co_filename:
+            if kept and kept[-1].tb_frame.f_code.co_name == "handle_torch_function" and len(kept) > 1:
+                del kept[-2 if kept[-2].tb_frame.f_code is code else len(kept) :]
+            kept.append(traceback)
+        traceback = traceback.tb_next
+    result = None
+    for entry in reversed(kept):
+        result = TracebackType(result, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return result

@@ -1,0 +1,154 @@
+"""Where the program is: its call stack, noted cheaply and without keeping a frame."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+import sysconfig
+from dataclasses import dataclass
+from types import CodeType, FrameType, TracebackType
+
+RELAY_MARK = "<gradsan relay>"  # the qualified name of code that only bears a caller's file and line
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+_DEEPEST = 160  # numbers in a key: two for each frame
+_MOST_SITES = 50_000
+
+_SHOWN, _HIDDEN, _FLOOR = range(3)
+
+
+def is_ours(code: CodeType) -> bool:
+    return code.co_filename.startswith(_OURS) or code.co_qualname == RELAY_MARK
+
+
+def is_torch(file: str) -> bool:
+    home = getattr(sys.modules.get("torch"), "__file__", None)
+    return home is not None and file.startswith(os.path.dirname(home) + os.sep)
+
+
+def is_library(file: str) -> bool:
+    return any(part in file for part in _INSTALLED) or file.startswith((_STDLIB, _OURS, "<frozen")) or is_torch(file)
+
+
+def is_hidden(code: CodeType) -> bool:
+    """Frames of torch, of Python's own library and of ours never appear in a report."""
+    file = code.co_filename
+    if is_ours(code) or is_torch(file) or file.startswith(("<frozen", "<eval_with_key")):
+        return True
+    return file.startswith(_STDLIB) and not any(part in file for part in _INSTALLED)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Spot:
+    """One expression in one function. Columns are UTF-8 offsets, as in `ast`."""
+
+    code: CodeType
+    offset: int  # of its instruction, which orders the spots of a function as they run
+    line: int
+    end_line: int | None
+    column: int | None
+    end_column: int | None
+    library: bool
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Site:
+    """A call stack, the innermost spot first. Equal stacks are the same object."""
+
+    spots: tuple[Spot, ...]
+
+    def parting(self, other: Site) -> tuple[Spot | None, Spot | None]:
+        """Each stack's first spot, from the outside, that the other does not share."""
+        for mine, theirs in zip(reversed(self.spots), reversed(other.spots), strict=False):
+            if mine is not theirs:
+                return mine, theirs
+        return None, None
+
+    def comes_after(self, other: Site) -> bool:
+        """Whether, within one turn of a loop around both, this site runs later than the other."""
+        mine, theirs = self.parting(other)
+        return mine is not None and theirs is not None and mine.code is theirs.code and mine.offset > theirs.offset
+
+
+class Sites:
+    def __init__(self, floor: FrameType | None) -> None:
+        """Stacks end above `floor`: what called the watched program is not part of it."""
+        self._floor = id(floor)
+        self._kinds: dict[int, int] = {}
+        self._codes: dict[int, CodeType] = {}  # keeps the ids in use valid
+        self._floor_code = floor.f_code if floor else None
+        self._spots: dict[tuple[object, ...], Spot] = {}
+        self._by_offset: dict[tuple[int, int], Spot] = {}
+        self._by_key: dict[tuple[int, ...], Site] = {}
+        self._by_spots: dict[tuple[Spot, ...], Site] = {}
+        self.lines: dict[str, list[str]] = {}  # the user's files as they were when first seen running
+
+    def here(self, frame: FrameType | None) -> Site:
+        key: list[int] = []
+        kinds = self._kinds
+        while frame is not None:
+            code = id(frame.f_code)
+            kind = kinds.get(code)
+            if kind != _HIDDEN:
+                if kind is None:
+                    kind = self._learn(frame.f_code)
+                if kind == _FLOOR and id(frame) == self._floor:
+                    break
+                if kind == _SHOWN or (kind == _FLOOR and not is_hidden(frame.f_code)):
+                    key += (code, frame.f_lasti)
+            frame = frame.f_back
+        found = tuple(key[:_DEEPEST])
+        return self._by_key.get(found) or self._intern(found)
+
+    def frames(self, frame: FrameType | None) -> list[FrameType]:
+        """The program's own running frames, the innermost first."""
+        found = []
+        while frame is not None and not (id(frame) == self._floor and frame.f_code is self._floor_code):
+            if not is_hidden(frame.f_code):
+                found.append(frame)
+            frame = frame.f_back
+        return found
+
+    def raised_at(self, traceback: TracebackType | None) -> Site:
+        key: list[int] = []
+        while traceback is not None:
+            code = traceback.tb_frame.f_code
+            if not is_hidden(code):
+                self._learn(code)
+                key[:0] = (id(code), traceback.tb_lasti)
+            traceback = traceback.tb_next
+        return self._intern(tuple(key[:_DEEPEST]))
+
+    def _learn(self, code: CodeType) -> int:
+        if code.co_qualname == RELAY_MARK:
+            return _HIDDEN  # these come and go, so their ids are not remembered
+        kind = _FLOOR if code is self._floor_code else _HIDDEN if is_hidden(code) else _SHOWN
+        self._kinds[id(code)], self._codes[id(code)] = kind, code
+        if kind != _HIDDEN and code.co_filename not in self.lines and not is_library(code.co_filename):
+            linecache.checkcache(code.co_filename)
+            self.lines[code.co_filename] = linecache.getlines(code.co_filename)
+        return kind
+
+    def _intern(self, key: tuple[int, ...]) -> Site:
+        if len(self._by_key) > _MOST_SITES:  # recursion makes stacks without end
+            self._by_key.clear()
+            self._by_spots.clear()
+        spots = tuple(self._spot(code, offset) for code, offset in zip(key[::2], key[1::2], strict=True))
+        site = self._by_key[key] = self._by_spots.setdefault(spots, Site(spots))
+        return site
+
+    def _spot(self, code_id: int, offset: int) -> Spot:
+        """One call has several offsets as the interpreter specialises it, but only one position."""
+        if (code_id, offset) not in self._by_offset:
+            code = self._codes[code_id]
+            line, end_line, column, end_column = next(
+                (position for index, position in enumerate(code.co_positions()) if index == offset // 2), (None,) * 4
+            )
+            library = is_library(code.co_filename)
+            spot = Spot(code, offset, line or code.co_firstlineno, end_line, column, end_column, library)
+            self._by_offset[code_id, offset] = self._spots.setdefault(
+                (code_id, line, end_line, column, end_column), spot
+            )
+        return self._by_offset[code_id, offset]

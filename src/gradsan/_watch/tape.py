@@ -1,0 +1,294 @@
+"""The close watch's record of single operations: what made each tensor, from what, and where."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Mapping
+from functools import partial
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from gradsan._watch import graph, private, tensors, trouble
+from gradsan._watch.evidence import Leaf, Op, Value, Write
+from gradsan._watch.origins import Origins
+from gradsan._watch.roles import Role
+from gradsan._watch.sites import Site, is_hidden
+from gradsan._watch.tensors import Ref
+
+if TYPE_CHECKING:
+    from gradsan._watch.recorder import Recorder
+
+_MOST_RECENT = 40_000
+_IDLE_TICKS = 12  # how many turns of a loop without backward are offered to the observers
+
+
+class Tape:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.origins = Origins()
+        self.values: dict[int, Value] = {}
+        self.leaves: dict[int, Leaf] = {}
+        self.recent: deque[Op] = deque()
+        self.writes: deque[Write] = deque(maxlen=20_000)
+        self.crossed: set[Site] = set()  # sites whose nodes a backward pass is known to have run
+        self.grad_switch: Site | None = None
+        self.seen_from = 0  # operations have been seen without a gap since this node number
+        self.troubled = -2  # the last moment at which a result was not finite
+        self._last_end = 0
+        self._makers: dict[int | None, Op] = {}  # by address, for tensors that reappear wrapped
+        self._leaf_at: dict[int | None, Leaf] = {}
+        self._uses: dict[tuple[Site, Leaf], tuple[int, int]] = {}  # how often since the last pass, and in which tick
+
+    def _forget(self, value: Any) -> None:
+        if self.values.get(value.key) is value:
+            self.values.pop(value.key, None)
+
+    def open(self) -> None:
+        self.seen_from = self._last_end = private.sequence_nr()
+        self.origins.open_window()
+        for leaf in list(self.leaves.values()):
+            leaf.pending, leaf.applied = [], None
+
+    def close(self) -> None:
+        while self.recent:
+            _strip(self.recent.pop())
+        self.writes.clear()
+        self._makers.clear()
+        self._leaf_at.clear()
+        self._uses.clear()
+
+    def pass_ended(self) -> None:
+        self._last_end = private.sequence_nr()
+        self._uses.clear()
+
+    def op_of(self, tensor: Tensor) -> Op | None:
+        value = self.values.get(id(tensor))
+        return value.op if value else None
+
+    def node_of(self, tensor: Tensor) -> private.RawNode | None:
+        value = self.values.get(id(tensor))
+        return tensors.node_of(tensor, current=value is not None and value.version == private.version(tensor))
+
+    def leaf(self, tensor: Tensor) -> Leaf:
+        leaf = self.leaves.get(id(tensor))
+        if leaf is None:
+            ref = Ref(tensor, partial(self.leaves.pop, id(tensor)))
+            made = self.op_of(tensor) or self._makers.get(tensors.address(tensor))
+            leaf = self.leaves[id(tensor)] = Leaf(ref, isinstance(tensor, torch.nn.Parameter), made)
+            self._leaf_at[tensors.address(tensor)] = leaf
+            if made is not None and made.live and id(tensor) not in self.values:
+                # `nn.Parameter(t)` shows only when its result is used. It is most often written around `t`.
+                rewrap = self.new_op("Parameter", made.site, inputs=(made,))
+                rewrap.cut, rewrap.cuts_history = "rewrapped", True
+                self.name_result(tensor, rewrap)
+        return leaf
+
+    def leaf_sharing(self, tensor: Tensor) -> Leaf | None:
+        """The leaf that this tensor is, or whose memory it shares."""
+        if id(tensor) in self.leaves:
+            return self.leaves[id(tensor)]
+        address = tensors.address(tensor)
+        leaf = self._leaf_at.get(address) if address else None
+        owner = leaf.ref.get() if leaf else None
+        return leaf if owner is not None and tensors.address(owner) == address else None
+
+    def locate(self, leaf: Leaf, tensor: Tensor) -> None:
+        self._leaf_at[tensors.address(tensor)] = leaf
+
+    def new_op(self, name: str, site: Site, inputs: tuple[Op, ...] = ()) -> Op:
+        recorder, seq = self._recorder, private.sequence_nr()
+        op = Op(name, site, seq, seq, recorder.moment, recorder.tick, inputs, since=recorder.tick)
+        self.recent.append(op)
+        if len(self.recent) > _MOST_RECENT:
+            _strip(self.recent.popleft())
+        return op
+
+    def name_result(self, tensor: Tensor, op: Op) -> None:
+        value = Value(tensor, self._forget)
+        value.key, value.op, value.version = id(tensor), op, private.version(tensor) if op.live else -2
+        self.values[id(tensor)] = value
+        op.result = op.result or value
+
+    def ancestors(self, ops: Iterable[Op]) -> set[Op]:
+        found = set(ops)
+        stack = list(found)
+        while stack:
+            for source in stack.pop().inputs:
+                if source not in found:
+                    found.add(source)
+                    stack.append(source)
+        return found
+
+    def begin(self, role: Role, given: list[Tensor], frame: FrameType) -> Op:
+        """Note an operation's arguments before it runs."""
+        recorder = self._recorder
+        op = self.new_op(role.name, recorder.sites.here(frame))
+        if role.shape_only:
+            return op
+        inputs, leaves, crossing = [], [], None
+        for tensor in given:
+            value = self.values.get(id(tensor))
+            source = value.op if value else None
+            if tensor.requires_grad:
+                if source is not None and source.live:
+                    op.cuts_history = True
+                    op.since = min(op.since, source.since)
+                    if source.end <= recorder.boundary:
+                        crossing = tensor
+                elif id(tensor) in self.leaves or tensors.is_leaf(tensor):
+                    leaves.append(self.leaf(tensor))
+                    source = self.op_of(tensor)
+                elif (node := tensors.node_of(tensor)) is not None:
+                    op.cuts_history = True
+                    if private.node_sequence_nr(node) < recorder.boundary:
+                        crossing = tensor
+            elif source is None and self._makers:
+                source = self._rewrapped(tensor, op.site)
+            if source is not None:
+                inputs.append(source)
+        op.inputs, op.leaves = tuple(inputs), tuple(leaves)
+        if role.cut is None and (leaves or op.cuts_history) and torch.is_grad_enabled():
+            self._building(op, crossing)
+        for leaf in leaves:
+            leaf.used = recorder.moment
+        if role.compares and len(given) == 2:
+            recorder.tell("compared", op, *given)
+        return op
+
+    def finish(
+        self,
+        op: Op,
+        role: Role,
+        given: list[Tensor],
+        args: Any,
+        kwargs: Mapping[str, Any],
+        result: Any,
+        frame: FrameType,
+    ) -> None:
+        """Note what the operation made or overwrote."""
+        op.end = private.sequence_nr()
+        if role.name == "grad":
+            self._grad_read(op, given[0], result, frame)
+            return
+        written: list[Tensor] = []
+        if role.writes or (kwargs and kwargs.get("inplace") is True):
+            written = tensors.tensors_in(args[:1]) or given[:1]
+        elif kwargs and "out" in kwargs:
+            written = tensors.tensors_in([kwargs["out"]])
+        made = written or ([result] if type(result) is Tensor else tensors.tensors_in([result]))
+        if not written and given and result is given[0] and role.name != "detach_":
+            if role.name == "requires_grad_" and not op.cuts_history:
+                self.name_result(result, op)
+            return
+        self._classify(op, role, made, frame)
+        op.scalar = len(made) == 1 and not made[0].dim()
+        if role.risky and made and (not written or op.live):
+            op.checked, op.trouble = True, trouble.examine(op.name, made[0], [] if written else given, args)
+            self.troubled = op.moment if op.trouble else self.troubled
+        for tensor in written:
+            self._wrote(op, tensor)
+        for tensor in made:
+            if op.live and not tensor.requires_grad and torch.is_grad_enabled():
+                continue  # the indices beside a maximum, say
+            if op.live or not (written and tensor.requires_grad and id(tensor) not in self.leaves):
+                self.name_result(tensor, op)
+        if len(made) == 1 and not written and op.cut != "detach":
+            if len(self._makers) > _MOST_RECENT:
+                self._makers.clear()
+            if address := tensors.address(made[0]):
+                self._makers[address] = op
+
+    def _classify(self, op: Op, role: Role, made: list[Tensor], frame: FrameType) -> None:
+        tracked = op.cuts_history or bool(op.leaves)
+        if torch.is_grad_enabled():
+            if op.end > op.seq and role.cut is None:
+                carrier = next((tensor for tensor in made if tensor.requires_grad), None)
+                op.live = carrier is not None
+                op.node_kind = type(carrier.grad_fn) if carrier is not None and not role.writes else None
+                self.origins.add(op)
+            elif role.cut and (tracked or role.cut == "escape"):
+                op.cut = role.cut
+            elif tracked and made:
+                op.cut = "discrete"
+        elif private.inside_custom_forward():
+            op.live = tracked or any(source.live for source in op.inputs)  # its node is the Function's
+            if op.seq > self._last_end:
+                self._custom_function(op, frame)
+        elif tracked or role.cut == "escape":
+            op.cut, op.switch = role.cut or "no-grad", self.grad_switch
+        if op.cut == "detach" and frame.f_code.co_name == "_save_to_state_dict":
+            op.name = "state_dict"
+        self._last_end = op.end
+
+    def _custom_function(self, first: Op, frame: FrameType | None) -> None:
+        """A Function's node is numbered just before its `forward` runs: credit it to the call of `apply`."""
+        while frame is not None and not (frame.f_code.co_name == "apply" and is_hidden(frame.f_code)):
+            frame = frame.f_back
+        if frame is not None:
+            site = self._recorder.sites.here(frame)
+            self.origins.add(Op("apply", site, first.seq - 1, first.seq, first.moment, first.tick, live=True))
+
+    def _building(self, op: Op, crossing: Tensor | None) -> None:
+        """The operation is about to add to a graph."""
+        recorder = self._recorder
+        if recorder.awaits_forward:
+            recorder.awaits_forward = False
+            recorder.tell("forward_starts")
+        if crossing is not None and (node := self.node_of(crossing)) is not None and not graph.has_names(node):
+            recorder.name_carriers(op.site)
+        if not op.leaves:
+            return
+        for leaf in op.leaves:
+            leaf.first_use = leaf.first_use or op.site
+        if op.site not in self.crossed:  # the same line meets the same leaf again: a loop has gone round
+            count, tick = self._uses.get((op.site, op.leaves[0]), (0, -1))
+            if tick == recorder.tick:
+                if count <= _IDLE_TICKS:
+                    recorder.tell("ticked", True)
+                recorder.tick = op.tick = recorder.tick + 1
+                op.since = op.since if op.cuts_history else op.tick
+            self._uses[op.site, op.leaves[0]] = count + 1, recorder.tick
+
+    def _rewrapped(self, tensor: Tensor, site: Site) -> Op | None:
+        """An unknown tensor on the memory of a live one with a graph came from `Variable(t)` or the like."""
+        maker = self._makers.get(tensors.address(tensor))
+        original = maker.result.get() if maker is not None and maker.live and maker.result else None
+        if maker is None or original is None or not original.requires_grad or not tensors.same_memory(original, tensor):
+            return None
+        op = self.new_op("Variable", site, inputs=(maker,))
+        op.cut, op.cuts_history = "rewrapped", True
+        return op
+
+    def _grad_read(self, op: Op, tensor: Tensor, grad: object, frame: FrameType) -> None:
+        leaf = self.leaves.get(id(tensor))
+        if tensors.is_tensor(grad):
+            op.source = leaf.pending[-1] if leaf and leaf.pending else None
+            op.live = grad.requires_grad  # type: ignore[attr-defined]
+            self.name_result(grad, op)  # type: ignore[arg-type]
+        if not is_hidden(frame.f_code):
+            if leaf is not None:
+                leaf.grad_read = self._recorder.moment
+            if grad is None and tensor.requires_grad:
+                self._recorder.tell("grad_missing", tensor, op)
+
+    def _wrote(self, op: Op, tensor: Tensor) -> None:
+        if type(tensor) in tensors.PLAIN and not tensor.is_nested and not private.intercepted(tensor):
+            self.writes.append(Write(op, tensors.address(tensor), private.version(tensor), tuple(tensor.shape)))
+        base = private.base(tensor)
+        if base is not None and (op.live or not base.requires_grad):
+            if (earlier := self.op_of(base)) is not None:
+                op.inputs += (earlier,)
+            self.name_result(base, op)
+        leaf = None if op.live else self.leaf_sharing(tensor)
+        if leaf is not None and (owner := leaf.ref.get()) is not None:
+            op.cut = op.cut if op.cuts_history else None  # setting a leaf's values cuts nothing
+            self.name_result(owner, op)
+            self._recorder.leaf_written(leaf, op)
+
+
+def _strip(op: Op) -> None:
+    """Let go of what an old operation was made from, so that chains of them cannot grow."""
+    op.inputs, op.leaves, op.result = (), (), None

@@ -1,0 +1,139 @@
+"""Ways to look at a tensor that leave the program as it was."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from gradsan._watch import private
+from gradsan._watch.private import RawNode
+
+PLAIN = (Tensor, torch.nn.Parameter)
+_EAGER_DEVICES = ("cuda", "mps", "xpu")
+
+
+class Ref(weakref.ref[Tensor]):
+    """Our weak reference to a tensor. `swap_tensors` is made to overlook this type."""
+
+    __slots__ = ()
+
+    def get(self) -> Tensor | None:
+        tensor = self()
+        if tensor is not None:
+            private.revive(tensor)
+        return tensor
+
+
+def is_tensor(value: object) -> bool:
+    """`isinstance` could run a proxy's `__class__` property."""
+    return issubclass(type(value), Tensor)
+
+
+def tensors_in(values: Iterable[object], depth: int = 3) -> list[Tensor]:
+    """The tensors among arguments or results, also inside lists and tuples."""
+    found: list[Tensor] = []
+    for value in values:
+        kind = type(value)
+        if issubclass(kind, Tensor):
+            found.append(value)  # type: ignore[arg-type]
+        elif depth and issubclass(kind, (list, tuple)):
+            items = list.copy(value) if issubclass(kind, list) else tuple.__getitem__(value, slice(None))  # type: ignore[call-overload,arg-type]
+            if len(items) < 64 or type(items[0]) not in (int, float):
+                found += tensors_in(items, depth - 1)
+    return found
+
+
+def node_of(tensor: Tensor, current: bool = False) -> RawNode | None:
+    """The tensor's node, or its base's where reading a view's own could rebuild it.
+
+    A rebuilt node runs in another order, which changes gradient bits. `current` vouches that the
+    tensor has not been written since its node was made.
+    """
+    if not tensor.requires_grad:
+        return None
+    base = private.base(tensor)
+    if base is None or current or private.version(tensor) == 0 or not base.requires_grad:
+        return tensor.grad_fn
+    return base.grad_fn
+
+
+def is_leaf(tensor: Tensor) -> bool:
+    """Whether backward would fill `.grad` of this tensor, which requires a gradient, unasked."""
+    base = private.base(tensor)
+    return (base is None or not base.requires_grad) and tensor.grad_fn is None
+
+
+def address(tensor: Tensor) -> int | None:
+    """A number shared by all tensors that share memory with this one."""
+    if type(tensor) not in PLAIN or tensor.layout is not torch.strided:
+        return None
+    try:
+        return private.storage_address(tensor) or None
+    except (RuntimeError, NotImplementedError):
+        return None
+
+
+def same_memory(first: Tensor, second: Tensor) -> bool:
+    """Whether the two are the same elements, so that they can never differ."""
+    shared = address(first)
+    if shared is None or shared != address(second) or first.is_nested or second.is_nested:
+        return False
+    return (first.shape, first.stride(), first.storage_offset()) == (
+        second.shape,
+        second.stride(),
+        second.storage_offset(),
+    )
+
+
+def stored_bytes(tensor: Tensor) -> int:
+    return tensor.untyped_storage().nbytes() if address(tensor) else 0
+
+
+def values_of(tensor: Tensor) -> Tensor | None:
+    """The tensor's real numbers without history, or None where reading them could be noticed or fail."""
+    if type(tensor) not in PLAIN or private.intercepted(tensor) or tensor.is_nested:
+        return None
+    if not tensor.is_cpu and (
+        tensor.device.type not in _EAGER_DEVICES or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    ):
+        return None
+    values = tensor.detach()
+    if values.is_sparse:
+        values = private.sparse_values(values)
+    if values.is_complex():
+        values = torch.view_as_real(values.resolve_conj())
+    usable = values.layout is torch.strided and values.is_floating_point() and values.element_size() > 1
+    return values if usable else None
+
+
+def magnitude(tensor: Tensor | None) -> float | None:
+    """The largest absolute value: NaN if there is one, and None where the values cannot be read."""
+    values = None if tensor is None else values_of(tensor)
+    if values is None:
+        return None
+    if not values.numel():
+        return 0.0
+    if not values.dim():
+        return abs(values.item())
+    low, high = torch.aminmax(values)
+    return max(abs(low.item()), abs(high.item()))
+
+
+def is_bad(size: float | None) -> bool:
+    """Whether a magnitude is NaN or infinite."""
+    return size is not None and not math.isfinite(size)
+
+
+def equal(first: Tensor, second: Tensor) -> bool:
+    left, right = values_of(first), values_of(second)
+    return left is not None and right is not None and left.device == right.device and torch.equal(left, right)
+
+
+def checksum(values: Tensor) -> int:
+    """Changes when any bit of the values does, but for a rare coincidence."""
+    whole = {2: torch.int16, 4: torch.int32, 8: torch.int64}[values.element_size()]
+    return int(values.contiguous().view(whole).sum(dtype=torch.int64))

@@ -1,0 +1,54 @@
+"""Why an operation's result is not finite, read from its arguments while they still exist."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from gradsan._watch import tensors
+from gradsan._watch.evidence import Trouble
+
+_SOFTMAXES = ("softmax", "log_softmax", "logsumexp")
+
+
+def examine(name: str, result: Tensor, arguments: Sequence[Tensor], numbers: Sequence[object]) -> Trouble | None:
+    size = tensors.magnitude(result)
+    if size is None or math.isfinite(size):
+        return None
+    nan, name = math.isnan(size), name.strip("_")
+    sizes = [size for size in map(tensors.magnitude, arguments) if size is not None]
+    if any(math.isnan(size) if nan else not math.isfinite(size) for size in sizes):
+        return Trouble(nan, "", inherited=True)
+    if any(map(math.isinf, sizes)):
+        if name in _SOFTMAXES:
+            return Trouble(nan, "a whole row of its argument is infinite, as when a mask hides every entry", False)
+        return Trouble(nan, "its argument is infinite", inherited=True)
+    return Trouble(nan, _reason(name, nan, arguments, numbers), inherited=False)
+
+
+def _reason(name: str, nan: bool, arguments: Sequence[Tensor], numbers: Sequence[object]) -> str:
+    if (empty := next((tensor for tensor in arguments if not tensor.numel()), None)) is not None:
+        return f"it averages over nothing: an argument is empty, with shape {list(empty.shape)}"
+    values = tensors.values_of(arguments[0]) if arguments else None
+    if values is None:
+        return ""
+    low, high = float(values.min()), float(values.max())
+    if name in ("log", "log2", "log10", "sqrt", "rsqrt") and low <= 0:
+        return f"its argument is {low:.3g}" + (", which is negative" if low < 0 else "")
+    if name in ("div", "truediv", "true_divide", "divide", "rdiv", "rtruediv", "reciprocal"):
+        divisor = arguments[-1] if name.startswith("r") or len(arguments) > 1 else None
+        if (0 in [n for n in numbers if type(n) in (int, float)]) if divisor is None else (divisor.detach() == 0).any():
+            return "it divides 0 by 0" if nan else "it divides by 0"
+    if name in ("acos", "asin", "atanh", "arccos", "arcsin", "arctanh") and max(-low, high) >= 1:
+        return f"its argument reaches {max(low, high, key=abs):.8g}, and must stay between -1 and 1"
+    if name == "pow" and low <= 0 and (nan or low == 0):
+        return "it takes a fractional power of a negative number" if nan else "it takes a negative power of 0"
+    if name in ("std", "var", "std_mean", "var_mean") and nan:
+        return "it estimates a spread from a single value"
+    if name in ("cross_entropy", "nll_loss") and nan:
+        return "no target counts (all are ignored or weigh nothing), so it divides 0 by 0"
+    if not nan:
+        return f"it overflows {str(values.dtype).removeprefix('torch.')}: its argument reaches {max(low, high, key=abs):.3g}"
+    return ""

@@ -1,0 +1,61 @@
+import json
+import os
+import textwrap
+from dataclasses import dataclass
+
+import forks
+import pytest
+
+os.environ["GRADSAN_RAISE"] = "1"
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@dataclass
+class Diagnosis(forks.Outcome):
+    report: dict
+    lines: list
+
+    @property
+    def findings(self):
+        return self.report["findings"]
+
+    @property
+    def alarms(self):
+        return [finding for finding in self.findings if finding["severity"] != "advice"]
+
+    def only(self, kind, name=None, fix=None, at=None):
+        """The one error or warning, which must be of this kind and point at the line that holds `at`."""
+        assert [finding["kind"] for finding in self.alarms] == [kind], self.err
+        finding = self.alarms[0]
+        assert name in (None, finding["name"]), self.err
+        assert fix is None or fix == finding["fix"]["kind"], self.err
+        assert at is None or at in finding["location"]["source"], self.err
+        return finding
+
+    def assert_clean(self):
+        assert (self.status, self.alarms) == (0, []), self.err
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(source, name="train.py", prelude=forks.PRELUDE):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(prelude + textwrap.dedent(source).lstrip("\n"), encoding="utf-8")
+        return path
+
+    return write
+
+
+@pytest.fixture
+def diagnose(tmp_path, write):
+    """Run a program, which begins with the prelude, under `gradsan run`."""
+
+    def diagnose(source, *options, **env):
+        path = write(source)
+        done = forks.forked("-m", "gradsan", "run", "--json", "report.json", *options, path.name, cwd=tmp_path, **env)
+        report = json.loads((tmp_path / "report.json").read_text())
+        assert "src/gradsan/_" not in done.err.replace("gradsan/_primitives", ""), done.err
+        return Diagnosis(done.status, done.out, done.err, report, path.read_text().splitlines())
+
+    return diagnose
