@@ -10,6 +10,7 @@ import ast
 import bisect
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -24,10 +25,8 @@ from gradsan._static.pytorch import frameworks
 from gradsan._static.sources import Source
 
 _FRAMEWORK_STEPS = ("training_step", "compute_loss")
-# One literal each, which is much faster to search for than an alternation.
-_PASSES = re.compile(r"backward(?<=[._]backward)\s*\("), re.compile(r"grad(?<!\wgrad)\s*\(")
 _NOT_CALLED_BY_NAME = ("forward", "backward", "apply")
-_STEPS, _STEPS_PER_LINE = 50_000, 20
+_STEPS, _STEPS_PER_LINE = 20_000, 20
 
 
 class Function(NamedTuple):
@@ -59,7 +58,14 @@ def follow(project: Project, source: Source) -> Iterator[Run]:
 
 
 def _may_train(text: str) -> bool:
-    return any(pattern.search(text) for pattern in _PASSES) or any(f"def {step}(" in text for step in _FRAMEWORK_STEPS)
+    return sources.mentions_pass(text) or any(f"def {step}(" in text for step in _FRAMEWORK_STEPS)
+
+
+def _is_framework_step(function: Function) -> bool:
+    bases = [ast.unparse(base) for base in function.owner.bases] if function.owner else []
+    if function.node.name == "compute_loss":
+        return any(base.endswith("Trainer") for base in bases)
+    return function.node.name == "training_step" and any(not base.endswith("Trainer") for base in bases)
 
 
 def _training(project: Project, source: Source, depth: int) -> tuple[list[Function], bool]:
@@ -70,10 +76,11 @@ def _training(project: Project, source: Source, depth: int) -> tuple[list[Functi
         return [], False
     functions = sorted(_functions(source), key=lambda function: function.first)
     starts = [function.first for function in functions]
-    found = {function.first: function for function in functions if function.node.name in _FRAMEWORK_STEPS}
+    namesakes = Counter(function.node.name for function in functions)
+    found = {f.first: f for f in functions if f.node.name in _FRAMEWORK_STEPS and _is_framework_step(f)}
     wanted |= {function.owner.name for function in found.values() if function.owner}
-    lines = [line for pattern in _PASSES for line, _ in source.lines_matching(pattern)]
-    from_top, known = False, set()
+    lines, from_top = source.pass_lines, False
+    known: set[str] = set()
     while lines or wanted:
         for line in lines:
             function = functions[bisect.bisect_right(starts, line) - 1] if functions else None
@@ -85,10 +92,9 @@ def _training(project: Project, source: Source, depth: int) -> tuple[list[Functi
                 if name == "__init__" and function.owner:
                     wanted.add(function.owner.name)
                 elif name not in _NOT_CALLED_BY_NAME and not name.startswith("__"):
-                    wanted.add(name)
-        wanted -= known
+                    wanted |= {name} if is_script or namesakes[name] == 1 else set()
+        lines = [line for name in sorted(wanted - known) for line in _mentions(source, name)]
         known |= wanted
-        lines = [line for name in sorted(wanted) for line in _mentions(source, name)]
         wanted = set()
     return list(found.values()), from_top
 
@@ -183,6 +189,9 @@ def _function(m: Machine, function: Function) -> None:
         return
     names.define(m, function.owner, module)
     owner = module.variables[function.owner.name]
+    by_framework = frameworks.is_lightning(owner) or frameworks.is_trainer(owner)
+    if _is_framework_step(function) and not by_framework and not module.source.has_pass(node):
+        return
     instance = calls.instantiate(m, owner, Call(function.owner, [], {}, loose=True))
     if type(instance) is not Instance or node.name == "__init__":
         return
@@ -228,7 +237,8 @@ def _set_elsewhere(m: Machine, name: str, entry: ast.AST | None) -> bool:
     """Whether code that has not been followed assigns, clears or detaches an attribute of this name."""
     change = re.compile(rf"\.{re.escape(name)}\b(?:[^\n=(]*(?<![=!<>])=(?!=)|[^\n]*(?:clear|detach_|pop)\(|\[:\]\n)")
     for frame in m.modules.values():
-        lines = [line for line, _ in frame.source.lines_matching(change)]
+        hits = frame.source.lines_matching(change)
+        lines = [line for line, match in hits if "#" not in frame.source.line_before(match)]
         seen = [f for f in _functions(frame.source) if f.node in m.followed or f.node is entry] if lines else []
         if not all(any(function.first <= line <= function.last for function in seen) for line in lines):
             return True

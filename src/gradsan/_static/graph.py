@@ -51,6 +51,8 @@ class Moment:
     """Where and when something happens. `turns` has the iterations under way, outermost first."""
 
     __slots__ = ("at", "frame", "guard", "time", "turns")
+    time: int
+    turns: tuple[Turn, ...]
 
     def __init__(self, m: Machine, at: ast.AST) -> None:
         self.at = at
@@ -86,6 +88,9 @@ class Storage:
 
 
 class Node(Moment):
+    kind: str
+    op: str
+    inputs: list[Node]
     live: int
     # Most nodes never set these, and reading a class's default costs nothing to build.
     saves = False  # it keeps values for backward, and so serves one pass

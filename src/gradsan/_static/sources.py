@@ -20,9 +20,15 @@ LARGEST = 10_000_000  # bytes of code in one file
 LARGEST_NOTEBOOK = 200_000_000  # with its outputs
 TOO_DEEP = "its code is nested too deeply to be followed"
 
-_MODULE_USE = re.compile(r"\.(?:parameters|named_parameters|train|eval)\(\)")
+_MODULE_USE = re.compile(r"\.(?:parameters|named_parameters|train|eval|zero_grad|state_dict)\(\)")
 _DOTTED_END = re.compile(r"[\w.]+$")
 _YIELD = re.compile(r"yield\b")
+# Each starts with a literal, which is much faster to search for than an alternation.
+_PASSES = (
+    re.compile(r"backward\((?:(?<=\.backward\()|(?<=manual_backward\())"),
+    re.compile(r"grad\((?:(?<=autograd\.grad\()|(?<=[^\w.]grad\()(?<!def grad\())"),
+)
+_NOT_CODE = ("#", ">>>", "...", "`")
 
 
 class Source:
@@ -50,6 +56,9 @@ class Source:
             line += self.text.count("\n", position, match.start())
             position = match.start()
             yield line, match
+
+    def line_before(self, match: re.Match[str]) -> str:
+        return self.text[self.text.rfind("\n", 0, match.start()) + 1 : match.start()]
 
     def place(self, node: ast.AST) -> Place:
         line, end_line = getattr(node, "lineno", 1), getattr(node, "end_lineno", 1)
@@ -80,6 +89,20 @@ class Source:
         return isinstance(node, ast.Name) and ".".join([node.id, *reversed(parts)]) in self._modules
 
     @cached_property
+    def pass_lines(self) -> list[int]:
+        """The lines that seem to call backward or autograd.grad."""
+        found = []
+        for line, match in (hit for pattern in _PASSES for hit in self.lines_matching(pattern)):
+            before = self.line_before(match)
+            if not before.lstrip().startswith(_NOT_CODE) and "`" not in before:
+                found.append(line)
+        return sorted(found)
+
+    def has_pass(self, function: ast.stmt | ast.expr) -> bool:
+        first = bisect.bisect_left(self.pass_lines, function.lineno)
+        return first < len(self.pass_lines) and self.pass_lines[first] <= (function.end_lineno or 0)
+
+    @cached_property
     def _yields(self) -> list[int]:
         return [line for line, _ in self.lines_matching(_YIELD)]
 
@@ -93,7 +116,8 @@ class Source:
     def definitions(self) -> dict[str, ast.stmt | None]:
         """The statement that binds each of the module's names; None for a name that several assign."""
         if self._definitions is None:
-            self._definitions = found = {}
+            found: dict[str, ast.stmt | None] = {}
+            self._definitions = found
             for statement in top_level(self.tree.body):
                 for name in _bound_by(statement):
                     if name == "*" and isinstance(statement, ast.ImportFrom):
@@ -103,6 +127,10 @@ class Source:
                     elif not isinstance(found[name], ast.Import | ast.ImportFrom):
                         found[name] = statement if hasattr(statement, "decorator_list") else None
         return self._definitions
+
+
+def mentions_pass(text: str) -> bool:
+    return any(pattern.search(text) for pattern in _PASSES)
 
 
 def top_level(body: list[ast.stmt]) -> Iterator[ast.stmt]:
@@ -203,7 +231,8 @@ def _tree(text: str, path: str, cell: str, before: int) -> ast.Module:
             return ast.parse(text)
     except SyntaxError as error:
         at = f":{max(1, error.lineno - before)}:{error.offset or 1}" if error.lineno else ""
-        raise UsageError(f"{display(path)}{cell}{at}: does not parse: {error.msg}") from None
+        cause = re.sub(r"(?<=line )\d+", lambda line: str(int(line[0]) - before), error.msg)
+        raise UsageError(f"{display(path)}{cell}{at}: does not parse: {cause}") from None
     except ValueError as error:
         raise UsageError(f"{display(path)}{cell}: does not parse: {error}") from None
     except (RecursionError, MemoryError):

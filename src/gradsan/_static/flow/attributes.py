@@ -83,6 +83,8 @@ def unseen_member(m: Machine, value: Unknown, key: Value, at: ast.AST) -> Value:
 
 
 def _inherited(m: Machine, value: Instance, name: str, at: ast.AST) -> Value:
+    if name == "__dict__":
+        return calls.unseen(m, Call(at, [value], {}))
     if value.of:
         found = names.class_member(m, value.of.lineage, name)
         if found is not ABSENT:

@@ -30,11 +30,12 @@ from gradsan._static.flow.values import (
     is_constant,
     is_module,
 )
-from gradsan._static.graph import LEAF, OUTSIDE, Moment
+from gradsan._static.graph import LEAF, OUTSIDE, YES, Moment
 from gradsan._static.pytorch import frameworks, library, modules, tensors, updates
 
 _DEEPEST = 32
 _DEEPEST_RECURSION = 4
+_FEW_CONDITIONS, _MANY_CONDITIONS = 5, 14
 
 
 def call(m: Machine, callee: Value, call_: Call) -> Value:
@@ -65,7 +66,7 @@ def call(m: Machine, callee: Value, call_: Call) -> Value:
             result = modules.call_unseen(m, callee, call_)
             if not callee.role:
                 m.tape.escaped += histories(result)
-                forget(m, call_.values(), call_.at, discarded=True)
+                forget(m, call_.values(), call_.at)
             return result
     elif kind is Special:
         return _call_special(m, callee, call_)
@@ -124,6 +125,8 @@ def method(m: Machine, receiver: Value, name: str, call_: Call) -> Value:
         return containers.sequence_method(m, receiver if kind is Seq else receiver.children, name, call_)
     if kind is Map:
         return containers.mapping_method(m, receiver, name, call_)
+    if name == "cache_clear" and type(function := getattr(receiver, "function", receiver)) is Function:
+        function.cache = {}
     if kind is Optimizer:
         return updates.optimizer_method(m, receiver, name, call_)
     if kind is Special and receiver.kind not in ("module", "super"):
@@ -188,14 +191,16 @@ def _unseen_method(m: Machine, receiver: Unknown, name: str, call_: Call) -> Val
         return call(m, receiver, call_)
     if name in tensors.METHODS and not receiver.role and name not in standard.ALSO_ON_CONTAINERS:
         return tensors.method(m, receiver, name, call_)
+    if name == "get" and len(call_.arguments) == 1:
+        return containers.get_item(m, receiver, call_.arguments[0], at)
     if name in standard.READS or receiver.number:
         return m.opaque(at, [receiver, *call_.values()])
     held = receiver.attributes and receiver.attributes.get(name)
     if held and type(held) is not Unknown:
         return call(m, held, call_)
-    if receiver.role == "module" or _is_named_module(m, call_) or (held and held.role):
-        if call_.arguments and (_is_named_module(m, call_) or (held and held.role)):
-            return call(m, attributes.unseen_member(m, receiver, name, at), call_)
+    on_self = isinstance(at, ast.Call) and getattr(getattr(at.func, "value", None), "id", "") == "self"
+    if call_.arguments and (on_self or (held and held.role) or _is_named_module(m, call_)):
+        return call(m, attributes.unseen_member(m, receiver, name, at), call_)
     # The object may have changed, so what was read from it or put on it no longer counts.
     if receiver.attributes:
         kept = {key: item for key, item in receiver.attributes.items() if not histories(item)}
@@ -210,11 +215,11 @@ def unseen(m: Machine, call_: Call, receiver: Value = None) -> Value:
     values = call_.values()
     result = m.opaque(call_.at, [receiver, *values])
     m.tape.escaped += histories(result)
-    forget(m, values, call_.at, discarded=True)
+    forget(m, values, call_.at)
     return result
 
 
-def forget(m: Machine, values: list[Value], at: ast.AST, *, discarded: bool = False) -> None:
+def forget(m: Machine, values: list[Value], at: ast.AST) -> None:
     """Give up what is known of the graphs and gradients that these objects hold."""
     for value in values:
         if is_constant(value) or isinstance(value, Tensor):
@@ -254,7 +259,7 @@ def defaults(node: Definition) -> dict[str, ast.expr]:
 
 def _function(m: Machine, function: Function, call_: Call) -> Value:
     node = function.definition
-    if len(m.active) >= _DEEPEST or m.active.count(node) >= _DEEPEST_RECURSION:
+    if not _is_worth_following(m, function, call_):
         return unseen(m, call_)
     key = (
         tuple(value if is_constant(value) or type(value) is Instance else ... for value in call_.values())
@@ -274,6 +279,23 @@ def _function(m: Machine, function: Function, call_: Call) -> Value:
         function.cache[key] = result
         names.note(m, call_.at, getattr(call_.at, "func", call_.at), "cache", result)
     return result
+
+
+def _is_worth_following(m: Machine, function: Function, call_: Call) -> bool:
+    """Little is certain under many unknown conditions, or in a recursion over unknown data: and both cost much."""
+    node, conditions = function.definition, len(m.guard.chain)
+    depth = m.active.count(node)
+    if not depth and conditions <= _FEW_CONDITIONS and len(m.active) < _DEEPEST:
+        return True
+    if len(m.active) >= _DEEPEST or depth >= _DEEPEST_RECURSION:
+        return False
+    if not depth and function.outer.source.has_pass(node):
+        return True
+    values = call_.values()
+    holds_graph = any(source.live == YES for value in values for source in histories(value))
+    if depth and not all(type(value) is not Unknown or value.number for value in values[:1]):
+        return False
+    return conditions <= _MANY_CONDITIONS and (holds_graph or any(map(is_module, values)))
 
 
 def _bind(m: Machine, function: Function, frame: Frame, call_: Call) -> None:

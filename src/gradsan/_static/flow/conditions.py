@@ -168,7 +168,7 @@ def _is_a(value: Value, wanted: Value) -> bool | None:
         return kind is Tensor
     if name in _PLAIN_TYPES:
         if kind is Seq:
-            return value.kind == name
+            return bool(value.kind == name)
         if is_constant(value):
             return name in (base.__name__ for base in kind.__mro__)
         return name == "dict" and not value.modules if kind is Map else False if kind in (Tensor, Layer) else None

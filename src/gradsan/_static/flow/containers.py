@@ -264,7 +264,10 @@ def delete_item(m: Machine, holder: Value, index: Value) -> None:
 
 def append(m: Machine, sequence: Seq, value: Value, at: ast.AST, target: ast.AST | None) -> None:
     entry = m.written(sequence.guard, value, ABSENT)
+    if type(sequence.limit) is int and sequence.limit <= _LONGEST:  # the older items may fall out
+        sequence.items = [_blur(m, ABSENT, item, at) for item in sequence.items[-_LONGEST:]]
     sequence.items.append(entry)
+    sequence.exact &= sequence.limit is None
     if entry is not value or not all(turn.loop.exact or turn in sequence.turns for turn in m.turns):
         sequence.exact = False
     if target is not None and (binding := names.note(m, at, target, "append", value)):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from gradsan._static.flow import attributes, calls, conditions, containers, loops, names, statements
 from gradsan._static.flow.guards import ABSENT, Literal, Phi, Value, arms, either, negated, settled
 from gradsan._static.flow.machine import EXPRESSIONS, Machine
-from gradsan._static.flow.values import Call, Map, Seq, Special, Tensor, Unknown, is_constant, number
+from gradsan._static.flow.values import Call, Library, Map, Seq, Special, Tensor, Unknown, is_constant, number
 from gradsan._static.graph import OUTSIDE
 from gradsan._static.pytorch import tensors, updates
 
@@ -122,6 +122,12 @@ def binary(m: Machine, op: type, left: Value, right: Value, at: ast.AST) -> Valu
         if kinds[0] is Phi:
             return m.spread(left, lambda arm: binary(m, op, arm, right, at))
         return m.spread(right, lambda arm: binary(m, op, left, arm, at))
+    if Library in kinds:  # a constant, such as math.pi
+        left, right = (
+            m.known.setdefault(("constant", side.name), number()) if type(side) is Library else side
+            for side in (left, right)
+        )
+        return binary(m, op, left, right, at)
     if Seq in kinds and Tensor not in kinds:
         return containers.joined(m, op, left, right, at)
     if kinds[0] is str:
@@ -200,9 +206,9 @@ def _compare(m: Machine, node: ast.Compare) -> Value:
     op = type(node.ops[0])
     if len(rights) > 1:
         return number()
-    if Tensor in (type(left), type(rights[0])) and op not in (ast.Is, ast.IsNot, ast.In, ast.NotIn):
-        if rights[0] is not None:
-            return Tensor(tensors.cut(m, node, "comparison", [left, rights[0]]))
+    elementwise = op not in (ast.Is, ast.IsNot, ast.In, ast.NotIn) and rights[0] is not None
+    if elementwise and Tensor in (type(left), type(rights[0])):
+        return Tensor(tensors.cut(m, node, "comparison", [left, rights[0]]))
     return conditions.as_value(conditions.compare(m, op, left, rights[0], node))
 
 

@@ -12,9 +12,21 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gradsan._static.flow import calls, conditions, containers, statements
-from gradsan._static.flow.guards import ABSENT, Cond, Phi, Value, chosen, settled
+from gradsan._static.flow.guards import ABSENT, Cond, Phi, Value, arms, chosen, settled
 from gradsan._static.flow.machine import Machine
-from gradsan._static.flow.values import Frame, Instance, Layer, Map, Seq, Special, Tensor, Unknown, is_constant, number
+from gradsan._static.flow.values import (
+    Call,
+    Frame,
+    Instance,
+    Layer,
+    Map,
+    Seq,
+    Special,
+    Tensor,
+    Unknown,
+    is_constant,
+    number,
+)
 from gradsan._static.graph import Loop, Turn
 from gradsan._static.pytorch import tensors
 
@@ -61,7 +73,10 @@ def stream(m: Machine, value: Value, at: ast.AST) -> Stream:
         return Stream(lambda position, last: _element(m, value, at))
     if kind is Instance:
         if calls.has_method(m, value, "__iter__"):
-            return stream(m, calls.special(m, value, "__iter__", [], at), at) if m.active.count(at) < 2 else _unseen()
+            inner = calls.special(m, value, "__iter__", [], at)
+            if not any(type(arm) is Instance for arm in arms(inner)):
+                return stream(m, inner, at)
+            return Stream(lambda position, last: calls.method(m, inner, "__next__", Call(at, [], {})))
         return Stream(lambda position, last: containers.get_item(m, value, _index(0, position, last), at))
     return _special_stream(m, value, at) if kind is Special else _unseen()
 

@@ -77,7 +77,8 @@ def _samples(m: Machine, sequence: Seq) -> Seq:
 
 def _sequence(m: Machine, name: str, call_: Call) -> Seq:
     made = containers.collected(m, call_.get(0, "iterable", Seq([], "list")), name, call_.at)
-    made.bounded = call_.get(1, "maxlen") is not None
+    made.limit = call_.get(1, "maxlen")
+    made.bounded = made.limit is not None
     return made
 
 
@@ -149,6 +150,8 @@ def _reflection(m: Machine, name: str, call_: Call) -> Value:
         if has is False and len(call_.arguments) > 2:
             return call_.arguments[2]
         return attributes.get(m, first, second, at)
+    if name == "vars":
+        return calls.unseen(m, call_)
     if name in ("setattr", "delattr"):
         if type(second) is not str or not isinstance(at, ast.Call):
             return calls.unseen(m, call_)

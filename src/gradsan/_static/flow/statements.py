@@ -221,6 +221,14 @@ def _delete(m: Machine, node: ast.Delete) -> None:
             assign(m, target, ABSENT, node)
 
 
+def _share(m: Machine, node: ast.Global | ast.Nonlocal) -> None:
+    names.share(m, node)
+
+
+def _define(m: Machine, node: ast.stmt) -> None:
+    names.define(m, node, m.frame)
+
+
 def _nothing(m: Machine, node: ast.stmt) -> None:
     pass
 
@@ -246,10 +254,12 @@ STATEMENTS.update(
         ast.For: lambda m, node: loops.for_loop(m, node),
         ast.AsyncFor: lambda m, node: loops.for_loop(m, node),
         ast.While: lambda m, node: loops.while_loop(m, node),
-        **dict.fromkeys((ast.Global, ast.Nonlocal), lambda m, node: names.share(m, node)),
-        **dict.fromkeys(
-            (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Import, ast.ImportFrom),
-            lambda m, node: names.define(m, node, m.frame),
-        ),
+        ast.Global: _share,
+        ast.Nonlocal: _share,
+        ast.FunctionDef: _define,
+        ast.AsyncFunctionDef: _define,
+        ast.ClassDef: _define,
+        ast.Import: _define,
+        ast.ImportFrom: _define,
     }
 )

@@ -75,6 +75,7 @@ class Seq:
 
     fields: tuple[str, ...] = ()
     bounded = False
+    limit: Value = None  # a deque's maxlen
     emptied: tuple[int, ...] = ()  # the times at which items were taken out
 
     def __init__(

@@ -148,6 +148,8 @@ def special_method(m: Machine, value: Special, name: str, call: Call) -> Value:
             return Tensor(None)
         if name in ("log_prob", "rsample", "entropy", "cdf", "icdf"):
             return tensors.apply(m, call.at, name, [*value.parts, *call.values()], saves=True)
+    if value.kind == "context" and name == "save_for_backward":
+        value.parts[0].items += call.arguments
     if value.kind == "grad-mode" and name == "__enter__":
         switch_grad(m, value)
     return m.opaque(call.at, [*value.parts, *call.values()])

@@ -233,6 +233,10 @@ def _register(m: Machine, module: Value, call: Call) -> None:
     name, value = call.get(0, "name"), call.get(1, "tensor")
     if type(module) is Layer and module.children is not None:
         containers.append(m, module.children, value, call.at, None)
+    elif type(module) is Seq:
+        containers.append(m, module, value, call.at, None)
+    elif type(module) is Map:
+        containers.put(m, module, name, value, call.at)
     elif type(module) is Instance:
         key = name if type(name) is str else f"<{m.time}>"
         module.attributes[key] = m.written(module.guard, value, module.attributes.get(key))

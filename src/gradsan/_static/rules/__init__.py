@@ -12,7 +12,9 @@ def findings(tape: Tape) -> list[Finding]:
     """One finding for each cause: a pass that has failed once says nothing more."""
     first = {tuple(node for _, node in callers(fault.needed))[-2:]: fault for fault in reversed(tape.faults)}
     found = [lifetimes.explain(tape, fault) for fault in reversed(first.values())]
-    found += leaves.non_leaves(tape)
+    misused = list(leaves.non_leaves(tape))
+    places = {finding.location for finding in misused if finding.kind == "non-leaf-grad"}
+    found = [finding for finding in found if finding.location not in places] + misused
     if not found:  # otherwise these may merely follow
         found += gradients.cuts(tape)
         found += memory.needless_retains(tape)

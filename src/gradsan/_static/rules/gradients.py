@@ -75,7 +75,7 @@ def _dead_loss(tape: Tape, done: Pass) -> Finding | None:
     """The loss has no graph at all, or is itself a leaf that was made from a value which had one."""
     if not done.roots or not all(root.live == NO or (root.weight and root.weight.origin) for root in done.roots):
         return None
-    found = [pair for pair in _first_cuts(done.roots, set())]
+    found = _first_cuts(done.roots, set())
     for node in behind(done.roots, cuts=True):
         if node.kind is CUT and (finding := leaves.rebound_behind(tape, node, done, "the loss has no graph")):
             return finding
@@ -94,7 +94,7 @@ def _starved(tape: Tape, done: Pass, reached: set[Weight], searched: set[Node]) 
     for node, sort in _first_cuts(done.roots, searched):
         lost = [weight for weight in weights_behind(node.inputs) if weight not in reached]
         for optimizer in tape.optimizers:
-            mine = [weight for weight in lost if weight in optimizer.weights and not _set_by_hand(tape, weight, node)]
+            mine = [weight for weight in lost if weight in optimizer.weights and not _set_by_hand(weight, node)]
             if not mine or not any(step.time > done.time for step in optimizer.steps):
                 continue
             nothing = optimizer.complete and reached.isdisjoint(optimizer.weights + optimizer.possible)
@@ -107,13 +107,13 @@ def _starved(tape: Tape, done: Pass, reached: set[Weight], searched: set[Node]) 
     return None
 
 
-def _set_by_hand(tape: Tape, weight: Weight, node: Node) -> bool:
+def _set_by_hand(weight: Weight, node: Node) -> bool:
     return weight.wanted and node.op != "grad"
 
 
 def _enters_no_grad(node: Node) -> bool:
     """A graph is built, and then handed to frozen layers under no_grad. A block with its own weights is deliberate."""
-    return node.op == "no_grad" and node.time > 0 and not any(source.weight for source in node.inputs)
+    return node.op == "no_grad" and not any(source.weight for source in node.inputs)
 
 
 def _dead_term(tape: Tape, done: Pass) -> Finding | None:
@@ -145,7 +145,7 @@ def _cut(
     if lasting:
         how, instead = "leaving gradients turned off", "use `with torch.no_grad():`, which turns them on again"
     names = say.weight_names(tape, weights)
-    name = say.name_of(node) or next(iter(names), None)
+    name = say.result_name(tape, node) or next(iter(names), None)
     events = [Event("cut", location, None, label), say.pass_event("needed", "gradient needed", done, done)]
     if cause is not node:
         events.insert(1, Event("built", say.place(node), None, "so this builds no graph"))

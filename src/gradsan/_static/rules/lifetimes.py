@@ -7,10 +7,11 @@ in this iteration                       shared-forward, stepped-weights or inpla
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Callable
 from dataclasses import replace
 
-from gradsan._findings import Event, Finding, Fix
+from gradsan._findings import Event, Finding, Fix, Severity
 from gradsan._static.graph import Loop, Moment, Node, Turn, Weight, behind, weights_behind
 from gradsan._static.rules import leaves, overwrites
 from gradsan._static.rules import wording as say
@@ -60,8 +61,18 @@ def _lasting(node: Node, needed: Moment, before: Callable[[Binding], bool]) -> l
     """The node's bindings, without those to locals of calls that had returned by the time of the pass."""
     bindings = [binding for binding in node.bindings if binding.time < needed.time and before(binding)]
     alive = {frame for frame, _ in say.callers(needed)}
-    kept = [b for b in bindings if b.scope is None or b.scope in alive or b.scope is not b.frame or not b.scope.outer]
-    return kept or bindings
+
+    def lasts(binding: Binding) -> bool:
+        target, frame = binding.target, binding.frame
+        while isinstance(target, ast.Subscript):
+            target = target.value
+        if binding.how == "entry" or not isinstance(target, ast.Name):
+            return binding.how != "entry"
+        return (
+            frame in alive or frame.outer is None or (target.id not in frame.variables and frame.function is not None)
+        )
+
+    return list(filter(lasts, bindings)) or bindings
 
 
 def explain(tape: Tape, fault: Fault) -> Finding:
@@ -94,6 +105,9 @@ def _is_training(tape: Tape, fault: Fault, loop: Loop) -> bool:
         return True
     if any(binding.replaced and binding.turn_of(loop) for binding in tape.bindings):
         return True
+    turn = fault.needed.turn_of(loop)
+    if any(node.turn_of(loop) not in (None, turn) for node in fault.walk.edges):
+        return True  # each iteration goes on from the last
     afresh = any(node.op in ("layer", "unseen") and node.turn_of(loop) for node in fault.walk.edges)
     return afresh and not fault.node.turns and not any(u.time > fault.needed.time for u in tape.updates)
 
@@ -109,7 +123,7 @@ def _from_earlier_iteration(tape: Tape, fault: Fault, turn: Turn) -> Finding:
     def pick(node: Node) -> Binding | None:
         bindings = _lasting(node, fault.needed, lambda binding: turn not in binding.turns)
         held = [binding for binding in bindings if binding.how != "name"]
-        return (held or bindings or [None])[-1]
+        return next(reversed(held or bindings), None)
 
     crossing = Crossing(fault, lambda node: turn not in node.turns, pick)
     for binding in crossing.bindings:
@@ -120,12 +134,14 @@ def _from_earlier_iteration(tape: Tape, fault: Fault, turn: Turn) -> Finding:
     renewed = any(binding.at in sites and turn in binding.turns for binding in tape.bindings)
     if cached or (sites and not renewed and not any(binding.guard.chain for binding in crossing.bindings)):
         return _stale(tape, fault, crossing, turn.loop, cached=True)
-    return _carried(tape, fault, crossing)
+    return _carried(tape, fault, crossing, turn.loop)
 
 
 def _events(fault: Fault, crossing: Crossing, shown: Binding | None = None) -> tuple[Event, ...]:
     needed, earlier, write = fault.needed, fault.earlier, fault.write
     built, here = say.place(crossing.node), say.place(shown) if shown else crossing.location
+    if crossing.bindings and crossing.bindings[0].frame is not crossing.node.frame:
+        built = say.seen_from(crossing.node, crossing.bindings[0])
     same = (built.file, built.cell, built.line) == (here.file, here.cell, here.line)
     events = [Event("built", here, None, "graph built")] if same else [Event("built", built, None, "graph built")]
     events += [Event("stored", other, None, "also kept with its graph") for other in crossing.places[1:4]]
@@ -149,7 +165,7 @@ def _finding(kind: str, message: str, label: str, fault: Fault, crossing: Crossi
     events = _events(fault, crossing)
     if events[0].place == crossing.location:
         events = (replace(events[0], label=label), *events[1:])
-    severity = "error" if certain and fault.symptom != "outdated" else "warning"
+    severity: Severity = "error" if certain and fault.symptom != "outdated" else "warning"
     return Finding(
         kind,
         severity,
@@ -159,7 +175,7 @@ def _finding(kind: str, message: str, label: str, fault: Fault, crossing: Crossi
         label,
         crossing.names,
         events,
-        (fact, assumes),  # type: ignore[arg-type]
+        (fact, assumes),
     )
 
 
@@ -200,7 +216,7 @@ def _stale(tape: Tape, fault: Fault, crossing: Crossing, loop: Loop, *, cached: 
     return _with_fix(finding, Fix("detach", why, detach), other)
 
 
-def _carried(tape: Tape, fault: Fault, crossing: Crossing) -> Finding:
+def _carried(tape: Tape, fault: Fault, crossing: Crossing, loop: Loop) -> Finding:
     who, binding = crossing.subject, next(iter(crossing.bindings), None)
     message = f"{who} {crossing.verb('carries its', 'carry their')} graph from one iteration into the next"
     finding = _finding(
@@ -221,6 +237,10 @@ def _carried(tape: Tape, fault: Fault, crossing: Crossing) -> Finding:
     is_sum = all(node.op == "add" for node in crossing.nodes) and _is_loss(fault, crossing.nodes)
     if binding and (is_sum or (binding.how == "append" and crossed and not crossing.elsewhere - {*crossing.weights})):
         return _with_fix(finding, reset, note=note)
+    starved = [weight for weight in crossing.weights if _trained_in(weight, loop) and weight not in crossing.elsewhere]
+    if starved and not crossing.elsewhere:
+        why = f"detaching would cut the only way back to {say.weights_text(tape, starved)}"
+        return _with_fix(finding, replace(reset, why=why), note=note)
     afresh = replace(reset, why="choose this if successive iterations do not continue one sequence")
     return _with_fix(finding, detach, afresh, note=note)
 

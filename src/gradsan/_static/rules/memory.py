@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterator
 
 from gradsan._findings import Event, Finding, Fix
-from gradsan._static.graph import LEAF, OP, OUTSIDE, YES, Loop, Node, behind
+from gradsan._static.graph import LEAF, OP, OPAQUE, OUTSIDE, YES, Loop, Node, behind
 from gradsan._static.rules import wording as say
 from gradsan._static.tape import Binding, Pass, Tape
 from gradsan._words import quoted
@@ -151,7 +151,7 @@ def needless_retains(tape: Tape) -> Iterator[Finding]:
             if any(node.live == YES for _, node in graph) and not _may_be_walked(
                 tape, passes, [node for _, node in graph]
             ):
-                yield _retain_finding(tape, first, keyword, [node for _, node in graph])
+                yield _retain_finding(tape, first, keyword, list(seen))
 
 
 def _may_be_walked(tape: Tape, passes: list[Pass], graph: list[Node]) -> bool:
@@ -163,7 +163,7 @@ def _may_be_walked(tape: Tape, passes: list[Pass], graph: list[Node]) -> bool:
 def _retain_finding(tape: Tape, done: Pass, keyword: ast.AST, graph: list[Node]) -> Finding:
     name, location = say.text(done.subject), say.place(done, keyword)
     # Unseen code may keep state of its own, and so may an argument whose caller was not seen.
-    unsure = any(node.op == "unseen" or (node.callee and node.inputs) for node in graph) or (
+    unsure = any(node.op == "unseen" or (node.kind is OPAQUE and node.inputs) for node in graph) or (
         not tape.whole and OUTSIDE in graph
     )
     claim = "the model and the data hold no graph from an earlier iteration"

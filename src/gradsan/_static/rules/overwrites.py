@@ -8,6 +8,7 @@ from gradsan._findings import Event, Finding, Fix
 from gradsan._static.graph import weights_behind
 from gradsan._static.rules import wording as say
 from gradsan._static.tape import Fault, Tape
+from gradsan._words import quoted
 
 
 def overwritten(fault: Fault) -> Finding:
@@ -31,7 +32,8 @@ def overwritten(fault: Fault) -> Finding:
         form = f"`{name} = {spelled}`" if name and spelled else "it as a plain assignment"
         action = f"to make a new tensor and leave the saved one as it is, write {form}"
     else:
-        action = f"to leave the saved value as it is, give {say.line(saved, location)} a `.clone()` of it, or write to a copy"
+        user = say.line(saved, location)
+        action = f"to leave the saved value as it is, give {user} a `.clone()` of it, or write to a copy"
     return Finding(
         "inplace-overwrite",
         "error" if certain else "warning",
@@ -54,8 +56,9 @@ def stepped(tape: Tape, fault: Fault) -> Finding:
     write, needed = fault.write, fault.needed
     assert write and fault.storage and fault.storage.weight
     weights = [s.weight for node in fault.spoiled for s in node.saved if s.weight and write in s.writes]
-    names = say.weight_names(tape, weights)
-    location, waiting = say.apart(write, needed), say.place(fault.node)
+    stepping = [w for made in tape.optimizers if write in made.steps for w in made.weights]
+    names = say.weight_names(tape, weights, stepping)
+    location, waiting = say.apart(write, needed), say.seen_from(fault.node, needed)
     loss = say.subject(say.text(needed.subject) if needed.frame is write.frame else None, "a pending loss")
     if root := next(filter(None, map(say.name_of, needed.roots)), None):
         loss = f"`{root}`"
@@ -78,7 +81,7 @@ def stepped(tape: Tape, fault: Fault) -> Finding:
     return Finding(
         "stepped-weights",
         "error" if certain else "warning",
-        f"the weights of {say.weights_text(tape, weights)} are updated while the backward of {loss} still needs them"
+        f"the weights of {quoted(names)} are updated while the backward of {loss} still needs them"
         if names
         else f"weights are updated while the backward of {loss} still needs them",
         names[0] if names else None,

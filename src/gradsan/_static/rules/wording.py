@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import ast
+import bisect
 from collections.abc import Iterable
 
 from gradsan._findings import Event, Place
-from gradsan._static.flow.values import Frame, Instance, Layer, Map, Seq, Tensor, Unknown, contents, is_module
+from gradsan._static.flow.guards import Value
+from gradsan._static.flow.values import Frame, Layer, Tensor, Unknown, contents, is_module
 from gradsan._static.graph import Moment, Node, Weight, behind
+from gradsan._static.pytorch import modules
 from gradsan._static.tape import Binding, Pass, Tape
 from gradsan._words import quoted
 
@@ -52,35 +55,55 @@ def subject(name: str | None, otherwise: str = "a tensor") -> str:
     return f"`{name}`" if name else otherwise
 
 
-def weight_name(tape: Tape, weight: Weight) -> str | None:
-    """The name of a leaf, or of the smallest named module that has it."""
-    for _, target, value in tape.named:
-        if isinstance(value, Tensor):
-            holds = value.weight is weight or (
-                type(value) is Unknown and getattr(value.parameters, "weight", 0) is weight
-            )
-        elif is_module(value) or type(value) in (Seq, Map):
-            owned = (item.weight if type(item) is Layer else item for item in contents(value, objects=True))
-            holds = any(type(item) is Tensor and item.weight is weight for item in owned)
-            holds &= type(value) in (Layer, Instance) or getattr(value, "kind", "modules") == "modules"
-        else:
-            continue
-        if holds and (name := text(target)):
-            return name
-    at = weight.node.at
-    if weight.unseen and isinstance(at, ast.Call):
-        method = isinstance(at.func, ast.Attribute) and at.func.attr.endswith(("parameters", "zero_grad", "_", "dict"))
-        return text(at.func.value if method and isinstance(at.func, ast.Attribute) else at.func)
-    return None
+def _weights_in(value: Value) -> set[Weight]:
+    if type(value) is Unknown and value.parameters:
+        value = value.parameters
+    if isinstance(value, Tensor):
+        return {value.weight} if value.weight else set()
+    if not (is_module(value) or getattr(value, "modules", False) or getattr(value, "kind", "") == "modules"):
+        return set()
+    owned = (item.weight if type(item) is Layer else item for item in contents(value, objects=True))
+    return {item.weight for item in owned if type(item) is Tensor and item.weight}
 
 
-def weight_names(tape: Tape, weights: Iterable[Weight]) -> list[str]:
-    ordered = sorted(set(weights), key=lambda weight: weight.node.time)[:12]
-    return list(dict.fromkeys(filter(None, (weight_name(tape, weight) for weight in ordered))))
+def weight_names(tape: Tape, weights: Iterable[Weight], among: Iterable[Weight] = ()) -> list[str]:
+    """Names for the weights: of the largest modules that hold no others, except any `among` these."""
+    wanted = set(weights)
+    allowed = wanted.union(among)
+    given = [(moment, target, value) for moment, target, value in tape.named if moment.at is not target]  # no loop's
+    given.sort(key=lambda entry: bool(entry[0].frame.owner and entry[0].frame.owner.is_module))  # outer names first
+    holders = [(held, target) for _, target, value in given if (held := _weights_in(value)) & wanted]
+    holders.sort(key=lambda pair: (False, -len(pair[0])) if pair[0] <= allowed else (True, len(pair[0])))
+    names = {}
+    for held, target in holders:
+        if held & wanted and (name := text(target)):
+            names[name] = min(weight.node.time for weight in held & wanted)
+            wanted -= held
+    for weight in wanted:
+        if weight.unseen and isinstance(weight.node.at, ast.Call):
+            function = weight.node.at.func
+            if isinstance(function, ast.Attribute) and function.attr in modules.METHODS:
+                function = function.value
+            names[text(function) or ""] = weight.node.time
+    return sorted(filter(None, names), key=lambda name: (abs(names[name]), name))
 
 
 def weights_text(tape: Tape, weights: Iterable[Weight]) -> str:
     return quoted(weight_names(tape, weights)) or "the weights"
+
+
+def result_name(tape: Tape, node: Node) -> str | None:
+    """The name that is assigned by the statement which makes the node."""
+    start = bisect.bisect(tape.bindings, node.time, key=lambda binding: binding.time)
+    for binding in tape.bindings[start : start + 50]:
+        lines = range(getattr(binding.at, "lineno", 0), getattr(binding.at, "end_lineno", 0) + 1)
+        if (
+            isinstance(binding.at, ast.stmt)
+            and binding.frame.source is node.frame.source
+            and getattr(node.at, "lineno", 0) in lines
+        ):
+            return binding_name(binding)
+    return name_of(node)
 
 
 def callers(moment: Moment) -> list[tuple[Frame, ast.AST]]:
@@ -90,6 +113,13 @@ def callers(moment: Moment) -> list[tuple[Frame, ast.AST]]:
         chain.append((frame.caller, frame.call))
         frame = frame.caller
     return chain[::-1]
+
+
+def seen_from(moment: Moment, other: Moment) -> Place:
+    """The moment's place, or the call that led to it from a function which was still running at the other."""
+    running = {frame for frame, _ in callers(other)}
+    shared = [(frame, node) for frame, node in callers(moment) if frame in running]
+    return shared[-1][0].source.place(shared[-1][1]) if shared else place(moment)
 
 
 def apart(moment: Moment, other: Moment) -> Place:
