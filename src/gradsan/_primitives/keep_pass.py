@@ -132,15 +132,18 @@ class Pass:
         self.jobs: list[Job] = []
         self._results: dict[End, Tensor] = {}
         self._checked: set[object] = set()
-        self._fates: dict[End, engine.Fate] = {}
-
-    def _fate(self, end: End) -> engine.Fate:
-        if end not in self._fates:
-            self._fates[end] = end.fate()
-        return self._fates[end]
+        self._wanted: dict[Gate, list[End]] = {}
 
     def wanted(self, roots: Sequence[Root]) -> list[End]:
-        return [end for gate in _gates(roots) for end in gate.ends if self._fate(end)]
+        """The ends of `roots` whose gradients this pass needs."""
+        ends = []
+        for gate, token in _gates(roots).items():
+            if gate not in self._wanted:
+                # Asking about a gate is cheaper than asking about a leaf, and often settles it.
+                reached = gate.ends if token.grad_fn and engine.fate(token.grad_fn) else []
+                self._wanted[gate] = reached if len(reached) == 1 else [end for end in reached if end.fate()]
+            ends += self._wanted[gate]
+        return ends
 
     def check(self, roots: Sequence[Root]) -> None:
         """Raise unless everything upstream of `roots` can give this pass an exact gradient."""
@@ -159,8 +162,8 @@ class Pass:
                     if end.root:
                         stack.append(end.root)
                     elif end.stamp and (change := end.stamp.change()):
-                        raise RuntimeError(_stale(end, change, bool(self._fate(end))))
-                    elif end.replica and self._fate(end) is engine.Fate.REACHED:
+                        raise RuntimeError(_stale(end, change, bool(end.fate())))
+                    elif end.replica and end.fate() is engine.Fate.REACHED:
                         end.replica.admit()
             if change := root.stamp.change():
                 raise RuntimeError(

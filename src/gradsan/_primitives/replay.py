@@ -75,6 +75,32 @@ def _visiting(step: object, visit: Callable[[nn.Module], None]) -> Iterator[None
         yield
 
 
+@contextlib.contextmanager
+def spare_buffers(step: object) -> Iterator[None]:
+    """Let a DistributedDataParallel model in `step` work on copies of its buffers, and then take over their values.
+
+    Its next forward overwrites the buffers, which in older torch spoils the graph of this one.
+    """
+    spares = []
+
+    def visit(model: nn.Module) -> None:
+        if isinstance(model, nn.parallel.DistributedDataParallel):
+            for module in model.modules():
+                for name, buffer in list(module.named_buffers(recurse=False)):
+                    setattr(module, name, spare := buffer.clone())
+                    spares.append((module, name, buffer, spare))
+
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    try:
+        with _visiting(step, visit) if distributed else contextlib.nullcontext():
+            yield
+    finally:
+        for module, name, buffer, spare in spares:
+            if getattr(module, name) is spare and spare.shape == buffer.shape:
+                buffer.data.copy_(spare)
+                setattr(module, name, buffer)
+
+
 class Conditions:
     """What a piece of a sequence started from, apart from its state and the weights."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import operator
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from gradsan._primitives import engine, nests
-from gradsan._primitives.replay import Conditions
+from gradsan._primitives.replay import Conditions, spare_buffers
 from gradsan._primitives.stamps import Stamp
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
@@ -130,7 +131,8 @@ class Truncation:
         for first, last in [(0, cut), (cut, steps)] if cut < steps else [(0, steps)]:
             part = _sliced(inputs, dim, first, last) if cut < steps else inputs
             piece = _Piece(start + first, start + last, _held(part), before, Conditions())
-            output, state = self._record(piece, _copy(part) if cut < steps else part, state)
+            with spare_buffers(self._step) if last < steps else contextlib.nullcontext():
+                output, state = self._record(piece, _copy(part) if cut < steps else part, state)
             before = _stored(state)
             pieces.append(piece)
             outputs.append(output)
