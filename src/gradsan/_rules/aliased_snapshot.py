@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -13,12 +15,14 @@ from gradsan._rules.naming import Named, events
 from gradsan._rules.rule import Rule
 from gradsan._rules.stores import stores_in
 from gradsan._watch import tensors
-from gradsan._watch.census import paths_of
+from gradsan._watch.census import Path, Step, paths_of
 from gradsan._watch.evidence import Leaf, Op, Update
 from gradsan._watch.recorder import Recorder
 from gradsan._watch.sites import Site
+from gradsan._watch.tensors import Ref
 
 _SHARED = "`=`, `.detach()`, `.data`, `state_dict()` and a `.to()` that changes nothing all share the tensor's memory"
+_WINDOWS = ("detach", "data", "numpy", "state_dict")
 _ACQUITTED = -1
 
 
@@ -26,6 +30,7 @@ class AliasedSnapshot(Rule):
     def __init__(self, recorder: Recorder, docket: Docket) -> None:
         super().__init__(recorder, docket)
         self._sightings: dict[Site, tuple[int, int]] = {}  # after how many different updates, and the last of them
+        self._windows: dict[tuple[Site, Leaf], list[tuple[int, Callable[[], object]]]] = {}
 
     def restoring(self, site: Site, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
         aliases = [(parameter, saved) for parameter, saved in pairs if tensors.same_memory(parameter, saved)]
@@ -38,6 +43,43 @@ class AliasedSnapshot(Rule):
                 named = self.names.stored(paths, taken.site, site)
                 self._report(named, update, site, "loading it restores nothing", "`copy.deepcopy(...)` around it")
                 return
+        self._check_twin(site, [parameter for parameter, _ in aliases])
+
+    def _check_twin(self, site: Site, parameters: list[Tensor]) -> None:
+        """`target.load_state_dict(online.state_dict())`, where the two modules have the same parameters."""
+        source, call = self.recorder.source, next(map(self.recorder.source.node, site.spots[:1]), None)
+        leaf = self.tape.leaves.get(id(parameters[0])) if parameters else None
+        if not isinstance(call, ast.Call) or not call.args or leaf is None or leaf.update is None:
+            return
+        target, given = source.text(call.func).removesuffix(".load_state_dict"), source.text(call.args[0])
+        online = given.removesuffix(".state_dict()")
+        if online == given or online.startswith(target) or target.startswith(online):
+            return
+        steps = [Step("attribute" if index else "root", word) for index, word in enumerate(target.split("."))]
+        named = self.names.stored([Path(tuple(steps))], None)
+        named = Named(target, named.place or self.names.place(site))
+        self._report(
+            named, leaf.update, site, f"it never lags behind `{online}`", "`copy.deepcopy(...)` around the module"
+        )
+
+    def handed_out(self, op: Op, tensor: Tensor, result: object) -> None:
+        """A log that keeps a window on a trained tensor from update after update holds one value many times."""
+        leaf = self.tape.leaf_sharing(tensor) if op.name in _WINDOWS and self.recorder.update_count else None
+        if leaf is None or leaf.update is None or not op.site.spots or op.site.spots[0].library:
+            return
+        earlier = self._windows.get((op.site, leaf), [])
+        alive = [(count, ref) for count, ref in earlier if ref() is not None and count != self.recorder.update_count]
+        kind: Any = Ref if tensors.is_tensor(result) else weakref.ref
+        self._windows[op.site, leaf] = [*alive[-3:], (self.recorder.update_count, kind(result))]
+        if len(alive) == 3 and self.recorder.schedule.is_rare((op.site, "windows"), 1):
+            oldest = alive[0][1]()
+            named = self.names.stored(self.recorder.search().holders.paths(id(oldest)), op.site)
+            if named.store is not None and named.store.mutates:
+                how = "`.clone()` after it" if op.name in ("detach", "data") else "a copy of it there instead"
+                self._report(named, leaf.update, None, "all its entries are the latest values", how)
+
+    def window_closed(self) -> None:
+        self._windows.clear()
 
     def compared(self, op: Op, first: Tensor, second: Tensor) -> None:
         count, last = self._sightings.get(op.site, (0, 0))
@@ -70,6 +112,7 @@ class AliasedSnapshot(Rule):
     def _maker(self, tensor: Tensor) -> Op | None:
         """What made the tensor, looking through copies and further aliases."""
         op = self.tape.op_of(tensor)
+        op = op and (op.alias or op)
         while (
             op is not None
             and len(op.inputs) == 1
@@ -114,7 +157,7 @@ class AliasedSnapshot(Rule):
                     return Named(source.text(holder), place, place)
         return None
 
-    def _report(self, named: Named, update: Update, use: Site, effect: str, how: str) -> None:
+    def _report(self, named: Named, update: Update, use: Site | None, effect: str, how: str) -> None:
         name = named.group or named.name
         self.docket.add(
             Finding(
@@ -140,5 +183,4 @@ class AliasedSnapshot(Rule):
 
 
 def _update_since(leaf: Leaf, op: Op) -> Update | None:
-    updates = [leaf.update, *(trainer.last for trainer in leaf.trainers if leaf.update is not None)]
-    return next((update for update in updates if update is not None and update.moment > op.moment), None)
+    return next((update for update in leaf.updates() if update.moment > op.moment), None)

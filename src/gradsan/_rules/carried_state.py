@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gradsan._findings import Finding, Fix
-from gradsan._rules.naming import in_iteration
+from gradsan._rules.naming import in_iteration, line_of
 from gradsan._rules.reuse import Reuse
 from gradsan._words import quoted
 
@@ -27,8 +27,14 @@ def _fixes(reuse: Reuse) -> list[Fix]:
             why = f"backward reaches {quoted(reuse.starved)} only through {subject}, so detaching would stop that training"
         return [Fix("reset", why, f"to backpropagate each iteration once, {afresh}")]
     action = f"to carry the values without their graph, detach {subject} between iterations"
+    if reuse.in_list:
+        action = (
+            f"to store the values without their graph, detach what {line_of(reuse.location, reuse.location)} stores"
+        )
     why = "everything that is trained also gets its gradient from the current iteration"
     if reuse.starved:
         why = f"the rest of the model keeps training; {quoted(reuse.starved)} would get no gradient through {it}"
-    fixes = [Fix("detach", why, f"{action} (`gradsan.detach` takes tuples, lists and dicts too)")]
+    fixes = [Fix("detach", why, action + " (`gradsan.detach` takes whole tuples, lists and dicts)" * reuse.nested)]
+    if reuse.recurrent:
+        fixes.append(Fix("manual", "", "if gradients should reach back into earlier iterations, use `gradsan.tbptt`"))
     return [*fixes, Fix("reset", "", f"if iterations are meant to be independent, {afresh}")]

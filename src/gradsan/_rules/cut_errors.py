@@ -78,6 +78,16 @@ def unused_input(look: Look) -> list[Finding]:
     others = [
         str(path) for tensor in missing if not tensors.is_leaf(tensor) for path in census.holders.paths(id(tensor))[:1]
     ]
+    stored = [
+        names.stored(census.holders.paths(id(tensor)), op.site)
+        for tensor in missing
+        if (op := tape.op_of(tensor)) and op.live
+    ]
+    others = (
+        [named.name for named in stored if named.name and named.store]
+        or [name for op in makers if (name := names.assigned(op.site, exact=True).name)]
+        or others
+    )
     wanted = names.leaves(leaves) + others or [
         name for op in makers if (name := names.assigned(op.site, exact=True).name)
     ]

@@ -92,9 +92,7 @@ class CutGraph(Rule):
         ancestors = self.tape.ancestors(op for run, ops in self._losses if run.moment >= since for op in ops)
         flowing = [op for op in found if op in ancestors]
         smooth = [op for op in flowing if op.cut != "discrete"]
-        escaping = [
-            op for op in found[-20:] if op.cuts_history and op.cut != "discrete" and cuts.escape_after(self.tape, op)
-        ]
+        escaping = [op for op in found[-20:] if op.cut != "discrete" and cuts.leaves_torch(self.names, self.tape, op)]
         return smooth or flowing or escaping
 
     def _look_for_cut(self, leaves: list[Leaf], since: int, all_starved: bool, sure: bool = True) -> None:
@@ -122,7 +120,7 @@ class CutGraph(Rule):
         )
         values = sum(tensor.numel() for leaf in victims if (tensor := leaf.ref.get()) is not None)
         notes = [
-            f"{counted(values, 'value')} in {counted(len(victims), 'tensor')} take part in the forward pass, and stay as they are"
+            f"the forward pass uses {'it' if len(victims) == 1 else 'them'}, and training leaves {counted(values, 'value')} unchanged"
         ]
         chosen = cuts.is_conditional(self.names, cut)
         frozen = cut.cut == "no-grad" and not cut.cuts_history and not all_starved

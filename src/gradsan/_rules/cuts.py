@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable
 from gradsan._findings import Finding, Fix, Place, Severity
 from gradsan._rules.naming import Naming, events
 from gradsan._watch.evidence import Leaf, Op
+from gradsan._watch.sites import Site
 from gradsan._watch.tape import Tape
 
 _NUMPY = ("numpy", "__array__")
@@ -41,6 +42,18 @@ def escape_after(tape: Tape, cut: Op) -> Op | None:
                 return op
             derived.add(op)
     return None
+
+
+def leaves_torch(names: Naming, tape: Tape, cut: Op) -> bool:
+    """Whether the cut's values go to Python or NumPy, and not just to be shown."""
+    escape = escape_after(tape, cut)
+    spot = next(iter(names.own_spots(escape.site)), None) if escape else None
+    if spot is None:
+        return False
+    statement = names.source.statement(spot)
+    formatted = any(isinstance(node, ast.JoinedStr) for node in names.source.local_chain(spot))
+    kept = isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Return)
+    return not formatted and (kept or (cut.cuts_history and names.assigned(Site((spot,))).store is not None))
 
 
 def upstream_leaves(tape: Tape, op: Op) -> list[Leaf]:
@@ -139,6 +152,9 @@ def finding(
     """`victim` begins the message: who goes without a gradient."""
     subject, fix = describe(tape, cut, left_off)
     location = place_of(names, cut)
+    if cut.cut == "no-grad" and location is not None and ".sample(" in (location.source or ""):
+        why = "`sample()` draws without recording; `rsample()` writes the draw as a function of the parameters"
+        subject, fix = "`sample()`", Fix("reconnect", why, "to keep the graph, use `rsample()`")
     return Finding(
         kind="cut-graph",
         severity=severity,

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Collection
 
+from gradsan._watch.census import paths_of
 from gradsan._watch.evidence import Pass
 from gradsan._watch.look import Look
 
@@ -54,6 +56,25 @@ class Dating:
         earlier = self.earlier_pass([node])
         loops = self.source.loops(self.site)
         return bool(loops) and earlier is not None and not self.source.shared_loops(earlier.loop.site, self.site)
+
+    def serves_optimizers_in_turn(self, old: Collection[int]) -> bool:
+        """Whether one call of backward is going round several optimizers, each with its own loss, within one iteration."""
+        look, recorder = self.look, self.look.recorder
+        update = recorder.updates[-1] if recorder.updates else None
+        if look.previous is None or update is None or update.trainer is None or update.moment < look.previous.moment:
+            return False
+        built = min(self.graph.seq[node] for node in old)
+        trainers = {trainer for leaf in look.leaves.values() for trainer in leaf.trainers}
+        waiting = [trainer for trainer in trainers if trainer.last is None or trainer.last.seq <= built]
+        call = self.source.node(update.site.spots[0]) if update.site.spots else None
+        if not waiting or not isinstance(call, ast.Call) or not isinstance(call.func, ast.Attribute):
+            return False
+        receiver = call.func.value
+        if isinstance(receiver, ast.Subscript) and not isinstance(receiver.slice, ast.Constant):
+            return True
+        recorder.search()
+        names = {str(path) for trainer in waiting for path in paths_of(trainer.sightings[-1:])}
+        return self.source.text(receiver) in names
 
     def follows_first(self, node: int) -> bool:
         first = self.look.run.loop.first

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor
@@ -10,14 +9,14 @@ from torch import Tensor
 from gradsan._findings import Finding, Fix
 from gradsan._rules import pictures, rebound_leaf
 from gradsan._rules.docket import Docket
-from gradsan._rules.naming import Named, events
+from gradsan._rules.leftovers import leak_finding, leftovers
+from gradsan._rules.naming import Named
 from gradsan._rules.rule import LIFETIME_KINDS, Rule
 from gradsan._watch.census import Census, Path
 from gradsan._watch.evidence import Leaf, Op
 from gradsan._watch.graph import Graph, Tripwire
 from gradsan._watch.recorder import Recorder
 from gradsan._watch.sites import Site
-from gradsan._words import counted, quoted, size
 
 _SPAN = 3  # ticks that a graph must cover before it is measured
 _SAMPLES = 4  # measurements in a row that must each find it larger
@@ -62,12 +61,7 @@ class GraphLeak(Rule):
         for site, group in groups.items():
             newest = max((op for _, op in group), key=lambda op: op.seq)
             span = max(len({op.tick for _, op in group}), newest.tick - newest.since + 1)
-            if (
-                not idle
-                and min(op.tick for _, op in group) < tick - 1
-                and newest.since < tick
-                and newest.tick >= tick - 1
-            ):
+            if not idle and newest.tick >= tick - 1 and site not in self._growing and self._outlives(group, newest):
                 self.recorder.watch_on()
             if span >= _SPAN and newest.tick >= tick - 1 and self._grows(site, group, newest, idle):
                 ripe[site] = group
@@ -81,7 +75,12 @@ class GraphLeak(Rule):
     def concluded(self, error: BaseException | None) -> None:
         self._settle(final=True)
         if not self.docket.has("graph-leak", *LIFETIME_KINDS):
-            self._sweep()
+            for finding in leftovers(self.recorder):
+                self.docket.add(finding)
+
+    def _outlives(self, group: list[tuple[Tensor, Op]], newest: Op) -> bool:
+        """At the start of a window: whether the site's tensors already hold on to what came before."""
+        return len({op.tick for _, op in group}) > 1 or newest.since < newest.tick
 
     def _grows(self, site: Site, group: list[tuple[Tensor, Op]], newest: Op, idle: bool) -> bool:
         growth = self._growing.setdefault(site, _Growth())
@@ -92,6 +91,10 @@ class GraphLeak(Rule):
             growth.samples = []  # it has let go of what it held then
         elif growth.samples and len(graph.inner) <= growth.samples[-1][1]:
             growth.samples, growth.setbacks = [], growth.setbacks + 1
+        if any(
+            stamp.first.iteration < stamp.last.iteration and stamp.last.fills_grad for stamp in graph.stamps.values()
+        ):
+            growth.samples, growth.setbacks = [], growth.setbacks + 1  # backward keeps using it: that is no mere leak
         nbytes = graph.saved_bytes(graph.inner, also=[tensor for tensor, _ in group])
         growth.samples.append((newest.tick, len(graph.inner), nbytes))
         growth.newest, growth.idle = newest, idle
@@ -109,9 +112,11 @@ class GraphLeak(Rule):
         graph = Graph(self.tape.node_of(tensor) for site in sites for tensor, _ in ripe[site])
         if not sites or self.docket.has(*LIFETIME_KINDS):
             return
-        # Where one holder's graph contains another's, it is the outer one that gathers.
-        inner = {site for site in sites if all(graph.parents[graph.index[self.tape.node_of(t)]] for t, _ in ripe[site])}
-        sites = [site for site in sites if site not in inner] or sites
+        # A lone tensor that is merely computed from another holder's graph grows with it, and is no cause.
+        tops = {site: [graph.index[self.tape.node_of(tensor)] for tensor, _ in ripe[site]] for site in sites}
+        derived = [site for site in sites if len(tops[site]) == 1 and _contains_another(graph, tops, site)]
+        sites = [site for site in sites if site not in derived] or sites
+        graph = Graph(graph.raw[node] for site in sites for node in tops[site])
         named = [held[site][0] for site in sites]
         finding = self._finding(sites[0], named, held[sites[0]][1], graph, idle)
         finding = pictures.with_growth(finding, self._growing[sites[0]].samples)
@@ -163,7 +168,7 @@ class GraphLeak(Rule):
         (first_tick, first_nodes, first_bytes), *_, (tick, nodes, nbytes) = self._growing[site].samples
         turns = max(1, tick - first_tick) if idle else len(self._growing[site].samples) - 1
         gain = (nodes - first_nodes) / turns, max(0, nbytes - first_bytes) / turns
-        finding = _leak(named, gain, walked=bool(graph.stamps), idle=idle)
+        finding = leak_finding(named, gain, walked=bool(graph.stamps), idle=idle)
         if not paths:
             note = "no variable leads to these tensors: they are held by a hook, a custom Function or another cycle through their own graph"
             action = "to let the graph go, keep only `.detach()` of the tensor in hooks and on `ctx`, or use `ctx.save_for_backward`"
@@ -176,70 +181,10 @@ class GraphLeak(Rule):
             return replace(finding, severity="advice", notes=(*finding.notes, "the growth ends when the deque is full"))
         return finding
 
-    def _sweep(self) -> None:
-        """At the end: containers that have gathered freed graphs in turns that were not watched, or once an epoch."""
-        census = self.recorder.search()
-        held = [(tensor, node) for tensor in census.tensors if (node := self.tape.node_of(tensor)) is not None]
-        lists: dict[Path, list[Tensor]] = {}
-        for tensor, _ in held[:5000] if len(held) >= 2 * _SAMPLES else ():
-            for path in census.holders.paths(id(tensor))[:1]:
-                if path.has("index") and not path.has("ring"):
-                    first = next(index for index, step in enumerate(path.steps) if step.kind == "index")
-                    lists.setdefault(Path(path.steps[:first]), []).append(tensor)
-        for path, members in lists.items():
-            graph = Graph(map(self.tape.node_of, members))
-            passes = Counter(sum(run.seq <= graph.seq[root] for run in self.recorder.passes) for root in graph.roots)
-            unwatched = [
-                root for root in graph.roots if graph.seq[root] >= self.tape.seen_from and not self.recorder.watching
-            ]
-            after_all = (
-                not self.recorder.passes or min(map(graph.seq.__getitem__, graph.roots)) > self.recorder.passes[-1].end
-            )
-            if len(graph.roots) >= 2 * _SAMPLES and (
-                len(passes) >= 2 * _SAMPLES or (after_all and unwatched and not graph.shares_history())
-            ):
-                origin = next(filter(None, map(self.tape.op_of, members)), None)
-                named = self.names.stored([path], origin.site if origin else None)
-                gain = (
-                    len(graph.inner) / len(graph.roots),
-                    graph.saved_bytes(graph.inner, also=members) / len(graph.roots),
-                )
-                if named.store is not None and (after_all or any(map(graph.is_freed, graph.inner))):
-                    self.docket.add(_leak([named], gain, walked=not after_all, idle=after_all))
 
-
-def _leak(named: list[Named], gain: tuple[float, float], walked: bool, idle: bool) -> Finding:
-    names = list(dict.fromkeys(name for one in named if (name := one.group or one.name)))
-    first = named[0]
-    harm = f"each iteration adds {counted(round(gain[0]), 'node')} and {size(gain[1])} of tensors"
-    if walked and not idle:
-        why = "only the value is used here: backward has already been through these graphs"
-        harm += "; backward frees the saved values, but the nodes stay, at some hundred bytes each"
-    else:
-        why = "no backward has walked these graphs, so they keep every value that they saved"
-    action = "to keep the value alone, store `.detach()` or `.item()` of it"
-    if idle:
-        action = "to build no graph at all, run this loop under `with torch.no_grad():`"
-    return Finding(
-        kind="graph-leak",
-        severity="warning",
-        message=f"{quoted(names) or 'something'} {'keep' if len(names) > 1 else 'keeps'} the graph of every iteration alive",
-        name=names[0] if names else None,
-        location=first.place,
-        label="kept with its graph",
-        names=tuple(names),
-        events=events(
-            ("built", first.built if first.built != first.place else None, None, "graph built"),
-            *(
-                ("stored", other.place, None, "kept with its graph")
-                for other in named[1:]
-                if other.place != first.place
-            ),
-        ),
-        notes=(harm,),
-        fix=Fix("detach", why, action),
-        measures={"nodes_per_iteration": gain[0], "bytes_per_iteration": gain[1]},
-    )
+def _contains_another(graph: Graph, tops: dict[Site, list[int]], site: Site) -> bool:
+    history = graph.below(tops[site])
+    return any(other is not site and not history.isdisjoint(nodes) for other, nodes in tops.items())
 
 
 def _as_rebound(leak: Finding, leaf: Leaf) -> Finding:

@@ -27,7 +27,9 @@ def findings(
         word = re.split(r"[\[(]", name or "")[0].rpartition(".")[2]
         candidates = names.in_place_writes(word, saver.site if saver else None) if word else []
         later = [pair for pair in candidates if saver and pair[1].line >= saver.site.spots[0].line] or candidates
+        later = later or (_unseen_writes(look, names, node) if node is not None else [])
         store, location = later[0] if later else (None, None)
+        name = name or (names.source.text(holder) if store and (holder := store.holder()) else None)
         how = "this line comes from the source" if location else "the writer is unknown"
         turn = look.recorder.turn
         if look.freed_before is None or look.recorder.tape.seen_from > (look.previous.end if look.previous else 0):
@@ -64,6 +66,31 @@ def findings(
             alternatives=_alternatives(write, subject, built, location),
         )
     ]
+
+
+def _unseen_writes(look: Look, names: Naming, node: int) -> list[tuple[Store, Place]]:
+    """The one in-place statement that no watched iteration ran, and whose operation the graph shows beside the node."""
+    graph, source = look.graph, names.source
+    nearby = {other for near in (node, *graph.children[node]) for other in graph.parents[near]}
+    operations = {graph.operation(other).lower() for other in nearby}
+    found = [
+        (store, source.place_of(store.node, file))
+        for file in source.user_files()
+        for store in stores_in(ast.walk(source.tree(file) or ast.Pass()))
+        if store.is_in_place() and _operation(store) in operations
+        if not look.recorder.sites.has_seen(file, store.node.lineno)
+    ]
+    return found if len(found) == 1 else []
+
+
+def _operation(store: Store) -> str:
+    """What the store's node would be called, in lower case."""
+    if isinstance(store.target, ast.Subscript):
+        return "copyslices"
+    if isinstance(store.node, ast.AugAssign):
+        counter = isinstance(store.value, ast.Constant) and type(store.value.value) is int
+        return "" if counter else type(store.node.op).__name__.lower().replace("mult", "mul")
+    return ast.unparse(getattr(store.node, "func", store.node)).rpartition(".")[2].replace("_", "")
 
 
 def leaf_written(names: Naming, site: Site) -> Finding:

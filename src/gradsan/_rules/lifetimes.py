@@ -18,7 +18,7 @@ from gradsan._watch.census import Path
 from gradsan._watch.evidence import Leaf, Op, Update
 from gradsan._watch.graph import Graph
 from gradsan._watch.look import Look
-from gradsan._watch.sites import Site
+from gradsan._watch.sites import Site, is_library
 
 _MOST_ENTRIES = 48  # a batch of old tensors is judged by this many of them
 
@@ -33,7 +33,8 @@ class Entry:
     paths: list[Path]
     named: Named
     kind: str = ""
-    cached: bool = False
+    cached: bool = False  # by a test or a decorator that the source shows
+    in_loop: bool = False
     leaf: Leaf | None = None
 
 
@@ -48,7 +49,7 @@ class Lifetimes:
 
     def findings(self) -> list[Finding]:
         """Empty if the faulty nodes belong to the current iteration, or to a forward pass that it shares."""
-        if not self.old or self.is_one_forward:
+        if not self.old or self.dating.serves_optimizers_in_turn(self.old) or self.is_one_forward:
             return []
         groups: dict[tuple[str, bool], list[Entry]] = {}
         for entry in self.entries:
@@ -148,12 +149,14 @@ class Lifetimes:
             unseen = self.recorder.tape.seen_from > self.start or look.freed_before is None
             repeats = ran_again or (in_loop and (unseen or origin.site.comes_after(site)))
             repeats = repeats or (any(path.has("ring") for path in entry.paths) and look.previous is not None)
-        entry.cached = entry.cached and (in_loop or origin is None)
+        entry.cached, entry.in_loop = entry.cached and (in_loop or origin is None), in_loop
         entry.kind = "carried-state" if repeats and not entry.cached and look.previous else "stale-graph"
         if entry.kind == "carried-state":
             history = graph.below([entry.node])
             entry.leaf = rebound_leaf.replaced_leaf(entry.paths, self._leaves_in(history))
-            if entry.leaf is not None and not self._differentiates_updates(history):
+            store = entry.named.store
+            by_own_grad = store is not None and f"{entry.named.name}.grad" in ast.unparse(store.node)
+            if (entry.leaf is not None or by_own_grad) and not self._differentiates_updates(history):
                 entry.kind = "rebound-leaf"
 
     @cached_property
@@ -184,7 +187,7 @@ class Lifetimes:
 
     def _finding(self, kind: str, entries: list[Entry]) -> Finding:
         reuse = self._reuse(kind, entries)
-        if kind == "rebound-leaf" and entries[0].leaf:
+        if kind == "rebound-leaf":
             return rebound_leaf.finding(reuse, entries[0].leaf)
         return stale_graph.finding(reuse) if kind == "stale-graph" else carried_state.finding(reuse)
 
@@ -193,6 +196,14 @@ class Lifetimes:
         votes = Counter(entry.named.place for entry in entries)
         main = max(entries, key=lambda entry: (bool(entry.named.name), votes[entry.named.place] > len(entries) / 2))
         nodes = [entry.node for entry in entries]
+        store, site = main.named.store, main.origin.site if main.origin else None
+        in_list = bool(store and store.mutates and not store.is_in_place())
+        if in_list:  # the variable that the newest item passed through is no second cause
+            entries = [
+                one
+                for one in entries
+                if one.named.group == main.named.group or not one.origin or one.origin.site is not site
+            ]
         history = graph.below(nodes)
         starved = self._leaves_in((self._wanted - self._fresh) & history)
         earlier = self.dating.earlier_pass(self.old & history or history - graph.leaves.keys())
@@ -224,14 +235,23 @@ class Lifetimes:
             for_derivative=bool(starved) and not any(leaf.trainers or leaf.update for leaf in starved),
             is_term=bool(history & self._wanted) and not graph.above(nodes).isdisjoint(idle_terms),
             is_target=any(graph.is_target(node) or node in look.targets for node in nodes),
-            cached=main.cached,
-            in_list=bool(main.named.store and main.named.store.mutates and not main.named.store.is_in_place()),
+            cached=main.cached or (kind == "stale-graph" and main.in_loop),
+            in_list=in_list,
+            recurrent=main.origin is not None and main.origin.name.startswith(("lstm", "gru", "rnn")),
+            nested=not in_list and main.named.path is not None and main.named.path.steps[-1].kind == "index",
+            in_constructor=any(spot.code.co_name == "__init__" for spot in (site.spots if site else ())),
+            statement=names.place_beside(site, look.run.loop.site),
+            others=list(dict.fromkeys(one.named.place for one in entries if one.named.place))[:5],
+            crossed_itself=main.node in graph.stamps or not graph.stamps,
             remarks=self.dating.remarks(main.node),
         )
         if main.named.path and main.named.name and main.named.name.startswith("self."):
             outer = [path.container() for path in main.paths if path.steps[0].text != "self" and len(path.steps) > 2]
-            if outer and str(outer[0]).count(".") > 1:
-                reuse = replace(reuse, remarks=[f"from outside, `{main.named.name}` is `{outer[0]}`", *reuse.remarks])
+            if outer and len([step for step in outer[0].steps if step.kind != "call"]) > 2:
+                remark = f"from outside, `{main.named.name}` is `{outer[0]}`"
+                if reuse.location and is_library(reuse.location.file):
+                    remark = f"the cause is in an installed library; your own code can reach the tensor as `{outer[0]}`"
+                reuse = replace(reuse, remarks=[remark, *reuse.remarks])
         return reuse
 
 
@@ -263,8 +283,7 @@ def _names(entries: list[Entry]) -> list[str]:
 
 def _last_update(leaf: Leaf, seq: int) -> Update | None:
     """An update of the leaf that came after the node numbered `seq`."""
-    updates = [leaf.update, *(trainer.last for trainer in leaf.trainers if leaf.update is not None)]
-    return next((update for update in updates if update is not None and update.seq > seq), None)
+    return next((update for update in leaf.updates() if update.seq > seq), None)
 
 
 def _is_scalar(graph: Graph, node: int) -> bool:

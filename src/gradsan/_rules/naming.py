@@ -121,6 +121,11 @@ class Naming:
         path = min(paths, key=lambda path: (len(path.steps) == 1, len(str(path)))).container()
         return Named(str(path), self.place(origin), self.place(origin), path=path)
 
+    def argument(self, site: Site) -> str | None:
+        """The text of the call's argument, if it has just one."""
+        call = next(map(self.source.node, self.own_spots(site)), None)
+        return self._brief(call.args[0]) if isinstance(call, ast.Call) and len(call.args) == 1 else None
+
     def in_place_writes(self, word: str, near: Site | None) -> list[tuple[Store, Place]]:
         """The statements that may write into what is called `word`: those beside `near`, or else all."""
         steps = [Step("attribute", word), Step("root", word)]
@@ -141,13 +146,14 @@ class Naming:
             return self.assigned(leaf.made.site).name if leaf.made and not leaf.parameter else None
         made = self.assigned(leaf.made.site).name if leaf.made and len(paths) > 1 else None
 
-        def rank(path: Path) -> tuple[bool, bool, bool, int]:
-            return not path.has("member"), str(path) != made, path.has("index", "call"), len(path.steps)
+        def rank(path: Path) -> tuple[bool, bool, bool, bool, int]:
+            local = path.steps[0].scope is not None and path.steps[0].text != "self" and not leaf.parameter
+            return not path.has("member"), str(path) != made, local, path.has("index", "call"), len(path.steps)
 
         return str(min(paths, key=rank))
 
     def leaves(self, leaves: Iterable[Leaf]) -> list[str]:
-        return list(dict.fromkeys(filter(None, map(self.leaf, leaves))))
+        return list(dict.fromkeys(filter(None, map(self.leaf, sorted(leaves, key=lambda leaf: leaf.order)))))
 
     def trainer(self, trainer: Trainer | None) -> str | None:
         return min(map(str, paths_of(trainer.sightings)), key=len, default=None) if trainer else None
@@ -187,7 +193,7 @@ class Naming:
             later = [
                 store
                 for store in stores_in(own_nodes(scope[0]) if scope else ())
-                if store.node.lineno >= spot.line and fits(store, spot) and not store.is_blank()
+                if store.target and store.node.lineno >= spot.line and fits(store, spot) and not store.is_blank()
             ]
             if later:
                 return 1, min(later, key=lambda store: store.node.lineno), spot.code.co_filename, None
@@ -197,9 +203,9 @@ class Naming:
             (store, file)
             for nodes, file in self._all_scopes(origin, step)
             for store in stores_in(nodes)
-            if store.matches(step) and not store.is_blank()
+            if store.target and store.matches(step) and not store.is_blank()
         ]
-        feeding = [(store, file) for store, file in anywhere if store.mutates or step.text in _words(store.value)]
+        feeding = [(store, file) for store, file in anywhere if store.mutates or store.feeds_itself()]
         chosen = anywhere if len(anywhere) == 1 else feeding
         return (2, *chosen[0], None) if len(chosen) == 1 else None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gradsan._findings import Finding, Fix, Place
 from gradsan._rules import pictures
@@ -13,7 +13,7 @@ from gradsan._rules.flow import Flow, largest
 from gradsan._rules.naming import events, in_iteration
 from gradsan._rules.rule import Rule
 from gradsan._watch import private, tensors
-from gradsan._watch.evidence import Leaf, Op, Update
+from gradsan._watch.evidence import Leaf, Op, Trainer, Trouble, Update
 from gradsan._watch.look import Look
 from gradsan._watch.recorder import Recorder
 from gradsan._words import quoted
@@ -31,18 +31,9 @@ _SINGULAR = {
     ),
     "Div": ("where the divisor is 0", "add a small constant to the divisor"),
 }
-_PROBED = frozenset(_SINGULAR) | {
-    "Exp",
-    "Expm1",
-    "Log1p",
-    "Cosh",
-    "Sinh",
-    "Tan",
-    "Prod",
-    "Logsumexp",
-    "KlDiv",
-    "CtcLoss",
-}
+_PROBED = frozenset(_SINGULAR) | set(
+    ["Exp", "Expm1", "Log1p", "Cosh", "Sinh", "Tan", "Prod", "Logsumexp", "KlDiv", "CtcLoss"]
+)
 _MASKED = (
     "a branch that `torch.where` or a mask discards is still differentiated, and 0 times infinity is NaN",
     "make the argument safe before the operation, not the result after it",
@@ -64,6 +55,7 @@ class NanGradient(Rule):
         self._flow: Flow | None = None
         self._pending: _Pending | None = None
         self._finite_in = 0  # the last turn in which a watched pass was finite
+        self._saved_nan: set[int] = set()
         self._done = False
 
     def pass_starts(self, look: Look) -> None:
@@ -71,6 +63,9 @@ class NanGradient(Rule):
             return
         graph = look.graph
         everywhere = self._pending is not None or self.tape.troubled >= look.run.moment - 1
+        if not look.loss_ops and tensors.is_bad(look.loss_size):  # the pass is about to free these values
+            sizes = ((node, tensors.magnitude(tensor)) for node in graph.inner for tensor in graph.saved(node))
+            self._saved_nan = {node for node, size in sizes if size is not None and math.isnan(size)}
         nodes = (node for node in graph.inner if node in look.ran)
         self._flow = Flow(look, [n for n in nodes if everywhere or graph.operation(n) in _PROBED or graph.is_custom(n)])
 
@@ -110,11 +105,14 @@ class NanGradient(Rule):
     def concluded(self, error: BaseException | None) -> None:
         if self._done:
             return
-        trained = [leaf for trainer in self.recorder.trainers.values() if trainer.last for leaf in trainer.leaves]
         if self._pending is not None and (error is not None or not self.recorder.trainers):
             self._report(self._pending.finding)
-        elif (spoiled := [leaf for leaf in trained if _holds_nan(leaf)]) and self.recorder.updates:
-            self._report(self._unseen(spoiled, self.names.place(self.recorder.updates[-1].site)))
+        for trainer in list(self.recorder.trainers.values()):
+            self.trainer_ended(trainer)
+
+    def trainer_ended(self, trainer: Trainer) -> None:
+        if not self._done and trainer.last is not None and (spoiled := list(filter(_holds_nan, trainer.leaves))):
+            self._report(self._unseen(spoiled, self.names.place(trainer.last.site)))
 
     def _report(self, finding: Finding) -> None:
         self._done, self._pending = True, None
@@ -122,15 +120,16 @@ class NanGradient(Rule):
 
     def _between(self, look: Look) -> Finding | None:
         spoiled = [leaf for leaf in look.leaves.values() if leaf.update and _holds_nan(leaf)]
-        if spoiled and self._finite_in < self.recorder.turn - 1:
+        if spoiled:
             return self._unseen(spoiled, self.names.place(look.run.loop.site))
         return None
 
     def _unseen(self, spoiled: list[Leaf], place: Place | None) -> Finding:
-        names, first, last = self.names.leaves(spoiled), self._finite_in + 1, self.recorder.turn
-        if first > last:
+        names, last = self.names.leaves(spoiled), self.recorder.turn
+        first = max(self._finite_in + 1, self.recorder.finite_loss_in)  # a finite loss may still give a NaN gradient
+        if self._finite_in >= last - 1 and self.recorder.watching:
             when, action = (
-                f"in the update of iteration {last:,}",
+                f"in the update after a finite gradient, in iteration {self._finite_in:,}",
                 "check the optimizer's settings, such as `lr` and `eps`",
             )
         else:
@@ -144,61 +143,30 @@ class NanGradient(Rule):
             location=place,
             label=f"found to be NaN in iteration {last:,}",
             names=tuple(names),
-            fix=Fix("manual", f"the loss and the gradients were finite in iteration {self._finite_in:,}", action),
+            fix=Fix("manual", f"they were still finite at the start of iteration {min(first, last):,}", action),
         )
 
     def _forward(self, look: Look, leaves: list[Leaf]) -> Finding:
-        """Follow values that are not finite from the loss back to the operation that made the first."""
-        found: list[Op] = []
-        stack, seen = list(look.loss_ops), set(look.loss_ops)
-        while stack:
-            op = stack.pop()
-            result = op.result.get() if op.result else None
-            size = tensors.magnitude(result) if op.trouble is None else math.nan if op.trouble.nan else math.inf
-            if op.trouble is None and (op.checked or (size is not None and not tensors.is_bad(size))):
-                continue
-            if size is not None and not (op.name in _FILLS and not math.isnan(size)):
-                found.append(op)
-            if op.trouble is None or op.trouble.inherited:
-                stack += [source for source in op.inputs if source not in seen]
-                seen.update(op.inputs)
-        order = {op: index for index, op in enumerate(self.tape.recent) if op in seen}
-        makers = [op for op in found if op.trouble and not op.trouble.inherited]
-        first = min(makers or found, key=lambda op: order.get(op, -1), default=None)
         word = "NaN" if look.loss_size is None or math.isnan(look.loss_size) else "infinite"
+        first = _first_on_tape(look) if look.loss_ops else _first_in_graph(look, self._saved_nan)
         if first is None:
-            return self._finding(
-                look,
-                None,
-                f"the loss is {word}",
-                "",
-                leaves,
-                "the operations that made it were not watched",
-                "run again with `--every-step`",
+            turn = self.recorder.turn
+            why, action = "the operations that made it were not watched", f"run again with `--steps {turn}:{turn}`"
+            return self._finding(look, None, f"the loss is {word}", "", leaves, why, action)
+        name, trouble = first.name.strip("_"), first.trouble
+        if trouble is not None and not trouble.inherited:
+            made = "NaN" if trouble.nan else "infinity"
+            message = f"the loss is {word}, because `{name}` makes {made}" + f": {trouble.reason}" * bool(
+                trouble.reason
             )
-        name = first.name.strip("_")
-        if first.trouble is not None and not first.trouble.inherited:
-            made = "NaN" if first.trouble.nan else "infinity"
-            message = f"the loss is {word}, because `{name}` makes {made}" + (
-                f": {first.trouble.reason}" * bool(first.trouble.reason)
-            )
-            action = "check the arguments of this operation; `nan_to_num` on the loss would hide the fault and leave it"
-            return self._finding(
-                look, first, message, f"first {made}", leaves, "its arguments were not yet NaN", action
-            )
+            action = "to keep it finite, mend what this operation is given; `nan_to_num` on the loss would only hide it"
+            return self._finding(look, first, message, f"first {made}", leaves, "nothing before it was NaN", action)
         why = "no watched operation before it made them, so they come from the data or from an overflow"
         action = (
             "check what enters here with `torch.isfinite(x).all()`; if the loss grew first, lower the learning rate"
         )
-        return self._finding(
-            look,
-            first,
-            f"the loss is {word}: values that are not finite first show at `{name}`",
-            "not finite here",
-            leaves,
-            why,
-            action,
-        )
+        message = f"the loss is {word}: values that are not finite first show at `{name}`"
+        return self._finding(look, first, message, "not finite here", leaves, why, action)
 
     def _backward(self, look: Look, flow: Flow, spoiled: list[int], leaves: list[Leaf]) -> Finding:
         graph = look.graph
@@ -266,10 +234,37 @@ class NanGradient(Rule):
         )
 
 
-# These put infinities in on purpose, as masks.
-_FILLS = frozenset(
-    {"full", "full_like", "masked_fill", "masked_fill_", "fill_", "__setitem__", "triu", "tril", "where"}
-)
+def _first_on_tape(look: Look) -> Op | None:
+    """Follow values that are not finite from the loss back to the operation that made the first."""
+    found: set[Op] = set()
+    stack, seen = list(look.loss_ops), set(look.loss_ops)
+    while stack:
+        op = stack.pop()
+        if op.trouble is None:
+            size = None if op.checked or op.result is None else tensors.magnitude(op.result.get())
+            if op.checked or (size is not None and not tensors.is_bad(size)):
+                continue
+            found.update([op] if size is not None and math.isnan(size) else [])
+        else:
+            found.add(op)
+        if op.trouble is None or op.trouble.inherited or op.trouble.from_infinity:
+            stack += [source for source in op.inputs if source not in seen]
+            seen.update(op.inputs)
+    ordered = [op for op in look.recorder.tape.recent if op in found]
+    return next((op for op in ordered if op.trouble and not op.trouble.inherited), ordered[0] if ordered else None)
+
+
+def _first_in_graph(look: Look, spoiled: set[int]) -> Op | None:
+    """The forward pass was not watched, but the graph keeps its shapes and many of its values."""
+    graph = look.graph
+    for node in sorted(graph.inner, key=graph.seq.__getitem__):
+        empty = [shape for child in graph.children[node] for shape in graph.shapes(child) if 0 in shape]
+        if empty and graph.operation(node) in ("Mean", "MseLoss", "NllLoss") and (origin := look.origin(node)):
+            reason = f"it averages over an empty argument, of shape {list(empty[0])}"
+            return replace(origin, trouble=Trouble(True, reason, inherited=False))
+        if node in spoiled and (origin := look.origin(node)):
+            return replace(origin, trouble=None)
+    return None
 
 
 def _holds_nan(leaf: Leaf) -> bool:

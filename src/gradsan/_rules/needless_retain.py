@@ -58,7 +58,7 @@ class NeedlessRetain(Rule):
         alive = [stamp for stamp in call.stamps if stamp() is not None]
         call.wasted += len(call.stamps) - len(alive)
         call.stamps = [*alive[-50:], weakref.ref(look.stamp)]
-        if not call.needed and call.finding is None:
+        if not call.needed and call.finding is None and call.wasted < _WASTED:
             self.recorder.watch_on()
 
     def forward_starts(self) -> None:

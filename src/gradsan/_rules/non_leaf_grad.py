@@ -12,7 +12,7 @@ from gradsan._rules.docket import Docket
 from gradsan._rules.naming import Named, events, in_iteration, line_of
 from gradsan._rules.rule import Rule
 from gradsan._watch import tensors
-from gradsan._watch.census import Path, paths_of
+from gradsan._watch.census import Census, Path, paths_of
 from gradsan._watch.evidence import Leaf, Op
 from gradsan._watch.graph import Graph
 from gradsan._watch.look import Look
@@ -37,18 +37,26 @@ class NonLeafGrad(Rule):
             return
         self._seen.add(op.site.spots[0])
         graph, maker = Graph([node]), self.tape.op_of(tensor)
-        paths = self.recorder.search().holders.paths(id(tensor))
+        census = self.recorder.search()
+        paths = census.holders.paths(id(tensor))
         named = self.names.stored(paths, maker.site if maker else None, op.site)
         upstream = [self.tape.leaf(leaf) for leaf in graph.leaves.values()]
         read = self.names.place(op.site)
         if (leaf := rebound_leaf.replaced_leaf(paths, upstream)) is not None:
-            finding = self._rebound(named, leaf, read)
+            finding = self._rebound(named, self._all_rebound(census), leaf, read)
         else:
             once = maker is None or not self.recorder.source.shared_loops(maker.site, passes[-1].loop.site)
             orphan = len(upstream) == 1 and not upstream[0].trainers and not _named_now(upstream[0])
             finding = self._read(named, read, orphan and (once or (maker is not None and maker.name in _CASTS)))
-        self._raised.append((finding, op.site))
-        self.docket.add(finding)
+        self._raised.append((finding, op.site))  # held back for a moment, as using the None may end the program
+        self.recorder.watch_on()
+
+    def pass_starts(self, look: Look) -> None:
+        self.window_closed()
+
+    def window_closed(self) -> None:
+        while self._raised:
+            self.docket.add(self._raised.pop(0)[0])
 
     def optimizer_refused(self, given: Sequence[Tensor], site: Site, error: ValueError) -> None:
         tensor = next((tensor for tensor in given if tensor.requires_grad and not tensors.is_leaf(tensor)), None)
@@ -109,10 +117,20 @@ class NonLeafGrad(Rule):
             lines = {(spot.code, spot.line) for spot in spots}
             culprits = [finding for finding, site in self._raised if (site.spots[0].code, site.spots[0].line) in lines]
             self.docket.raised(culprits[:1], error)
+        self.window_closed()
 
-    def _rebound(self, named: Named, leaf: Leaf, read: Place | None) -> Finding:
+    def _all_rebound(self, census: Census) -> list[str]:
+        """The names that trained leaves once had, and that now belong to tensors with a graph."""
+        former = {
+            path for leaf in self.tape.leaves.values() if leaf.reached >= 0 for path in paths_of(leaf.sightings[:1])
+        }
+        computed = [tensor for tensor in census.tensors if self.tape.node_of(tensor) is not None][:200]
+        paths = (path for tensor in computed for path in census.holders.paths(id(tensor))[:1])
+        return [str(path.container()) for path in paths if path in former]
+
+    def _rebound(self, named: Named, others: list[str], leaf: Leaf, read: Place | None) -> Finding:
         iteration = self.recorder.passes[-1].iteration
-        names = [named.name] if named.name else []
+        names = list(dict.fromkeys([named.name, *others])) if named.name else []
         fixes = rebound_leaf.fixes(named.name or "tensor", leaf)
         return Finding(
             kind="rebound-leaf",

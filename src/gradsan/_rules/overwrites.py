@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from torch.nn import Parameter
 
 from gradsan._findings import Finding
 from gradsan._rules import inplace_overwrite, shared_forward, stepped_weights
@@ -52,6 +54,8 @@ def explain_overwritten(look: Look, error: RuntimeError) -> list[Finding]:
         change = update or (write.op if write else None)
         if older := Lifetimes(look, {main.node}, "overwritten", change).findings():
             return older
+    if update is None and write is not None and (weights := _updated_by_hand(look, main, write)):
+        main, update = replace(main, leaf=weights), Update(write.op.site, write.op.seq, write.op.moment, None, None)
     if update is not None and main.node is not None and main.leaf is not None:
         stamp = graph.stamps.get(main.node)
         shared = [look.leaves[node] for node in graph.below([main.node]) if node in look.leaves]
@@ -84,6 +88,16 @@ def _identify(look: Look, node: int | None, complaint: _Complaint, tensor: objec
     writes = [write for write in writes if node is None or write.op.end > graph.seq[node]]
     alike = [write for write in writes if math.prod(write.shape) == math.prod(complaint.shape)] or writes
     return _Overwrite(node, complaint, alike[-1 if node is None else 0].address if alike else None, None)
+
+
+def _updated_by_hand(look: Look, overwrite: _Overwrite, write: Write) -> Leaf | None:
+    """The parameter, if the write is a step of training, such as an average or a reload, and no part of a forward pass."""
+    if write.op.live or any(spot.code.co_name == "forward" for spot in write.op.site.spots):
+        return None
+    for tensor in look.recorder.search().tensors:
+        if isinstance(tensor, Parameter) and tensors.address(tensor) == overwrite.address:
+            return look.recorder.tape.leaf(tensor)
+    return None
 
 
 def _write(look: Look, overwrite: _Overwrite) -> Write | None:

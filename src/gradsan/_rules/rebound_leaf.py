@@ -27,14 +27,16 @@ def message(names: list[str]) -> str:
     return f"{subject} {'is' if one else 'are'} replaced by the result of {'its' if one else 'their'} own update"
 
 
-def fixes(name: str, leaf: Leaf) -> list[Fix]:
+def fixes(name: str, leaf: Leaf | None) -> list[Fix]:
     """In place, unless that would also move a snapshot that shares the tensor."""
     in_place = f"to keep the same leaf, update it in place: `with torch.no_grad(): {name}.copy_(...)`"
-    if leaf.trainers:
+    if leaf is not None and leaf.trainers:
         return [
             Fix("update-in-place", "the optimizer holds the original tensor, and never sees its replacement", in_place)
         ]
     new_leaf = f"to make a new leaf each time, write `{name} = (...).detach().requires_grad_()`"
+    if leaf is None:
+        return [Fix("make-leaf", "its `.grad` is needed, and nothing behind it", new_leaf)]
     latest = leaf.sightings[-1:] if len(leaf.sightings) > 1 else []
     others = [str(path) for path in paths_of(latest) if path.steps[0].scope is None and str(path) != name]
     if others:
@@ -45,7 +47,7 @@ def fixes(name: str, leaf: Leaf) -> list[Fix]:
     return [Fix("update-in-place", why, in_place), Fix("make-leaf", "", new_leaf)]
 
 
-def finding(reuse: Reuse, leaf: Leaf) -> Finding:
+def finding(reuse: Reuse, leaf: Leaf | None) -> Finding:
     label = "rebound to a tensor with a graph" + in_iteration(reuse.built_in)
     notes = [NO_LEAF, "retain_graph=True is no repair: the graph would grow with every update"]
     return reuse.finding("rebound-leaf", message(reuse.names), label, notes, fixes(reuse.first, leaf))

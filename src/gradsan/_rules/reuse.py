@@ -35,6 +35,12 @@ class Reuse:
     is_target: bool  # whether the tensor itself is differentiated for
     cached: bool
     in_list: bool
+    nested: bool  # whether the name is that of a container of tensors
+    recurrent: bool  # whether it is the state of a recurrent layer
+    in_constructor: bool
+    statement: Place | None  # the line, in the function that holds the loop, that led to the building
+    others: list[Place]  # where each of the tensors is stored
+    crossed_itself: bool  # whether the earlier pass ran this very tensor's node, not just ones behind it
     remarks: list[str]
 
     @property
@@ -67,10 +73,13 @@ class Reuse:
         crossed = ("retained", "kept by retain_graph=True") if self.retained else ("freed", "freed")
         if self.symptom == "silent" and not self.retained:
             crossed = ("crossed", "first backpropagated")
+        if not self.crossed_itself:
+            crossed = crossed[0], f"an earlier part {crossed[1]}"
         marked = {place.line for place in (self.location, self.built, self.needed) if place}
         used = self.used if self.used and self.used.line not in marked else None
         return events(
             ("built", self.built, self.built_in, built_label),
+            *(("stored", place, None, "likewise") for place in self.others if place.line not in marked),
             (crossed[0], self.crossed, self.crossed_in, crossed[1] + in_iteration(self.crossed_in)),
             ("overwritten", self.changed, self.changed_in, "its inputs changed" + in_iteration(self.changed_in)),
             ("used", used, self.needed_in, "used" + in_iteration(self.needed_in)),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Literal
 
 from gradsan._findings import Finding, Fix, Place
@@ -12,7 +13,7 @@ from gradsan._watch.evidence import Leaf, Pass
 from gradsan._watch.look import Look
 from gradsan._words import quoted
 
-Stray = Literal["first", "second"]
+Stray = Literal["first", "second", "each"]
 
 
 def finding(look: Look, faulty: set[int], spent: set[int]) -> Finding:
@@ -20,16 +21,21 @@ def finding(look: Look, faulty: set[int], spent: set[int]) -> Finding:
     return _Sharing(look, faulty, spent).finding()
 
 
-def stray_pass(look: Look, first: Pass, shared: list[Leaf]) -> Stray | None:
+def stray_pass(look: Look, first: Pass, shared: list[Leaf], forks: Sequence[int] = ()) -> Stray | None:
     """Which of two passes, if either, has no use for the gradients that it sends to the leaves of their shared part."""
     owners = losses.trainers_of(shared)
     if not owners or first.leaves is None or not first.fills_grad:
         return None
     first_own = losses.trainers_of([leaf for leaf in first.leaves if leaf not in shared]) - owners
     second_own = losses.trainers_of([leaf for leaf in look.leaves.values() if leaf not in shared]) - owners
-    stepped = {update.trainer for update in look.recorder.updates if update.moment > first.moment}
+    updates = [update for update in look.recorder.updates if update.moment > first.moment]
+    stepped = {update.trainer for update in updates}
+    if any(update.nested for update in updates):
+        return None  # an optimizer for each parameter, stepped by hooks, says nothing of who wants what
     if stepped & owners:
-        return "second" if second_own else None
+        below = ([look.leaves[node] for node in look.graph.below([fork]) if node in look.leaves] for fork in forks[:8])
+        peers = any((own := losses.trainers_of(leaves)) and own.isdisjoint(stepped) for leaves in below)
+        return "second" if second_own else "each" if peers else None
     discarded = not any(first in leaf.pending for leaf in shared)
     if first_own and (discarded or stepped & first_own or not second_own):
         return "first"
@@ -67,7 +73,7 @@ class _Sharing:
 
     def finding(self) -> Finding:
         run, first = self.look.run, self.first
-        repeated = first is not None and first.loop is run.loop and not run.nested
+        repeated = first is not None and first.loop is run.loop and not run.nested and first.updates == run.updates
         message = f"two backward passes cross {self.subject}, and the first frees its graph"
         if repeated:
             message = f"this loop differentiates {self.subject} again and again, but the first pass frees its graph"
@@ -117,7 +123,7 @@ class _Sharing:
                 [Fix("reconnect", why, f"to train through the derivative, pass `create_graph=True` in {line}")],
                 None,
             )
-        if first is not None and (stray := stray_pass(self.look, first, self.shared)):
+        if first is not None and (stray := stray_pass(self.look, first, self.shared, self.forks)):
             return self._detach(first, stray)
         if first is not None and first.updates < run.updates and any(leaf.update for leaf in self.shared):
             note = "retain_graph=True is no repair: the update between the passes changes weights that the graph saved"
@@ -162,6 +168,12 @@ class _Sharing:
         return False
 
     def _detach(self, first: Pass, stray: Stray) -> tuple[list[str], list[Fix], Place | None]:
+        if stray == "each":
+            action = (
+                f"to let each loss train its own model only, detach the other models' parts of {self.subject} in it"
+            )
+            note = "retain_graph=True is no repair: the first update changes weights that the second pass would need"
+            return [note], [Fix("detach", "each optimizer applies its own loss alone; the rest strays", action)], None
         look, run = self.look, first if stray == "first" else self.look.run
         origins = {look.origin(node) for node in self.forks}
         own = {look.origin(parent) for node in self.forks for parent in self.graph.parents[node]}
@@ -171,6 +183,6 @@ class _Sharing:
         where = f"in {line_of(use, self.location)}" if use else f"for the {stray} loss"
         behind = quoted(self.names.leaves(self.shared), 2) or "what made it"
         action = f"to stop the {stray} pass at {self.subject}, use `{self.tensors[0] if self.tensors else 'it'}.detach()` {where}"
-        why = f"that loss is there to train other parameters; its gradient only strays into {behind}"
+        why = "that loss is there to train other parameters, and its gradient only strays into these"
         note = f"retain_graph=True is no repair: the {stray} loss would still send gradients into {behind}"
         return [note], [Fix("detach", why, action)], use

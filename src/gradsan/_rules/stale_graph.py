@@ -34,8 +34,10 @@ def finding(reuse: Reuse) -> Finding:
 def _fixes(reuse: Reuse) -> list[Fix]:
     subject, it = reuse.subject, reuse.agree("it", "them")
     line = line_of(reuse.built or reuse.location, reuse.location)
-    afresh = "compute it on every call instead of caching it" if reuse.cached else f"move {line} into the loop"
-    if not reuse.cached and reuse.first.startswith("self."):
+    afresh = f"move {line_of(reuse.statement or reuse.location, reuse.location)} into the loop"
+    if reuse.cached:
+        afresh = "stop caching it, or let the cache last for one iteration only"
+    elif reuse.in_constructor or reuse.first.startswith("self."):
         afresh = f"compute {subject} where {reuse.agree('it is', 'they are')} used, in every iteration"
     recompute = f"to build a new graph in each iteration, {afresh}"
     if reuse.starved:
@@ -61,9 +63,10 @@ def _fixes(reuse: Reuse) -> list[Fix]:
 
 
 def _keep(reuse: Reuse) -> Fix:
-    action = f"to compute {reuse.subject} only once, use `gradsan.keep({', '.join(reuse.names[:3])})`"
+    names = ", ".join(reuse.names[:3]) or "x"
+    action = f"to compute {reuse.subject} only once, write `{names} = gradsan.keep({names})` before the loop"
     if reuse.for_derivative:
-        action += ", or `gradsan.linearize`, which also stores the derivative"
+        action += "; `gradsan.linearize` also stores the derivative, and is faster"
     return Fix(
         "retain",
         f"this is exact as long as {quoted(reuse.starved)} {'stays' if len(reuse.starved) == 1 else 'stay'} unchanged",

@@ -28,7 +28,7 @@ def silently_stepped(look: Look) -> tuple[int, list[Leaf], Update] | None:
 def finding(look: Look, node: int, leaves: list[Leaf], update: Update, raised: bool) -> Finding:
     graph, run, names = look.graph, look.run, Naming(look.recorder)
     look.recorder.search()
-    weights = names.leaves(leaves)
+    weights = list(dict.fromkeys([*names.leaves(leaves[:1]), *names.leaves(leaves)]))
     origin, root = look.origin(node), look.origin(graph.roots[0])
     step = names.place(update.site)
     location, needed = step, names.place(run.loop.site)
@@ -42,12 +42,12 @@ def finding(look: Look, node: int, leaves: list[Leaf], update: Update, raised: b
     pending = f"the backward of `{loss}`" if loss else "a later backward"
     optimizer = names.trainer(update.trainer)
     actor = f"`{optimizer}.step()`" if optimizer else "an update"
-    notes = ["backward needs the weights as they were in the forward pass, and an update overwrites them"]
+    notes = ["backward needs the weights as they were in the forward pass"]
     if not raised:
         notes.append(
             "nothing raises, because this update leaves no mark on them: the gradient mixes old activations with new weights"
         )
-    notes.append("neither retain_graph=True nor `.clone()` helps: the update still comes between forward and backward")
+    notes.append("retain_graph=True is no repair, and updating through `.data` would only silence the error")
     fixes = _fixes(look, node, update, line_of(built, location), line_of(location, location), line_of(needed, location))
     return Finding(
         kind="stepped-weights",
@@ -81,6 +81,9 @@ def _fixes(look: Look, node: int, update: Update, built: str, step: str, needed:
         "this keeps the order of the updates; the loss is then computed with the new weights",
         f"to build the graph with the weights that backward will find, run {built} after {step}",
     )
+    if update.trainer is None:
+        why = "the loss and its gradient then see the same weights"
+        return [Fix("reorder", why, f"to finish with the graph first, {reorder}"), recompute]
     if node in graph.stamps:
         why = "both losses then see the weights that their shared forward pass used"
         return [Fix("reorder", why, f"to finish with the graph first, {reorder}"), recompute]

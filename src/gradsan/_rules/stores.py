@@ -44,6 +44,13 @@ class Store:
             return isinstance(self.node.func, ast.Attribute) and self.node.func.attr.endswith("_")
         return isinstance(self.node, ast.AugAssign) or isinstance(self.target, ast.Subscript)
 
+    def feeds_itself(self) -> bool:
+        """Whether the new value is computed from the old one."""
+        if self.target is None or self.value is None:
+            return False
+        name = ast.unparse(self.target)
+        return isinstance(self.node, ast.AugAssign) or any(ast.unparse(part) == name for part in ast.walk(self.value))
+
     def is_blank(self) -> bool:
         """Whether the value plainly has no graph: a constant, an empty container, zeros, something detached."""
         value = self.value

@@ -19,58 +19,54 @@ class UnusedGrad(Rule):
     def __init__(self, recorder: Recorder, docket: Docket) -> None:
         super().__init__(recorder, docket)
         self._counts: dict[Loop, dict[Leaf, int]] = {}
+        self._suspects: list[tuple[Finding, list[Leaf]]] = []
 
     def pass_ended(self, look: Look) -> None:
         run = look.run
-        if run.fills_grad and not run.internal and not run.nested and run.iteration <= 40:
-            counts = self._counts.get(run.loop, {})
-            self._counts[run.loop] = {leaf: counts.get(leaf, 0) + 1 for leaf in look.reached.values() if _is_idle(leaf)}
+        if not run.fills_grad or run.internal or run.nested or run.iteration > 4 * _ITERATIONS:
+            return
+        before = self._counts.get(run.loop, {})
+        counts = self._counts[run.loop] = {
+            leaf: before.get(leaf, 0) + 1 for leaf in look.reached.values() if _is_idle(leaf)
+        }
+        idle = [node for node, leaf in look.reached.items() if counts.get(leaf) == _ITERATIONS and leaf.sightings]
+        if idle := [node for node in idle if not private.has_hooks(look.graph.leaves[node])]:
+            idle.sort(key=lambda node: look.leaves[node].order)
+            self._suspects.append((self._finding(look, idle), [look.leaves[node] for node in idle]))
 
     def window_closed(self) -> None:
         self.concluded(None)
 
     def concluded(self, error: BaseException | None) -> None:
-        counts, self._counts = self._counts, {}
+        suspects, self._suspects, self._counts = self._suspects, [], {}
         if not self.recorder.update_count or self.docket.has(*LIFETIME_KINDS, "cut-graph"):
             return  # nothing is trained yet, or the idle gradients follow from another fault
-        for loop, leaves in counts.items():
-            if idle := [leaf for leaf, count in leaves.items() if count >= _ITERATIONS and _is_idle(leaf)]:
-                self._report(loop, idle)
+        for finding, leaves in suspects:
+            if all(map(_is_idle, leaves)):
+                self.docket.add(finding)
 
-    def _report(self, loop: Loop, idle: list[Leaf]) -> None:
-        held = [(leaf, tensor) for leaf in idle if (tensor := leaf.ref.get()) is not None]
-        held = [(leaf, tensor) for leaf, tensor in held if not private.has_hooks(tensor) and leaf.sightings]
-        if not held:
-            return
-        held.reverse()  # in the order of their use
-        names, first = self.names.leaves(leaf for leaf, _ in held), held[0][0]
-        nbytes = sum(tensor.numel() * tensor.element_size() for _, tensor in held)
+    def _finding(self, look: Look, idle: list[int]) -> Finding:
+        graph, site, first = look.graph, look.run.loop.site, look.leaves[idle[0]]
+        names = self.names.leaves(look.leaves[node] for node in idle)
+        nbytes = sum(graph.leaves[node].numel() * graph.leaves[node].element_size() for node in idle)
         made = None if first.parameter or first.made is None else self.names.place(first.made.site)
-        location = made or self.names.place_beside(first.first_use, loop.site)
+        use = next(filter(None, map(look.origin, graph.parents[idle[0]])), None)
         freeze = "call `requires_grad_(False)` on the module" if first.parameter else "leave out `requires_grad=True`"
-        self.docket.add(
-            Finding(
-                kind="unused-grad",
-                severity="advice",
-                message=f"backward computes a gradient for {quoted(names, 2)}, which nothing updates or reads",
-                name=names[0],
-                location=location,
-                label="requires a gradient" if made else "recorded for backward",
-                names=tuple(names),
-                events=events(
-                    ("needed", self.names.place(loop.site), loop.iteration, "adds to `.grad` in every iteration")
-                ),
-                notes=(
-                    f"that costs time, and {size(nbytes)} in {counted(len(held), 'gradient')}; `eval()` does not freeze a module",
-                ),
-                fix=Fix(
-                    "detach",
-                    "no optimizer holds these tensors, and no watched line reads their `.grad`",
-                    f"to skip that work, {freeze}",
-                ),
-                alternatives=(Fix("manual", "", "if they are meant to train, give them to an optimizer"),),
-                measures={"bytes": nbytes},
-            )
+        cost = f"that costs time, and {size(nbytes)} in {counted(len(idle), 'gradient')}"
+        why = "no optimizer holds these tensors, and no watched line reads their `.grad`"
+        return Finding(
+            kind="unused-grad",
+            severity="advice",
+            message=f"backward computes a gradient for {quoted(names, 2)}, which nothing updates or reads",
+            name=names[0],
+            location=made or self.names.place(use.site if use else site),
+            label="requires a gradient" if made else "recorded for backward",
+            names=tuple(names),
+            events=events(("needed", self.names.place(site), look.run.iteration, "adds to `.grad` in every iteration")),
+            notes=(cost + "; `eval()` does not freeze a module" * first.parameter,),
+            fix=Fix("detach", why, f"to skip that work, {freeze}"),
+            alternatives=(Fix("manual", "", "if they are meant to train, give them to an optimizer"),),
+            measures={"bytes": nbytes},
         )
 
 

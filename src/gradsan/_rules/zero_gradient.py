@@ -1,13 +1,9 @@
-"""The gradient arrives, and is zero everywhere, or too small to change anything."""
+"""The gradient arrives, and is zero everywhere."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
-
-import torch
+from typing import NamedTuple
 
 from gradsan._findings import Finding, Fix, Severity
 from gradsan._rules import losses, pictures
@@ -16,29 +12,55 @@ from gradsan._rules.flow import Flow
 from gradsan._rules.naming import events
 from gradsan._rules.rule import Rule
 from gradsan._watch import private, tensors
-from gradsan._watch.evidence import Leaf, Loop, Update
+from gradsan._watch.evidence import Leaf, Loop
 from gradsan._watch.look import Look
 from gradsan._watch.recorder import Recorder
-from gradsan._watch.sites import Site
 from gradsan._words import counted, quoted
 
 _PROBE_AT, _BY_DESIGN_AT, _BY_DATA_AT = 3, 5, 14  # watched passes in a row
 
-_STEPS = (
-    "is constant between its steps, so its derivative is zero",
+
+class _Why(NamedTuple):
+    cause: str
+    effect: str
+    remedy: str
+
+
+_STEPS = _Why(
+    "is constant between its steps",
+    "its derivative is zero wherever it has one",
     "use a smooth function, or pass the gradient straight through with `x + (f(x) - x).detach()`",
 )
-_STRAIGHT = (
-    "is straight on either side of its bend, so its second derivative is zero",
+_STRAIGHT = _Why(
+    "is straight on either side of its bend",
+    "its second derivative is zero",
     "use a smooth activation, such as `tanh`, `softplus` or `silu`",
 )
-_SATURATED = (
-    "is saturated: its argument is so large that the result no longer changes",
+_ONE_LOGIT = _Why(
+    "is taken over a single value", "its result never changes", "use `sigmoid` for one output, or check `dim`"
+)
+_SATURATED = _Why(
+    "is saturated",
+    "its argument is so large that the result no longer changes",
     "scale its argument down, or use a loss that takes logits",
 )
-_CLAMPED = (
-    "holds every value at a limit, where the result does not depend on the argument",
+_CLAMPED = _Why(
+    "holds every value at a limit",
+    "its result does not depend on its argument",
     "widen the limits, or start inside them",
+)
+_OFF = _Why(
+    "gets only negative values",
+    "every one of its units is off",
+    "lower the learning rate, check the layer's initial values, or use `leaky_relu`",
+)
+_DEADLOCK = _Why(
+    "multiplies zeros by zeros",
+    "each factor's gradient is the other factor, so neither ever moves",
+    "start at most one factor of a product at zero",
+)
+_BLOCKED = _Why(
+    "passes no gradient on", "it may be multiplying by zeros", "check the initial values and masks that it uses"
 )
 _BY_DESIGN = {
     **dict.fromkeys(("Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn", "Bernoulli"), _STEPS),
@@ -47,15 +69,26 @@ _BY_DESIGN = {
 _BY_DATA = {
     **dict.fromkeys(("Sigmoid", "Tanh", "Softmax", "Exp", "Hardsigmoid"), _SATURATED),
     **dict.fromkeys(("Clamp", "ClampMin", "ClampMax", "Hardtanh"), _CLAMPED),
-    **dict.fromkeys(
-        ("Relu", "Threshold"),
-        (
-            "gets only negative values, so every unit is off",
-            "lower the learning rate, check the layer's initial values, or use `leaky_relu`",
-        ),
-    ),
+    **dict.fromkeys(("Relu", "Threshold"), _OFF),
 }
-_ONE_LOGIT = "is taken over a single value, so its result never changes", "use `sigmoid` for one output, or check `dim`"
+
+
+def _why(look: Look, killer: int, zero: list[int], everything: bool) -> _Why | None:
+    """None where a zero is in order: a satisfied margin, a mask, a gate, an adapter that starts at zero."""
+    graph, operation = look.graph, look.graph.operation(killer)
+    if operation in _BY_DESIGN:
+        return _BY_DESIGN[operation]
+    if operation in ("Softmax", "LogSoftmax") and private.softmax_width(graph.raw[killer]) == 1:
+        return _ONE_LOGIT
+    near = {*graph.children[killer], *(node for child in graph.children[killer] for node in graph.children[child])}
+    factors = [graph.leaves[node] for node in zero if node in near and node in graph.leaves]
+    if operation in ("Mm", "Addmm", "Bmm", "Convolution") and any(tensors.magnitude(factor) == 0 for factor in factors):
+        behind = [graph.leaves[node] for node in zero if node in graph.leaves and graph.leaves[node].dim() > 1]
+        if sum(tensors.magnitude(weight) == 0 for weight in behind) > 1:
+            return _DEADLOCK
+    if killer in losses.terms(graph):
+        return _BY_DATA.get(operation) if everything and operation != "Relu" else None
+    return _BY_DATA.get(operation) or (_BLOCKED if everything and look.run.fills_grad else None)
 
 
 @dataclass
@@ -74,19 +107,12 @@ class ZeroGradient(Rule):
         super().__init__(recorder, docket)
         self._loops: dict[Loop, _Dead] = {}
         self._flow: Flow | None = None
-        self._faint: dict[
-            Leaf, tuple[int, int]
-        ] = {}  # a checksum of its values, and for how many updates that has held
-        self._sizes: dict[Leaf, float] = {}
-        self._moved: set[Leaf] = set()
-        self._faint_done = False
 
     def pass_starts(self, look: Look) -> None:
         if look.run.nested:
             return
         dead, self._flow = self._loops.get(look.run.loop), None
-        probing = dead is not None and dead.probes < 8 and _PROBE_AT in dead.streaks.values()
-        if probing or self._stuck():
+        if dead is not None and dead.probes < 8 and _PROBE_AT in dead.streaks.values():
             self._flow = Flow(look, look.ran - look.graph.leaves.keys())
 
     def pass_ended(self, look: Look) -> None:
@@ -98,8 +124,6 @@ class ZeroGradient(Rule):
         zero = [node for node, size in sizes.items() if size == 0 and keys[node] not in dead.done]
         zero = [node for node in zero if not run.fills_grad or look.leaves[node].trainers or look.leaves[node].update]
         dead.streaks = {keys[node]: dead.streaks.get(keys[node], 0) + 1 for node in zero}
-        if run.fills_grad:
-            self._sizes.update({look.leaves[node]: size for node, size in sizes.items() if size})
         lasting = [node for node in zero if dead.streaks[keys[node]] > _PROBE_AT]
         if not lasting:
             dead.verdict = None
@@ -112,8 +136,6 @@ class ZeroGradient(Rule):
             self._report(dead)
         elif zero and dead.probes < 8:
             self.recorder.watch_on()
-        if self._flow is not None and (stuck := self._stuck()):
-            self._report_faint(look, self._flow, stuck)
         self._flow = None
 
     def concluded(self, error: BaseException | None) -> None:
@@ -144,45 +166,22 @@ class ZeroGradient(Rule):
             for child, size in zip(graph.children[node], flow.leaving[node], strict=False)
             if size == 0 and child in on_the_way and not flow.entering.get(child)
         ]
-        if not killers:
-            return None, 0
-        killer = next((node for node in killers if graph.operation(node) in _BY_DESIGN), killers[0])
-        operation, behind = graph.operation(killer), graph.below([killer])
-        victims = [node for node in sorted(zero, key=graph.seq.__getitem__) if node in behind]
         weights = [node for node in look.gradient_sizes if node in graph.leaves and graph.leaves[node].dim() > 1]
         everything = set(weights or look.gradient_sizes) <= set(zero) and bool(look.loss_size)
-        severity: Severity = "warning"
-        if operation in _BY_DESIGN:
-            why, due = _BY_DESIGN[operation], _BY_DESIGN_AT
-        elif operation in ("Softmax", "LogSoftmax") and private.softmax_width(graph.raw[killer]) == 1:
-            why, due = _ONE_LOGIT, _BY_DESIGN_AT
-        elif killer in losses.terms(graph) and not (
-            everything and operation in _BY_DATA and len(graph.roots) == 1 and operation != "Relu"
-        ):
-            return None, 0  # a term of the loss that is satisfied, or weighs nothing
-        elif operation in _BY_DATA:
-            why, due = _BY_DATA[operation], _BY_DATA_AT
-        elif everything and look.run.fills_grad:
-            why, due = (
-                (
-                    "passes no gradient on, as when it multiplies by zeros",
-                    "check the initial values and masks that it uses",
-                ),
-                _BY_DATA_AT,
-            )
-        else:
-            return None, 0  # a mask, a gate or an adapter that starts at zero
-        if (
-            all(node in graph.leaves and graph.leaves[node].dim() == 1 for node in victims)
-            and len(victims) == 1
-            and not everything
-        ):
-            severity = "advice" if look.run.fills_grad and operation not in _BY_DESIGN else severity
-        return pictures.with_flow(self._finding(look, killer, victims, why, severity), look, flow), due
+        for killer in dict.fromkeys(killers):
+            if (why := _why(look, killer, zero, everything)) is None:
+                continue
+            behind = graph.below([killer])
+            victims = [node for node in zero if node in behind]
+            lone_bias = len(victims) == 1 and look.run.fills_grad and graph.leaves[victims[0]].dim() == 1
+            severity: Severity = "advice" if lone_bias and not everything and why in (_SATURATED, _OFF) else "warning"
+            finding = pictures.with_flow(self._finding(look, killer, victims, why, severity), look, flow)
+            return finding, _BY_DESIGN_AT if why in (_STEPS, _STRAIGHT, _ONE_LOGIT) else _BY_DATA_AT
+        return None, 0
 
-    def _finding(self, look: Look, node: int, victims: list[int], why: tuple[str, str], severity: Severity) -> Finding:
+    def _finding(self, look: Look, node: int, victims: list[int], why: _Why, severity: Severity) -> Finding:
         graph, origin = look.graph, look.origin(node)
-        operation = graph.operation(node)
+        operation = origin.name.strip("_") if origin and origin.source is None else graph.operation(node)
         if operation.endswith("Backward"):  # a derivative's node: blame the forward operation that it stems from
             operation = "relu" if operation == "ThresholdBackward" else operation.removesuffix("Backward")
         leaves = [look.leaves[victim] for victim in victims if victim in look.leaves]
@@ -190,11 +189,7 @@ class ZeroGradient(Rule):
             leaf.explained = True
         starved = self.names.leaves(leaves)
         named = self.names.assigned(origin.site if origin else None)
-        hidden = (
-            origin is not None
-            and named.store is not None
-            and origin.name.strip("_") not in ((named.place and named.place.source) or "")
-        )
+        hidden = why in (_OFF, _DEADLOCK)  # these sit inside a model, where the assigned name says little
         own = [named.name] if named.name and named.store else []
         names = [*starved, *own] if hidden and starved and look.run.fills_grad else [*own, *starved]
         location = self.names.place(origin.site) if origin else None
@@ -202,7 +197,7 @@ class ZeroGradient(Rule):
         return Finding(
             kind="zero-gradient",
             severity=severity,
-            message=f"the gradient of {quoted(starved, 2) or 'the input'} is zero everywhere: `{operation.lower()}` {why[0].split(':')[0].split(', ')[0]}",
+            message=f"the gradient of {quoted(starved, 2) or 'the input'} is zero everywhere: `{operation.lower()}` {why.cause}",
             name=names[0] if names else None,
             location=location or needed,
             names=tuple(names),
@@ -210,77 +205,10 @@ class ZeroGradient(Rule):
                 ("zeroed", location, look.run.iteration, "the gradient becomes zero here"),
                 ("needed", needed, look.run.iteration, "delivers only zeros"),
             ),
-            notes=(f"`{operation.lower()}` {why[0]}",),
+            notes=(why.effect,),
             fix=Fix(
                 "manual",
                 "which of these fits depends on what the model is meant to do",
-                f"to let a gradient through, {why[1]}",
+                f"to let a gradient through, {why.remedy}",
             ),
-        )
-
-    def updated(self, update: Update, leaves: Sequence[Leaf]) -> None:
-        """Watch for parameters that an update with a gradient leaves bit for bit as they were."""
-        optimizer = update.trainer.ref() if update.trainer else None
-        if optimizer is None or self._faint_done or self.recorder.turn > 40:
-            return
-        rates: list[Any] = [group.get("lr") for group in optimizer.param_groups]
-        if not all(type(rate) is float and rate > 0 for rate in rates):
-            return
-        for leaf in leaves:
-            size, tensor = self._sizes.pop(leaf, None), leaf.ref.get()
-            if not size or leaf in self._moved or tensor is None or (values := tensors.values_of(tensor)) is None:
-                continue
-            if size * min(rates) > torch.finfo(values.dtype).eps * (tensors.magnitude(tensor) or 0) or values.dim() < 2:
-                self._moved.add(leaf)
-                continue
-            checksum = tensors.checksum(values)
-            known, held = self._faint.pop(leaf, (checksum, -1))
-            if known == checksum:
-                self._faint[leaf] = checksum, held + 1
-            else:
-                self._moved.add(leaf)
-
-    def window_closed(self) -> None:
-        self._sizes.clear()
-        self._moved.clear()
-        self._faint.clear()
-
-    def _stuck(self) -> list[Leaf]:
-        return [leaf for leaf, (_, held) in self._faint.items() if held >= _BY_DESIGN_AT]
-
-    def _report_faint(self, look: Look, flow: Flow, stuck: list[Leaf]) -> None:
-        graph = look.graph
-        nodes = [node for node, leaf in look.reached.items() if leaf in stuck]
-        if not nodes:
-            return
-        self._faint_done, self._faint = True, {}
-        on_the_way = graph.above(nodes)
-        shrinking: dict[Site, float] = {}  # orders of magnitude lost, by the operation's site
-        for node, entering in flow.entering.items():
-            onward = [
-                size
-                for child, size in zip(graph.children[node], flow.leaving[node], strict=False)
-                if child in on_the_way
-            ]
-            if entering > 0 and onward and max(onward) > 0 and (origin := look.origin(node)):
-                shrinking[origin.site] = shrinking.get(origin.site, 0) + math.log10(entering / max(onward))
-        site = max(shrinking, key=shrinking.__getitem__, default=None)
-        names, size = self.names.leaves(stuck), max(look.gradient_sizes[node] or 0 for node in nodes)
-        label = f"the gradient shrinks about {10 ** shrinking[site]:.0e} times here" if site else ""
-        action = "to let more through, shorten the way with skip connections or normalisation, or avoid saturating activations"
-        self.docket.add(
-            Finding(
-                kind="zero-gradient",
-                severity="advice",
-                message=f"the gradient of {quoted(names, 2) or 'a parameter'} is too small to change it",
-                name=names[0] if names else None,
-                location=self.names.place(site or look.run.loop.site),
-                label=label,
-                names=tuple(names),
-                notes=(
-                    f"it is at most {size:.1e}, and {_BY_DESIGN_AT} updates in a row have left every value as it was",
-                ),
-                fix=Fix("manual", "an update smaller than the precision of the values is rounded away", action),
-                measures={"gradient_size": size},
-            )
         )

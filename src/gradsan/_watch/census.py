@@ -129,7 +129,7 @@ class Census:
             self._add(None, Step("root", name, scope), value)
 
     def _add(self, parent: int | None, step: Step, value: object) -> None:
-        if not gc.is_tracked(value) and not tensors.is_tensor(value):
+        if not _matters(value):
             return
         edges = self.holders.edges.get(id(value))
         if edges is None:
@@ -166,7 +166,7 @@ class Census:
     def _items(self, holder: Any, kind: type) -> Iterator[tuple[Step, object]]:
         if issubclass(kind, dict):
             for key, value in list(islice(dict.items(holder), self._widest)):
-                if gc.is_tracked(value) or tensors.is_tensor(value):
+                if _matters(value):
                     yield Step("index" if type(key) is int else "key", _literal(key)), value
             return
         plain: Any = next((plain for plain in (list, tuple, deque) if issubclass(kind, plain)), None)
@@ -177,9 +177,14 @@ class Census:
         position: Any = "ring" if plain is deque and deque.maxlen.__get__(holder) else "index"
         for index in range(count) if count <= 2 * half else chain(range(half), range(count - half, count)):
             value = plain.__getitem__(holder, index)
-            if gc.is_tracked(value) or tensors.is_tensor(value):
+            if _matters(value):
                 named = type(fields) is tuple and index < len(fields)
                 yield Step("attribute", str(fields[index])) if named and fields else Step(position, str(index)), value
+
+
+def _matters(value: object) -> bool:
+    """Whether the value is a tensor or an array, or could hold one."""
+    return gc.is_tracked(value) or type(value).__name__ == "ndarray" or tensors.is_tensor(value)
 
 
 def variables(frame: FrameType) -> dict[str, Any]:

@@ -44,6 +44,7 @@ class Op:
     switch: Site | None = None  # where gradients were turned off, for a "no-grad" cut
     checked: bool = False  # whether its result was tested for being finite
     trouble: Trouble | None = None
+    alias: Op | None = None  # for a write into a second name for a leaf's memory: what made that name
     result: Value | None = None
     source: Pass | None = None  # the pass whose gradient it returned or read
 
@@ -55,6 +56,7 @@ class Trouble:
     nan: bool
     reason: str
     inherited: bool  # whether an argument was already as bad
+    from_infinity: bool = False  # whether it made NaN out of an infinite argument
 
 
 class Value(Ref):
@@ -82,9 +84,9 @@ class Leaf:
 
     ref: Ref
     parameter: bool
+    order: int  # leaves are listed in the order in which they were first seen
     made: Op | None = None
     sightings: list[Sighting] = field(default_factory=list)  # in the first search that met it, and the latest
-    first_use: Site | None = None
     used: int = -1
     reached: int = -1  # by a pass that fills .grad
     grad_read: int = -1
@@ -96,6 +98,12 @@ class Leaf:
     applied: Update | None = None  # an update that has already used some of what .grad holds
     grad_mark: tuple[int, int] = (0, 0)  # the id and version of .grad at that update
     explained: bool = False  # whether a finding already accounts for what it lacks
+
+    def updates(self) -> list[Update]:
+        """The latest updates that are known to change it, watched or not."""
+        if self.update is None:
+            return []
+        return [self.update, *(trainer.last for trainer in self.trainers if trainer.last is not None)]
 
 
 @dataclass(eq=False, slots=True)
@@ -117,6 +125,7 @@ class Update:
     moment: int
     trainer: Trainer | None
     iteration: int | None
+    nested: bool = False  # made by a hook, during a backward pass
 
 
 @dataclass(eq=False, slots=True)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from gradsan._watch.evidence import Leaf, Op, Update
+    from gradsan._watch.evidence import Leaf, Op, Trainer, Update
     from gradsan._watch.look import Look
     from gradsan._watch.sites import Site
 
@@ -39,6 +39,15 @@ class Observer:
 
     def compared(self, op: Op, first: Tensor, second: Tensor) -> None:
         """The program is about to subtract, compare or blend two tensors."""
+
+    def exposed(self, op: Op, tensor: Tensor) -> None:
+        """The operation is about to use memory that NumPy owns, or to write through `.data`: torch counts neither."""
+
+    def handed_out(self, op: Op, tensor: Tensor, result: object) -> None:
+        """The operation has given out the tensor's values without their graph."""
+
+    def trainer_ended(self, trainer: Trainer) -> None:
+        """An optimizer is being destroyed, and its parameters may follow."""
 
     def restoring(self, site: Site, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
         """`load_state_dict` is about to copy the second of each pair into the first, a parameter."""

@@ -42,6 +42,7 @@ class Recorder:
         self.pass_count = self.update_count = self.turn = self.tick = self.moment = 0
         self.boundary = 0  # nodes numbered below this were there when a pass last closed
         self.depth = 0
+        self.finite_loss_in = 0  # the last unwatched turn whose loss is known to be finite
         self.watching = False  # whether a window is open
         self.observing = False  # whether, in that window, operations are being taped
         self.awaits_forward = False
@@ -135,12 +136,22 @@ class Recorder:
             loop.closings, loop.first = self._closings, loop.first or run
             loop.history.append(run)
             self.passes.append(run)
+        if not self.watching and not nested:
+            self._glance_at_loss(outputs)
         if not self.watching or private.transforming():
             return run, None
         self.schedule.note_watched(self.turn)
         look = Look(self, run, outputs, inputs)
         self._inspect(look)
         return run, look
+
+    def _glance_at_loss(self, outputs: Any) -> None:
+        """On the CPU a loss can be read for nothing, so the first NaN is met in its own iteration."""
+        loss = tensors.free_number(outputs[0])
+        if loss is not None and loss - loss == 0:
+            self.finite_loss_in = self.turn
+        elif loss is not None:
+            self.notice("not finite", 2, 1)
 
     def _next_iteration(self, loop: Loop, seq: int) -> None:
         loop.iteration += 1
@@ -168,7 +179,7 @@ class Recorder:
         if run.loop.first is run or (run.iteration <= 3 and any(not leaf.sightings for leaf in run.leaves)):
             self.search(QUICK_SEARCH)
         if run.iteration <= 4 and len(tape.crossed) < 50_000:
-            ops = (tape.origins.find(look.graph.seq[node]) for node in look.graph.inner)
+            ops = (tape.origins.find(look.graph.seq[node]) for node in look.ran - look.leaves.keys())
             tape.crossed.update(op.site for op in ops if op is not None)
         for node, leaf in look.reached.items():
             tensor = look.graph.leaves[node]
@@ -240,7 +251,7 @@ class Recorder:
     def trainer(self, optimizer: Optimizer, refresh: bool = True) -> Trainer:
         trainer = self.trainers.get(id(optimizer))
         if trainer is None:
-            ref = weakref.ref(optimizer, partial(self.trainers.pop, id(optimizer)))
+            ref = weakref.ref(optimizer, partial(self._trainer_ended, id(optimizer)))
             trainer = self.trainers[id(optimizer)] = Trainer(ref)
         if refresh or not trainer.leaves:
             given = tensors.tensors_in([group.get("params") for group in vars(optimizer).get("param_groups", ())])
@@ -249,6 +260,11 @@ class Recorder:
                 if trainer not in leaf.trainers:
                     leaf.trainers = [*(other for other in leaf.trainers if other.ref() is not None), trainer]
         return trainer
+
+    def _trainer_ended(self, key: int, ref: object) -> None:
+        trainer = self.trainers.pop(key, None)
+        if trainer is not None and trainer.last is not None and not self.watching:
+            self.monitor.guarded(self.tell, "trainer_ended", trainer)
 
     def stepped(self, optimizer: Optimizer, frame: FrameType) -> None:
         trainer = self.trainer(optimizer, refresh=self.watching)
@@ -269,7 +285,8 @@ class Recorder:
         if last is None or not (by_grad or leaf.grad_read >= max(leaf.reached, 0)):
             leaf.written = self.moment
         elif leaf.update is None or leaf.update.moment < last.moment:
-            update = self._update(op.site, None)
+            going_on = self.updates and self.updates[-1].trainer is None and self.updates[-1].moment > last.moment
+            update = self.updates[-1] if going_on else self._update(op.site, None)
             self.tell("updated", update, [leaf])
             self._apply(update, leaf)
             leaf.update = update
@@ -280,7 +297,7 @@ class Recorder:
         self._closings += 1
         self.awaits_forward = True
         iteration = self.passes[-1].iteration if self.passes else None
-        update = Update(site, private.sequence_nr(), self.moment, trainer, iteration)
+        update = Update(site, private.sequence_nr(), self.moment, trainer, iteration, self.depth > 0)
         self.updates.append(update)
         return update
 
@@ -312,7 +329,7 @@ class Recorder:
         for tensor in census.tensors:
             if (node := self.tape.node_of(tensor)) is not None:
                 graph.remember_name(node, holders, id(tensor))
-            elif tensor.requires_grad and tensors.is_leaf(tensor):
+            elif (tensor.requires_grad or id(tensor) in self.tape.leaves) and tensors.is_leaf(tensor):
                 leaf = self.tape.leaf(tensor)
                 leaf.sightings = [*leaf.sightings[:1], (holders, id(tensor))]
         for optimizer in census.optimizers:

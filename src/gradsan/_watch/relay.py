@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable, Mapping
 from traceback import walk_tb
@@ -53,9 +52,8 @@ def forget() -> None:
 
 def without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
     """The traceback less the watcher's frames, and less the detour by which torch called a mode."""
-    if os.environ.get("GRADSAN_RAISE") and (frames := list(walk_tb(traceback))) and is_ours(frames[-1][0].f_code):
-        if frames[-1][0].f_code.co_qualname != RELAY_MARK and frames[-1][0].f_code.co_name != "__torch_function__":
-            return traceback  # a fault of our own, which someone wants to see
+    if any(frame.f_code.co_name == "step_aside" and is_ours(frame.f_code) for frame, _ in walk_tb(traceback)):
+        return traceback  # a fault of our own, which GRADSAN_RAISE asked to see
     kept: list[TracebackType] = []
     while traceback is not None:
         code = traceback.tb_frame.f_code

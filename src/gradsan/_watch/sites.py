@@ -111,6 +111,10 @@ class Sites:
             frame = frame.f_back
         return found
 
+    def has_seen(self, file: str, line: int) -> bool:
+        """Whether a torch operation was ever noted on that line."""
+        return any(spot.line == line and spot.code.co_filename == file for spot in list(self._spots.values()))
+
     def raised_at(self, traceback: TracebackType | None) -> Site:
         key: list[int] = []
         while traceback is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -37,6 +38,7 @@ class Tape:
         self.grad_switch: Site | None = None
         self.seen_from = 0  # operations have been seen without a gap since this node number
         self.troubled = -2  # the last moment at which a result was not finite
+        self._order = itertools.count()
         self._last_end = 0
         self._makers: dict[int | None, Op] = {}  # by address, for tensors that reappear wrapped
         self._leaf_at: dict[int | None, Leaf] = {}
@@ -77,7 +79,7 @@ class Tape:
         if leaf is None:
             ref = Ref(tensor, partial(self.leaves.pop, id(tensor)))
             made = self.op_of(tensor) or self._makers.get(tensors.address(tensor))
-            leaf = self.leaves[id(tensor)] = Leaf(ref, isinstance(tensor, torch.nn.Parameter), made)
+            leaf = self.leaves[id(tensor)] = Leaf(ref, isinstance(tensor, torch.nn.Parameter), next(self._order), made)
             self._leaf_at[tensors.address(tensor)] = leaf
             if made is not None and made.live and id(tensor) not in self.values:
                 # `nn.Parameter(t)` shows only when its result is used. It is most often written around `t`.
@@ -128,7 +130,7 @@ class Tape:
         op = self.new_op(role.name, recorder.sites.here(frame))
         if role.shape_only:
             return op
-        inputs, leaves, crossing = [], [], None
+        inputs, leaves, crossing, foreign = [], [], None, None
         for tensor in given:
             value = self.values.get(id(tensor))
             source = value.op if value else None
@@ -144,14 +146,25 @@ class Tape:
                 elif (node := tensors.node_of(tensor)) is not None:
                     op.cuts_history = True
                     if private.node_sequence_nr(node) < recorder.boundary:
+                        op.since = min(op.since, op.tick - 1)
                         crossing = tensor
-            elif source is None and self._makers:
+            elif source is None:
                 source = self._rewrapped(tensor, op.site)
+                foreign = tensor if source is None else foreign
             if source is not None:
                 inputs.append(source)
         op.inputs, op.leaves = tuple(inputs), tuple(leaves)
         if role.cut is None and (leaves or op.cuts_history) and torch.is_grad_enabled():
             self._building(op, crossing)
+            if foreign is not None and tensors.is_borrowed(foreign):
+                recorder.tell("exposed", op, foreign)
+        if (
+            role.writes
+            and inputs
+            and (inputs[0].alias or inputs[0]).name == "data"
+            and self.op_of(given[0]) is inputs[0]
+        ):
+            recorder.tell("exposed", op, given[0])
         for leaf in leaves:
             leaf.used = recorder.moment
         if role.compares and len(given) == 2:
@@ -183,9 +196,13 @@ class Tape:
             if role.name == "requires_grad_" and not op.cuts_history:
                 self.name_result(result, op)
             return
+        if len(made) > 1 and not written:  # `broadcast_tensors` and the like may hand their arguments back
+            made = [tensor for tensor in made if id(tensor) not in set(map(id, given))] if len(made) < 16 else made
         self._classify(op, role, made, frame)
+        if op.cut in ("detach", "escape") and given:
+            self._recorder.tell("handed_out", op, given[0], result)
         op.scalar = len(made) == 1 and not made[0].dim()
-        if role.risky and made and (not written or op.live):
+        if (role.risky or self.troubled == op.moment) and made and (not written or op.live):
             op.checked, op.trouble = True, trouble.examine(op.name, made[0], [] if written else given, args)
             self.troubled = op.moment if op.trouble else self.troubled
         for tensor in written:
@@ -241,8 +258,6 @@ class Tape:
             recorder.name_carriers(op.site)
         if not op.leaves:
             return
-        for leaf in op.leaves:
-            leaf.first_use = leaf.first_use or op.site
         if op.site not in self.crossed:  # the same line meets the same leaf again: a loop has gone round
             count, tick = self._uses.get((op.site, op.leaves[0]), (0, -1))
             if tick == recorder.tick:
@@ -277,6 +292,8 @@ class Tape:
     def _wrote(self, op: Op, tensor: Tensor) -> None:
         if type(tensor) in tensors.PLAIN and not tensor.is_nested and not private.intercepted(tensor):
             self.writes.append(Write(op, tensors.address(tensor), private.version(tensor), tuple(tensor.shape)))
+        if (earlier := self.op_of(tensor)) is not None and id(tensor) not in self.leaves:
+            op.alias = earlier.alias or (earlier if earlier.cut == "detach" else None)
         base = private.base(tensor)
         if base is not None and (op.live or not base.requires_grad):
             if (earlier := self.op_of(base)) is not None:

@@ -89,6 +89,11 @@ def same_memory(first: Tensor, second: Tensor) -> bool:
     )
 
 
+def is_borrowed(tensor: Tensor) -> bool:
+    """Whether the memory belongs to someone else, such as NumPy, who can change it without torch knowing."""
+    return address(tensor) is not None and tensor.is_cpu and not tensor.untyped_storage().resizable()
+
+
 def stored_bytes(tensor: Tensor) -> int:
     return tensor.untyped_storage().nbytes() if address(tensor) else 0
 
@@ -121,6 +126,13 @@ def magnitude(tensor: Tensor | None) -> float | None:
         return abs(values.item())
     low, high = torch.aminmax(values)
     return max(abs(low.item()), abs(high.item()))
+
+
+def free_number(tensor: object) -> float | None:
+    """A single number on the CPU, which can be read without waiting for a device or copying a tensor."""
+    if type(tensor) is Tensor and tensor.is_cpu and not tensor.dim() and not private.intercepted(tensor):
+        return tensor.item() if tensor.is_floating_point() else None
+    return None
 
 
 def is_bad(size: float | None) -> bool:

@@ -10,6 +10,8 @@ from torch import Tensor
 from gradsan._watch import tensors
 from gradsan._watch.evidence import Trouble
 
+# These put infinities in on purpose, as masks.
+_FILLS = ("full", "full_like", "new_full", "masked_fill", "fill", "setitem", "where", "tensor")
 _SOFTMAXES = ("softmax", "log_softmax", "logsumexp")
 
 
@@ -23,14 +25,19 @@ def examine(name: str, result: Tensor, arguments: Sequence[Tensor], numbers: Seq
         return Trouble(nan, "", inherited=True)
     if any(map(math.isinf, sizes)):
         if name in _SOFTMAXES:
-            return Trouble(nan, "a whole row of its argument is infinite, as when a mask hides every entry", False)
-        return Trouble(nan, "its argument is infinite", inherited=True)
+            return Trouble(
+                nan, "a whole row of its argument is infinite, as when a mask hides every entry", False, True
+            )
+        reason = "it multiplies infinity by 0" if "mul" in name else "it combines infinities"
+        return Trouble(nan, reason, inherited=False, from_infinity=True)
+    if name in _FILLS:
+        return Trouble(nan, "", inherited=not nan)
     return Trouble(nan, _reason(name, nan, arguments, numbers), inherited=False)
 
 
 def _reason(name: str, nan: bool, arguments: Sequence[Tensor], numbers: Sequence[object]) -> str:
     if (empty := next((tensor for tensor in arguments if not tensor.numel()), None)) is not None:
-        return f"it averages over nothing: an argument is empty, with shape {list(empty.shape)}"
+        return f"it averages over an empty argument, of shape {list(empty.shape)}"
     values = tensors.values_of(arguments[0]) if arguments else None
     if values is None:
         return ""
