@@ -115,8 +115,9 @@ def main():
             print(f"  ten times the size: {costs[1] / costs[0]:.1f} times the cost")
         Path(path).write_text(many_functions(500))
         command = [sys.executable, "-m", "gradsan", "check", path]
+        cached = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": scratch}  # as when installed
         walls = [
-            seconds(lambda: subprocess.run(command, check=True, capture_output=True), time.perf_counter)
+            seconds(lambda: subprocess.run(command, check=True, capture_output=True, env=cached), time.perf_counter)
             for _ in range(3 * arguments.rounds)
         ]
         print(f"one file of 500 lines, with Python's start: {statistics.median(walls):.2f} s by the wall clock")

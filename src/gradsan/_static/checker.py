@@ -20,7 +20,6 @@ from gradsan._static.sources import Source
 
 _BYTES_PER_WORKER = 1_000_000  # less than this is done before a process has started
 _RECURSION_LIMIT = 5000
-_COLLECT_EVERY = 2_000_000  # characters
 
 Function = tuple[str, int]  # a file, and the line of a def in it
 
@@ -117,29 +116,26 @@ def _tuned() -> Iterator[None]:
 
 
 def _check_batch(paths: Sequence[str]) -> Outcome:
-    project, outcome, uncollected = Project(), Outcome(), 0
+    project, outcome = Project(), Outcome()
     with _tuned():
         for path in paths:
-            uncollected += _check(project, path, None, outcome)
-            if project.is_package(os.path.dirname(path)):
-                project.release(path)
-            project.trim()
-            if uncollected > _COLLECT_EVERY:
-                gc.collect()
-                uncollected = 0
+            followed = _check(project, path, None, outcome)
+            project.release(path)
+            if followed:  # a graph is full of cycles; this looks only at what is new
+                gc.collect(0)
     return outcome
 
 
-def _check(project: Project, path: str, data: bytes | None, outcome: Outcome) -> int:
-    """Add one file's results to the outcome. Gives a measure of the garbage that this left."""
-    garbage, shown = 0, sources.display(path)
+def _check(project: Project, path: str, data: bytes | None, outcome: Outcome) -> bool:
+    """Add one file's results to the outcome. Tells whether any of its code was followed."""
+    followed, shown = False, sources.display(path)
     try:
         source = project.source(path) if data is None else sources.parse(path, data, fragment=True)
         outcome.problems += source.problems
         outcome.notes += _comments(source)[1]
         trains = False
         for run in entries.follow(project, source):
-            garbage += len(source.text) // 4 + 20 * run.machine.time
+            followed = True
             trains |= bool(run.machine.tape.passes)
             _gather(run, source, outcome)
         outcome.files += 1
@@ -152,7 +148,7 @@ def _check(project: Project, path: str, data: bytes | None, outcome: Outcome) ->
         if os.environ.get("GRADSAN_RAISE"):
             raise
         outcome.problems.append(f"{shown}: a fault in gradsan stopped its check: {type(error).__name__}: {error}")
-    return garbage
+    return followed
 
 
 def _gather(run: entries.Run, source: Source, outcome: Outcome) -> None:

@@ -15,10 +15,8 @@ if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
 _SUFFIXES = (".py", ".ipynb")
-_NEVER = frozenset(
-    """.git .hg .svn .venv venv .tox .nox .eggs .ipynb_checkpoints .mypy_cache .ruff_cache .pytest_cache __pycache__
-    __pypackages__ node_modules site-packages""".split()
-)
+_NEVER = {".git", ".hg", ".svn", ".venv", "venv", ".tox", ".nox", ".eggs", "node_modules", "site-packages"}
+_NEVER |= {".ipynb_checkpoints", ".mypy_cache", ".ruff_cache", ".pytest_cache", "__pycache__", "__pypackages__"}
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
 Rules = list[tuple[str, "GitIgnoreSpec"]]  # each with the folder that it applies below, innermost last
@@ -107,14 +105,12 @@ def _search(root: str, ignores: Rules, excludes: Rules, problems: list[str]) -> 
                 problems.append(str(error))
         inner = []
         for name, entry in sorted(entries.items()):
-            if entry.is_dir(follow_symlinks=False):
-                if (
-                    name not in _NEVER
-                    and not _matches(ignores, entry.path + "/")
-                    and not _matches(excludes, entry.path + "/")
-                ):
-                    inner.append((entry.path, ignores, excludes))
-            elif name.endswith(_SUFFIXES) and os.path.isfile(entry.path):
-                if not _matches(ignores, entry.path) and not _matches(excludes, entry.path):
-                    yield entry.path
+            is_folder = entry.is_dir(follow_symlinks=False)
+            wanted = name not in _NEVER if is_folder else name.endswith(_SUFFIXES) and os.path.isfile(entry.path)
+            if not wanted or any(_matches(rules, entry.path + "/" * is_folder) for rules in (ignores, excludes)):
+                continue
+            if is_folder:
+                inner.append((entry.path, ignores, excludes))
+            else:
+                yield entry.path
         stack += reversed(inner)

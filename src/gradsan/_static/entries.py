@@ -131,8 +131,8 @@ def _imported_training(project: Project, source: Source, depth: int) -> set[str]
         if isinstance(statement, ast.Import):
             paths = [project.locate(source, alias.name, 0) for alias in statement.names]
         elif isinstance(statement, ast.ImportFrom):
-            if home := project.locate(source, statement.module or "", statement.level):
-                paths = [home, *(project.submodule(home, alias.name) for alias in statement.names)]
+            home = project.locate(source, statement.module or "", statement.level)
+            paths = [home, *(project.submodule(home, alias.name) for alias in statement.names)] if home else []
         for path in filter(None, (project.file_of(path) for path in paths if path)):
             if path not in project.trains:
                 project.trains[path] = frozenset()

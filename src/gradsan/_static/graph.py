@@ -50,7 +50,6 @@ class Turn:
 class Moment:
     """Where and when something happens. `turns` has the iterations under way, outermost first."""
 
-    __slots__ = ("at", "frame", "guard", "time", "turns")
     time: int
     turns: tuple[Turn, ...]
 
@@ -66,9 +65,9 @@ class Moment:
 
 
 class Write(Moment):
-    """A change in place. `how` is step (by an optimizer), data (unseen by autograd) or in-place."""
+    """A change in place. `how` is step, in-place, data (unseen by autograd) or replaced (`.data = `)."""
 
-    __slots__ = ("how", "target")
+    by_gradient = False  # an update written by hand
 
     def __init__(self, m: Machine, at: ast.AST, how: str, target: ast.AST | None) -> None:
         super().__init__(m, at)
@@ -125,6 +124,7 @@ class Weight:
     pending: Pass | None = None  # the last pass that added to its gradient, since that was cleared
     applied: Write | None = None  # the update that used the gradient which it still holds
     wanted = False  # something reads or sets its gradient, or asks for it
+    handed_over = False  # unseen code was given its module, and may have frozen it
     unseen = False  # it stands for the parameters of a module whose source was not seen
     origin: Node | None = None  # the cut that it was made from
     optimizers: tuple[object, ...] = ()
@@ -152,6 +152,7 @@ class Walk:
     def __init__(self, roots: Iterable[Node], facts: Facts) -> None:
         self.facts = facts
         self.open: set[Cond] = set()
+        self.forks: list[Cond] = []  # the open conditions that choose between two graphs
         self._shared: dict[Node, list[Node]] = {}
         self.roots = list(roots)
         edges: dict[Node, list[Node]] = {}
@@ -175,6 +176,8 @@ class Walk:
             return [arm] if arm else []
         self.open.add(cond)
         if node not in self._shared:
+            if yes and no and yes.live and no.live and cond not in self.forks:
+                self.forks.append(cond)
             self._shared[node] = self._common(yes, no) if yes and no else []
         return self._shared[node]
 

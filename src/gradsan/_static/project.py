@@ -21,6 +21,7 @@ class Project:
         self.trains: dict[str, frozenset[str]] = {}  # for entries.py: each file's functions that reach a backward
         self._sources: dict[str, Source | None] = {}
         self._kept = 0
+        self._imported: set[str] = set()
         self._listings: dict[str, frozenset[str]] = {}
         self._roots: dict[str, list[str]] = {}
 
@@ -34,19 +35,22 @@ class Project:
         return source
 
     def release(self, path: str) -> None:
-        """Drop a file's tree, since little else is likely to need it."""
+        """A file has been checked. Its tree is kept only if it was imported, and only while there is room."""
+        if path not in self._imported:
+            self._drop(path)
+        while self._kept > _MOST_KEPT:
+            self._drop(next(iter(self._sources)))
+
+    def _drop(self, path: str) -> None:
         if source := self._sources.pop(path, None):
             self._kept -= len(source.text)
-
-    def trim(self) -> None:
-        while self._kept > _MOST_KEPT:
-            self.release(next(iter(self._sources)))
 
     def module(self, path: str) -> Source | None:
         """The source of a module, or of a package's __init__.py. None if there is none that can be read."""
         path = self.file_of(path)
         if not path or self._sources.get(path, True) is None:
             return None
+        self._imported.add(path)
         try:
             return self.source(path)
         except UsageError:

@@ -58,6 +58,7 @@ class Fault(NamedTuple):
     earlier: Pass | None
     write: Write | None = None
     storage: Storage | None = None
+    condition: ast.AST | None = None  # a setting that chooses between two graphs, of which one has the fault
 
 
 class NonLeaf(NamedTuple):

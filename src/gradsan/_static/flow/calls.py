@@ -52,10 +52,7 @@ def call(m: Machine, callee: Value, call_: Call) -> Value:
         return call(m, callee.function, Call(call_.at, arguments, keywords, call_.loose))
     if kind is Instance:
         name = "__call__" if has_method(m, callee, "__call__") or not is_module(callee) else "forward"
-        m.in_module += 1
-        result = method(m, callee, name, call_)
-        m.in_module -= 1
-        return result
+        return _instance_method(m, callee, name, call_)
     if kind is Class:
         return instantiate(m, callee, call_)
     if kind is Phi:
@@ -167,6 +164,7 @@ def _foreign_method(m: Machine, receiver: Value, name: str, call_: Call) -> Valu
     if type(receiver) is not Instance or receiver.of is None:
         return unseen(m, call_)
     if name == "__init__":
+        m.tape.unseen_update |= any("optim" in base.lower() for base in receiver.of.foreign)
         return None
     if (result := frameworks.inherited(m, receiver, name, call_)) is not NotImplemented:
         return result
@@ -228,7 +226,10 @@ def forget(m: Machine, values: list[Value], at: ast.AST) -> None:
             continue
         for item in contents(value, objects=True):
             kind = type(item)
-            if kind is Optimizer:
+            tensor = item.weight if kind is Layer else item.parameters if kind is Unknown else item
+            if type(tensor) is Tensor and tensor.weight:
+                tensor.weight.handed_over = True
+            elif kind is Optimizer:
                 updates.clear(m, None)
                 m.tape.unseen_update = True
             elif kind in (Function, Partial) and item is value:

@@ -51,6 +51,7 @@ def truth(m: Machine, value: Value, at: ast.AST) -> Truth:
     if kind is Phi:
         return _by_arms(m, value, lambda arm: truth(m, arm, at), ("truth", value), at)
     if kind is Unknown and value.index and value.index[0] == 0:
+        m.first_turn_tests += 1
         return bool(value.index[1])
     if kind is Seq or kind is Map:
         items = value.items if kind is Seq else list(value.entries.values())
@@ -120,6 +121,7 @@ def compare(m: Machine, op: type, left: Value, right: Value, at: ast.AST) -> Tru
         return False if left is not ABSENT and type(left) is not Library else _unknown(m, key, at)
     if type(left) is Unknown and left.index and type(right) is int and left.index[0] is not None:
         start, later = left.index[0], left.index[1] > 0
+        m.first_turn_tests += right in (start, start + 1)
         if (op is ast.Eq and right == start) or (op is ast.Lt and right == start + 1):
             return not later
         if op is ast.Gt and right == start:

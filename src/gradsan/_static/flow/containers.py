@@ -79,7 +79,10 @@ def collected(m: Machine, value: Value, kind: str, at: ast.AST) -> Seq:
 def unpack(m: Machine, value: Value, count: int, star: int | None, at: ast.AST) -> list[Value]:
     kind = type(value)
     if kind is Phi:
-        return unpack(m, flattened(m, value, at), count, star, at)
+        if all(type(arm) is Tensor for arm in arms(value)):
+            return unpack(m, m.merged(value, at), count, star, at)
+        rows = m.spread(value, lambda arm: Seq(unpack(m, arm, count, star, at), "tuple"))
+        return [get_item(m, rows, position, at) for position in range(count)]
     if kind is Tensor or kind is Unknown or (kind is Special and value.kind == "pieces"):
         return [get_item(m, value, position, at) for position in range(count)]
     found = value if kind is Seq else collected(m, value, "list", at)
@@ -190,6 +193,7 @@ def _blur(m: Machine, new: Value, old: Value, at: ast.AST) -> Value:
 
 
 def put(m: Machine, table: Map, key: Value, value: Value, written: ast.AST) -> None:
+    table.snapshot = None
     if key not in table.entries and not is_constant(key):
         for other, held in table.entries.items():
             if other not in table.stores or table.stores[other].at is not written:

@@ -27,7 +27,7 @@ from gradsan._static.flow.values import (
     is_constant,
     number,
 )
-from gradsan._static.graph import Loop, Turn
+from gradsan._static.graph import YES, Loop, Turn
 from gradsan._static.pytorch import tensors
 
 _MOST_ITEMS = 16
@@ -148,13 +148,32 @@ class Iterations:
         self.m = m
         self.loop = Loop(at, m.frame, exact=exact, implied=implied)
         self.before = m.guard, m.turns, m.repeating, len(m.exits)
+        self.start = len(m.tape.passes), len(m.tape.bindings), m.first_turn_tests, m.grad
+        self.once = m.repeating or m.grad is False
         self.count = 0
         self.broken = False
         self.over = False  # no path gets to another iteration
 
     def wanted(self) -> int:
         """How many iterations to follow, if their number is not known."""
-        return 1 if self.before[2] else 3 if self.loop.again else 2
+        return 1 if self.once else 3 if self.loop.again else 2
+
+    def _only_repeats_training(self) -> bool:
+        """Whether all that the first iteration did with graphs was a training loop, which has been seen to repeat."""
+        m, depth = self.m, len(self.before[1]) + 1
+        passes, bindings, tests, grad = self.start
+        inner = {done.turns[depth] if len(done.turns) > depth else None for done in m.tape.passes[passes:]}
+        loops = {turn and turn.loop for turn in inner}
+        if len(inner) < 2 or len(loops) > 1 or tests != m.first_turn_tests or grad is not m.grad:
+            return False
+        if any(turn is None or turn.loop.exact for turn in inner):
+            return False
+        for binding in m.tape.bindings[bindings:]:
+            within = len(binding.turns) > depth and binding.turns[depth] in inner
+            if (not within or binding.how == "append") and any(node.live == YES for node in binding.nodes):
+                return False
+        crossed = (node for done in m.tape.passes[passes:] for node in done.walk.edges)
+        return all(node.weight or (len(node.turns) > depth and node.turns[depth] in inner) for node in crossed)
 
     def run(self, body: Callable[[], bool]) -> None:
         m = self.m
@@ -173,6 +192,8 @@ class Iterations:
                 m.guard = start if set(exits) == {"continue"} else statements.remainder(start, self.loop.at)
         self.over = ends
         m.turns, m.repeating = self.before[1:3]
+        if self.count == 1 and not self.once and len(m.tape.passes) > self.start[0] + 1:
+            self.once = self._only_repeats_training()
 
     def finish(self) -> bool:
         """True if no path gets past the loop."""

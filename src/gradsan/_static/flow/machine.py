@@ -33,6 +33,7 @@ EXPRESSIONS: dict[type, Callable[[Machine, Any], Value]] = {}
 STATEMENTS: dict[type, Callable[[Machine, Any], bool | None]] = {}
 
 _MOST_ALTERNATIVES = 8
+_UNUSABLE = (None, ABSENT)
 
 
 class OutOfSteps(Exception):
@@ -52,7 +53,7 @@ class Machine:
         self.grad: Truth = True
         self.grad_cause: Moment | None = None
         self.repeating = False  # in a later iteration of some loop, where inner loops run once
-        self.in_module = 0  # how many calls of modules are under way
+        self.first_turn_tests = 0  # how often a test has been decided by a loop's being in its first iteration
         self.catching: int | None = None  # how many loops were under way where errors began to be caught
         self.exits: list[str] = []  # each break, continue and return that was met under a condition
         self.active: list[ast.AST] = []  # the functions being called
@@ -133,7 +134,7 @@ class Machine:
         node.at, node.frame, node.turns = newest.at, newest.frame, newest.turns
         node.choice = cond, yes, no
         node.live = choice_liveness(node)
-        node.saves = bool(yes and no and yes.saves and no.saves)
+        node.saves = bool(yes and no and _saves(yes) and _saves(no))
         node.bindings = newest.bindings
         return node
 
@@ -151,4 +152,6 @@ class Machine:
         return Unknown(Node(self, at, OPAQUE, "", nodes, MAYBE) if nodes else OUTSIDE)
 
 
-_UNUSABLE = (None, ABSENT)
+def _saves(node: Node) -> bool:
+    """One of an operation's several results stands for that operation."""
+    return node.saves or (node.op == "part" and len(node.inputs) == 1 and _saves(node.inputs[0]))

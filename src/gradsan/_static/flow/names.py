@@ -53,6 +53,7 @@ _CUSTOMARY = {
     "xrange": "builtins.range",
     **{name: name for name in ("math", "copy", "random", "time")},
 }
+_MOST_STARS = 16  # a module with more `import *` is a library's index, and costs too much to search
 _METHOD_KINDS = ("staticmethod", "classmethod", "property", "cached_property", "contextmanager")
 _TRANSPARENT_BASES = ("object", "ABC", "Generic", "Protocol", "Dataset", "IterableDataset", "NamedTuple", "Module")
 
@@ -74,16 +75,17 @@ def lookup(m: Machine, frame: Frame, name: str) -> Value:
 
 def exported(m: Machine, module: Frame, name: str, depth: int = 0) -> Value:
     """A module's name, worked out from the statement that binds it if the module is not being followed."""
-    if name in module.variables or depth > 8:
+    if name in module.variables or depth > 4:
         return module.variables.get(name, ABSENT)
     definitions = module.source.definitions()
-    statement = definitions.get(name, ABSENT) if module.lazy else ABSENT
+    statement = definitions.get(name, ABSENT) if module.lazy else module.imports.get(name, ABSENT)
     if statement is ABSENT:
-        for star in reversed(module.source.star_imports):
+        stars = module.source.star_imports
+        for star in reversed(stars) if len(stars) <= _MOST_STARS else ():
             origin = _module(m, module.source, star.module or "", star.level)
-            if type(origin) is Special and origin.parts[1]:
-                if (value := exported(m, origin.parts[1], name, depth + 1)) is not ABSENT:
-                    return value
+            home = origin.parts[1] if type(origin) is Special else None
+            if home and (value := exported(m, home, name, depth + 1)) is not ABSENT:
+                return value
         return ABSENT
     module.variables[name] = given()  # what a definition that needs itself sees
     before = m.frame, m.guard, m.turns
@@ -153,6 +155,11 @@ def share(m: Machine, node: ast.Global | ast.Nonlocal) -> None:
 def define(m: Machine, node: ast.stmt, frame: Frame, only: str | None = None) -> None:
     """Follow a def, class or import statement."""
     bound: dict[str, Value] = {}
+    if isinstance(node, ast.Import | ast.ImportFrom) and only is None and frame.outer is None and m.guard is ALWAYS:
+        for name in (alias.asname or alias.name.partition(".")[0] for alias in node.names):
+            frame.imports[name] = node
+            frame.variables.pop(name, None)
+        return
     if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
         bound[node.name] = function(m, node, frame)
     elif isinstance(node, ast.ClassDef):
@@ -163,10 +170,6 @@ def define(m: Machine, node: ast.stmt, frame: Frame, only: str | None = None) ->
             if only in (None, alias.asname or path):
                 bound[alias.asname or path] = _module(m, frame.source, path, 0)
     elif isinstance(node, ast.ImportFrom):
-        if only is None and frame.outer is None and m.guard is ALWAYS and node.names[0].name != "*":
-            names = [alias.asname or alias.name for alias in node.names]
-            if frame.lazy and all(frame.source.definitions().get(name) is node for name in names):
-                return  # each is worked out if it is used
         origin = _module(m, frame.source, node.module or "", node.level)
         for alias in node.names:
             if alias.name != "*" and only in (None, alias.asname or alias.name):

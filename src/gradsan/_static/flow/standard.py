@@ -26,10 +26,9 @@ from gradsan._static.flow.values import (
 from gradsan._static.pytorch import modules, tensors
 
 # Methods of an unknown object that change nothing, and keep nothing.
-READS = frozenset(
-    """get items keys values format join info debug warning error write print log add_scalar add_scalars
-    set_description set_postfix copy index count startswith endswith lower upper strip astype""".split()
-)
+READS = {"get", "items", "keys", "values", "copy", "index", "count", "astype"}
+READS |= {"format", "join", "startswith", "endswith", "lower", "upper", "strip", "write", "print"}
+READS |= {"info", "debug", "warning", "error", "log", "add_scalar", "add_scalars", "set_description", "set_postfix"}
 # Tensors have methods of these names, and so do too many other things.
 ALSO_ON_CONTAINERS = frozenset(["add", "copy", "sort", "select", "fill", "pad", "normalize", "new", "solve", "scatter"])
 # Their results are not tensors, and they neither call backward nor change their arguments' graphs.
@@ -64,6 +63,8 @@ def call(m: Machine, name: str, call_: Call) -> Value:
         return result
     if home in sys.stdlib_module_names and (result := _standard(m, short, call_)) is not NotImplemented:
         return result
+    if modules.builds_module(name):
+        return modules.unseen_module()
     if home == "einops" and call_.arguments:
         return tensors.apply(m, at, "clone", call_.arguments[:1])
     if (home in sys.stdlib_module_names and home not in _RUNS_CODE) or home in _ONLOOKERS:
@@ -143,6 +144,13 @@ def _reflection(m: Machine, name: str, call_: Call) -> Value:
         return conditions.is_instance(m, first, [kind.name if type(kind) is Library else kind for kind in kinds], at)
     if name == "type" and type(first) is Seq and not first.fields:
         return Library(f"builtins.{first.kind}")
+    if (
+        name == "getattr"
+        and type(first) is Library
+        and first.name in ("torch.nn", "torch.optim")
+        and not is_constant(second)
+    ):
+        return Library(f"{first.name}.<any>")
     if name in ("getattr", "hasattr") and type(second) is str:
         has = _has(m, first, second, at)
         if name == "hasattr":

@@ -21,6 +21,7 @@ class Tensor:
     weight: Weight | None = None
     members: tuple[Tensor, ...] = ()  # it stands for each of these, as the `p` of `for p in parameters` does
     parameter = False
+    untracked = False  # it is `.data`, whose changes autograd does not see
     retains = False  # retain_grad was called
     placed = True  # it may already be on any device, with any type
     alias: Moment | None = None  # where it was taken from a weight, without a copy
@@ -36,7 +37,7 @@ class Tensor:
         return self._storage
 
     def sharing(self, other: Tensor) -> Tensor:
-        self._storage = other.storage
+        self._storage, self.untracked = other.storage, other.untracked
         return self
 
 
@@ -122,6 +123,7 @@ class Frame:
         self.caller = caller
         self.call = call
         self.variables: dict[str, Value] = {}
+        self.imports: dict[str, ast.stmt] = {}  # of a module: followed only if the name is used
         self.returns: list[tuple[Guard, Value, ast.AST]] = []
 
 

@@ -95,6 +95,7 @@ def _run(m: Machine, current: Pass) -> None:
         if together(earlier.guard, current.guard):
             other = Walk(current.roots, earlier.guard.facts | current.guard.facts)
             fault = _fault(current, other, _crossed(current, other))
+    fault = fault or _fault_by_setting(m, current)
     if fault:
         m.tape.faults.append(fault)
     m.tape.passes.append(current)
@@ -110,6 +111,23 @@ def _run(m: Machine, current: Pass) -> None:
                 if turn.number > 1 and turn not in node.turns and node.turn_of(turn.loop):
                     turn.loop.again = True
         node.passes = (*node.passes[-_EARLIER_PASSES:], current)
+
+
+def _fault_by_setting(m: Machine, current: Pass) -> Fault | None:
+    """State is carried over in one of two models, between which a setting chooses for the whole loop."""
+    earlier = next((done for done in reversed(m.tape.passes[-_EARLIER_PASSES:]) if done.at is current.at), None)
+    if not earlier or not earlier.frees or current.targets is not None or not together(earlier.guard, current.guard):
+        return None
+    for cond in [cond for cond in current.walk.forks if cond in earlier.walk.open][:2]:
+        for outcome in (True, False):
+            facts = earlier.guard.facts | current.guard.facts | {cond: outcome}
+            walk = Walk(current.roots, facts)
+            old = [node for node in walk.edges if node.saves and node.time < earlier.time]
+            spent = Walk(earlier.roots, facts).edges if old else {}
+            if spoiled := [node for node in old if node in spent and node.turns]:
+                site = cond.site if isinstance(cond.site, ast.AST) else current.at
+                return Fault("freed", current, walk, spoiled[-1], spoiled, earlier, condition=site)
+    return None
 
 
 def _crossed(current: Pass, walk: Walk) -> list[Node]:

@@ -139,8 +139,7 @@ def run_lightning(m: Machine, module: Instance, at: ast.AST) -> None:
 
 
 def run_trainer(m: Machine, trainer: Instance, at: ast.AST) -> None:
-    model = Unknown()
-    model.role = "module"
+    model = modules.unseen_module()
     trainer.attributes.setdefault("model", model)
 
     def batch() -> bool:

@@ -25,6 +25,10 @@ def call(m: Machine, name: str, call: Call) -> Value:
     at, first = call.at, call.get(0)
     if home in _OPERATORS and (result := _operator(m, home, short, call)) is not NotImplemented:
         return result
+    if name == "torch.device" and type(first) is str:
+        return first
+    if name == "torch.hub.load":
+        return modules.unseen_module()
     if short in _GRAD_MODES:
         return _grad_mode(m, short, call)
     if short in ("Parameter", "Variable"):
@@ -33,11 +37,11 @@ def call(m: Machine, name: str, call: Call) -> Value:
         return first if call.arguments else call.keywords.get("module", Special("decorator"))
     if short in _REPARAMETRIZED:  # the layer now computes its weight, so it keeps a tensor of its own
         return _reparametrized(m, first, at)
-    if home == "torch.nn" and short[0].isupper() and short != "Module":
+    if home == "torch.nn" and not short[0].islower() and short != "Module":
         return modules.layer(m, short, call)
     if home.startswith("torch.optim") and "lr_scheduler" in name:
         return Special("inert")
-    if home.startswith("torch.optim") and "swa_utils" not in name and short[0].isupper():
+    if home.startswith("torch.optim") and "swa_utils" not in name and not short[0].islower():
         return updates.optimizer(m, call)
     if home.startswith("torch.distributions") and short[0].isupper():
         return Special(
@@ -51,6 +55,8 @@ def call(m: Machine, name: str, call: Call) -> Value:
     if short == "checkpoint" and call.arguments:
         keywords = {key: value for key, value in call.keywords.items() if key != "use_reentrant"}
         return calls.call(m, first, Call(at, call.arguments[1:], keywords, call.loose))
+    if short == "data_parallel" and len(call.arguments) > 1:
+        return calls.call(m, first, Call(at, call.arguments[1:2], {}))
     if short == "functional_call":
         return tensors.apply(m, at, "layer", call.values()[1:], saves=True)
     if short in ("kl_divergence", *_LIST_OPERATIONS):

@@ -41,6 +41,8 @@ def layer(m: Machine, name: str, call: Call) -> Value:
         table = containers.dictionary(m, call)
         table.modules = True
         return table
+    if name == "<any>":
+        return unseen_module()
     result = Layer(name, Moment(m, call.at))
     if name == "Sequential":
         first = call.get(0)
@@ -105,6 +107,22 @@ def call_layer(m: Machine, module: Layer, call: Call) -> Value:
     if name in ("GRU", "RNN", "LSTMCell", "MultiheadAttention"):
         return Seq([output(), output()], "tuple")
     return Tensor(node)
+
+
+def unseen_module() -> Unknown:
+    module = Unknown()
+    module.role = "module"
+    return module
+
+
+def builds_module(name: str) -> bool:
+    """Whether a library's function, by its dotted name, is known to give a module that can be trained."""
+    home, _, short = name.rpartition(".")
+    if short == "from_pretrained":
+        return home.startswith("transformers.") and ("Model" in home or "For" in home)
+    if home.startswith("torchvision.models"):
+        return "Weights" not in name and "_utils" not in name
+    return name == "timm.create_model" or (home.startswith("torch_geometric.nn") and short.endswith("Conv"))
 
 
 def unseen_parameters(m: Machine, module: Unknown, at: ast.AST) -> Tensor:

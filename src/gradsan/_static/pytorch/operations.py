@@ -17,10 +17,11 @@ CASTS = _names("to cuda cpu float double half bfloat16 type type_as pin_memory")
 SPLITS = _names("split chunk unbind tensor_split")
 SAVES_NOTHING = _names("""add sub subtract neg sum mean clone cat concat concatenate stack hstack vstack flip roll
     repeat tile triu tril trace diag diff pad copy fill zero round floor ceil sign dropout dropout2d dropout1d
-    interpolate pixel_shuffle cumsum repeat_interleave adaptive_avg_pool1d adaptive_avg_pool2d diag_embed""")
+    interpolate pixel_shuffle cumsum repeat_interleave adaptive_avg_pool1d adaptive_avg_pool2d diag_embed
+    fft ifft irfft fft2 ifft2""")
 SAVES_RESULT = _names("relu sigmoid tanh exp softmax log_softmax sqrt rsqrt reciprocal tan expm1")
 SAVES_INPUT = _names("""log log2 log10 log1p sin cos abs square pow clamp clip clamp_min clamp_max gelu silu softplus
-    leaky_relu std var erf atan acos asin sinh cosh mse_loss l1_loss smooth_l1_loss norm logsumexp""")
+    leaky_relu std var erf atan acos asin sinh cosh mse_loss smooth_l1_loss norm logsumexp""")
 # Each operand is kept if the other requires grad.
 PRODUCTS = _names("mul multiply matmul mm bmm mv dot linear")
 # These keep something, which is not known to be a tensor of the program's.
@@ -28,7 +29,7 @@ SAVES_OTHER = _names("""div divide true_divide einsum where masked_fill masked_s
     index_select index_add index_copy index_fill index_put amax amin maximum minimum prod cumprod cdist dist outer
     addmm addcmul addcdiv baddbmm lerp atan2 cross inverse det logdet cholesky solve vector_norm normalize
     cosine_similarity tensordot kron nan_to_num logaddexp max min topk sort median take_along_dim conv1d conv2d
-    conv3d cross_entropy nll_loss fft rfft irfft ifft fft2 ifft2""")
+    conv3d cross_entropy nll_loss l1_loss rfft""")
 SAVES = SAVES_RESULT | SAVES_INPUT | PRODUCTS | SAVES_OTHER
 DIFFERENTIABLE = VIEWS | RESHAPES | CASTS | SPLITS | SAVES_NOTHING | SAVES
 WITH_INDICES = _names("max min topk sort median")

@@ -28,6 +28,7 @@ from gradsan._static.pytorch import operations as ops
 from gradsan._static.tape import Binding, NonLeaf
 
 _VIEW_LIKE = ops.VIEWS | ops.RESHAPES | ops.SPLITS | {"index", "part"}
+_USUAL = ("cpu", "torch.float", "torch.float32", "torch.FloatTensor")  # what a new tensor is anyway
 _HOOKS = ("register_hook", "register_post_accumulate_grad_hook")
 PURE_METHODS = ops.DIFFERENTIABLE | ops.DISCRETE | ops.EXPORTS | ops.FACTS | ops.FACTORIES | {"detach", "backward"}
 METHODS = PURE_METHODS | {"requires_grad_", "retain_grad", "detach_", "new_tensor", *_HOOKS}
@@ -182,11 +183,7 @@ def group(m: Machine, at: ast.AST, members: list[Tensor]) -> Tensor:
 
 def write(m: Machine, at: ast.AST, target: ast.AST | None, tensor: Tensor, op: str, values: list[Value]) -> Tensor:
     """Change a tensor in place."""
-    unseen = isinstance(target, ast.Attribute) and target.attr == "data"
-    if isinstance(target, ast.Subscript):
-        unseen = isinstance(target.value, ast.Attribute) and target.value.attr == "data"
-    unseen = unseen or (tensor.node is not None and tensor.node.op == "data")
-    updates.changed(m, tensor, Write(m, at, "data" if unseen else "in-place", target))
+    updates.changed(m, tensor, Write(m, at, "data" if tensor.untracked else "in-place", target))
     if m.grad is False or tensor.weight or tensor.members:
         return tensor
     inputs = operands(m, [tensor, *values], at)
@@ -213,6 +210,7 @@ def note_binding(m: Machine, at: ast.AST, target: ast.AST, how: str, nodes: list
 
 def detached(m: Machine, at: ast.AST, op: str, tensor: Tensor) -> Tensor:
     result = Tensor(cut(m, at, op, [tensor])).sharing(tensor)
+    result.untracked |= op == "data"
     if tensor.members:
         result.members = tuple(Tensor(None).sharing(member) for member in tensor.members)
     if tensor.weight or tensor.members:
@@ -277,6 +275,8 @@ def method(m: Machine, tensor: Tensor, name: str, call: Call) -> Value:
         for weight in updates.weights_of(tensor):
             weight.wanted = True
         return Unknown()
+    elif name == "detach_" and (tensor.weight or tensor.members):
+        set_requires_grad(m, at, tensor, False)
     elif name == "detach_":
         m.rewrite(tensor, cut(m, at, "detach", [tensor]), at)
     else:
@@ -314,7 +314,8 @@ def _cast(m: Machine, name: str, tensor: Tensor, arguments: list[Value], at: ast
     if name == "type" and not arguments:
         return number()
     if tensor.weight or tensor.members:
-        if tensor.placed or name in ("cpu", "float", "pin_memory") or arguments == ["cpu"]:
+        usual = [value.name if type(value) is Library else value for value in arguments]
+        if tensor.placed or name in ("cpu", "float", "pin_memory") or (usual and all(u in _USUAL for u in usual)):
             return tensor  # a cast that changes nothing gives the tensor itself
         return apply(m, at, "cast", [tensor])
     node = tensor.node

@@ -101,6 +101,7 @@ def changed(m: Machine, tensor: Tensor, write: Write) -> None:
         if weight := member.storage.weight:
             updated = True
             if weight.pending and weight.wanted and not weight.optimizers:
+                write.by_gradient = True
                 _applied(m, weight, write)
     if updated and m.tape.passes:
         m.tape.updates.append(write)
@@ -142,7 +143,7 @@ def _write_since(m: Machine, weight: Weight, taken: Moment) -> Write | None:
         return None  # `weight.data = ...` moves the weight to other memory
     for write in writes:
         contradicted = any(write.guard.facts.get(cond, held) != held for cond, held in taken.guard.facts.items())
-        if write.time > taken.time and not contradicted:
+        if write.time > taken.time and not contradicted and (write.how == "step" or write.by_gradient):
             return write
     return None
 

@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 from gradsan._findings import Finding
+from gradsan._static.graph import weights_behind
 from gradsan._static.rules import gradients, leaves, lifetimes, memory
 from gradsan._static.rules.wording import callers
-from gradsan._static.tape import Tape
+from gradsan._static.tape import Fault, Tape
+
+
+def _may_be_frozen(fault: Fault) -> bool:
+    """Whether the graph exists only if weights require grad that no optimizer has, and that unseen code was given."""
+    if fault.node.turns and fault.node.turns == fault.needed.turns:
+        return False
+    weights = weights_behind(fault.spoiled)
+    return bool(weights) and all(weight.handed_over and not weight.optimizers for weight in weights)
 
 
 def findings(tape: Tape) -> list[Finding]:
     """One finding for each cause: a pass that has failed once says nothing more."""
-    first = {tuple(node for _, node in callers(fault.needed))[-2:]: fault for fault in reversed(tape.faults)}
+    faults = [fault for fault in tape.faults if not _may_be_frozen(fault)]
+    first = {tuple(node for _, node in callers(fault.needed))[-2:]: fault for fault in reversed(faults)}
     found = [lifetimes.explain(tape, fault) for fault in reversed(first.values())]
     misused = list(leaves.non_leaves(tape))
     places = {finding.location for finding in misused if finding.kind == "non-leaf-grad"}

@@ -215,9 +215,8 @@ def unused(tape: Tape) -> Iterator[Finding]:
         weight
         for node in done.walk.edges
         if (weight := node.weight) and not (node.turns or weight.unseen or weight.wanted or weight.optimizers)
-        if not weight.storage.writes and weight.pending and not weight.origin
+        if not weight.storage.writes and weight.pending and not (weight.origin or weight.handed_over)
     ]
-    idle = [weight for weight in idle if weight not in weights_behind(tape.escaped[-200:], {*done.walk.roots})]
     if idle and (names := say.weight_names(tape, idle)):
         yield Finding(
             "unused-grad",

@@ -15,9 +15,9 @@ from gradsan._static.tape import Alias, Binding, NonLeaf, Tape
 def rebinding(tape: Tape, binding: Binding) -> Binding | None:
     """The first time that this statement gave an optimised leaf's name to something computed from that leaf."""
     for other in tape.bindings:
-        if other.target is binding.target and (leaf := other.replaced) and (leaf.wanted or leaf.optimizers):
-            if leaf.node in behind(other.nodes, cuts=True):
-                return other
+        leaf = other.replaced if other.target is binding.target else None
+        if leaf and (leaf.wanted or leaf.optimizers) and leaf.node in behind(other.nodes, cuts=True):
+            return other
     return None
 
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from gradsan._findings import Event, Finding, Fix, Severity
-from gradsan._static.graph import Loop, Moment, Node, Turn, Weight, behind, weights_behind
+from gradsan._static.graph import OPAQUE, Loop, Moment, Node, Turn, Walk, Weight, behind, weights_behind
 from gradsan._static.rules import leaves, overwrites
 from gradsan._static.rules import wording as say
 from gradsan._static.tape import Binding, Fault, Tape
@@ -28,9 +28,11 @@ class Crossing:
     def __init__(self, fault: Fault, is_old: Callable[[Node], bool], pick: Callable[[Node], Binding | None]) -> None:
         walk = fault.walk
         spoiled = walk.leading_to(fault.spoiled)
-        entries = [source for node, inputs in walk.edges.items() if not is_old(node) for source in inputs]
-        self.nodes = [node for node in dict.fromkeys(walk.roots + entries) if node in spoiled and is_old(node)]
-        self.nodes = self.nodes or [fault.node]
+        self.nodes = [
+            node
+            for node in _entries(walk, is_old)
+            if node in spoiled or (node not in walk.edges and not spoiled.isdisjoint(behind([node])))
+        ] or [fault.node]
         picked = [(binding, node) for node in self.nodes if (binding := _named(node, pick))]
         picked.sort(key=lambda pair: pair[0].time)
         self.bindings = [binding for binding, _ in picked]
@@ -48,6 +50,22 @@ class Crossing:
 
     def verb(self, one: str, several: str) -> str:
         return several if len(self.names) > 1 else one
+
+
+def _entries(walk: Walk, is_old: Callable[[Node], bool]) -> list[Node]:
+    """The old nodes that new ones lead to. Names lie on the arms of an open choice, so both are taken."""
+    found, seen, stack = [], set(), walk.roots[::-1]
+    while stack:
+        node = stack.pop()
+        if node in seen or not node.live or node.kind is OPAQUE:
+            continue
+        seen.add(node)
+        if is_old(node):
+            found.append(node)
+        else:
+            settled = node.choice is not None and node.choice[0] in walk.facts
+            stack += reversed(walk.edges.get(node, node.inputs) if settled else node.inputs)
+    return found
 
 
 def _named(node: Node, pick: Callable[[Node], Binding | None]) -> Binding | None:
@@ -156,6 +174,8 @@ def _events(fault: Fault, crossing: Crossing, shown: Binding | None = None) -> t
 
 def _finding(kind: str, message: str, label: str, fault: Fault, crossing: Crossing, claim: str) -> Finding:
     moments = [moment for moment in (fault.earlier, fault.write, fault.needed) if moment]
+    if fault.condition is not None:
+        claim += f", and that {say.subject(say.text(fault.condition), 'a setting')} comes out the way that leads here"
     assumes, certain = say.assumption(claim, nodes=crossing.nodes, moments=moments)
     fact = {
         "freed": _SERVES_ONCE,
@@ -165,7 +185,7 @@ def _finding(kind: str, message: str, label: str, fault: Fault, crossing: Crossi
     events = _events(fault, crossing)
     if events[0].place == crossing.location:
         events = (replace(events[0], label=label), *events[1:])
-    severity: Severity = "error" if certain and fault.symptom != "outdated" else "warning"
+    severity: Severity = "error" if certain and fault.condition is None and fault.symptom != "outdated" else "warning"
     return Finding(
         kind,
         severity,
@@ -261,7 +281,7 @@ def _shared(tape: Tape, fault: Fault) -> Finding:
     assert first
 
     def pick(node: Node) -> Binding | None:
-        return next((binding for binding in node.bindings if binding.time < first.time), None)
+        return next(iter(_lasting(node, second, lambda binding: binding.time < first.time)), None)
 
     crossing = Crossing(fault, lambda node: first in node.passes, pick)
     who, repeated = crossing.subject, first.at is second.at and first.frame is second.frame

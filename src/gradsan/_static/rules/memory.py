@@ -22,7 +22,7 @@ def leaks(tape: Tape) -> Iterator[Finding]:
         if binding.turns and binding.how != "entry":
             by_target.setdefault(binding.target, []).append(binding)
     found: dict[object, list[tuple[Binding, Pass | None]]] = {}
-    wanted = {node for done in tape.passes for node in behind(done.roots)} if by_target else set()
+    wanted = set(behind(root for done in tape.passes for root in done.roots))
     for bindings in by_target.values():
         pair = _successive(bindings)
         if pair and (leak := _leak(tape, bindings, pair[2], wanted)):
@@ -59,42 +59,34 @@ def _grows(first: Binding, second: Binding) -> bool:
 
 
 def _leak(tape: Tape, bindings: list[Binding], loop: Loop, wanted: set[Node]) -> tuple[Binding, Pass | None] | None:
+    """The statement, and the pass after which its graph is of no more use, if what it keeps is never needed."""
     binding = bindings[0]
     turn = binding.turn_of(loop)
     live = [node for node in binding.nodes if node.live == YES]
-    if (
-        not live
-        or binding.replaced
-        or any(
-            done.frees is not True and not done.retain
-            for done in tape.passes
-            if done.turn_of(loop) and done.accumulates
-        )
-    ):
+    if not live or binding.replaced:
         return None
-    crossed = [node for node in behind(live) if node.kind is OP and turn in node.turns]
-    spent = next((done for node in crossed for done in node.passes if turn in done.turns and done.accumulates), None)
-    # What a later pass goes through is kept for a reason, and a fault there is another rule's.
-    for kept in bindings:
-        later = (
-            done
-            for done in tape.passes
-            if done.time > kept.time
-            and not (spent and done.turns == kept.turns[: len(done.turns)] and kept.how == "append")
-        )
-        if not wanted.isdisjoint(kept.nodes) and any(
-            not set(kept.nodes).isdisjoint(behind(done.roots)) for done in later
-        ):
-            return None
-    if any(node.op == "part" and node not in wanted and _from_unseen(node) for node in behind(live, seen=set(wanted))):
+    built = [node for node in behind(live) if node.kind is OP and turn in node.turns]
+    spent = next((done for node in built for done in node.passes if turn in done.turns and done.accumulates), None)
+    if any(_is_needed(tape, kept, own_pass_too=not spent) for kept in bindings if not wanted.isdisjoint(kept.nodes)):
+        return None
+    if any(node.op == "part" and _from_unseen(node) for node in behind(live, seen=set(wanted))):
         return None  # one of the results of unseen code, which need not be a tensor
     if spent:
         return (binding, spent) if any(update.turn_of(loop) for update in tape.updates) else None
     in_model = loop.frame.owner is not None and loop.frame.owner.is_module
-    if in_model or not tape.whole or not any(node.op in ("layer", "unseen") for node in crossed):
+    if in_model or not tape.whole or not any(node.op in ("layer", "unseen") for node in built):
         return None
     escaped = set(behind(tape.escaped))
     return (binding, None) if all(escaped.isdisjoint(kept.nodes) for kept in bindings) else None
+
+
+def _is_needed(tape: Tape, kept: Binding, *, own_pass_too: bool) -> bool:
+    """Whether a later pass goes through what was kept. A loss that is logged just before its own backward is not."""
+    for done in tape.passes:
+        is_own = kept.how == "append" and done.turns == kept.turns[: len(done.turns)]
+        if done.time > kept.time and (own_pass_too or not is_own) and set(kept.nodes).intersection(behind(done.roots)):
+            return True
+    return False
 
 
 def _from_unseen(node: Node) -> bool:
@@ -143,15 +135,9 @@ def needless_retains(tape: Tape) -> Iterator[Finding]:
         chosen = isinstance(getattr(keyword, "value", None), ast.Compare) or first.frees is False
         repeats = len({done.turns for done in passes}) > 1 and any(u.time > first.time for u in tape.updates)
         graph = [(done, node) for done in passes for node in behind(done.roots) if node.kind is not LEAF]
-        if (
-            chosen
-            and repeats
-            and all(last_use[node] is done for done, node in graph if node.live == YES and node.inputs)
-        ):
-            if any(node.live == YES for _, node in graph) and not _may_be_walked(
-                tape, passes, [node for _, node in graph]
-            ):
-                yield _retain_finding(tape, first, keyword, list(seen))
+        built = [last_use[node] is done for done, node in graph if node.live == YES]
+        if chosen and repeats and built and all(built) and not _may_be_walked(tape, passes, [n for _, n in graph]):
+            yield _retain_finding(tape, first, keyword, list(seen))
 
 
 def _may_be_walked(tape: Tape, passes: list[Pass], graph: list[Node]) -> bool:
