@@ -106,7 +106,9 @@ def _search(root: str, ignores: Rules, excludes: Rules, problems: list[str]) -> 
         inner = []
         for name, entry in sorted(entries.items()):
             is_folder = entry.is_dir(follow_symlinks=False)
-            wanted = name not in _NEVER if is_folder else name.endswith(_SUFFIXES) and os.path.isfile(entry.path)
+            wanted = (
+                name not in _NEVER if is_folder else name.lower().endswith(_SUFFIXES) and os.path.isfile(entry.path)
+            )
             if not wanted or any(_matches(rules, entry.path + "/" * is_folder) for rules in (ignores, excludes)):
                 continue
             if is_folder:

@@ -25,6 +25,7 @@ from gradsan._static.pytorch import frameworks
 from gradsan._static.sources import Source
 
 _FRAMEWORK_STEPS = ("training_step", "compute_loss")
+_ANY_MENTION = re.compile(r"\b(\w+)([(,)])")
 _NOT_CALLED_BY_NAME = ("forward", "backward", "apply")
 _STEPS, _STEPS_PER_LINE = 20_000, 20
 
@@ -93,26 +94,21 @@ def _training(project: Project, source: Source, depth: int) -> tuple[list[Functi
                     wanted.add(function.owner.name)
                 elif name not in _NOT_CALLED_BY_NAME and not name.startswith("__"):
                     wanted |= {name} if is_script or namesakes[name] == 1 else set()
-        lines = [line for name in sorted(wanted - known) for line in _mentions(source, name)]
+        lines = list(_mentions(source, wanted - known))
         known |= wanted
         wanted = set()
-    return list(found.values()), from_top
+    return list(found.values()), from_top or bool(is_script and found)
 
 
-def _mentions(source: Source, name: str) -> Iterator[int]:
-    """The lines where the name is called, or handed to something that will call it."""
-    text, line, counted = source.text, 1, 0
-    start = text.find(name)
-    while start >= 0:
-        end = start + len(name)
-        before = text[max(0, start - 6) : start]
-        inside_word = before[-1:].isalnum() or before[-1:] == "_"
-        called = text[end : end + 1] == "(" and not before.endswith(("def ", "class "))
-        if not inside_word and (called or (text[end : end + 1] in (",", ")") and before[-1:] in ("(", "=", "."))):
-            line += text.count("\n", counted, start)
-            counted = start
+def _mentions(source: Source, names: set[str]) -> Iterator[int]:
+    """The lines where one of the names is called, or handed to something that will call it."""
+    few = [re.compile(rf"({re.escape(name)})([(,)])") for name in sorted(names)] if len(names) < 16 else [_ANY_MENTION]
+    for line, match in (hit for pattern in few for hit in source.lines_matching(pattern)):
+        before = source.text[max(0, match.start() - 6) : match.start()]
+        if match[1] not in names or before[-1:].isalnum() or before[-1:] == "_":
+            continue
+        if not before.endswith(("def ", "class ")) if match[2] == "(" else before[-1:] in ("(", "=", "."):
             yield line
-        start = text.find(name, end)
 
 
 def _functions(source: Source) -> Iterator[Function]:

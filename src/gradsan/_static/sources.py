@@ -22,6 +22,7 @@ TOO_DEEP = "its code is nested too deeply to be followed"
 
 _MODULE_USE = re.compile(r"\.(?:parameters|named_parameters|train|eval|zero_grad|state_dict)\(\)")
 _DOTTED_END = re.compile(r"[\w.]+$")
+_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 _YIELD = re.compile(r"yield\b")
 # Each starts with a literal, which is much faster to search for than an alternation.
 _PASSES = (
@@ -174,7 +175,7 @@ def display(path: str) -> str:
 
 
 def read(path: str) -> bytes:
-    limit = LARGEST_NOTEBOOK if path.endswith(".ipynb") else LARGEST
+    limit = LARGEST_NOTEBOOK if path.lower().endswith(".ipynb") else LARGEST
     try:
         with open(path, "rb") as file:
             _check_size(path, os.fstat(file.fileno()).st_size, limit)
@@ -193,10 +194,12 @@ def parse(path: str, data: bytes, *, fragment: bool = False) -> Source:
 
     A fragment may be indented as a whole, and may be a notebook whatever its name.
     """
-    if path.endswith(".ipynb") or (fragment and data.lstrip()[:1] == b"{" and b'"nbformat"' in data):
+    if path.lower().endswith(".ipynb") or (fragment and data.lstrip()[:1] == b"{" and b'"nbformat"' in data):
         return _notebook(path, data)
     _check_size(path, len(data), LARGEST)
     text = _decoded(path, data)
+    if fragment:  # as copied from a web page
+        text = _FENCE.sub("", text.replace("\xa0", " "))
     if fragment and _is_indented(text):
         return Source(path, text, ast.increment_lineno(_tree("if 1:\n" + text, path, "", 1), -1))
     return Source(path, text, _tree(text, path, "", 0))

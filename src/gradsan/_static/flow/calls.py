@@ -44,7 +44,8 @@ def call(m: Machine, callee: Value, call_: Call) -> Value:
         name = callee.name
         return library.call(m, name, call_) if name.startswith("torch.") else standard.call(m, name, call_)
     if kind is Layer:
-        return modules.call_layer(m, callee, call_)
+        result = modules.call_layer(m, callee, call_)
+        return modules.hooked(m, callee, call_, result) if callee.hooks else result
     if kind is Function:
         return _function(m, callee, call_)
     if kind is Partial:
@@ -52,7 +53,8 @@ def call(m: Machine, callee: Value, call_: Call) -> Value:
         return call(m, callee.function, Call(call_.at, arguments, keywords, call_.loose))
     if kind is Instance:
         name = "__call__" if has_method(m, callee, "__call__") or not is_module(callee) else "forward"
-        return _instance_method(m, callee, name, call_)
+        result = _instance_method(m, callee, name, call_)
+        return modules.hooked(m, callee, call_, result) if callee.hooks else result
     if kind is Class:
         return instantiate(m, callee, call_)
     if kind is Phi:

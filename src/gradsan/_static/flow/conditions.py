@@ -30,6 +30,7 @@ _COMPARISONS: dict[type, Callable[[Value, Value], bool]] = {
     ast.Is: operator.is_,
 }
 _OPPOSITES = {ast.NotEq: ast.Eq, ast.GtE: ast.Lt, ast.LtE: ast.Gt, ast.NotIn: ast.In, ast.IsNot: ast.Is}
+_LONG_PERIOD = 50
 _TENSOR_TYPES = ("Tensor", "Variable")
 _PLAIN_TYPES = {"tuple", "list", "dict", "str", "int", "float", "bool", "set"}
 
@@ -129,7 +130,9 @@ def compare(m: Machine, op: type, left: Value, right: Value, at: ast.AST) -> Tru
     if left is right and op in (ast.Is, ast.Eq):
         return True
     periodic = any(type(side) is Unknown and side.periodic for side in (left, right))
-    return _unknown(m, key, at, once=op is ast.Eq and not periodic)
+    result = _unknown(m, key, at, once=op is ast.Eq and not periodic)
+    m.known[key].seldom = op is ast.Eq and type(left) is Unknown and left.period >= _LONG_PERIOD
+    return result
 
 
 def _contains(m: Machine, item: Value, whole: Value, key: tuple[Value, ...], at: ast.AST) -> Truth:

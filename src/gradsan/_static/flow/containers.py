@@ -213,8 +213,9 @@ def set_item(m: Machine, holder: Value, index: Value, value: Value, target: ast.
     elif kind is Instance:
         calls.special(m, holder, "__setitem__", [index, value], at)
     elif kind is Map:
+        old = holder.entries.get(index)
         put(m, holder, index, value, target.slice)
-        names.note(m, at, target, "item", value)
+        names.note(m, at, target, "item", value, old)
     elif kind is Seq:
         _set_in_sequence(m, holder, index, value, at)
         names.note(m, at, target, "item", value)
@@ -378,6 +379,7 @@ def mapping_method(m: Machine, table: Map, name: str, call: Call) -> Value:
         return found
     if name == "update":
         merge(m, table, dictionary(m, call), at)
+        return None
     elif name == "clear":
         for key in list(table.entries):
             delete_item(m, table, key)

@@ -157,6 +157,7 @@ def _computed(m: Machine, key: tuple[Value, ...], left: Value, right: Value) -> 
         outside = key[0] is not ast.Mod and OUTSIDE in (getattr(left, "node", None), getattr(right, "node", None))
         m.known[key] = value = Unknown() if outside else number()
         value.periodic = key[0] is ast.Mod
+        value.period = right if value.periodic and type(right) is int else 0
         if type(left) is Unknown and left.index and type(right) is int and key[0] in (ast.Add, ast.Sub):
             start = left.index[0]
             value.index = None if start is None else _FOLDED[key[0]](start, right), *left.index[1:]

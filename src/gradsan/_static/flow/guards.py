@@ -17,11 +17,12 @@ ABSENT: Any = object()  # no value: an unset variable, or an entry that is not i
 class Cond:
     """One unknown truth. `site` is the expression that it came from, which a loop may meet again."""
 
-    __slots__ = ("implies", "once", "rare", "site")
+    __slots__ = ("implies", "once", "rare", "seldom", "site")
 
     def __init__(self, site: object, *, once: bool = False, rare: bool = False) -> None:
         self.site = site
         self.once = once  # like `i == last`: may hold in one iteration only
+        self.seldom = False  # like `i % 1000 == 0`: it fails for many iterations on end
         self.rare = rare  # an exception was raised
         self.implies: tuple[bool, Sequence[Literal]] | None = None  # with this outcome, these hold too
 

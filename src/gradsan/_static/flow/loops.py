@@ -112,6 +112,11 @@ def _special_stream(m: Machine, value: Special, at: ast.AST) -> Stream:
         return _zipped(m, [stream(m, part, at) if not _is_generator(part) else _unseen() for part in parts], at)
     if kind == "generator":
         return stream(m, containers.collected(m, value, "list", at), at)
+    if kind == "iterator":
+        return stream(m, parts[0], at)
+    if kind == "DataLoader" and parts[1] is not None:
+        rows = _special_stream(m, Special(kind, parts[0], None), at).item
+        return Stream(lambda *where: calls.call(m, parts[1], Call(at, [Seq([rows(*where)], "list", False)], {})))
     if kind in ("DataLoader", "Subset"):
         return Stream(lambda position, last: containers.get_item(m, parts[0], _index(0, position, last), at))
     if kind in ("pieces", "TensorDataset"):

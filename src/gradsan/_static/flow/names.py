@@ -163,7 +163,10 @@ def define(m: Machine, node: ast.stmt, frame: Frame, only: str | None = None) ->
     if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
         bound[node.name] = function(m, node, frame)
     elif isinstance(node, ast.ClassDef):
-        bound[node.name] = _class(m, node, frame)
+        bound[node.name] = made = _class(m, node, frame)
+        for decorator in () if frame.lazy else node.decorator_list:  # such as one that fills a registry
+            if type(applied := m.eval(decorator)) is Function:
+                calls.call(m, applied, Call(decorator, [made], {}))
     elif isinstance(node, ast.Import):
         for alias in node.names:
             path = alias.name if alias.asname else alias.name.partition(".")[0]

@@ -19,10 +19,12 @@ from gradsan._static.flow.values import (
     Special,
     Tensor,
     Unknown,
+    histories,
     is_constant,
     is_module,
     number,
 )
+from gradsan._static.graph import VIEW, behind
 from gradsan._static.pytorch import modules, tensors
 
 # Methods of an unknown object that change nothing, and keep nothing.
@@ -125,10 +127,23 @@ def _builtin(m: Machine, name: str, call_: Call) -> Value:
         return Seq(mapped, "list", rows.exact, m.guard, m.turns)
     if name == "next":
         if type(first) is Special and first.kind in ("generator", "iterator"):
-            return m.opaque(at, [first.parts[0]])
+            return _next(m, first, at)
         source = loops.stream(m, first, at)
         return source.item(0, True) if source.length != 0 else Unknown()
     return _reflection(m, name, call_)
+
+
+def _next(m: Machine, iterator: Special, at: ast.AST) -> Value:
+    """A generator is run once, ahead of time. So of what it yields, only older graphs can be trusted."""
+    key = ("next", iterator)
+    if key not in m.known:
+        start = m.time
+        items = containers.collected(m, iterator, "list", at)
+        fresh = [node for node in behind(histories(items)) if node.time > start and node.kind is not VIEW]
+        m.known[key] = [Seq([m.opaque(at, [items])], "list", False) if fresh else items, -1]
+    m.known[key][1] += 1
+    items, position = m.known[key]
+    return containers.get_item(m, items, position, at)
 
 
 def _reflection(m: Machine, name: str, call_: Call) -> Value:
@@ -214,6 +229,10 @@ def _standard(m: Machine, name: str, call_: Call) -> Value:
     if name == "field":
         factory = call_.keywords.get("default_factory")
         return calls.call(m, factory, Call(at, [], {})) if factory else call_.keywords.get("default", Unknown())
+    if name == "replace" and type(first) is Instance and not call_.loose:
+        made = Instance(first.of, m.guard)
+        made.attributes = first.attributes | call_.keywords
+        return made
     if name == "deepcopy":
         return modules.copied(m, first, at, {})
     if name == "partial" and call_.arguments:

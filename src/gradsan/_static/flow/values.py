@@ -52,6 +52,7 @@ class Unknown(Tensor):
     given = False  # it stands where a model could: an argument, an undefined name, an attribute of self
     number = False
     periodic = False  # a remainder or a length, which takes the same value again and again
+    period = 0  # the divisor of a remainder, if that is known
     drawn = False  # a random index
     index: tuple[int | None, int, bool] | None = None  # of a loop: its start, iterations before, is it the last
 
@@ -164,6 +165,7 @@ class Class:
 
 
 class Instance:
+    hooks: tuple[Value, ...] = ()  # forward hooks
     training: Value = True
 
     def __init__(self, of: Class | None, guard: Guard) -> None:
@@ -177,6 +179,7 @@ class Layer:
 
     training: Value = True
     weight: Tensor | None = None
+    hooks: tuple[Value, ...] = ()
     inplace = False
     children: Seq | None = None  # of a Sequential
 

@@ -62,9 +62,8 @@ def call(m: Machine, name: str, call: Call) -> Value:
     if short in ("kl_divergence", *_LIST_OPERATIONS):
         return tensors.apply(m, at, short, call.values(), saves=short == "kl_divergence")
     if short in ("DataLoader", "TensorDataset", "Subset"):
-        if "collate_fn" in call.keywords:
-            return m.opaque(at, call.values())
-        return Special(short, *(call.arguments if short == "TensorDataset" else [call.get(0, "dataset")]))
+        parts = [call.get(0, "dataset"), call.keywords.get("collate_fn")]
+        return Special(short, *(call.arguments if short == "TensorDataset" else parts))
     if short == "GradScaler":
         return Special("scaler")
     if short == "autocast":
@@ -154,6 +153,8 @@ def special_method(m: Machine, value: Special, name: str, call: Call) -> Value:
             return Tensor(None)
         if name in ("log_prob", "rsample", "entropy", "cdf", "icdf"):
             return tensors.apply(m, call.at, name, [*value.parts, *call.values()], saves=True)
+    if value.kind == "hook":  # its handle's `remove`
+        value.parts[0].hooks = ()
     if value.kind == "context" and name == "save_for_backward":
         value.parts[0].items += call.arguments
     if value.kind == "grad-mode" and name == "__enter__":

@@ -13,6 +13,7 @@ from gradsan._static.flow.values import (
     Layer,
     Map,
     Seq,
+    Special,
     Tensor,
     Unknown,
     contents,
@@ -98,6 +99,8 @@ def call_layer(m: Machine, module: Layer, call: Call) -> Value:
             node.saved = (weight.storage,)
         if trains and type(first) is Tensor and name in ops.DENSE_LAYERS:
             node.saved += (first.storage,)
+        elif trains and name.endswith("Cell"):
+            node.saved += tuple(value.storage for value in call.arguments if type(value) is Tensor)
 
     def output() -> Tensor:
         return Tensor(tensors.build(m, at, "part", [node], False) if node else None)
@@ -107,6 +110,19 @@ def call_layer(m: Machine, module: Layer, call: Call) -> Value:
     if name in ("GRU", "RNN", "LSTMCell", "MultiheadAttention"):
         return Seq([output(), output()], "tuple")
     return Tensor(node)
+
+
+def hooked(m: Machine, module: Layer | Instance, call: Call, output: Value) -> Value:
+    for hook in module.hooks:
+        replaced = calls.call(m, hook, Call(call.at, [module, Seq(call.arguments, "tuple"), output], {}))
+        output = (
+            output
+            if replaced is None
+            else m.opaque(call.at, [replaced, output])
+            if type(replaced) is not Tensor
+            else replaced
+        )
+    return output
 
 
 def unseen_module() -> Unknown:
@@ -221,6 +237,9 @@ def method(m: Machine, module: Value, name: str, call: Call) -> Value:
         return _register(m, module, call)
     if name.endswith(("modules", "children")):
         return _listed(m, module, name, at)
+    if name == "register_forward_hook" and type(module) in (Layer, Instance) and not (call.keywords or m.guard.chain):
+        module.hooks += (call.get(0),)
+        return Special("hook", module)
     if name.startswith("register_forward") or name == "apply":
         m.tape.complete &= name == "apply"  # a hook may keep or change what it likes
         calls.forget(m, [module], at)

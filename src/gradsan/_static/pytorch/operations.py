@@ -25,13 +25,17 @@ SAVES_INPUT = _names("""log log2 log10 log1p sin cos abs square pow clamp clip c
 # Each operand is kept if the other requires grad.
 PRODUCTS = _names("mul multiply matmul mm bmm mv dot linear")
 # These keep something, which is not known to be a tensor of the program's.
-SAVES_OTHER = _names("""div divide true_divide einsum where masked_fill masked_select gather scatter scatter_add
+SAVES_OTHER = _names("""einsum where masked_fill masked_select gather scatter scatter_add
     index_select index_add index_copy index_fill index_put amax amin maximum minimum prod cumprod cdist dist outer
     addmm addcmul addcdiv baddbmm lerp atan2 cross inverse det logdet cholesky solve vector_norm normalize
     cosine_similarity tensordot kron nan_to_num logaddexp max min topk sort median take_along_dim conv1d conv2d
-    conv3d cross_entropy nll_loss l1_loss rfft""")
-SAVES = SAVES_RESULT | SAVES_INPUT | PRODUCTS | SAVES_OTHER
+    conv3d l1_loss rfft""")
+# The second argument is kept if the first requires grad.
+SAVES_SECOND = _names("""div divide true_divide mse_loss smooth_l1_loss cross_entropy nll_loss binary_cross_entropy
+    binary_cross_entropy_with_logits""")
+SAVES = SAVES_SECOND | SAVES_RESULT | SAVES_INPUT | PRODUCTS | SAVES_OTHER
 DIFFERENTIABLE = VIEWS | RESHAPES | CASTS | SPLITS | SAVES_NOTHING | SAVES
+FLAT = _names("round floor ceil sign")  # their gradient is zero everywhere
 WITH_INDICES = _names("max min topk sort median")
 # Only the first argument's values are used; the others give a shape or a type.
 FIRST_ONLY = VIEWS | RESHAPES | CASTS | SPLITS
@@ -64,6 +68,10 @@ PLAIN_LAYERS = {
     "Softplus": "softplus",
     "LeakyReLU": "leaky_relu",
     "MSELoss": "mse_loss",
+    "BCELoss": "binary_cross_entropy",
+    "BCEWithLogitsLoss": "binary_cross_entropy_with_logits",
+    "CrossEntropyLoss": "cross_entropy",
+    "NLLLoss": "nll_loss",
     "L1Loss": "l1_loss",
     "SmoothL1Loss": "smooth_l1_loss",
     "Flatten": "flatten",

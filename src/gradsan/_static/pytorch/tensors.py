@@ -99,8 +99,9 @@ def apply(m: Machine, at: ast.AST, op: str, values: list[Value], saves: bool | N
 def _saved(op: str, values: list[Value], result: Tensor) -> tuple[Storage, ...]:
     if op in ops.SAVES_RESULT:
         return (result.storage,)
-    if op in ops.SAVES_INPUT:
-        return (values[0].storage,) if _requires_grad(values[0]) else ()
+    if op in ops.SAVES_INPUT or op in ops.SAVES_SECOND:
+        kept = values[op not in ops.SAVES_INPUT : 1 + (op in ops.SAVES_SECOND)] if _requires_grad(values[0]) else []
+        return tuple(value.storage for value in kept if type(value) is Tensor)
     if op in ops.PRODUCTS and len(values) > 1:
         pairs = ((values[0], values[1]), (values[1], values[0]))
         return tuple(kept.storage for kept, other in pairs if type(kept) is Tensor and _requires_grad(other))

@@ -27,6 +27,7 @@ def findings(tape: Tape) -> list[Finding]:
     found = [finding for finding in found if finding.location not in places] + misused
     if not found:  # otherwise these may merely follow
         found += gradients.cuts(tape)
+        found += gradients.zeros(tape)
         found += memory.needless_retains(tape)
     if not any(finding.kind == "rebound-leaf" for finding in found):
         found += memory.leaks(tape)

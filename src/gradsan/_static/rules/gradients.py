@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from gradsan._findings import Event, Finding, Fix
 from gradsan._static.graph import CUT, LEAF, NO, YES, Moment, Node, Weight, behind, weights_behind
+from gradsan._static.pytorch.operations import FLAT
 from gradsan._static.rules import leaves
 from gradsan._static.rules import wording as say
 from gradsan._static.tape import Pass, Tape
@@ -44,9 +45,12 @@ def cuts(tape: Tape) -> Iterator[Finding]:
     reported: set[ast.AST] = set()
     searched: set[Node] = set()
     for done in tape.passes:
-        if done.caught or not done.accumulates or done.at in reported:
+        if done.caught or done.at in reported:
             continue
-        if finding := _dead_loss(tape, done) or _starved(tape, done, reached, searched) or _dead_term(tape, done):
+        finding = _dead_loss(tape, done)
+        if not finding and done.accumulates:
+            finding = _starved(tape, done, reached, searched) or _dead_term(tape, done)
+        if finding:
             reported.add(done.at)
             yield finding
 
@@ -168,6 +172,36 @@ def _cut(
             f"to keep the way back, {instead}",
         ),
     )
+
+
+def zeros(tape: Tape) -> Iterator[Finding]:
+    """Every way back to weights that an optimizer steps leads through an operation such as `round`."""
+    flat = {node: done for done in reversed(tape.passes) for node in done.walk.edges if node.op in FLAT}
+    if not (flat and tape.whole and tape.complete):
+        return
+    roots = [root for done in tape.passes for root in done.roots]
+    reached = set(weights_behind(roots + tape.escaped, set(flat)))
+    for node in sorted(flat, key=lambda node: node.time):
+        stepped = [w for w in weights_behind([node]) if w.optimizers and w.storage.writes and not w.wanted]
+        if lost := [weight for weight in stepped if weight not in reached and not weight.unseen]:
+            who, name, location = say.weights_text(tape, lost), say.result_name(tape, node), say.place(node)
+            yield Finding(
+                "zero-gradient",
+                "warning",
+                f"the only way back to {who} leads through `{node.op}`, whose gradient is zero everywhere",
+                name,
+                location,
+                "the gradient becomes zero here",
+                (name,) if name else (),
+                (say.pass_event("needed", "gradient needed", flat[node], flat[node]),),
+                (say.assumption(f"{who} should learn from this loss")[0],),
+                Fix(
+                    "manual",
+                    "that keeps the forward values, and treats the step as the identity in backward",
+                    f"to let a gradient through, write `x + (x.{node.op}() - x).detach()`, or use a smooth function",
+                ),
+            )
+            return
 
 
 def uncleared(tape: Tape) -> Iterator[Finding]:

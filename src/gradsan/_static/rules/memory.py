@@ -54,7 +54,8 @@ def _grows(first: Binding, second: Binding) -> bool:
         if node in first.nodes and node not in second.nodes:
             return True
         if node.op in _ARITHMETIC and node.live and node.time > first.nodes[0].time and len(stack) < 40:
-            stack += node.inputs if not node.choice or all(arm and arm.live for arm in node.choice[1:]) else []
+            reset = node.choice and not node.choice[0].seldom and not all(arm and arm.live for arm in node.choice[1:])
+            stack += [] if reset else node.inputs
     return False
 
 
