@@ -131,10 +131,12 @@ def _is_training(tape: Tape, fault: Fault, loop: Loop) -> bool:
 
 
 def _before_loop(fault: Fault, loop: Loop) -> Crossing:
+    running = {frame for frame, _ in say.callers(fault.needed)}
+
     def pick(node: Node) -> Binding | None:
         own = next(iter(_lasting(node, fault.needed, lambda binding: not binding.turn_of(loop))), None)
         whole = pick(node.inputs[0]) if node.op == "index" else None  # of which the node is one row
-        return whole if whole and own and whole.frame is own.frame else own
+        return whole if whole and (whole.frame in running or (own and whole.frame is own.frame)) else own
 
     return Crossing(fault, lambda node: not node.turn_of(loop), pick)
 
