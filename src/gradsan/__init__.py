@@ -10,6 +10,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gradsan._api import Watcher, install, watch
     from gradsan._findings import Event, Finding, Fix, Place
+    from gradsan._inspect.describe import describe
+    from gradsan._inspect.description import Description
+    from gradsan._inspect.trace import trace
+    from gradsan._inspect.traces import Trace
     from gradsan._primitives.dataset import LinearizedDataset
     from gradsan._primitives.keep import keep
     from gradsan._primitives.linearize import linearize
@@ -19,23 +23,31 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Description",
     "Event",
     "Finding",
     "Fix",
     "LinearizedDataset",
     "Place",
+    "Trace",
     "Watcher",
+    "describe",
     "detach",
     "install",
     "keep",
     "linearize",
     "tbptt",
+    "trace",
     "watch",
 ]
 
 _HOMES = {
     "_api": ("Watcher", "install", "watch"),
     "_findings": ("Event", "Finding", "Fix", "Place"),
+    "_inspect.describe": ("describe",),
+    "_inspect.description": ("Description",),
+    "_inspect.trace": ("trace",),
+    "_inspect.traces": ("Trace",),
     "_integrations.ipython": ("load_ipython_extension", "unload_ipython_extension"),
     "_primitives.dataset": ("LinearizedDataset",),
     "_primitives.keep": ("keep",),

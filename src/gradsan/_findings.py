@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 Severity = Literal["error", "warning", "advice"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "advice")
@@ -86,7 +86,8 @@ class Finding:
     """One cause. `names` lists every tensor at fault, starting with `name`.
 
     `label` is the remark shown under `location`. `alternatives` are repairs that serve another
-    intent than `fix`. `measures` holds the measured harm, such as `bytes_per_iteration`.
+    intent than `fix`. `measures` holds the measured harm, such as `bytes_per_iteration`. `picture` is
+    what the HTML report draws: plain data with a `version` of its own, whose layout is not for other readers.
     """
 
     kind: str
@@ -103,6 +104,7 @@ class Finding:
     measures: dict[str, float] = field(default_factory=dict, hash=False)
     count: int = 1
     ranks: tuple[int, ...] = ()
+    picture: dict[str, Any] | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)

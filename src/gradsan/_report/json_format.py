@@ -49,6 +49,8 @@ def _finding_data(finding: Finding) -> dict[str, Any]:
     ]
     if not finding.ranks:
         del data["ranks"]
+    if finding.picture is None:
+        del data["picture"]
     return data
 
 

@@ -1,0 +1,123 @@
+"""Running and questioning single nodes, with the private names of torch's that only this package needs.
+
+A node that is called directly fires no hook, fills no `.grad` and frees nothing: the engine does all that.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradsan._watch import private
+from gradsan._watch.private import RawNode
+from gradsan._watch.sites import is_ours
+
+Edge = tuple[RawNode | None, int]  # a node, and which of its operation's results is meant
+
+
+class _HookEntered(BaseException):
+    """Stops a saved-tensor hook before its first line."""
+
+
+def is_plain_view(tensor: Tensor) -> bool:
+    """Whether torch would rebuild this view's node after a write to its base. For other views it raises."""
+    autograd: Any = torch._C._autograd
+    return bool(autograd._get_creation_meta(tensor) == autograd.CreationMeta.DEFAULT)
+
+
+def saved(node: RawNode) -> list[private.Saved]:
+    """What the node has saved, found without running a saved-tensor hook."""
+    if private.SHOWS_SAVED:
+        return list(private.saved(node))
+    if sys.getprofile() is not None:
+        return [("packed", None)]
+
+    def refuse(frame: FrameType, event: str, argument: object) -> None:  # this torch shows a hook only by calling it
+        if event == "call" and not is_ours(frame.f_code) and frame.f_back and is_ours(frame.f_back.f_code):
+            raise _HookEntered
+
+    sys.setprofile(refuse)
+    try:
+        return list(private.saved(node))
+    except _HookEntered:
+        return [("packed", None)]
+    finally:
+        sys.setprofile(None)
+
+
+def slice_write_is_freed(node: RawNode) -> bool:
+    """A CopySlices node shows nothing, but says that it is freed before it rejects a gradient of the wrong shape."""
+    shapes = private.output_shapes(node)
+    try:
+        node(torch.empty((2,) * (1 + len(shapes[0])), device="meta"))
+    except RuntimeError as error:
+        return "second time" in str(error)
+    return False
+
+
+def serves_once(node: RawNode) -> bool:
+    """Whether the custom Function drops its saved tensors as soon as anyone reads them."""
+    return bool(getattr(private.function_of(node), "clear_saved_tensors_on_access", False))
+
+
+def selective_checkpoint_lives() -> bool:
+    """Such a checkpoint can be recomputed once only, and its nodes look like those of any other."""
+    mode = getattr(sys.modules.get("torch.utils.checkpoint"), "_CachedTorchDispatchMode", None)
+    return mode is not None and any(type(thing) is mode for thing in gc.get_objects())
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:
+    return module._buffers
+
+
+def inside_a_pass(work: Callable[[], None]) -> None:
+    """Do `work` within a retaining pass over an empty graph, so that a checkpoint is recomputed only once."""
+    leaf = torch.zeros((), device="cpu", requires_grad=True)
+    leaf.register_hook(lambda gradient: work())
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.run_backward((leaf,), (torch.ones_like(leaf),), True, False, (), True, True)
+
+
+def run(node: RawNode, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """The gradients that the node hands on, one for each of its edges."""
+    if private.function_of(node) is None:
+        return _listed(node(*gradients))
+    given = [_zeros(node, slot) if gradient is None else gradient for slot, gradient in enumerate(gradients)]
+    results = _listed(node.apply(*given))  # one for each argument of `forward`, be it a tensor or not
+    wanted = iter([result for result, needed in zip(results, node.needs_input_grad, strict=False) if needed])
+    wired = [child is not None for child, _ in node.next_functions]
+    if len(results) < len(node.needs_input_grad) or sum(wired) != sum(node.needs_input_grad):
+        raise RuntimeError("its gradients do not match the arguments of its `forward`")
+    return [next(wanted) if is_wired else None for is_wired in wired]
+
+
+def result_count(node: RawNode) -> int:
+    return len(node._input_metadata)
+
+
+def fitted(gradient: Tensor, node: RawNode, slot: int) -> Tensor:
+    """Undo broadcasting and type promotion, as the engine does between two nodes."""
+    if gradient.is_nested:
+        return gradient
+    metadata = node._input_metadata[slot]
+    if list(gradient.shape) != list(metadata.shape):
+        gradient = gradient.sum_to_size(metadata.shape)
+    return gradient if gradient.dtype == metadata.dtype else gradient.to(metadata.dtype)
+
+
+def _zeros(node: RawNode, slot: int) -> Tensor | None:
+    with contextlib.suppress(RuntimeError, AttributeError):  # a result that is no tensor
+        metadata = node._input_metadata[slot]
+        return torch.zeros(metadata.shape, dtype=metadata.dtype, device=getattr(metadata, "device", None))
+    return None
+
+
+def _listed(results: Any) -> list[Any]:
+    return list(results) if isinstance(results, tuple | list) else [results]

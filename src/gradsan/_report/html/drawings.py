@@ -1,0 +1,60 @@
+"""The drawing of a finding: from its picture, or else from its events."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from gradsan._findings import Finding
+from gradsan._report.html import flow, grid, growth, timeline
+from gradsan._report.html.folding import VERSION
+from gradsan._report.html.markup import Markup, tag
+from gradsan._report.html.parts import Level, Row
+from gradsan._report.terminal import where
+from gradsan._words import counted
+
+
+def drawing(finding: Finding) -> Markup | None:
+    picture = finding.picture
+    if isinstance(picture, dict) and picture.get("version") == VERSION:
+        # A stored report may have been edited.
+        with contextlib.suppress(LookupError, TypeError, ValueError, ArithmeticError, AttributeError):
+            return {"graph": _graph, "growth": _growth, "flow": _flow}[picture["type"]](finding, picture)
+    chart = timeline.chart(finding, None)
+    return _framed("What happens where", grid.figure(chart, "the events, by line")) if chart.boxes else None
+
+
+def _framed(caption: str, figure: Markup) -> Markup:
+    hint = tag("span", "hint", "Select a part, with the mouse or with Tab and the arrow keys, to see more.")
+    return tag("figure", "", tag("figcaption", "", caption), figure, tag("div", "details", hint, aria_live="polite"))
+
+
+def _graph(finding: Finding, picture: dict[str, Any]) -> Markup:
+    chart = timeline.chart(finding, picture)
+    operations = counted(sum(cell["count"] for cell in picture["cells"]), "operation")
+    figure = grid.figure(chart, "the graph, with iterations as columns and source lines as rows")
+    return _framed(f"The graph of this backward: {operations}, by line and iteration", figure)
+
+
+def _growth(finding: Finding, picture: dict[str, Any]) -> Markup:
+    samples = [(int(turn), int(nodes), int(nbytes)) for turn, nodes, nbytes in picture["samples"]]
+    return _framed("What is kept alive, iteration by iteration", growth.figure(samples))
+
+
+def _flow(finding: Finding, picture: dict[str, Any]) -> Markup:
+    levels = []
+    for step in picture["steps"]:
+        place, size, operation = timeline.place_of(step["place"]), float(step["size"]), str(step["operation"])
+        row = timeline.row_label(place, finding.location)
+        if operation == "leaf":
+            row = Row("", "(a leaf)")
+        details = [
+            ", ".join(filter(None, [step["name"], where(place) if place else ""])) or operation,
+            f"{operation} {step['shape']}: the largest value in its gradient is {flow.number(size)}",
+        ]
+        passed = "" if step["passed"] is None else f"{operation} hands on {flow.number(float(step['passed']))}"
+        mark = passed if step["turn"] else ""
+        name = str(step["name"] or operation)
+        levels.append(Level(row, name, size, int(step["skipped"]), mark, (*details, *[passed] * bool(passed))))
+    caption = f"The gradient on its way back in iteration {picture['iteration']:,}: its largest value at each step"
+    return _framed(caption, flow.figure(levels))

@@ -1,0 +1,43 @@
+"""A leak's memory and nodes, by iteration."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+
+from gradsan._report.html.markup import Markup, tag
+from gradsan._report.html.parts import canvas, part
+from gradsan._words import counted, size
+
+_WIDE, _TOP, _FLOOR, _BETWEEN = 440, 52, 176, 40
+
+
+def figure(samples: Sequence[tuple[int, int, int]]) -> Markup:
+    """Each sample has the iterations since the first, the nodes and the bytes."""
+    shapes = [
+        *_bars(0, "memory held", samples, [nbytes for _, _, nbytes in samples], size),
+        *_bars(_WIDE + _BETWEEN, "graph nodes held", samples, [nodes for _, nodes, _ in samples], "{:,}".format),
+    ]
+    return canvas(2 * _WIDE + _BETWEEN, _FLOOR + 42, "memory and graph nodes held, by iteration", shapes)
+
+
+def _bars(
+    left: int, title: str, samples: Sequence[tuple[int, int, int]], values: list[int], spelled: Callable[[int], str]
+) -> Iterator[Markup]:
+    pitch, tallest = _WIDE / len(samples), max(*values, 1)
+    yield tag("text", "heading", title, x=left + _WIDE / 2, y=16)
+    yield tag("path", "axis", d=f"M{left} {_FLOOR}h{_WIDE}")
+    yield tag("text", "tick", "iterations since the first measurement", x=left + _WIDE / 2, y=_FLOOR + 36)
+    for index, ((turn, nodes, nbytes), value) in enumerate(zip(samples, values, strict=True)):
+        x, tall = left + pitch * (index + 0.5), max(1.0, (_FLOOR - _TOP) * value / tallest)
+        gained = (_FLOOR - _TOP) * max(0, value - values[0]) / tallest
+        when = f"{counted(turn, 'iteration')} after the first measurement" if index else "the first measurement"
+        bar = {"x": x - pitch * 0.3, "y": _FLOOR - tall, "width": pitch * 0.6}
+        yield part(
+            "level",
+            [when, f"holds {size(nbytes)} in {counted(nodes, 'node')}"],
+            tag("rect", "row", x=x - pitch / 2 + 2, y=_TOP - 24, width=pitch - 4, height=_FLOOR - _TOP + 46, rx=5),
+            tag("rect", "bar", **bar, height=tall),
+            tag("rect", "bar gained", **bar, height=gained),
+            tag("text", "value centred", spelled(value), x=x, y=_FLOOR - tall - 6),
+            tag("text", "tick", f"+{turn:,}" if index else "0", x=x, y=_FLOOR + 16),
+        )
