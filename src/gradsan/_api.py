@@ -45,15 +45,12 @@ class Watcher:
     def _start(self, floor: FrameType | None) -> None:
         if self._session is not None:
             raise RuntimeError("a watcher serves once; call gradsan.watch() again for another")
-        self._session = Session(self._settings, floor, quiet=self._quiet)
+        self._session = Session(self._settings, floor, quiet=self._quiet, closer="every_step=True")
         self._session.start()
 
     def _stop(self, error: BaseException | None, frames: list[FrameType]) -> None:
         if self._session is not None:
-            self._session.finish(error, frames)
-            for entry in self._session.docket.entries():
-                entry.shown = entry.shown or entry.escaped  # the exception's note shows it
-            self._session.publish()
+            self._session.close(error, frames)
 
 
 _installed: list[Watcher] = []

@@ -53,8 +53,7 @@ class Program:
                 raise  # from a package that was already running
             details = "".join(traceback.format_exception_only(error)).rstrip()
             raise UsageError(f"{self.target} is not valid Python:\n{details}") from None
-        _replaced.append(sys.modules["__main__"])
-        sys.modules["__main__"] = main
+        become_main(main)
         return code, main
 
     def _is_archive(self) -> bool:
@@ -100,6 +99,11 @@ class Program:
 
 
 _replaced: list[ModuleType] = []  # our own __main__, whose functions are still running
+
+
+def become_main(main: ModuleType) -> None:
+    _replaced.append(sys.modules["__main__"])
+    sys.modules["__main__"] = main
 
 
 def status_of(error: BaseException | None) -> int:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -14,19 +16,42 @@ from typing import TYPE_CHECKING, Any
 from gradsan import _settings
 from gradsan._errors import UsageError
 from gradsan._findings import Finding, Place, Report
+from gradsan._integrations import launch
+from gradsan._integrations.stacks import Stacks
 from gradsan._report import terminal
 from gradsan._report.files import ReportFiles
-from gradsan._rules.docket import Docket
+from gradsan._rules.docket import Docket, Entry
 from gradsan._watch import imports
-from gradsan._watch.sites import Sites
 from gradsan._watch.source import Source
 from gradsan._words import counted, listed
 
 if TYPE_CHECKING:
+    from gradsan._integrations.adapter import Adapter
     from gradsan._watch.monitor import Monitor
+    from gradsan._watch.observer import Observer
+    from gradsan._watch.recorder import Recorder
 
 NOTE_MARK = "\ngradsan:"  # how our note on an exception begins
+_CLOSER_FLAGS = re.compile(r"`--(?:steps [\d:]+|every-step)`")
 _open: list[Session] = []
+
+
+def innermost() -> Session | None:
+    """The session that is watching this process now."""
+    return _open[-1] if _open and _open[-1].in_own_process else None
+
+
+class _RewordingDocket(Docket):
+    """What the rules find passes through the integrations on its way in."""
+
+    reword: Callable[[list[Finding], bool], list[Finding]]
+
+    def add(self, finding: Finding) -> None:
+        for reworded in self.reword([finding], False):
+            super().add(reworded)
+
+    def raised(self, findings: list[Finding], error: BaseException) -> list[Entry]:
+        return super().raised(self.reword(findings, True), error)
 
 
 class Session:
@@ -38,12 +63,18 @@ class Session:
         steps: range = range(0),
         files: ReportFiles | None = None,
         quiet: bool = False,
+        hosts: tuple[str, ...] = (),
+        closer: str | None = None,
     ) -> None:
-        """`floor` is the frame beneath the watched program."""
+        """`floor` is the frame beneath the watched program, and `hosts` are the packages that call it.
+
+        `closer` is how the user asks for every step to be watched, where there is no command line.
+        """
         self.settings, self.steps, self.files, self.quiet = settings, steps, files, quiet
-        self.sites = Sites(floor)
+        self.sites = Stacks(floor, tuple(map(_folder_of, hosts)))
         self.source = Source(self.sites.lines)
-        self.docket = Docket(self._wanted, _note_for, self._changed)
+        self.docket = _RewordingDocket(self._wanted, _note_for, self._changed)
+        self.docket.reword = self._reworded
         self.namespaces: list[dict[str, Any]] = []
         self.monitor: Monitor | None = None
         self.listeners: list[Callable[[], None]] = []  # told whenever the findings change
@@ -54,6 +85,8 @@ class Session:
         self._ended: Report | None = None
         self._process = os.getpid()
         self._undo = contextlib.ExitStack()
+        self._thread = threading.local()
+        self._closer = closer
 
     def start(self) -> None:
         """Watch from the moment that torch is imported, so that the program can prepare for that import."""
@@ -85,6 +118,18 @@ class Session:
             self._show(final=True)
             self._write(final=True)
 
+    def close(self, error: BaseException | None, frames: Sequence[FrameType]) -> None:
+        """Finish and publish, where the exception goes on its way and shows its own note."""
+        self.finish(error, frames)
+        for entry in self.docket.entries():
+            entry.shown = entry.shown or entry.escaped
+        self.publish()
+
+    def verdict(self, status: int) -> Report:
+        """Publish, for a program that has ended with this status. Returns what `--strict` is to judge."""
+        self.publish()
+        return self.report()
+
     def adopt(self, inner: Session) -> None:
         """A watch inside this one has ended. What it found happened under this one too."""
         passes = inner.report().summary["backward_passes"]
@@ -92,7 +137,7 @@ class Session:
         for entry in inner.docket.entries():
             if not inner.quiet:
                 self._shown.append(entry.finding)
-            self.docket.add(entry.finding)
+            Docket.add(self.docket, entry.finding)  # it has been reworded
 
     @property
     def in_own_process(self) -> bool:
@@ -114,19 +159,21 @@ class Session:
     def _coverage(self, summary: dict[str, object], found: bool) -> str:
         """Say what was watched. Having watched nothing is never reported as clean."""
         monitor, passes = self.monitor, int(str(summary["backward_passes"]))
+        seen = counted(passes, "backward pass", "backward passes")
         if monitor is not None and monitor.fault:
-            return f"a fault in gradsan ended the watch after {counted(passes, 'backward pass', 'backward passes')} ({monitor.fault})"
+            return f"a fault in gradsan ended the watch after {seen} ({monitor.fault})"
         if not passes:
             why = "torch was never imported" if "torch" not in sys.modules else "child processes are not watched"
             return f"no backward pass was seen, so nothing is known about the gradients ({why})"
-        seen = f"saw {counted(passes, 'backward pass', 'backward passes')} and {counted(int(str(summary['updates'])), 'update')}"
+        seen = f"saw {seen}"
         busiest = max(monitor.recorders, key=lambda recorder: recorder.turn) if monitor and monitor.recorders else None
         if busiest is not None and busiest.schedule.watched_turns < busiest.turn:
             plan = busiest.schedule
             spans = [f"{span.start}" + f"-{span[-1]}" * (len(span) > 1) for span in plan.watched[:3]]
             others = plan.watched_turns - sum(map(len, plan.watched[:3]))
-            watched = listed([*spans, *[f"{others:,} more"] * bool(others)], 4) or "none"
-            seen += f", and watched closely {watched} of {counted(busiest.turn, 'iteration')}"
+            watched = listed([*spans, *[f"{others:,} more"] * bool(others)], 4)
+            which = f"iteration{'s' * (plan.watched_turns > 1)} {watched}" if watched else "no iteration"
+            seen += f", and watched {which} of {busiest.turn:,} closely"
         return seen if found else f"{seen}; found no fault"
 
     def _attach(self, torch: ModuleType) -> None:
@@ -137,25 +184,46 @@ class Session:
                 self._remarks.append(f"cannot see {loss}: torch {torch.__version__} lacks {listed(names)}")
             if private.EVERYTHING in private.absent():
                 return
-            from gradsan._rules.catalogue import RULES
+            from gradsan._integrations import ddp
             from gradsan._watch import patches
             from gradsan._watch.monitor import Monitor
 
-            self.monitor = Monitor(
-                self.sites,
-                self.source,
-                lambda recorder: [rule(recorder, self.docket) for rule in RULES],
-                self.settings.every_step,
-                self.steps,
-            )
+            self.monitor = Monitor(self.sites, self.source, self._observers, self.settings.every_step, self.steps)
             self.monitor.namespaces = self.namespaces
             self._undo.callback(patches.detach, self.monitor)
             patches.attach(self.monitor)
+            ddp.attach(self.monitor)
+            self._undo.callback(ddp.detach, self.monitor)
         except Exception as fault:
             if os.environ.get("GRADSAN_RAISE"):
                 raise
             self._remarks.append(f"could not start with torch {torch.__version__} ({type(fault).__name__}: {fault})")
             self._say([[(f"gradsan: warning: {self._remarks[-1]}; the program goes on unwatched", "")]])
+
+    def _adapters(self, recorder: Recorder) -> list[Adapter]:
+        from gradsan._integrations.broadcasts import Broadcasts
+        from gradsan._integrations.shards import Shards
+        from gradsan._integrations.steps import TrainerSteps
+        from gradsan._integrations.unused_parameters import UnusedParameters
+
+        return [adapter(recorder, self.docket) for adapter in (Shards, Broadcasts, UnusedParameters, TrainerSteps)]
+
+    def _observers(self, recorder: Recorder) -> list[Observer]:
+        from gradsan._rules.catalogue import RULES
+
+        self._thread.adapters = adapters = self._adapters(recorder)
+        return [*adapters, *(rule(recorder, self.docket) for rule in RULES)]
+
+    def _reworded(self, findings: list[Finding], raised: bool) -> list[Finding]:
+        for adapter in getattr(self._thread, "adapters", ()):
+            findings = adapter.reword(findings, raised)
+        if (closer := self._closer) is not None:
+            findings = [
+                replace(finding, notes=tuple(_without_flags(note, closer) for note in finding.notes))
+                for finding in findings
+            ]
+        rank = launch.current_rank()
+        return findings if rank is None else [replace(finding, ranks=(rank,)) for finding in findings]
 
     def _hook_threads(self) -> None:
         """An error that ends a thread was not caught on purpose, even if the program goes on."""
@@ -189,7 +257,7 @@ class Session:
             for listener in self.listeners:
                 listener()
 
-    def _show(self, final: bool) -> None:
+    def _show(self, final: bool, raised_too: bool = False) -> None:
         """Silent faults are shown as they are found. One that raised travels with its exception."""
         if self.quiet:
             return
@@ -206,12 +274,17 @@ class Session:
                 ]
             )
         for entry in entries:
-            if (final or entry.note is None) and not entry.shown and entry.finding not in self._shown:
+            if (final or raised_too or entry.note is None) and not entry.shown and entry.finding not in self._shown:
                 entry.shown = True
-                self._shown.append(entry.finding)
-                self._say([[], *terminal.finding_lines(entry.finding)])
+                if self._is_news(entry.finding):
+                    self._shown.append(entry.finding)
+                    self._say([[], *terminal.finding_lines(entry.finding)])
         if final:
             self._say([*[[]] * bool(entries), *terminal.summary_lines(self.report())])
+
+    def _is_news(self, finding: Finding) -> bool:
+        """Whether no other process has shown it."""
+        return True
 
     def _say(self, lines: list[terminal.Line]) -> None:
         # The process's own stream, unless it is a notebook's: a program that redirects sys.stderr must not capture us.
@@ -231,6 +304,16 @@ class Session:
         except UsageError as error:
             if final:
                 self._say([[("gradsan: ", "bold"), (str(error), "")]])
+
+
+def _without_flags(note: str, closer: str) -> str:
+    """Unlike `gradsan run`, other watches may begin after a graph was built."""
+    reworded = _CLOSER_FLAGS.sub(f"`{closer}`", note)
+    return reworded + ", if the watch begins early enough" * (reworded != note and note.startswith("the building"))
+
+
+def _folder_of(package: str) -> str:
+    return os.path.join(os.path.dirname(importlib.import_module(package).__file__ or package), "")
 
 
 def _identity(finding: Finding) -> object:

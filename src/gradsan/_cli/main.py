@@ -15,6 +15,7 @@ _COMMANDS = {
     "run": "watch a program, and explain what goes wrong",
     "fix": "try repairs on a program, and print the one that holds",
     "check": "find faults in source code, without running it",
+    "merge": "join the JSON reports of several processes or machines",
     "explain": "show the page for a kind of fault",
 }
 

@@ -1,4 +1,4 @@
-"""`gradsan run [options] SCRIPT | -m MODULE [ARG...]`."""
+"""`gradsan run [options] SCRIPT | NOTEBOOK | -m MODULE [ARG...]`."""
 
 from __future__ import annotations
 
@@ -6,17 +6,22 @@ import argparse
 import contextlib
 import re
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from types import FrameType
 
 from gradsan import _program
 from gradsan._cli import options
 from gradsan._errors import UsageError
+from gradsan._integrations import launch
+from gradsan._report.files import ReportFiles
 from gradsan._session import NOTE_MARK, Session
+from gradsan._settings import Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "gradsan run [options] (SCRIPT | -m MODULE) [ARG ...]"
+    parser.usage = "gradsan run [options] (SCRIPT | NOTEBOOK | -m MODULE) [ARG ...]"
     options.add_report_options(parser)
     parser.add_argument("--every-step", action="store_true", help="watch every iteration closely, which is slower")
     parser.add_argument(
@@ -39,13 +44,16 @@ def execute(arguments: argparse.Namespace) -> int:
     settings = replace(settings, every_step=settings.every_step or arguments.every_step)
     files = options.report_files(arguments, [program.target])
     program.prepare()
-    session = Session(settings, sys._getframe(), steps=arguments.steps, files=files)
+    session, notebook = _session(program, settings, sys._getframe(), arguments.steps, files)
     session.start()
     error: BaseException | None = None
     try:
-        code, main = program.load()
-        session.namespaces.append(vars(main))
-        exec(code, vars(main))
+        if notebook is not None:
+            notebook()
+        else:
+            code, main = program.load()
+            session.namespaces.append(vars(main))
+            exec(code, vars(main))
     except BaseException as ending:
         if isinstance(ending, UsageError) and not session.namespaces:
             session.finish()
@@ -58,19 +66,38 @@ def execute(arguments: argparse.Namespace) -> int:
         _program.wind_down()
     with contextlib.suppress(Exception):
         sys.stdout.flush()
-    report = session.finish(error)
-    session.publish()
+    session.finish(error)
+    report = session.verdict(status)
     if isinstance(error, KeyboardInterrupt):  # Python then ends by the signal, as shells expect
         sys.excepthook = lambda *details: None
         raise KeyboardInterrupt
     return status or int(arguments.strict and report.alarming)
 
 
+def _session(
+    program: _program.Program, settings: Settings, floor: FrameType, steps: range, files: ReportFiles
+) -> tuple[Session, Callable[[], None] | None]:
+    """The session, and for a notebook what runs it."""
+    session: Session
+    if (job := launch.launch()) is not None:
+        from gradsan._integrations.ranks import RankSession
+
+        session = RankSession(settings, floor, steps=steps, files=files, job=job)
+    else:
+        session = Session(settings, floor, steps=steps, files=files)
+    if program.is_module or not program.target.endswith(".ipynb"):
+        return session, None
+    from gradsan._integrations.ipynb import Notebook
+
+    return session, Notebook(program.target, session).run
+
+
 def _print_without_note(session: Session, error: BaseException) -> None:
     """The report follows at once, so Python's own printout need not hold it too."""
     session.docket.escaped(error)
     notes = vars(error).get("__notes__")
-    if sys.excepthook is not sys.__excepthook__ or type(notes) is not list:
+    ranked = str(getattr(sys.excepthook, "__module__", "")).startswith("torch.distributed")  # it only adds the rank
+    if not (sys.excepthook is sys.__excepthook__ or ranked) or type(notes) is not list:
         _program.print_exception(error)
         return
     error.__notes__ = [note for note in notes if not str(note).startswith(NOTE_MARK)]

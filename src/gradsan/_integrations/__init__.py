@@ -1,0 +1,1 @@
+"""Thin adapters between a `Session` and the places where people train."""

@@ -1,0 +1,80 @@
+"""Which code is which cell, in an IPython shell."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import linecache
+import re
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+from gradsan._session import Session
+
+_TIMED = ("<timed exec>", "<timed eval>")
+_serials = itertools.count(1)
+
+
+@dataclass
+class CellRun:
+    """One run of a cell. `seq` and `moment` are the watcher's clocks as it started."""
+
+    key: str  # the same for all runs of one cell: the front end's id for it, or else its text
+    seq: int
+    moment: int
+    file: str = ""
+
+
+def remember(file: str, text: str) -> None:
+    """Let tracebacks, `inspect` and reports read this source."""
+    linecache.cache[file] = len(text), None, [f"{line}\n" for line in text.split("\n")], file
+
+
+class CellCompiler:
+    """Stands in for the shell's compiler, to learn each cell's file name and to give `%time`'s code one."""
+
+    def __init__(self, shell: Any, session: Session, notebook: str) -> None:
+        self._shell, self._compiler, self._session, self._notebook = shell, shell.compile, session, notebook
+        self._number, self._text, self._parsed = 0, "", ""
+        self.file = ""  # of the running cell
+        for file in list(linecache.cache):  # the cells that ran before
+            label = self._compiler.format_code_name(file)
+            if label and (number := re.search(r"\d+", label[1])):
+                session.source.cells[file] = notebook, int(number[0])
+                session.sites.lines[file] = linecache.getlines(file)
+        shell.compile = self
+
+    def remove(self) -> None:
+        if self._shell.compile is self:
+            self._shell.compile = self._compiler
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._compiler, name)
+
+    def enter(self, file: str, number: int, text: str) -> None:
+        """A cell is about to run."""
+        self.file, self._number, self._text = file, number, text
+        self._session.source.cells[file] = self._notebook, number
+
+    def cache(self, transformed_code: str, number: int = 0, raw_code: str | None = None) -> str:
+        file: str = self._compiler.cache(transformed_code, number, raw_code=raw_code)
+        self.enter(file, number, raw_code or transformed_code)
+        self._session.sites.lines[file] = linecache.getlines(file)
+        return file
+
+    def ast_parse(self, source: str, *args: Any, **kwargs: Any) -> Any:
+        self._parsed = source
+        return self._compiler.ast_parse(source, *args, **kwargs)
+
+    def __call__(self, source: Any, filename: str, *args: Any, **kwargs: Any) -> CodeType:
+        if filename in _TIMED and isinstance(source, ast.AST):
+            # Every `%time` has the same file name and no source. Its lines are numbered as in its cell.
+            first = self._parsed.partition("\n")[0].strip()
+            above = self._text.count("\n", 0, max(0, self._text.find(first)))
+            filename = f"{filename[:-1]} {next(_serials)}>"
+            remember(filename, "\n" * above + self._parsed)
+            self._session.source.cells[filename] = self._notebook, self._number
+            ast.increment_lineno(source, above)
+        code: CodeType = self._compiler(source, filename, *args, **kwargs)
+        return code

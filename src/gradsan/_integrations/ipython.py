@@ -1,0 +1,203 @@
+"""`%load_ext gradsan`, which watches every cell from then on, and the `%gradsan` magic."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from dataclasses import replace
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.error import UsageError as MagicError
+
+from gradsan import _settings
+from gradsan._errors import UsageError
+from gradsan._findings import Finding, Place
+from gradsan._integrations.cells import CellCompiler, CellRun
+from gradsan._report import terminal
+from gradsan._session import Session
+from gradsan._watch import schedule
+
+if TYPE_CHECKING:
+    from gradsan._integrations.adapter import Adapter
+    from gradsan._watch.recorder import Recorder
+
+_MOST_RUNS = 5000
+_loaded: list[_NotebookSession] = []
+
+
+def load_ipython_extension(shell: Any) -> None:
+    if not _loaded:
+        try:
+            _loaded.append(_NotebookSession(shell))
+        except UsageError as error:
+            raise MagicError(str(error)) from None
+        _loaded[0].load()
+
+
+def unload_ipython_extension(shell: Any) -> None:
+    while _loaded:
+        _loaded.pop().unload()
+
+
+class _NotebookSession(Session):
+    """Evidence lasts from cell to cell. Findings belong to the run of a cell, as the next may have the repair."""
+
+    def __init__(self, shell: Any) -> None:
+        super().__init__(_settings.load(Path.cwd()), None, hosts=("IPython",), closer="%gradsan every-step")
+        self._shell = shell
+        self._compiler = CellCompiler(shell, self, "notebook")
+        self._runs: list[CellRun] = []
+        self._retired: list[Finding] = []  # as the rules made them, since they offer a standing suspicion again
+        self._offered: list[Finding] = []
+        self._latest: list[Finding] = []
+        self._keeps_latest = self._concluding = False
+        self._leaks: set[Place | None] = set()
+        self._passes = 0
+        self._watched_error = False
+        self.namespaces.append(shell.user_ns)
+
+    def load(self) -> None:
+        self.start()
+        self._shell.events.register("pre_run_cell", self._before_cell)
+        self._shell.events.register("post_run_cell", self._after_cell)
+        self._shell.register_magic_function(self.gradsan, magic_name="gradsan")
+        self._before_cell(None)
+        hint = "; `%gradsan` explains the last error" * (self._unwatched_error() is not None)
+        self._tell(f"watching every cell from now on{hint}")
+
+    def unload(self) -> None:
+        self._shell.events.unregister("pre_run_cell", self._before_cell)
+        self._shell.events.unregister("post_run_cell", self._after_cell)
+        self._shell.magics_manager.magics["line"].pop("gradsan", None)
+        self._compiler.remove()
+        self.finish()
+
+    def gradsan(self, line: str) -> None:
+        """Show the latest findings again, or explain an error from before `%load_ext gradsan`.
+
+        `%gradsan every-step` watches every iteration closely, which is slower; `%gradsan every-step off` ends that.
+        """
+        words = line.partition("#")[0].split()
+        if words in (["every-step"], ["every-step", "off"]):
+            self._watch_every_step(len(words) == 1)
+        elif words:
+            raise MagicError("the forms are `%gradsan`, `%gradsan every-step` and `%gradsan every-step off`")
+        else:
+            self._report_latest()
+
+    def _watch_every_step(self, on: bool) -> None:
+        self.settings = replace(self.settings, every_step=on)
+        if self.monitor is not None:
+            self.monitor.every_step = on
+            for recorder in self.monitor.recorders:
+                recorder.schedule.every_step = on
+        self._tell(f"watching {'every iteration' if on else 'the first iterations of each loop'} closely")
+
+    def _report_latest(self) -> None:
+        if not self._latest and (explained := self._explain_unwatched()) is not None:
+            terminal.show(list(terminal.finding_lines(explained)), sys.stdout)
+            return
+        quiet, self.quiet = self.quiet, True
+        self._conclude(None)
+        self.quiet = quiet
+        for entry in self.docket.entries():
+            entry.shown = True
+        findings = [*self._latest, *(entry.finding for entry in self.docket.entries())]
+        self._keeps_latest = True
+        report = replace(self.report(), findings=tuple(findings))
+        if findings:
+            report = replace(report, notes=tuple(note.removesuffix("; found no fault") for note in report.notes))
+        terminal.show(terminal.report_lines(report), sys.stdout)
+
+    def _unwatched_error(self) -> tuple[str, TracebackType] | None:
+        """The text and traceback of the last error, if a backward pass raised it before the watch began."""
+        error = getattr(sys, "last_value", None)
+        text, trace = str(error), getattr(sys, "last_traceback", None)
+        if isinstance(error, MagicError):  # from typing `%gradsan` before loading it; the debugger's copy remains
+            told = list(getattr(self._shell.history_manager, "exceptions", {}).values())
+            last: dict[str, str] = next((one for one in reversed(told) if one.get("ename") != "UsageError"), {})
+            text, trace = str(last.get("evalue", "")), getattr(self._shell.InteractiveTB, "tb", None)
+        if self._watched_error or self.monitor is None or not isinstance(trace, TracebackType):
+            return None
+        from gradsan._integrations import private
+
+        frames = [frame for frame, _ in traceback.walk_tb(trace)]
+        return None if private.backward_outputs(frames) is None else (text, trace)
+
+    def _explain_unwatched(self) -> Finding | None:
+        if self.monitor is None or (error := self._unwatched_error()) is None:
+            return None
+        from gradsan._integrations import aftermath
+
+        spots = self.sites.raised_at(error[1]).spots
+        text = "".join(self.source.lines(spots[-1].code.co_filename)).strip() if spots else None
+        rerun = [past.strip() for past in self._shell.history_manager.input_hist_parsed].count(text) > 1
+        return self.monitor.guarded(aftermath.explain, self.monitor.recorder(), *error, self._shell.user_ns, rerun)
+
+    def _before_cell(self, info: Any) -> None:
+        findings = [entry.finding for entry in self.docket.entries()]
+        self._shown.clear()
+        for finding in findings:
+            quiet, self.quiet = self.quiet, True
+            self.docket.withdraw(finding)
+            self.quiet = quiet
+        self._latest = [*self._latest, *findings] if self._keeps_latest or not findings else findings
+        self._keeps_latest = False
+        self._leaks.update(finding.location for finding in findings if finding.kind == "graph-leak")
+        self._retired, self._offered = [*self._retired[-200:], *self._offered], []
+        cell_id, text = getattr(info, "cell_id", None), getattr(info, "raw_cell", "")
+        run = CellRun(f"id {cell_id}" if cell_id else f"text {text}", 0, 0, self._compiler.file)
+        self._runs[:] = [*self._runs[-_MOST_RUNS:], run]
+        self._passes = self._pass_count()
+        if self.monitor is not None:
+            self.monitor.guarded(self._watch_cell, self.monitor.recorder(), run)
+
+    def _watch_cell(self, recorder: Recorder, run: CellRun) -> None:
+        from gradsan._watch.private import sequence_nr
+
+        run.seq, run.moment = sequence_nr(), recorder.moment
+        recorder.schedule.occasions.clear()  # however often it has happened before, each run starts something new
+        recorder.notice("cell", 1, schedule.NEW_TURNS)
+
+    def _after_cell(self, result: Any) -> None:
+        error = getattr(result, "error_in_exec", None)
+        self._runs[-1].file = self._compiler.file
+        self._watched_error = self._watched_error or (error is not None and not isinstance(error, MagicError))
+        if self.monitor is None or (error is None and self._pass_count() == self._passes):
+            return
+        if self._pass_count() != self._passes:
+            self._latest = []
+        self.docket.escaped(error)
+        for entry in self.docket.entries():
+            entry.shown = entry.shown or entry.escaped  # IPython has printed the exception's note
+        self._conclude(error)
+        self._show(final=False, raised_too=True)
+
+    def _conclude(self, error: BaseException | None) -> None:
+        self._concluding = True
+        try:
+            if self.monitor is not None:
+                self.monitor.conclude(error, [])
+        finally:
+            self._concluding = False
+
+    def _pass_count(self) -> int:
+        return sum(recorder.pass_count for recorder in self.monitor.recorders) if self.monitor else 0
+
+    def _adapters(self, recorder: Recorder) -> list[Adapter]:
+        from gradsan._integrations.reruns import Reruns
+
+        return [Reruns(recorder, self.docket, self._runs, self._compiler), *super()._adapters(recorder)]
+
+    def _reworded(self, findings: list[Finding], raised: bool) -> list[Finding]:
+        if not raised:
+            findings = [finding for finding in findings if not any(finding is old for old in self._retired)]
+            if self._concluding:  # the last look at the heap meets an earlier cell's leak every time
+                findings = [one for one in findings if one.kind != "graph-leak" or one.location not in self._leaks]
+            self._offered = [*self._offered[-200:], *findings]
+        return super()._reworded(findings, raised)
+
+    def _tell(self, text: str) -> None:
+        terminal.show([[("gradsan: ", "bold"), (text, "")]], sys.stdout)

@@ -1,0 +1,56 @@
+"""Every private name of torch's that the integrations use. Where one is absent, its fault goes unexplained."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+
+from gradsan._watch import census, tensors
+from gradsan._watch.private import ENGINE_DOOR, RawNode
+
+DDP_PREPARE = "_pre_forward"  # raises "Expected to have finished reduction"
+DDP_SYNC = "_sync_buffers"  # overwrites the buffers where no mode can see it
+
+
+def reduced_parameters(ddp: Any) -> list[tuple[str, Tensor]]:
+    """The parameters that DDP averages, in the order by which its errors number them."""
+    ignored = getattr(ddp, "parameters_to_ignore", ())
+    found: dict[int, tuple[str, Tensor]] = {}
+    for prefix, module in ddp.module.named_modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            if parameter.requires_grad and f"{prefix}.{name}" not in ignored:
+                found.setdefault(id(parameter), (f"{prefix}.{name}".lstrip("."), parameter))
+    return list(found.values())
+
+
+def fsdp_parameters() -> Iterator[tuple[Tensor, Tensor]]:
+    """Each parameter under FSDP2 that has been used: its shard, and the whole tensor that is gathered for it."""
+    states = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {})
+    for reference in list(states.values()):
+        state = reference()
+        groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+        for parameter in (parameter for group in groups for parameter in getattr(group, "fsdp_params", ())):
+            shard, whole = getattr(parameter, "sharded_param", None), getattr(parameter, "_unsharded_param", None)
+            if shard is not None and whole is not None:
+                yield shard, whole
+
+
+def local_part(tensor: Tensor) -> Tensor | None:
+    return getattr(tensor, "_local_tensor", None)
+
+
+def ignores_running_statistics(node: RawNode) -> bool:
+    """In training, a batch norm saves its running statistics, and its backward never reads them."""
+    return "BatchNorm" in type(node).__name__ and bool(getattr(node, "_saved_training", True))
+
+
+def backward_outputs(frames: Iterable[FrameType]) -> list[Tensor] | None:
+    """What a failed pass started from, given the frames of its traceback; None if they are not of a pass."""
+    for frame in frames:
+        if frame.f_code.co_name == ENGINE_DOOR:
+            return tensors.tensors_in([census.variables(frame).get(frame.f_code.co_varnames[0])])
+    return None

@@ -1,0 +1,88 @@
+"""FSDP2 keeps two tensors for a parameter: the forward pass uses a whole one, and the optimizer updates a shard.
+
+The rules follow a leaf from its use to its update, so here the two become one leaf.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from gradsan._integrations import private
+from gradsan._integrations.adapter import Adapter
+from gradsan._rules.docket import Docket
+from gradsan._watch import tensors
+from gradsan._watch.evidence import Leaf, Update
+from gradsan._watch.look import Look
+from gradsan._watch.private import version
+from gradsan._watch.recorder import Recorder
+
+
+class Shards(Adapter):
+    def __init__(self, recorder: Recorder, docket: Docket) -> None:
+        super().__init__(recorder, docket)
+        self._wholes: dict[Leaf, Leaf] = {}  # by the shard's; its weak reference ends the alias when the whole dies
+        self._applied: dict[Leaf, Update] = {}  # shards whose gradient an update has used, and nothing has cleared
+
+    def pass_starts(self, look: Look) -> None:
+        self._join(look)
+        untouched = {
+            leaf: grad
+            for leaf in self._applied
+            if (grad := _grad(leaf)) is not None and leaf.grad_mark == (id(grad), version(grad))
+        }
+        held = {leaf for leaf, grad in untouched.items() if _size(grad)}
+        if held:  # this rank's part of a small parameter may be empty
+            held |= {leaf for leaf, grad in untouched.items() if _is_empty(grad)}
+        for leaf in self._applied.keys() - held:
+            del self._applied[leaf]
+            leaf.pending, leaf.applied = [], None
+        for leaf, update in self._applied.items():
+            leaf.applied = update
+
+    def pass_ended(self, look: Look) -> None:
+        if not (self._wholes and look.run.fills_grad) or look.run.nested:
+            return
+        for node, leaf in look.reached.items():
+            if leaf in self._wholes and (grad := _grad(leaf)) is not None:
+                leaf.grad_mark = id(grad), version(grad)
+                if tensors.is_bad(size := _size(grad)):  # that a shard is small or zero says nothing of the whole
+                    look.gradient_sizes[node] = size
+
+    def pass_failed(self, look: Look, error: RuntimeError) -> None:
+        self._join(look)
+
+    def updated(self, update: Update, leaves: Sequence[Leaf]) -> None:
+        if self._wholes:
+            self._applied.update(dict.fromkeys((leaf for leaf in leaves if leaf in self._wholes), update))
+
+    def window_closed(self) -> None:
+        self._applied.clear()
+        self._wholes = {leaf: whole for leaf, whole in self._wholes.items() if whole.ref.get() is not None}
+
+    def _join(self, look: Look) -> None:
+        tape, joined = self.tape, {}
+        for shard, whole in private.fsdp_parameters():
+            if shard.requires_grad and (own := tape.leaf(whole)) is not (leaf := tape.leaf(shard)):
+                self._wholes[leaf], joined[own], tape.leaves[id(whole)] = own, leaf, leaf
+                leaf.used = own.used
+        if joined:  # what has been noted in this iteration
+            for leaves in (look.leaves, look.reached):
+                leaves.update({node: joined[leaf] for node, leaf in leaves.items() if leaf in joined})
+            if look.run.leaves is not None:
+                look.run.leaves = tuple(look.reached.values())
+
+
+def _grad(leaf: Leaf) -> Tensor | None:
+    shard = leaf.ref.get()
+    return None if shard is None else shard.grad
+
+
+def _size(grad: Tensor) -> float | None:
+    """Of this rank's part alone: asking a DTensor for its values would be a collective."""
+    return tensors.magnitude(private.local_part(grad))
+
+
+def _is_empty(grad: Tensor) -> bool:
+    return (part := private.local_part(grad)) is not None and not part.numel()
