@@ -1,0 +1,43 @@
+"""The last line of defence, on Linux 5.13 and later: the kernel refuses writes that the overlay did not see."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import struct
+import sys
+from collections.abc import Iterable
+
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
+_NO_NEW_PRIVILEGES = 38
+_PATH_BENEATH = 1
+_WRITES = 0b1_1111_1111_0010  # write a file; remove or make anything
+_MOVE, _TRUNCATE = 1 << 13, 1 << 14  # from versions 2 and 3
+
+
+def _call(number: int, *arguments: int | bytes) -> int:
+    words = [ctypes.c_long(word) if isinstance(word, int) else word for word in (number, *arguments)]
+    return int(ctypes.CDLL(None).syscall(*words))
+
+
+def version() -> int:
+    """0 where it is missing. Version 1 would also refuse renames within the scratch folder, so it counts as missing."""
+    found = _call(_CREATE_RULESET, 0, 0, 1) if sys.platform == "linux" else 0
+    return found if found >= 2 else 0
+
+
+def allow_writes_only_in(folders: Iterable[str]) -> None:
+    """Restrict this process and its children, for good."""
+    if sys.platform != "linux" or not (found := version()):
+        return
+    rights = _WRITES | _MOVE | _TRUNCATE * (found >= 3)
+    rules = _call(_CREATE_RULESET, struct.pack("=Q", rights), 8, 0)
+    if rules < 0:
+        return
+    for folder in filter(os.path.isdir, folders):
+        handle = os.open(folder, os.O_PATH)
+        _call(_ADD_RULE, rules, _PATH_BENEATH, struct.pack("=Qi", rights, handle), 0)
+        os.close(handle)
+    ctypes.CDLL(None).prctl(_NO_NEW_PRIVILEGES, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    _call(_RESTRICT_SELF, rules, 0)
+    os.close(rules)

@@ -1,0 +1,137 @@
+"""What a trial is asked to do, and what it reports. Plain data, which crosses from the child to its parent."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from gradsan._findings import Finding
+
+Span = tuple[int, int, int, int]  # line, column, end line and end column, as in `ast`
+Key = tuple[object, ...]  # a leaf's shape, first values and rank among its like, which are the same in every trial
+Stack = tuple[tuple[str, Span], ...]  # the innermost frame first
+_POSITION = ("lineno", "col_offset", "end_lineno", "end_col_offset")
+Ending = Literal["finished", "stopped", "timed out", "raised", "died"]
+
+
+class Question(NamedTuple):
+    """What does the program hold here?
+
+    `value` asks about the expression at `span`. `before` and `after` evaluate `text` beside the statement
+    there. `holders` asks, after that statement, for the ways to tensors with a graph that pass the name `text`.
+    """
+
+    file: str
+    span: Span
+    when: Literal["value", "before", "after", "holders"]
+    text: str = ""
+
+
+class Shape(NamedTuple):
+    """How a value is built. A `graph` is a tensor with history, and a `leaf` one that requires a gradient."""
+
+    kind: str  # graph, leaf, tensor, none, unbound, array, module, tuple, list, deque, named, dict, record or other
+    parts: tuple[tuple[str, Shape], ...] = ()
+
+    @property
+    def live(self) -> bool:
+        return self.kind == "graph" or any(part.live for _, part in self.parts)
+
+
+@dataclass
+class Answer:
+    shapes: set[Shape] = field(default_factory=set)
+    holders: dict[str, set[Shape]] = field(default_factory=dict)
+    count: int = 0
+
+    @property
+    def live(self) -> bool:
+        return any(shape.live for shape in self.shapes)
+
+    @property
+    def kinds(self) -> set[str]:
+        return {shape.kind for shape in self.shapes}
+
+
+def span_of(node: ast.AST) -> Span:
+    line, column, end_line, end_column = (getattr(node, name, 0) for name in _POSITION)
+    return line, column, end_line, end_column
+
+
+@dataclass(frozen=True)
+class Plan:
+    sources: Mapping[str, bytes]  # stand in for the files at these real paths
+    seconds: float
+    turns: int | None = None  # stop after this iteration; without one, soon after the first warning
+    watch: bool = True
+    reference: bool = False  # keep every graph and copy what it saves, so that nothing is freed or overwritten
+    questions: tuple[Question, ...] = ()
+    seeds: tuple[object, ...] = ()  # what the first run passed to the seeding functions
+
+
+class Pass(NamedTuple):
+    stack: Stack
+    turn: int
+    loss: float
+    reaches_back: bool  # whether it crossed a graph that is older than the same call's last pass
+
+
+class Step(NamedTuple):
+    """An optimizer's update, which came after so many `passes`."""
+
+    stack: Stack
+    passes: int
+    optimizer: int
+
+
+class Gradient(NamedTuple):
+    """Enough of a gradient to tell it from another. It was complete after so many `passes`."""
+
+    passes: int
+    norm: float
+    projection: float
+    precision: float
+
+
+@dataclass
+class Track:
+    """The gradients that one leaf was given: at each update of its optimizer, or else in each iteration."""
+
+    born: int
+    name: str | None = None
+    held: bool = False  # by an optimizer
+    used: bool = False  # whether the program reads its gradient, or differentiates for it
+    constant: bool = False  # whether it is plain data, or belongs to a module in evaluation mode
+    reached: int = -1  # the last pass whose graph held it
+    stepped: int = -1  # how many passes came before its optimizer's last update
+    gradients: list[Gradient] = field(default_factory=list)
+
+
+@dataclass
+class Run:
+    ending: Ending = "died"
+    error: str = ""
+    explained: bool = False  # whether a finding accounts for the error
+    seconds: float = 0.0
+    turns: int = 0
+    passes: list[Pass] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    tracks: dict[Key, Track] = field(default_factory=dict)
+    derivatives: list[Gradient] = field(default_factory=list)  # what `autograd.grad` returned
+    findings: list[Finding] = field(default_factory=list)
+    found_after: list[int] = field(default_factory=list)  # for each finding, how many passes had begun
+    blind: str = ""  # why the watch failed, if it did
+    sources: dict[str, bytes] = field(default_factory=dict)  # the user's files, as they ran
+    answers: dict[Question, Answer] = field(default_factory=dict)
+    seeds: list[object] = field(default_factory=list)
+    escapes: set[str] = field(default_factory=set)
+    output: str = ""  # the end of its standard error
+
+    def passes_before(self, finding: Finding) -> int:
+        return self.found_after[self.findings.index(finding)]
+
+    def turn_of(self, finding: Finding) -> int:
+        count = self.passes_before(finding)
+        return self.passes[count - 1].turn if count else 0
