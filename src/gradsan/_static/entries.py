@@ -172,6 +172,7 @@ def _run(
 
 def _top_level(m: Machine, source: Source) -> None:
     m.tape.whole = True
+    m.frame.variables["__name__"] = "__main__"
     m.run(source.tree.body)
 
 

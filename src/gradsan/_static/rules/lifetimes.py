@@ -251,6 +251,10 @@ def _carried(tape: Tape, fault: Fault, crossing: Crossing, loop: Loop) -> Findin
         "the values carry over, and gradients stop at the start of the iteration",
         f"to keep the values without their graph, detach {who} between iterations, with `.detach()` on each tensor",
     )
+    if binding and binding.how == "append":
+        detach = replace(
+            detach, action=f"to keep only the values, call `.detach()` on each tensor that goes into {who}"
+        )
     reset = Fix(
         "reset",
         "what earlier iterations left there has already had its backward",
@@ -289,7 +293,7 @@ def _shared(tape: Tape, fault: Fault) -> Finding:
 
     crossing = Crossing(fault, lambda node: first in node.passes, pick)
     who, repeated = crossing.subject, first.at is second.at and first.frame is second.frame
-    passes = "each turn of the loop runs a backward pass" if repeated else "two backward passes run"
+    passes = "each iteration runs a backward pass" if repeated else "two backward passes run"
     message = f"{passes} through the graph of {who}, and the first frees it"
     finding = _finding(
         "shared-forward", message, "graph built once", fault, crossing, _REPEATS if repeated else "both passes run"

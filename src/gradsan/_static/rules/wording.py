@@ -160,7 +160,8 @@ def assumption(*claims: str, nodes: Iterable[Node] = (), moments: Iterable[Momen
     models = [name for name, node in unseen.items() if name and node.callee and node.callee.role == "module"]
     implied = [turn.loop for moment in moments for turn in moment.turns if turn.loop.implied]
     if models:
-        parts.append(f"{quoted(models[::-1])}, whose source was not seen, can be trained and detaches nothing")
+        verb = "detach" if len(models) > 1 else "detaches"
+        parts.append(f"{quoted(models[::-1])}, whose source was not seen, can be trained and {verb} nothing")
     if implied and len({moment.turns[0] for moment in moments if moment.turns}) > 1:
         name = getattr(implied[0].at, "name", "the method")
         parts.append(f"`{name}` is called repeatedly, by code that does not reset its state")
