@@ -53,6 +53,6 @@ def run(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", FAULTY | CORRECT)
 def test_pytorch_agrees(run, name):
     if name in FAULTY and not name.startswith("silent"):
-        with pytest.raises(RuntimeError, match=re.compile("second time|inplace operation|does not require grad")):
+        with pytest.raises(RuntimeError, match=re.compile("second time|inplace|not require grad|not have been used")):
             run(ALL[name])
     run(repaired(ALL[name]))

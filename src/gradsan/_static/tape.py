@@ -34,6 +34,7 @@ class Pass(Moment):
     frees: bool | None = True
     retain: ast.AST | None = None  # the retain_graph argument, if the program chose to retain
     targets: list[Node] | None = None  # what it differentiates for, if not for everything
+    strict = False  # it raises if a target is not part of the graph
     accumulates = True  # it adds to .grad
     framework = ""  # who makes the call, if not the program
     caught = False  # the program catches what it raises

@@ -145,7 +145,7 @@ def _from_sequence(m: Machine, sequence: Seq, index: Value, at: ast.AST) -> Valu
         bounds = index.parts
         if sequence.exact and all(bound is None or type(bound) is int for bound in bounds) and bounds[2:] != (0,):
             return Seq(sequence.items[slice(*bounds or [None])], sequence.kind, True, m.guard, m.turns)
-        whole = all(bound is None for bound in bounds[:2]) or sequence.kind == "modules"
+        whole = all(bound is None for bound in bounds[:2]) or all(map(is_module, sequence.items))
         return Seq(
             list(sequence.items) if whole else [m.opaque(at, [sequence])], sequence.kind, False, m.guard, m.turns
         )

@@ -46,6 +46,9 @@ def grad(m: Machine, call: Call) -> Value:
     current.subject = at.args[0] if isinstance(at, ast.Call) and at.args else None
     current.targets = tensors.operands(m, [inputs], at)
     current.accumulates = False
+    current.strict = len(call.arguments) < 7 and not (
+        call.loose or {"allow_unused", "materialize_grads"} & {*call.keywords}
+    )
     for item in contents(inputs):
         for weight in updates.weights_of(item) if isinstance(item, Tensor) else ():
             weight.wanted = True

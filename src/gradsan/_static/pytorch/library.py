@@ -150,7 +150,7 @@ def special_method(m: Machine, value: Special, name: str, call: Call) -> Value:
         return updates.scaler_method(m, value, name, call)
     if value.kind == "distribution":
         if name == "sample":
-            return Tensor(None)
+            return Tensor(tensors.cut(m, call.at, "sample", [value]))
         if name in ("log_prob", "rsample", "entropy", "cdf", "icdf"):
             return tensors.apply(m, call.at, name, [*value.parts, *call.values()], saves=True)
     if value.kind == "hook":  # its handle's `remove`

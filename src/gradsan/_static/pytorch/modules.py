@@ -261,8 +261,11 @@ def method(m: Machine, module: Value, name: str, call: Call) -> Value:
         state.snapshot = Moment(m, at), module
         return state
     else:
-        each: Value = tensors.group(m, at, members) if members else Unknown()
-        return Seq([each if name == "parameters" else Seq([number(), each], "tuple")], "list", False, m.guard, m.turns)
+        frozen = [member for member in members if member.node is None]  # apart, so that a filter can tell
+        groups = [member for member in members if member.node is not None], frozen
+        each: list[Value] = [tensors.group(m, at, group) for group in groups if group] or [Unknown()]
+        items = each if name == "parameters" else [Seq([number(), item], "tuple") for item in each]
+        return Seq(items, "list", False, m.guard, m.turns)
     return Unknown(None)
 
 

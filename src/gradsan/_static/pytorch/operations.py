@@ -25,14 +25,14 @@ SAVES_INPUT = _names("""log log2 log10 log1p sin cos abs square pow clamp clip c
 # Each operand is kept if the other requires grad.
 PRODUCTS = _names("mul multiply matmul mm bmm mv dot linear")
 # These keep something, which is not known to be a tensor of the program's.
-SAVES_OTHER = _names("""einsum where masked_fill masked_select gather scatter scatter_add
+SAVES_OTHER = _names("""einsum where masked_select gather scatter scatter_add
     index_select index_add index_copy index_fill index_put amax amin maximum minimum prod cumprod cdist dist outer
     addmm addcmul addcdiv baddbmm lerp atan2 cross inverse det logdet cholesky solve vector_norm normalize
     cosine_similarity tensordot kron nan_to_num logaddexp max min topk sort median take_along_dim conv1d conv2d
     conv3d l1_loss rfft""")
 # The second argument is kept if the first requires grad.
 SAVES_SECOND = _names("""div divide true_divide mse_loss smooth_l1_loss cross_entropy nll_loss binary_cross_entropy
-    binary_cross_entropy_with_logits""")
+    binary_cross_entropy_with_logits masked_fill""")
 SAVES = SAVES_SECOND | SAVES_RESULT | SAVES_INPUT | PRODUCTS | SAVES_OTHER
 DIFFERENTIABLE = VIEWS | RESHAPES | CASTS | SPLITS | SAVES_NOTHING | SAVES
 FLAT = _names("round floor ceil sign")  # their gradient is zero everywhere

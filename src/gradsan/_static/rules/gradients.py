@@ -21,6 +21,7 @@ _CUTS = {
     "Variable": ("wrapping it in a new Variable", "use the computed tensor as it is"),
     "grad": ("taking a derivative without `create_graph=True`", "give `create_graph=True` here"),
     "state_dict": ("reading `state_dict()`", "use `named_parameters()`"),
+    "sample": ("drawing with `sample()`", "draw with `rsample()`, or add a term with `log_prob` to the loss"),
     "detach": ("`detach()`", "leave out the `detach()`"),
     "data": ("reading `.data`", "use the tensor itself"),
     "data assignment": (
@@ -47,7 +48,7 @@ def cuts(tape: Tape) -> Iterator[Finding]:
     for done in tape.passes:
         if done.caught or done.at in reported:
             continue
-        finding = _dead_loss(tape, done)
+        finding = _dead_loss(tape, done) or _absent_target(tape, done)
         if not finding and done.accumulates:
             finding = _starved(tape, done, reached, searched) or _dead_term(tape, done)
         if finding:
@@ -91,6 +92,37 @@ def _dead_loss(tape: Tape, done: Pass) -> Finding | None:
     return _cut(tape, done, node, sort, f"the loss has no graph, {result}", weights_behind(node.inputs), raises)
 
 
+def _absent_target(tape: Tape, done: Pass) -> Finding | None:
+    """autograd.grad is asked for a tensor that the output was not computed from."""
+    reached = set(behind(done.roots)) if done.strict and tape.complete else set()
+    for target in done.targets or () if reached and not any(node.callee for node in reached) else ():
+        if target in reached or target.live != YES:
+            continue
+        for node, sort in _first_cuts(done.roots, set()) if target.weight else ():
+            if target.weight and target in behind(node.inputs):
+                harm = f"{say.weights_text(tape, [target.weight])} is not part of it, so `grad` raises an error"
+                return _cut(tape, done, node, sort, harm, [target.weight], raises=True)
+        if target.op == "index" and target.inputs[0] in reached:
+            name, location = say.name_of(target) or say.text(target.at), say.place(target)
+            return Finding(
+                "cut-graph",
+                "error",
+                f"{say.subject(name)} is a slice that the output was not computed from, so `grad` raises an error",
+                name,
+                location,
+                "a new tensor, outside the graph",
+                (name,) if name else (),
+                (say.pass_event("needed", "gradient needed", done, done),),
+                (say.assumption("the output is computed only as the source shows", moments=[done])[0],),
+                Fix(
+                    "reconnect",
+                    "the output was computed from the whole tensor",
+                    "to get this derivative, differentiate for the whole tensor, and slice the gradient",
+                ),
+            )
+    return None
+
+
 def _starved(tape: Tape, done: Pass, reached: set[Weight], searched: set[Node]) -> Finding | None:
     """An optimizer that takes steps has weights whose values reach the loss, and to which no gradient ever returns."""
     if not tape.complete:
@@ -102,7 +134,7 @@ def _starved(tape: Tape, done: Pass, reached: set[Weight], searched: set[Node]) 
             if not mine or not any(step.time > done.time for step in optimizer.steps):
                 continue
             nothing = optimizer.complete and reached.isdisjoint(optimizer.weights + optimizer.possible)
-            by_accident = sort in _ACCIDENTAL or sort == "data assignment" or _enters_no_grad(node)
+            by_accident = sort in _ACCIDENTAL or sort in ("data assignment", "sample") or _enters_no_grad(node)
             if (nothing and sort != "frozen") or (by_accident and tape.whole and not any(w.unseen for w in mine)):
                 who = say.weights_text(tape, mine)
                 return _cut(

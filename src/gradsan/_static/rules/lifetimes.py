@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from gradsan._findings import Event, Finding, Fix, Severity
-from gradsan._static.graph import OPAQUE, Loop, Moment, Node, Turn, Walk, Weight, behind, weights_behind
+from gradsan._static.graph import OPAQUE, VIEW, Loop, Moment, Node, Turn, Walk, Weight, behind, weights_behind
 from gradsan._static.rules import leaves, overwrites
 from gradsan._static.rules import wording as say
 from gradsan._static.tape import Binding, Fault, Tape
@@ -70,7 +70,7 @@ def _entries(walk: Walk, is_old: Callable[[Node], bool]) -> list[Node]:
 
 def _named(node: Node, pick: Callable[[Node], Binding | None]) -> Binding | None:
     """The node's binding, or that of what it is a view of."""
-    while not (binding := pick(node)) and node.op in ("part", "index", "") and node.inputs:
+    while not (binding := pick(node)) and (node.kind is VIEW or node.choice) and node.inputs:
         node = node.inputs[0]
     return binding
 

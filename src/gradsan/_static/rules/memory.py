@@ -7,11 +7,12 @@ from collections.abc import Iterator
 
 from gradsan._findings import Event, Finding, Fix
 from gradsan._static.graph import LEAF, OP, OPAQUE, OUTSIDE, YES, Loop, Node, behind
+from gradsan._static.rules import leaves
 from gradsan._static.rules import wording as say
 from gradsan._static.tape import Binding, Pass, Tape
 from gradsan._words import quoted
 
-_ARITHMETIC = ("add", "sub", "mul", "div", "cat", "part", "")
+_ARITHMETIC = ("add", "sub", "mul", "div", "cat", "copy", "part", "")
 
 
 def leaks(tape: Tape) -> Iterator[Finding]:
@@ -19,16 +20,28 @@ def leaks(tape: Tape) -> Iterator[Finding]:
         return
     by_target: dict[ast.AST, list[Binding]] = {}
     for binding in tape.bindings:
-        if binding.turns and binding.how != "entry":
+        stores = binding.how != "entry" and binding.at is not binding.target  # a loop's variable stores nothing
+        if binding.turns and stores and any(node.live for node in binding.nodes):
             by_target.setdefault(binding.target, []).append(binding)
     found: dict[object, list[tuple[Binding, Pass | None]]] = {}
     wanted = set(behind(root for done in tape.passes for root in done.roots))
     for bindings in by_target.values():
         pair = _successive(bindings)
-        if pair and (leak := _leak(tape, bindings, pair[2], wanted)):
+        if pair and (first := leaves.rebinding(tape, pair[0])) and (asked := _only_asked_for(tape, bindings)):
+            label = "each new value keeps the graph of all earlier ones"
+            yield leaves.rebound(first, (Event("needed", say.place(asked), None, label),), asked)
+        elif pair and (leak := _leak(tape, bindings, pair[2], wanted)):
             found.setdefault((pair[2], leak[1]), []).append(leak)
     for group in found.values():
         yield _leak_finding(group)
+
+
+def _only_asked_for(tape: Tape, bindings: list[Binding]) -> Pass | None:
+    """A pass that differentiates for what the bindings hold, if none goes on through it as meta-learning does."""
+    nodes = {node for binding in bindings for node in binding.nodes}
+    reaching = [done for done in tape.passes if not nodes.isdisjoint(behind(done.roots))]
+    stops = all(done.frees and done.targets and nodes.issuperset(done.targets) for done in reaching)
+    return reaching[0] if reaching and stops and tape.whole else None
 
 
 def _successive(bindings: list[Binding]) -> tuple[Binding, Binding, Loop] | None:
@@ -123,7 +136,7 @@ def _leak_finding(group: list[tuple[Binding, Pass | None]]) -> Finding:
 def needless_retains(tape: Tape) -> Iterator[Finding]:
     retained: dict[ast.AST, list[Pass]] = {}
     for done in tape.passes:
-        if done.retain and done.frees is not True and done.accumulates:
+        if done.retain and done.frees is not True:
             retained.setdefault(done.retain, []).append(done)
     if not retained or not tape.complete or tape.faults:
         return
@@ -134,7 +147,9 @@ def needless_retains(tape: Tape) -> Iterator[Finding]:
     for keyword, passes in retained.items():
         first = passes[0]
         chosen = isinstance(getattr(keyword, "value", None), ast.Compare) or first.frees is False
-        repeats = len({done.turns for done in passes}) > 1 and any(u.time > first.time for u in tape.updates)
+        repeats = len({done.turns for done in passes}) > 1 and (
+            tape.whole or any(u.time > first.time for u in tape.updates)
+        )
         graph = [(done, node) for done in passes for node in behind(done.roots) if node.kind is not LEAF]
         built = [last_use[node] is done for done, node in graph if node.live == YES]
         if chosen and repeats and built and all(built) and not _may_be_walked(tape, passes, [n for _, n in graph]):

@@ -42,6 +42,8 @@ def binding_name(binding: Binding) -> str | None:
     target = binding.target
     while isinstance(target, ast.Subscript) and not isinstance(getattr(target.slice, "value", None), str):
         target = target.value
+    while isinstance(target, ast.Call) and isinstance(target.func, ast.Attribute) and binding.how == "item":
+        target = target.func.value  # a chain of operations in place
     return text(target)
 
 
