@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from gradsan._repair.search import Outcome
     from gradsan._repair.trial.record import Run
 
+_STOPS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _UNCONTAINED = (
     "the program is run several times; the files that it writes go to scratch space, "
     "but what it does through the network or through child processes cannot be contained"
@@ -57,12 +58,13 @@ def execute(arguments: argparse.Namespace) -> int:
         raise UsageError(f"cannot open {program.target}: there is no such file")
     if program.target.endswith(".ipynb"):
         raise UsageError("`gradsan fix` edits scripts and modules; for a notebook, use `gradsan run`")
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
+    for number in _STOPS:
+        if number == signal.SIGINT or signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+            signal.signal(number, signal.default_int_handler)
     try:
         return _fix(arguments, program)
     except KeyboardInterrupt:
-        _say("interrupted")
+        _say("interrupted; nothing was written")
         return 130
 
 
@@ -93,6 +95,8 @@ def _fix(arguments: argparse.Namespace, program: Program) -> int:
     patch = files.patch(bench.originals, changed)
     written = bool(changed) and arguments.write
     if written:
+        for number in _STOPS:  # what has begun is now finished, and reported
+            signal.signal(number, signal.SIG_IGN)
         files.write(bench.originals, changed)
     _print_patch(patch)
     notes = _conclusions(outcome, list(changed), written, bench.runner.escapes)
@@ -151,7 +155,11 @@ def _print_patch(patch: bytes) -> None:
 def _conclusions(outcome: Outcome, changed: list[str], written: bool, escapes: set[str]) -> list[str]:
     from gradsan._repair.project import shown
 
-    notes = [f"the program {listed(sorted(escapes))} during the trials, which was not contained"] if escapes else []
+    notes = (
+        [f"during the trials the program {listed(sorted(escapes))}, which may have had lasting effects"]
+        if escapes
+        else []
+    )
     run, names = outcome.last.run, listed([shown(path) for path in sorted(changed)], 8)
     if run.ending == "raised" and not run.explained and changed:
         notes.append(f"the program later ends with an error that it also has without the repair: {run.error}")

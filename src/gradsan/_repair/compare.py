@@ -107,14 +107,6 @@ def passes_within(run: Run, turns: int) -> int:
     return sum(one.turn <= turns for one in run.passes)
 
 
-def same_order(first: Run, second: Run, turns: int) -> bool:
-    """Whether the same optimizers step in the same order, as far as the first run got."""
-    ours, theirs = (
-        [one.optimizer for one in run.steps if one.passes <= passes_within(run, turns)] for run in (first, second)
-    )
-    return ours == (theirs[: len(ours)] if first.ending == "raised" or first.turns < turns else theirs)
-
-
 def trained_before(run: Run, fault: int) -> dict[Key, Track]:
     """The leaves that were being trained when the pass numbered `fault`, from 0, met the fault."""
     return {

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import difflib
 import io
 import os
-import signal
 import tokenize
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from gradsan._errors import UsageError
@@ -42,35 +40,21 @@ def diff_lines(before: Mapping[str, bytes], after: Mapping[str, bytes]) -> list[
 
 def write(before: Mapping[str, bytes], after: Mapping[str, bytes]) -> None:
     """Replace all of the files or none."""
-    with _uninterrupted():
-        for path in after:
-            try:
-                same = Path(path).read_bytes() == before[path]
-            except OSError as error:
-                raise UsageError(f"cannot read {shown(path)}: {error.strerror}; nothing was written") from None
-            if not same:
-                raise UsageError(f"{shown(path)} changed while the repairs were being tried; nothing was written")
-            if not os.access(path, os.W_OK):
-                raise UsageError(f"{shown(path)} is read-only; nothing was written")
-        done: list[str] = []
-        for path, data in after.items():
-            try:
-                replace_file(path, data)
-            except OSError as error:
-                for earlier in done:
-                    replace_file(earlier, before[earlier])
-                raise UsageError(f"cannot write {shown(path)}: {error.strerror}; nothing was written") from None
-            done.append(path)
-
-
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Once writing has begun it is finished, and reported."""
-    handlers = {
-        number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    }
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+    for path in after:
+        try:
+            same = Path(path).read_bytes() == before[path]
+        except OSError as error:
+            raise UsageError(f"cannot read {shown(path)}: {error.strerror}; nothing was written") from None
+        if not same:
+            raise UsageError(f"{shown(path)} changed while the repairs were being tried; nothing was written")
+        if not os.access(path, os.W_OK):
+            raise UsageError(f"{shown(path)} is read-only; nothing was written")
+    done: list[str] = []
+    for path, data in after.items():
+        try:
+            replace_file(path, data)
+        except OSError as error:
+            for earlier in done:
+                replace_file(earlier, before[earlier])
+            raise UsageError(f"cannot write {shown(path)}: {error.strerror}; nothing was written") from None
+        done.append(path)

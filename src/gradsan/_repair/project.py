@@ -6,7 +6,7 @@ import ast
 import importlib.util
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -126,6 +126,15 @@ class Project:
             return []
         name = owner.name if isinstance(owner, ast.ClassDef) and scope.name == "__init__" else scope.name
         return [call for call in self.everything(ast.Call) if last_word(call.func) == name]
+
+    def with_callers(self, node: ast.AST) -> list[ast.AST]:
+        """The node, and the calls that lead to its function, up to three calls away."""
+        found: list[ast.AST] = [node]
+        level: Sequence[ast.AST] = [node]
+        for _ in range(3):
+            level = [call for one in level for call in self.callers(self.scope(one)) if call not in found][:4]
+            found += level
+        return found
 
     def line(self, node: ast.AST, beside: ast.AST | None = None) -> str:
         """`line 12`, with its file unless that is the other node's."""

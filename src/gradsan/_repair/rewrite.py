@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import ast
 import functools
+import importlib.util
+import io
+import tokenize
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -37,9 +40,16 @@ def rewritten(edit: Edit) -> dict[str, bytes]:
                 compile(data, file.path, "exec", dont_inherit=True)
         except (cst.ParserSyntaxError, cst.CSTValidationError, SyntaxError, UnicodeError) as error:
             raise CannotRewrite(str(error).split("\n")[0]) from error
+        if _comments_in(file.data) - _comments_in(data):
+            raise CannotRewrite("a comment would be lost")
         if data != file.data:
             changed[file.path] = data
     return changed
+
+
+def _comments_in(data: bytes) -> set[str]:
+    tokens = tokenize.generate_tokens(io.StringIO(importlib.util.decode_source(data)).readline)
+    return {token.string for token in tokens if token.type == tokenize.COMMENT}
 
 
 class _Layout:
@@ -288,6 +298,8 @@ def _with_keyword(call: cst.Call, name: str, value: str | None) -> cst.Call:
         given[index] = given[index].with_changes(value=cst.parse_expression(value))
     elif value is not None:
         new = cst.Arg(cst.parse_expression(value), cst.Name(name), _EQUALS)
+        if given and isinstance(given[0].value, cst.GeneratorExp):
+            given[0] = given[0].with_changes(value=_in_brackets(given[0].value))
         if given:
             new = new.with_changes(comma=given[-1].comma, whitespace_after_arg=given[-1].whitespace_after_arg)
             comma = given[-2].comma if len(given) > 1 else cst.MaybeSentinel.DEFAULT

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gradsan._findings import Finding
 from gradsan._repair import compare
@@ -94,6 +94,8 @@ class Search:
         scene = Scene(Project(version.sources), finding, version.run, survey)
         for reading in readings(finding):
             self._try_reading(round_, judge, scene, reading, depth)
+        held = [option.candidate.title for option in round_.options]
+        round_.rejected = [entry for entry in dict.fromkeys(round_.rejected) if entry[0] not in held]
         _favour(round_)
         self._rounds[id(version.run), finding] = round_
         return round_
@@ -133,6 +135,7 @@ class Search:
             same_as = bench.trial(
                 {**sources, **rewritten(candidate.same_as)}, judge.turns, "a plainer edit, to compare with"
             )
+        reading = replace(reading, keeps="reference") if candidate.guess else reading
         run = bench.trial(sources, judge.turns, candidate.title)
         proof = judge.proof(sources, run, reading.keeps, same_as)
         if run.ending == "stopped" and not reading.tempting and not judge.fresh(sources, run):
@@ -154,6 +157,8 @@ class Search:
                 fresh = [one for one in judge.fresh(end.sources, end.run) if one not in staying]
                 if not fresh:
                     break
+                if judge.is_made_by_edit(end.sources, end.run, fresh[0]):
+                    raise _new_fault(end.run, fresh[0])
                 further = self._round(end, fresh[0], depth + 1).favoured
                 if further is not None:
                     end, option.exact_to_end = further.end, option.exact_to_end and further.exact_to_end
@@ -198,25 +203,33 @@ def _new_fault(run: Run, finding: Finding) -> Rejected:
 
 def _train_alike(first: Option, second: Option) -> bool:
     ours, theirs = first.end.run, second.end.run
-    passes = compare.passes_within(ours, min(ours.turns, theirs.turns, 10 * judge.turns) - 1)
-    return (
-        compare.gradients_differ(ours, theirs, ours, passes) is None and compare.losses_kept(ours, theirs) >= passes - 4
+    turns = min(ours.turns, theirs.turns)
+    return (first.proof.exact and second.proof.exact) or any(
+        compare.losses_kept(one, other) >= compare.passes_within(one, turns)
+        for one, other in ((ours, theirs), (theirs, ours))
     )
 
 
 def _favour(round_: Round) -> None:
-    sure = [option for option in round_.options if not option.candidate.doubt]
-    for option in sure:
-        option.proof.keeps_forward |= option.reading.fix.kind == "detach"  # it changes no value
-    faithful = [option for option in sure if option.proof.keeps_forward and option.proof.keeps_order]
-    advised = [option for option in round_.options if option.reading.fix is round_.finding.fix]
-    if advised and advised[0] not in sure:
+    """An edit for another intent than the diagnosis found is taken unasked only if it computes what was written."""
+    fix = round_.finding.fix
+    advised = [option for option in round_.options if fix and option.reading.fix.kind == fix.kind]
+    if any(option.candidate.doubt for option in advised):
         return
-    # An edit for another intent than the diagnosis found is taken unasked only if it computes what was written.
-    faithful = [option for option in faithful if option in advised or option.proof.exact]
-    if faithful:
+    exact = [option for option in round_.options if option.proof.exact and not option.candidate.doubt]
+    faithful = [option for option in (*advised, *exact) if _is_faithful(option)]
+    if settled := [option for option in advised if option.candidate.preferred]:
+        round_.favoured, round_.why = settled[0], settled[0].candidate.preferred
+    elif faithful:
         round_.favoured, round_.why = faithful[0], "it keeps the forward values and the order of updates"
     elif advised:
-        round_.favoured, round_.why = advised[0], advised[0].reading.fix.why
-    elif len(sure) == 1 and round_.finding.kind == "stepped-weights":
-        round_.favoured = sure[0]
+        round_.favoured, round_.why = advised[0], advised[0].reading.fix.why or "the diagnosis points to it"
+    elif (
+        len(round_.options) == 1 and round_.finding.kind == "stepped-weights" and not round_.options[0].candidate.doubt
+    ):
+        round_.favoured = round_.options[0]  # the loss sees the old weights or the new, and only one way can be written
+
+
+def _is_faithful(option: Option) -> bool:
+    kind = option.reading.fix.kind
+    return (option.proof.keeps_forward or kind == "detach") and kind != "reorder"

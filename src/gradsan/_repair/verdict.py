@@ -17,6 +17,7 @@ from gradsan._words import counted, quoted
 _TURNS_PAST = 3
 _MOST_NOISE = 1e-3
 _LIFETIMES = ("stale-graph", "carried-state", "rebound-leaf")
+_MISSING = ("cut-graph", "zero-gradient", "non-leaf-grad")
 _UNDATED = ("aliased-snapshot", "non-leaf-grad")  # these may have done harm long before a rule can tell
 
 
@@ -30,7 +31,6 @@ class Proof:
 
     checks: list[str] = field(default_factory=list)
     keeps_forward: bool = False
-    keeps_order: bool = False
     exact: bool = False  # its gradients are those of the reference, or of the original
 
 
@@ -71,8 +71,6 @@ class Judge:
                 f"the {counted(fed, 'tensor')} being trained still {'gets' if fed == 1 else 'get'} a gradient"
             )
         self._check_gradients(trial, proof, keeps, same_as, whole)
-        model = self.reference() if self.finding.kind == "stepped-weights" else self.run
-        proof.keeps_order = compare.same_order(model, trial, min(self.turns, model.turns, trial.turns))
         return proof
 
     def reference(self) -> Run:
@@ -176,9 +174,18 @@ class Judge:
         alarms = [finding for finding in trial.findings if finding.severity != "advice"]
         return [one for one in alarms if one not in known or (one.severity == "error" and trial.ending == "raised")]
 
+    def is_made_by_edit(self, sources: Sources, trial: Run, finding: Finding) -> bool:
+        """Whether gradients now go missing, which a further repair could mend only by undoing this one."""
+        if finding.kind not in _MISSING or finding.kind == self.finding.kind:
+            return False
+        return not self._in_reference(sources, trial, finding)
+
     def is_independent(self, sources: Sources, trial: Run, finding: Finding) -> bool:
         """Whether a fault that cannot be repaired was there before the edit, and only out of sight."""
         if trial.ending == "raised" and trial.turn_of(finding) <= self.turns:
             return False  # it leaves the trial too short to tell anything
+        return self._in_reference(sources, trial, finding)
+
+    def _in_reference(self, sources: Sources, trial: Run, finding: Finding) -> bool:
         reference = self.bench.reference(self.version.sources, max(trial.turn_of(finding), self.turns), watch=True)
         return any(self.same_fault(sources, trial, other) is finding for other in reference.findings)

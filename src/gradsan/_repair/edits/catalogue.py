@@ -49,6 +49,7 @@ _TEMPTING: dict[tuple[str, FixKind], tuple[Writer, Keeps]] = {
     ("carried-state", "retain"): (order.retain, "none"),
     ("shared-forward", "retain"): (order.retain, "none"),
 }
+_STATISTIC = Fix("detach", "", "if it is a statistic that no gradient should pass through, detach what goes into it")
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ def readings(finding: Finding) -> list[Reading]:
         writer = _WRITERS.get((finding.kind, fix.kind))
         if writer is not None and all(writer[0] is not other.write for other in found):
             found.append(Reading(fix, *writer))
+        if (finding.kind, fix.kind) == ("carried-state", "detach"):
+            found.append(Reading(_STATISTIC, detach.statistic, "none"))
     advised = {reading.fix.kind for reading in found}
     return found + [
         Reading(Fix(fix, finding.fix.why), *writer, tempting=True)

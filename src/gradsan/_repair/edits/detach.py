@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from gradsan._repair.edit import Edit, quote, under
 from gradsan._repair.edits.nests import DETACH, NEW_LEAF, Nests
@@ -47,6 +48,30 @@ def carried(scene: Scene) -> Iterator[Candidate]:
     points = [*points[:1], (last, "after"), (first, "before"), (statement, "before"), *points[1:]]
     yield from _rebinding(scene, list(dict.fromkeys(points)), suffix)
     yield from _through_holders(scene, suffix)
+    if any(store.mutates for store in scene.stores):
+        yield from at_use(scene)
+
+
+def statistic(scene: Scene) -> Iterator[Candidate]:
+    """A running average, or what is stored after the backward, may be meant to pass on no gradient at all."""
+    store = next(iter(scene.stores), None)
+    if store is None or store.value is None:
+        return
+    blends = method(store.node, "add_", "lerp_") or (isinstance(store.value, ast.BinOp) and store.feeds_itself())
+    late = scene.follows_backward(store.node)
+    # Several times before one backward, a blend is a recurrence.
+    if not late and (not blends or scene.value(store.value).count > scene.run.turn_of(scene.finding) + 3):
+        return
+    calls = [call for call in scene.project.everything(ast.Call) if method(call, "register_buffer") and call.args]
+    for candidate in at_store(scene, DETACH):
+        if blends and late:
+            yield replace(candidate, preferred=f"{scene.subject} is an average that is taken after the backward")
+        elif blends and word_of(store) in [getattr(call.args[0], "value", None) for call in calls]:
+            yield replace(
+                candidate, preferred=f"{scene.subject} is a buffer, which by convention passes on no gradient"
+            )
+        else:
+            yield replace(candidate, doubt=f"whether gradients should flow through the update of {scene.subject}")
 
 
 def _resets(scene: Scene, statement: ast.stmt) -> bool:
@@ -157,8 +182,9 @@ def holders(scene: Scene) -> Iterator[tuple[ast.stmt, dict[str, set[Shape]]]]:
             yield at, found
 
 
-def for_each(paths: dict[str, set[Shape]]) -> list[tuple[str | None, str, set[Shape]]]:
-    """Join `net.cells[0].h` and `net.cells[1].h` into a loop: what it goes through, the path inside, its shapes."""
+def for_each(scene: Scene, at: ast.stmt, paths: dict[str, set[Shape]]) -> list[tuple[str | None, str, set[Shape]]]:
+    """Join `net.cells[0].h` and `net.cells[1].h` into a loop: its header, the path inside, its shapes."""
+    taken = {node.id for node in ast.walk(scene.project.home(at).tree) if isinstance(node, ast.Name)}
     groups: dict[tuple[str, str], list[str]] = {}
     for path in paths:
         match = re.fullmatch(r"(.*)\[\d+\](\..*)", path)
@@ -167,7 +193,13 @@ def for_each(paths: dict[str, set[Shape]]) -> list[tuple[str | None, str, set[Sh
     for (outer, inner), members in groups.items():
         whole = len(members) > 1 and set(members) == {f"{outer}[{index}]{inner}" for index in range(len(members))}
         if whole:
-            found.append((outer, f"each{inner}", {shape for member in members for shape in paths[member]}))
+            names = (outer.split(".")[-1].removesuffix("s"), "each", "member", f"each_{len(taken)}")
+            name = next(
+                name for name in names if name.isidentifier() and name not in taken and not outer.endswith(name)
+            )
+            found.append(
+                (f"for {name} in {outer}:", name + inner, {shape for member in members for shape in paths[member]})
+            )
         else:
             found += [(None, member, paths[member]) for member in members]
     return found
@@ -177,12 +209,12 @@ def _through_holders(scene: Scene, suffix: str) -> Iterator[Candidate]:
     """Reach the state from the training loop. This also works on an installed library's."""
     for at, paths in holders(scene):
         edit, blocks = scene.edit(), dict[str | None, list[str | None]]()
-        for outer, path, shapes in for_each(paths):
+        for outer, path, shapes in for_each(scene, at, paths):
             blocks.setdefault(outer, []).append(Nests(edit, at, suffix).statement(path, shapes))
         if all(all(codes) for codes in blocks.values()):
             for outer, codes in blocks.items():
                 code = "\n".join(filter(None, codes))
-                edit.after(at, under(f"for each in {outer}:", code) if outer else code)
+                edit.after(at, under(outer, code) if outer else code)
             yield Candidate(f"detach {quoted(list(paths))} after {scene.line(at)}", edit)
 
 
@@ -208,11 +240,34 @@ def _live_operands(scene: Scene, node: ast.AST) -> list[ast.expr]:
 def shared(scene: Scene) -> Iterator[Candidate]:
     """One of two losses has no use for the shared graph. Detach in that loss, at each of its uses."""
     use = scene.project.statement(scene.event("used"))
-    if use is None:
-        return
+    if use is not None:
+        yield from _in_one_loss(scene, use)
+    edit, statement = scene.edit(), scene.statement
+    staged = statement and scene.project.loops(statement) and any(store.feeds_itself() for store in scene.stores)
+    if statement and staged and any([Nests(edit, part).inside(scene, part) for part in scene.mentions(statement)]):
+        yield Candidate(f"detach {scene.subject} where {scene.line(statement)} takes it from the stage before", edit)
+    yield from _any_argument(scene)
+
+
+def _any_argument(scene: Scene) -> Iterator[Candidate]:
+    """A guess is good enough where the stray gradient was thrown away, because the reference can then confirm it."""
+    calls = [*scene.backward, *scene.passes_at(scene.event("freed", "retained"))]
+    for statement in dict.fromkeys(filter(None, map(scene.project.statement, calls))):
+        block = scene.project.block(statement)
+        feeding = [one for one in _feeding(block[: block.index(statement) + 1], 0) if one is not scene.statement]
+        given = [part for one in feeding for call in ast.walk(one) if isinstance(call, ast.Call) for part in call.args]
+        for part in filter(scene.mentions, given):
+            edit = scene.edit()
+            if Nests(edit, part).inside(scene, part):
+                yield Candidate(f"detach `{brief(part)}` in {scene.line(part)}", edit, guess=True)
+
+
+def _in_one_loss(scene: Scene, use: ast.stmt) -> Iterator[Candidate]:
+    if not scene.mentions(use):  # it goes by another name here
+        scene.words += [last_word(part) for part in _live_operands(scene, scene.event("used") or use)]
     edit, parts = scene.edit(), [part for part in scene.mentions(use) if scene.value(part).live]
     if len(parts) > 1 and all([Nests(edit, use).inside(scene, part) for part in parts]):
-        yield Candidate(f"detach {scene.subject} in {scene.line(use)}", edit)
+        yield Candidate(f"detach `{brief(parts[0])}` in {scene.line(use)}", edit)
     yield from at_use(scene)
     first = scene.project.statement(scene.event("freed", "retained"))
     block = scene.project.block(use)

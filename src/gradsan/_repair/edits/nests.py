@@ -74,8 +74,9 @@ class Nests:
         elif isinstance(node, ast.Call) and {shape.kind for shape in shapes} <= {"named", "record", "other"}:
             parts = [*node.args, *(given.value for given in node.keywords)]
         elif isinstance(node, ast.BinOp) and self.suffix == DETACH:
-            live = [part for part in _operands(node) if scene.value(part).live and text(part) not in spare]
-            parts = live if len(live) == 1 else []
+            live = [part for part in _operands(node) if scene.value(part).kinds & {"graph", "leaf"}]
+            live = [part for part in live if text(part) not in spare]
+            parts = live if len(live) == 1 and "leaf" not in scene.value(live[0]).kinds else []
         if parts:
             return any([self.inside(scene, part, spare) for part in parts])
         if isinstance(node, ast.Starred) or not self.needs(shapes) or text(node) in spare:

@@ -88,11 +88,11 @@ def _common_block(scene: Scene) -> tuple[list[ast.stmt], ast.stmt, ast.stmt] | N
     """The innermost block in which an update comes before the pass that fails, with the two statements."""
     project, changed = scene.project, scene.event("overwritten")
     updates = [calls for calls in scene.updates if changed is None or changed in calls]
-    changes: list[ast.AST | None] = [*(call for calls in updates for call in calls)] or [changed]
+    changes = [call for calls in updates for call in calls] or (project.with_callers(changed) if changed else [])
     for outer in (outer for call in scene.backward for outer in project.outwards(call)):
         if isinstance(outer, ast.stmt):
             block = project.block(outer)
-            near = [change for change in changes if change and project.scope(change) is project.scope(outer)]
+            near = [change for change in changes if project.scope(change) is project.scope(outer)]
             earlier = {project.within(block[: block.index(outer)], change) for change in near}
             if found := in_order(one for one in earlier if one is not None):
                 return block, found[-1], outer
@@ -109,12 +109,38 @@ def _group_start(block: Sequence[ast.stmt], statement: ast.stmt) -> ast.stmt:
 
 def after_update(scene: Scene) -> Iterator[Candidate]:
     """Compute what the failing pass needs once the weights have changed."""
+    yield from _forward_later(scene)
+    yield from _update_earlier(scene)
+
+
+def _update_earlier(scene: Scene) -> Iterator[Candidate]:
+    """Move an update that is one statement up, past assignments that it does not read."""
+    project, changed = scene.project, scene.event("overwritten")
+    if (found := _common_block(scene)) is None or changed is None:
+        return
+    changes = [call for calls in scene.updates if changed in calls for call in calls] or project.with_callers(changed)
+    update = next(filter(None, (project.statement(one) for one in changes if found[1] in project.outwards(one))), None)
+    if update is None:
+        return
+    block = project.block(update)
+    for one in reversed(block[: block.index(update)]):
+        if not isinstance(one, ast.Assign | ast.AugAssign) or writes(one) & reads(update):
+            return
+        title = f"move the update in {scene.line(update)} before {scene.line(one)}"
+        yield Candidate(title, scene.edit().remove(update).before(one, quote(update)))
+
+
+def _forward_later(scene: Scene) -> Iterator[Candidate]:
     if (found := _common_block(scene)) is None:
         return
     block, update, needed = found
     built = scene.event("built")
-    origins = [built, *(scene.project.callers(scene.project.scope(built)) if built else ())]
-    first = next(filter(None, (scene.project.within(block, origin) for origin in origins)), None)
+    origins = (
+        [one for one in scene.project.with_callers(built) if scene.project.scope(one) is scene.project.scope(needed)]
+        if built
+        else []
+    )
+    first = next(filter(None, (scene.project.within(block[: block.index(update)], origin) for origin in origins)), None)
     update = [update, *scene.steps_in(block[block.index(update) : block.index(needed)])][-1]
     earlier = block[: block.index(update)]
     if first is None or first not in earlier:
@@ -158,7 +184,11 @@ def after_update(scene: Scene) -> Iterator[Candidate]:
     following = block[block.index(update) + 1]
     edit = scene.edit().remove(*(one for one in group if one not in staying)).before(following, quotes(group))
     lines = scene.line(first) + " and what follows from it" * (len(group) > 1)
-    yield Candidate(f"{'repeat' if again else 'move'} {lines} after the update in {scene.line(update)}", edit)
+    # Where a hook updates the weights during backward, the two losses may as well be meant for one update.
+    doubt = "whether each loss should have an update of its own" if _plain_loss(update) else ""
+    yield Candidate(
+        f"{'repeat' if again else 'move'} {lines} after the update in {scene.line(update)}", edit, doubt=doubt
+    )
 
 
 def reorder(scene: Scene) -> Iterator[Candidate]:

@@ -17,24 +17,17 @@ _RANDOM = ("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "n
 def stale(scene: Scene) -> Iterator[Candidate]:
     if scene.statement is None:
         return
-    statements = _with_callers(scene, scene.statement)
+    statements = list(
+        dict.fromkeys(filter(None, map(scene.project.statement, scene.project.with_callers(scene.statement))))
+    )
     for statement in statements:
         yield from _out_of_cache(scene, statement)
     yield from _cache_per_iteration(scene)
     for statement in statements:
         for loop in scene.loops:
             yield from _into_loop(scene, statement, loop)
+        yield from _refreshed(scene, statement)
         yield from _out_of_constructor(scene, statement)
-
-
-def _with_callers(scene: Scene, statement: ast.stmt) -> list[ast.stmt]:
-    """The statement, and those that call its function, up to three calls away."""
-    found, level = [statement], [statement]
-    for _ in range(3):
-        calls = [call for one in level for call in scene.project.callers(scene.project.scope(one))]
-        level = [one for one in map(scene.project.statement, calls) if one is not None and one not in found][:3]
-        found += level
-    return list(dict.fromkeys(found))
 
 
 def _can_repeat(statement: ast.stmt) -> bool:
@@ -170,6 +163,30 @@ def _attribute(statement: ast.stmt) -> tuple[str, ast.expr] | None:
     return (targets[0], value) if plain and value is not None and targets[0].startswith("self.") else None
 
 
+def _refreshed(scene: Scene, statement: ast.stmt) -> Iterator[Candidate]:
+    """A method that does nothing but compute the attribute can be called where the attribute is used."""
+    project, use = scene.project, scene.project.statement(scene.event("used"))
+    scope = project.scope(statement)
+    if (
+        use is None
+        or not isinstance(scope, ast.FunctionDef)
+        or scope.name.startswith("__")
+        or len(scope.args.args) != 1
+    ):
+        return
+    body = scope.body[ast.get_docstring(scope) is not None :]
+    user = project.scope(use)
+    if (
+        user is not scope
+        and project.parent(user) is project.parent(scope)
+        and all(_is_live(scene, one) and _can_repeat(one) for one in body)
+    ):
+        first = next(one for one in user.body if scene.mentions(one) or project.within([one], use))
+        yield Candidate(
+            f"call `self.{scope.name}()` before {scene.line(first)}", scene.edit().before(first, f"self.{scope.name}()")
+        )
+
+
 def _out_of_constructor(scene: Scene, statement: ast.stmt) -> Iterator[Candidate]:
     """Make properties of the attributes that share the graph."""
     project, scope = scene.project, scene.project.scope(statement)
@@ -207,6 +224,8 @@ def _out_of_constructor(scene: Scene, statement: ast.stmt) -> Iterator[Candidate
         if not any(writes(one) & reads(other) for other in staying if other.lineno > one.lineno):
             staying.remove(one)
             edit.remove(one)
+    if not staying and isinstance(scope, ast.FunctionDef) and not project.callers(scope):
+        edit.replace(scope, "\n".join(edit.followed.pop(scope)).strip())
     edit.remove(*(one for one in owner.body if isinstance(one, ast.AnnAssign) and f"self.{text(one.target)}" in names))
     yield Candidate(f"compute {quoted(names)} on each use, as a property", edit)
 

@@ -10,6 +10,7 @@ from gradsan._repair.edits import order
 from gradsan._repair.edits.scene import Candidate, Scene
 from gradsan._repair.project import brief, calls_in, keyword, last_word, method, reads, text, writes
 
+_MATH = ("exp", "log", "log1p", "sqrt", "sin", "cos", "tan", "tanh")  # the same in math, NumPy and torch
 _WRAPPERS = ("Parameter", "Variable", "tensor", "Tensor", "FloatTensor", "as_tensor", "float")
 
 
@@ -83,6 +84,10 @@ def _unwrapped(scene: Scene, node: ast.AST) -> Iterator[Candidate]:
         while (inner := _kept(kept)) is not None:
             kept = inner
         edit.replace(node, quote(kept))
+        for outer in scene.project.outwards(node):
+            library = method(outer, *_MATH)
+            if isinstance(outer, ast.Call) and library is not None and text(library) in ("math", "np", "numpy"):
+                edit.replace(library, edit.module(node, "torch"))
     # What was made from the numbers further on is now made from tensors.
     made = writes(scene.statement)
     for statement in (one for one in scene.project.statements(scope) if one.lineno >= scene.statement.lineno):

@@ -56,7 +56,7 @@ def _through_holders(scene: Scene, doubt: str) -> Iterator[Candidate]:
     first = {name: value for one in assignments for name, value in _first_values(one).items()}
     for at, paths in detach.holders(scene):
         edit = scene.edit()
-        for outer, path, shapes in detach.for_each(paths):
+        for outer, path, shapes in detach.for_each(scene, at, paths):
             holder, _, word = path.rpartition(".")
             value = first.get(f"self.{word}")
             if (
@@ -72,7 +72,7 @@ def _through_holders(scene: Scene, doubt: str) -> Iterator[Candidate]:
                 code = f"{path} = {text(value).replace('self.', f'{holder}.')}"
             else:
                 break
-            edit.after(at, under(f"for each in {outer}:", code) if outer else code)
+            edit.after(at, under(outer, code) if outer else code)
         else:
             yield Candidate(f"start {quoted(list(paths))} afresh after {scene.line(at)}", edit, doubt=doubt)
 

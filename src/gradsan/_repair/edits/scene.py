@@ -28,12 +28,16 @@ class Candidate:
 
     `same_as` is a clumsier edit that is right by construction, and whose gradients this one must give.
     `doubt` is a question that only the author can answer: the edit is then shown, and not taken unasked.
+    `preferred` is a reason to take it before another edit of the same kind that also holds.
+    A `guess` holds only if its gradients are the reference's.
     """
 
     title: str
     edit: Edit
     same_as: Edit | None = None
     doubt: str = ""
+    preferred: str = ""
+    guess: bool = False
 
 
 Writer = Callable[["Scene"], Iterator[Candidate]]
@@ -127,7 +131,7 @@ class Scene:
     @cached_property
     def updates(self) -> list[list[ast.AST]]:
         """The running calls of each line that steps an optimizer."""
-        return [self.project.calls(stack) for stack in dict.fromkeys(step.stack for step in self.run.steps)]
+        return [self.project.calls(stack) for stack in dict.fromkeys(self.run.steps)]
 
     @cached_property
     def loops(self) -> list[Loop]:
@@ -156,6 +160,18 @@ class Scene:
                 found.append(loops[0].body[-1])
                 break
         return [one for one in dict.fromkeys(found) if not isinstance(one, ast.Return | ast.Continue | ast.Break)]
+
+    def follows_backward(self, node: ast.AST) -> bool:
+        """Whether, within an iteration, the node runs after the pass and not before it."""
+        project, places, found = self.project, self.project.with_callers(node), set()
+        for outer in (outer for call in self.backward for outer in project.outwards(call)):
+            if outer in self.loops:
+                break
+            if isinstance(outer, ast.stmt) and not isinstance(outer, ast.FunctionDef | ast.ClassDef):
+                near = [place for place in places if project.scope(place) is project.scope(outer)]
+                inside = filter(None, (project.within(project.block(outer), place) for place in near))
+                found |= {one.lineno > outer.lineno for one in inside if one is not outer}
+        return found == {True}
 
     def mentions(self, node: ast.AST | None) -> list[ast.expr]:
         """The reads of the tensors at fault inside the node."""

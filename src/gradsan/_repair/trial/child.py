@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import atexit
 import contextlib
-import gc
 import importlib.machinery
 import importlib.util
 import io
@@ -59,6 +58,7 @@ class Child(Observer):
         self._session: Session | None = None
         self._found: dict[object, tuple[int, int]] = {}  # the passes and turns at which each finding came
         self._leaves: dict[Leaf, Track] = {}
+        self._resting: set[int] = set()  # the parameters of modules in evaluation mode
 
     def live(self) -> NoReturn:
         try:
@@ -98,6 +98,7 @@ class Child(Observer):
             session = self._session = Session(self._settings, floor, quiet=True)
             session.listeners.append(self._findings_changed)
             session.start()
+            self._hook_modes()
             if session.monitor is not None:
                 recorder = session.monitor.recorder()
                 recorder.observers = [*recorder.observers, self]
@@ -123,14 +124,25 @@ class Child(Observer):
     def _hook_imports(self) -> None:
         loader = importlib.machinery.SourceFileLoader
         original = loader.get_code
+        wanted = {*self._plan.sources, *(question.file for question in self._plan.questions)}
 
         def get_code(instance: importlib.machinery.SourceFileLoader, name: str) -> CodeType | None:
             path = os.fspath(instance.path)
-            if is_library(path) and os.path.realpath(path) not in self._plan.sources:
+            if is_library(path) and os.path.realpath(path) not in wanted:
                 return original(instance, name)
             return self._compile(path)
 
         loader.get_code = get_code  # type: ignore[assignment,method-assign]
+
+    def _hook_modes(self) -> None:
+        original = torch.nn.Module.train
+
+        def train(module: torch.nn.Module, mode: bool = True) -> torch.nn.Module:
+            own = map(id, torch.nn.Module.parameters(module, recurse=False))
+            (self._resting.difference_update if mode else self._resting.update)(own)
+            return original(module, mode)
+
+        torch.nn.Module.train = train  # type: ignore[assignment,method-assign]
 
     def _compile(self, path: str) -> CodeType:
         """Compile the text that stands in for the file, and have tracebacks and the rules read the same."""
@@ -149,6 +161,7 @@ class Child(Observer):
         for node, leaf in look.leaves.items():
             if leaf not in self._leaves and (track := self._probe.track_of(look.graph.leaves[node])):
                 self._leaves[leaf] = track
+                track.constant = not leaf.parameter or id(look.graph.leaves[node]) in self._resting
 
     def pass_failed(self, look: Look, error: RuntimeError) -> None:
         self.pass_starts(look)
@@ -209,15 +222,6 @@ class Child(Observer):
         for leaf, track in self._leaves.items():
             track.used = leaf.target or leaf.grad_read >= 0 or leaf.update is not None
             track.name = names.leaf(leaf)
-        if any(finding.kind == "unused-grad" for finding in run.findings):
-            self._mark_constants()
-
-    def _mark_constants(self) -> None:
-
-        modules = [item for item in gc.get_objects() if issubclass(type(item), torch.nn.Module)]
-        resting = {id(p) for module in modules if not vars(module).get("training", True) for p in module.parameters()}
-        for leaf, track in self._leaves.items():
-            track.constant = not leaf.parameter or id(leaf.ref.get()) in resting
 
 
 def _identity(finding: Finding) -> object:

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 import sys
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -16,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from gradsan._repair.trial.record import Gradient, Pass, Run, Stack, Step, Track
+from gradsan._repair.trial.record import Gradient, Pass, Run, Stack, Track
 from gradsan._watch import private, tensors
 from gradsan._watch.graph import Graph
 from gradsan._watch.sites import Site, Sites
@@ -31,8 +29,6 @@ class Probe:
         self._run, self._sites, self._retain, self._before_pass = run, sites, retain, before_pass
         self._known: dict[int, tuple[tensors.Ref, Track]] = {}
         self._alike: Counter[object] = Counter()
-        self._optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        self._numbers = itertools.count(1)
         self._last: dict[Site, tuple[int, int]] = {}  # for each call: its latest turn, and the node count then
         self._stacks: dict[Site, Stack] = {}
         self._depth = self._closings = self._turn_start = 0
@@ -46,7 +42,6 @@ class Probe:
 
         def add_param_group(optimizer: Optimizer, param_group: dict[str, Any]) -> None:
             add_group(optimizer, param_group)
-            self._optimizers.setdefault(optimizer, next(self._numbers))
             with private.unobserved():
                 self._parameters(optimizer)
 
@@ -138,8 +133,7 @@ class Probe:
                 if parameter.is_leaf and (gradient := measure(parameter.grad, len(run.passes))):
                     track.gradients.append(gradient)
         self._closings += 1
-        number = self._optimizers.get(optimizer, 0)
-        run.steps.append(Step(self._stack(self._sites.here(sys._getframe())), len(run.passes), number))
+        run.steps.append(self._stack(self._sites.here(sys._getframe())))
 
     def _stack(self, site: Site) -> Stack:
         if site not in self._stacks:

@@ -78,14 +78,6 @@ class Pass(NamedTuple):
     reaches_back: bool  # whether it crossed a graph that is older than the same call's last pass
 
 
-class Step(NamedTuple):
-    """An optimizer's update, which came after so many `passes`."""
-
-    stack: Stack
-    passes: int
-    optimizer: int
-
-
 class Gradient(NamedTuple):
     """Enough of a gradient to tell it from another. It was complete after so many `passes`."""
 
@@ -117,7 +109,7 @@ class Run:
     seconds: float = 0.0
     turns: int = 0
     passes: list[Pass] = field(default_factory=list)
-    steps: list[Step] = field(default_factory=list)
+    steps: list[Stack] = field(default_factory=list)  # of optimizers
     tracks: dict[Key, Track] = field(default_factory=dict)
     derivatives: list[Gradient] = field(default_factory=list)  # what `autograd.grad` returned
     findings: list[Finding] = field(default_factory=list)

@@ -1,0 +1,104 @@
+"""The programs with known answers: a repair is right when it prints the RESULT of a fixed*.py."""
+
+import shutil
+from pathlib import Path
+
+import forks
+import pytest
+
+CASES = Path(__file__).parent.parent / "cases"
+REPAIRED = [
+    "advantage-in-actor-and-critic-losses",
+    "bank-filled-in-init-with-history",
+    "best-state-dict-not-copied",
+    "cast-after-requires-grad",
+    "clamp-rebinds-optimised-positions",
+    "cloned-reference-features",
+    "constant-tables-require-grad",
+    "dataset-built-from-spent-codes",
+    "dataset-items-fail-in-second-epoch",
+    "episode-log-probs-never-cleared",
+    "fast-weights-outlive-their-task",
+    "feature-updated-against-fixed-references",
+    "features-computed-before-force-loop",
+    "forces-taken-without-create-graph",
+    "gan-fake-batch-in-both-losses",
+    "gan-losses-computed-before-either-step",
+    "grad-mode-left-off-after-validation",
+    "grad-read-from-hidden-activation",
+    "hand-written-descent-rebinds-weights",
+    "head-left-out-of-zero-grad",
+    "inplace-relu-after-a-side-branch",
+    "item-losses-made-to-require-grad",
+    "key-value-cache-used-in-training",
+    "layer-states-detach-result-discarded",
+    "learned-frequencies-behind-lru-cache",
+    "lstm-state-kept-on-self",
+    "lstm-stepped-per-frame-with-retain",
+    "memory-bank-updated-by-index",
+    "memory-bank-written-before-backward",
+    "mixing-weights-softmaxed-in-init",
+    "parameter-cast-in-init",
+    "parametrize-cache-around-whole-training",
+    "pending-loss-not-reset-after-update",
+    "per-atom-fingerprints-in-dicts",
+    "pinn-derivative-frees-the-forward",
+    "rebound-weights-beside-a-snapshot",
+    "residual-added-to-relu-output",
+    "retain-graph-on-every-step",
+    "retain-until-last-frame-for-nothing",
+    "rotation-built-with-torch-tensor",
+    "running-means-of-loss-tensors",
+    "saliency-for-each-class",
+    "stale-sum-passes-silently",
+    "two-heads-two-backwards",
+    "value-vector-rebound-by-its-update",
+    "variance-reduction-anchor-is-the-iterate",
+]
+LEFT_TO_THE_AUTHOR = ["running-total-backpropagated-every-batch", "rounded-distances-give-zero-forces"]
+# Each has a wrong.py, and a fault whose repair must give the reference's gradients.
+WITH_REFERENCE = [
+    "custom-function-output-normalised-in-place",
+    "inplace-relu-after-a-side-branch",
+    "input-window-shifted-before-backward",
+    "memory-bank-written-before-backward",
+    "residual-added-to-relu-output",
+    "rollout-written-into-slices",
+    "saliency-for-each-class",
+    "two-heads-two-backwards",
+]
+
+
+def copied(name, tmp_path):
+    return Path(shutil.copytree(CASES / name, tmp_path / "case", copy_function=shutil.copyfile))
+
+
+def result(script):
+    done = forks.forked(script.name, cwd=script.parent)
+    assert done.status == 0, done.err
+    return [float(word) for word in done.out.split("RESULT")[-1].split()]
+
+
+@pytest.mark.parametrize("name", REPAIRED)
+def test_the_repair_trains_as_the_author_meant(name, tmp_path):
+    case = copied(name, tmp_path)
+    done = forks.forked("-m", "gradsan", "fix", "--write", "bug.py", cwd=case)
+    assert done.status == 0, done.err
+    assert "gradsan" not in done.out
+    repaired = pytest.approx(result(case / "bug.py"), rel=1e-4, abs=1e-5)
+    assert any(result(answer) == repaired for answer in sorted((CASES / name).glob("fixed*.py"))), done.err
+
+
+@pytest.mark.parametrize("name", LEFT_TO_THE_AUTHOR)
+def test_nothing_is_written_where_only_the_author_can_know(name, tmp_path):
+    case = copied(name, tmp_path)
+    done = forks.forked("-m", "gradsan", "fix", "--write", "bug.py", cwd=case)
+    assert (done.status, done.out) == (1, "")
+    assert "only the author can know" in " ".join(done.err.split())
+    assert (case / "bug.py").read_bytes() == (CASES / name / "bug.py").read_bytes()
+
+
+@pytest.mark.parametrize("name", WITH_REFERENCE)
+def test_the_reference_accepts_the_right_program_and_rejects_the_wrong_one(name, tmp_path):
+    done = forks.forked(Path(__file__).with_name("judge_files.py"), "fixed.py", "wrong.py", cwd=copied(name, tmp_path))
+    assert done.out.splitlines() == ["fixed.py holds, matches", "wrong.py is rejected, differs"], done.err
