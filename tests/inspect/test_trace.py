@@ -166,7 +166,7 @@ def test_a_watcher_sees_no_pass():
         gradsan.trace(loss, targets), gradsan.describe(loss)
         loss.backward()
     assert watcher.findings == []
-    assert "saw 1 backward pass " in watcher.notes[-1]
+    assert "saw 1 backward pass" in watcher.notes[-1]
 
 
 def test_zero():
@@ -214,6 +214,10 @@ def test_cuts():
     assert "was not used" in trace["spare.weight"].reason
     loss = torch.tensor(features.sum().item())
     assert "`loss` has no graph; its graph gets as far as `features`" in gradsan.trace(loss, encoder)["bias"].reason
+
+
+def test_a_lazy_module_that_never_ran_is_cut():
+    assert gradsan.trace(torch.ones((), requires_grad=True), nn.LazyLinear(2))["weight"].status == "cut"
 
 
 def test_a_backward_that_returns_none():

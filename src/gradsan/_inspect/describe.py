@@ -86,7 +86,7 @@ def _verdict(history: History, operations: list[int], obstacles: dict[int, Obsta
     for node in certain or obstacles:
         others = sum(obstacle == obstacles[node] for obstacle in obstacles.values()) - 1
         reason = f"{history.title(node)} {obstacles[node].words}" + f" ({others:,} more like it)" * bool(others)
-        return (False, reason) if certain else (None, f"nothing that can be seen stops it, but {reason}")
+        return (False, reason) if certain else (None, f"nothing is known to stop it, but {reason}")
     if not operations:
         return True, "it is a leaf, so there is no history to free"
     outside = history.graph.below(history.graph.roots[:1], stop=history.kept) - history.graph.leaves.keys()

@@ -30,6 +30,9 @@ class Obstacle:
     words: str
 
 
+FREED = Obstacle("freed", "needs values that an earlier backward has freed")
+
+
 def stand_in(tensor: Tensor) -> Tensor:
     """The tensor, or its base where reading its own node could rebuild it, and so change gradient bits."""
     base = private.base(tensor)
@@ -44,7 +47,7 @@ def edge_of(tensor: Tensor) -> Edge:
         return None, 0
     if tensor.grad_fn is not None:
         return tensor.grad_fn, tensor.output_nr
-    if not is_trainable(tensor):
+    if torch.nn.parameter.is_lazy(tensor) or not is_trainable(tensor):
         return None, 0
     with torch.inference_mode(False), torch.enable_grad():
         user = tensor.view_as(tensor) if tensor.layout is torch.strided and not tensor.is_nested else tensor.clone()
@@ -165,7 +168,6 @@ class History:
 
     def obstacle(self, node: int) -> Obstacle | None:
         raw, operation = self.graph.raw[node], self.operation(node)
-        freed = Obstacle("freed", "needs values that an earlier backward has freed")
         if node in self.kept:
             change = next(_changes(_kept(raw)), None)
             return Obstacle("changed", f"depends on a tensor that was {change} since") if change else None
@@ -175,13 +177,13 @@ class History:
             return Obstacle("underived", "stands for an operation that has no derivative")
         if operation == "CopySlices":
             hidden = Obstacle("hidden", "is a write into a slice, and does not show what it saved")
-            return freed if engine.slice_write_is_freed(raw) else hidden
+            return FREED if engine.slice_write_is_freed(raw) else hidden
         if type(raw).__name__ == "CppFunction" or engine.serves_once(raw):
             return Obstacle("hidden", "does not show what it saved")
         if any(state == "freed" for state, _ in self.saved(node)):
             code = _backward_code(raw)
-            if code is None or "saved_tensors" in code.co_names:
-                return freed
+            if code is None or "saved_tensors" in code.co_names or operation == "CompiledFunction":
+                return FREED
             return Obstacle("hidden", "has been freed, and fails if its own `backward` reads what it saved")
         if self.is_packed(node):
             return None if private.SHOWS_SAVED else Obstacle("hidden", "does not show what it saved")

@@ -88,13 +88,21 @@ class _Tracer:
 
     def _missed(self, name: str, node: RawNode | None) -> Gradient:
         tensor = self.targets[name]
+        if torch.nn.parameter.is_lazy(tensor):
+            return Gradient(name, "cut", None, "it belongs to a lazy module that has never been called")
         if node is None:
             return Gradient(name, "frozen", None, "it does not require a gradient")
+        if self._is_sharded or type(tensor).__module__.startswith("torch.distributed."):
+            return Gradient(name, "unknown", None, "it is not in the graph, but sharding may have put a copy there")
         if self._hider is not None:
             words = "runs a backward of its own, and may hide it; give a checkpoint use_reentrant=False"
             return Gradient(name, "unknown", None, f"{self.history.title(self._hider)} {words}")
         reason = self.cuts.explain(tensor, node)
         return Gradient(name, "cut", None, reason if self.history.order else f"{self.subject} has no graph; {reason}")
+
+    @cached_property
+    def _is_sharded(self) -> bool:
+        return any(type(leaf).__name__ == "FlatParameter" for leaf in self.history.graph.leaves.values())
 
     @cached_property
     def _hider(self) -> int | None:
@@ -181,6 +189,8 @@ def _is_number(tensor: Tensor) -> bool:
 def _measured(tensor: Tensor) -> Tensor:
     """The tensor whose node stands for this one's. A base serves only if its elements are the view's."""
     source = histories.stand_in(tensor)
+    if source is tensor:
+        return tensor
     alike = source.dtype == tensor.dtype and not source.is_nested and not tensor.is_nested and source.numel()
     return source if alike else tensor
 

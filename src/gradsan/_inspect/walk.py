@@ -16,7 +16,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from gradsan._inspect import engine
-from gradsan._inspect.history import History, edges_of, function_name
+from gradsan._inspect.history import FREED, History, edges_of, function_name
 from gradsan._rules.flow import largest
 from gradsan._watch import private, tensors
 
@@ -100,8 +100,9 @@ class Walk:
             return Stop(node, "unknown", str(refusal))
         except Exception as error:
             said = (str(error).splitlines() or [type(error).__name__])[0][:200]
-            spent = "second time" in said or "modified by an inplace" in said
-            return Stop(node, "blocked" if spent else "unknown", f"raised: {said}")
+            if "second time" in said:
+                return Stop(node, "blocked", FREED.words)
+            return Stop(node, "blocked" if "modified by an inplace" in said else "unknown", f"raised: {said}")
         return None
 
     def _run(self, node: int, gradients: list[Tensor | None]) -> list[Tensor | None]:

@@ -190,11 +190,11 @@ class _Grid:
         return columns, column_of
 
     def _ordered(self, spots: dict[Spot, list[int]], column_of: dict[When, int]) -> list[Line]:
-        """As they run in the last column. A line that only ran earlier follows the one that it followed then."""
+        """As they end in the last column. A line that only ran earlier follows the one that it followed then."""
         ranks: dict[Line, tuple[float, ...]] = {}
         anchor: tuple[float, ...] = ()
         column, loop = -1, self.look.run.loop.site
-        ran = sorted(spots, key=lambda spot: (-column_of[spot[1]], self.graph.seq[spots[spot][0]]))
+        ran = sorted(spots, key=lambda spot: (-column_of[spot[1]], self.graph.seq[spots[spot][-1]]))
         for number, (line, when) in enumerate(ran):
             if column_of[when] != column:
                 column, anchor = column_of[when], (-float(number),)
@@ -249,7 +249,8 @@ class _Grid:
         built = next((_line_of(self.look, event.place) for event in finding.events if event.role == "built"), None)
         is_built = built is not None and built in (self._line(site), named.store and _line_of(self.look, named.place))
         if is_built and finding.kind in _CARRIERS and built == _line_of(self.look, finding.location):
-            return finding.name or named.name, True  # the line may assign several names
+            alone = finding.name if len(finding.names) <= 1 else None  # the line may assign other names too
+            return alone or named.name or finding.name, True
         return named.name, is_built
 
     def _shapes(self, nodes: list[int]) -> list[str]:
@@ -278,6 +279,7 @@ class _Way:
     def __init__(self, finding: Finding, look: Look, flow: Flow) -> None:
         self.finding, self.look, self.graph, self.flow = finding, look, look.graph, flow
         self.names, self.blamed = Naming(look.recorder), _line_of(look, finding.location)
+        self._shares: dict[int, dict[int, float]] = {}
 
     def steps(self) -> list[dict[str, Any]]:
         sizes, faint = self.look.gradient_sizes, self.finding.measures.get("gradient_size")
@@ -304,16 +306,23 @@ class _Way:
         return origin is not None and _site_line(self.names, origin.site) == self.blamed
 
     def _passed(self, node: int, child: int) -> float | None:
-        pairs = zip(self.graph.children[node], self.flow.leaving.get(node, ()), strict=False)
-        return max((size for other, size in pairs if other == child), key=_weight, default=None)
+        children, sizes = self.graph.children[node], self.flow.leaving.get(node, ())
+        if len(children) == len(sizes) == 1:
+            return sizes[0]
+        if node not in self._shares:  # a stack of all steps is asked once for each
+            pairs = zip(children, sizes, strict=False)
+            repeats = len(set(children)) < len(children)
+            self._shares[node] = dict(sorted(pairs, key=lambda pair: _weight(pair[1])) if repeats else pairs)
+        return self._shares[node].get(child)
 
     def _through(self, ends: set[int]) -> tuple[list[int], int | None]:
         graph, flow = self.graph, self.flow
         turns = [
             (node, child)
-            for node, entering in flow.entering.items()
-            if entering and not self._is_wrong(entering)
-            for child, size in zip(graph.children[node], flow.leaving[node], strict=False)
+            for node, leaving in flow.leaving.items()
+            if (0 in leaving or not math.isfinite(sum(leaving))) and flow.entering[node]
+            if not self._is_wrong(flow.entering[node])
+            for child, size in zip(graph.children[node], leaving, strict=False)
             if self._is_wrong(size) and self._is_wrong(flow.entering.get(child, size))
         ]
         on_the_way = graph.above(ends) if turns else set()
@@ -332,9 +341,12 @@ class _Way:
         """From a root to the node, by the largest share of the gradient."""
         way, parents = [node], self.graph.parents
         while users := parents[node]:
-            if len(users) > 1:
-                users = sorted(set(users), key=lambda user: _weight(self._passed(user, way[-1]) or 0.0))
-            way.append(node := users[-1])
+            child, node, most = node, users[0], 0.0
+            for user in users if len(users) > 1 else ():
+                share = self._passed(user, child) or 0.0
+                if not share <= most and most == most:  # NaN outweighs all
+                    node, most = user, share
+            way.append(node)
         return way[::-1]
 
     def _steepest(self, way: list[int]) -> int | None:
@@ -351,7 +363,8 @@ class _Way:
             name = self.names.leaf(look.leaves[node])
         else:
             named = self.names.assigned(origin.site, exact=True) if origin else None
-            last = origin is not None and graph.seq[node] == origin.end - 1
+            following = look.recorder.tape.origins.find(graph.seq[node] + 1)  # a module's layers share one site
+            last = origin is look.seen_origin(node) and (following and following.site) is not (origin and origin.site)
             name = named.name if named and named.store and last else None
         return {
             "place": _place_data(self.names.place(origin.site) if origin else None),

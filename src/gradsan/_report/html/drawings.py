@@ -53,8 +53,9 @@ def _flow(finding: Finding, picture: dict[str, Any]) -> Markup:
             f"{operation} {step['shape']}: the largest value in its gradient is {flow.number(size)}",
         ]
         passed = "" if step["passed"] is None else f"{operation} hands on {flow.number(float(step['passed']))}"
-        mark = passed if step["turn"] else ""
+        mark = (passed if step["name"] else passed.removeprefix(f"{operation} ")) if step["turn"] else ""
         name = str(step["name"] or operation)
-        levels.append(Level(row, name, size, int(step["skipped"]), mark, (*details, *[passed] * bool(passed))))
+        details += [passed] * bool(passed)
+        levels.append(Level(row, name, size, int(step["skipped"]), mark, tuple(details), bool(step["name"])))
     caption = f"The gradient on its way back in iteration {picture['iteration']:,}: its largest value at each step"
     return _framed(caption, flow.figure(levels))

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from gradsan._report.html.markup import CHARACTER, Markup, clipped, tag, width
 from gradsan._report.html.parts import Level, Margin, canvas, part
 
-_PITCH, _GAP, _HEADING, _PLOT, _VALUES, _LONGEST_NAME = 26, 16, 26, 260, 210, 24
+_PITCH, _GAP, _HEADING, _PLOT, _VALUES, _LONGEST_NAME = 26, 16, 26, 260, 90, 24
 
 
 def number(size: float | None) -> str:
@@ -34,7 +34,7 @@ class Scale:
 def figure(levels: Sequence[Level]) -> Markup:
     margin, scale = Margin([level.row for level in levels], 44), Scale(level.size for level in levels)
     left = margin.width + 8 + CHARACTER * min(_LONGEST_NAME, max(width(level.name) for level in levels))
-    wide = left + _PLOT + _VALUES
+    wide = left + _PLOT + _VALUES + CHARACTER * max(width(level.mark) for level in levels)
     high = _HEADING + sum(_PITCH + _GAP * bool(level.skipped) for level in levels) + 2
 
     def shapes() -> Iterator[Markup]:
@@ -43,7 +43,8 @@ def figure(levels: Sequence[Level]) -> Markup:
             yield tag("path", "rule", d=f"M{x:.0f} {_HEADING - 4}V{high}")
             yield tag("text", "tick", f"1e{order}" if order else "1", x=x, y=14)
         y = _HEADING
-        for level in levels:
+        for index, level in enumerate(levels):
+            repeats = index and level.row.number and level.row == levels[index - 1].row and not level.mark
             if level.skipped:
                 yield tag("text", "skipped", f"⋮  {level.skipped:,} more", x=left + 6, y=y + 12)
                 y += _GAP
@@ -53,8 +54,14 @@ def figure(levels: Sequence[Level]) -> Markup:
                 "level" + " marked" * bool(level.mark),
                 level.details,
                 tag("rect", "row", x=1, y=y + 1, width=wide - 2, height=_PITCH - 2, rx=5),
-                margin.label(level.row, middle),
-                tag("text", "name", clipped(level.name, _LONGEST_NAME), x=left - 10, y=middle + 4),
+                None if repeats else margin.label(level.row, middle),
+                tag(
+                    "text",
+                    "name" + " plain" * (not level.named),
+                    clipped(level.name, _LONGEST_NAME),
+                    x=left - 10,
+                    y=middle + 4,
+                ),
                 tag("rect", "bar", x=left, y=middle - 6, width=length, height=12, rx=2) if length else None,
                 tag(
                     "text",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from gradsan._report.html.markup import Markup, tag
+from gradsan._report.html.markup import Markup, joined, tag
 from gradsan._report.html.parts import canvas, part
 from gradsan._words import counted, size
 
@@ -17,7 +17,9 @@ def figure(samples: Sequence[tuple[int, int, int]]) -> Markup:
         *_bars(0, "memory held", samples, [nbytes for _, _, nbytes in samples], size),
         *_bars(_WIDE + _BETWEEN, "graph nodes held", samples, [nodes for _, nodes, _ in samples], "{:,}".format),
     ]
-    return canvas(2 * _WIDE + _BETWEEN, _FLOOR + 42, "memory and graph nodes held, by iteration", shapes)
+    plot = canvas(2 * _WIDE + _BETWEEN, _FLOOR + 42, "memory and graph nodes held, by iteration", shapes)
+    keys = {"held": "held at the first measurement", "gained": "gained since"}
+    return joined([plot, tag("div", "legend", *(tag("span", "", tag("i", key), words) for key, words in keys.items()))])
 
 
 def _bars(
@@ -31,13 +33,13 @@ def _bars(
         x, tall = left + pitch * (index + 0.5), max(1.0, (_FLOOR - _TOP) * value / tallest)
         gained = (_FLOOR - _TOP) * max(0, value - values[0]) / tallest
         when = f"{counted(turn, 'iteration')} after the first measurement" if index else "the first measurement"
-        bar = {"x": x - pitch * 0.3, "y": _FLOOR - tall, "width": pitch * 0.6}
+        bar = {"x": x - pitch * 0.3, "width": pitch * 0.6}
         yield part(
             "level",
             [when, f"holds {size(nbytes)} in {counted(nodes, 'node')}"],
             tag("rect", "row", x=x - pitch / 2 + 2, y=_TOP - 24, width=pitch - 4, height=_FLOOR - _TOP + 46, rx=5),
-            tag("rect", "bar", **bar, height=tall),
-            tag("rect", "bar gained", **bar, height=gained),
+            tag("rect", "bar", **bar, y=_FLOOR - tall + gained, height=tall - gained),
+            tag("rect", "bar gained", **bar, y=_FLOOR - tall, height=gained),
             tag("text", "value centred", spelled(value), x=x, y=_FLOOR - tall - 6),
             tag("text", "tick", f"+{turn:,}" if index else "0", x=x, y=_FLOOR + 16),
         )

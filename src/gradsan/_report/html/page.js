@@ -3,6 +3,8 @@ for (const figure of document.querySelectorAll("figure")) {
   const parts = [...figure.querySelectorAll(".part")];
   const panel = figure.querySelector(".details");
   const hint = panel.firstChild;
+  const scroller = figure.querySelector(".scroll");
+  scroller.scrollLeft = scroller.scrollWidth; // on a narrow screen, show the drawing rather than its labels
   const centre = (part) => {
     const box = part.querySelector("rect").getBBox();
     return [box.x + box.width / 2, box.y + box.height / 2];

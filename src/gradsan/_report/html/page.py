@@ -13,7 +13,8 @@ from gradsan._report.html.markup import Markup, asset, joined, prose, tag
 from gradsan._report.terminal import where
 from gradsan._words import counted, listed
 
-_DRAWN_UP_TO = 500_000  # bytes; the findings after that come without a drawing
+# In bytes. Drawings get what the findings' text leaves of the page, the gravest first.
+_PAGE, _TEXT, _LEAST_FOR_DRAWINGS = 900_000, 3_000, 100_000
 _LONGEST_SOURCE = 200
 _NOUNS = {"error": ("error",), "warning": ("warning",), "advice": ("piece of advice", "pieces of advice")}
 
@@ -56,12 +57,11 @@ def _contents(report: Report) -> Markup | None:
 
 
 def _sections(report: Report) -> Iterator[Markup]:
-    spent = 0
+    room = max(_LEAST_FOR_DRAWINGS, _PAGE - _TEXT * len(report.findings))
     for number, finding in enumerate(report.findings, 1):
-        left_out = tag("p", "hint", "The drawing is left out, to keep this page small.")
-        section = _section(number, finding, drawing(finding) if spent < _DRAWN_UP_TO else left_out)
-        spent += len(section.encode()) + 1500 * (number == 1) * len(report.findings)  # leave room for the others' text
-        yield section
+        figure = drawing(finding) if room > 0 else tag("p", "hint", "The drawing is left out, to keep this page small.")
+        room -= len((figure or "").encode())
+        yield _section(number, finding, figure)
 
 
 def _section(number: int, finding: Finding, figure: Markup | None) -> Markup:

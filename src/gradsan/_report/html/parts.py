@@ -58,6 +58,7 @@ class Level:
     skipped: int = 0
     mark: str = ""
     details: tuple[str, ...] = ()
+    named: bool = True  # whether `name` is the program's, not an operation's
 
 
 class Margin:

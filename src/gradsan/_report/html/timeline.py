@@ -14,9 +14,9 @@ from gradsan._words import counted, quoted, size
 
 _MOST_EVENTS = 12
 _ACROSS = ("stale-graph", "carried-state", "rebound-leaf")
-_ON_NODES = ("built", "created", "used")  # roles that speak of the operations at their line
+_ON_NODES = ("built", "created", "stored", "used")  # roles that speak of the operations at their line
 _QUIET = ("built", "created", "stored", "used", "called", "freed", "crossed", "retained")
-_STAGES = {"created": 0, "built": 0, "stored": 1, "cut": 2, "zeroed": 2, "used": 4, "needed": 5}
+_STAGES = {"created": 0, "built": 0, "at fault": 1, "stored": 1, "cut": 2, "zeroed": 2, "used": 4, "needed": 5}
 _STAGES |= dict.fromkeys(("freed", "retained", "crossed"), 2) | {"overwritten": 3}
 _STATES = {
     "freed": ("freed", "an earlier backward has freed what they saved"),
@@ -105,7 +105,12 @@ class _Timeline:
         events = list(dict.fromkeys(finding.events[:_MOST_EVENTS]))
         location = finding.location
         if location and not any(_same(location, event.place) for event in events) and not self.cells:
-            events.insert(0, Event("at fault", location, None, finding.label or finding.name or finding.kind))
+            origins = sum(event.role in ("created", "built") for event in events)
+            above = sum(_same_unit(event.place, location) and event.place.line < location.line for event in events)
+            after = origins if finding.kind in _ACROSS else above
+            events.insert(after, Event("at fault", location, None, finding.label or finding.name or finding.kind))
+        if not self.cells and finding.kind not in _ACROSS and any(event.iteration is None for event in events):
+            events = [replace(event, iteration=None) for event in events]  # their labels say what is known
         placed = [(event, self._add_event(event)) for event in events]
         needed = next((index for event, index in placed if event.role == "needed"), None)
         if self.cells:
@@ -116,6 +121,7 @@ class _Timeline:
             if ordered and (finding.kind not in _ACROSS or self.items[start].column is self.items[end].column):
                 self.links.append(Link(start, end, "then"))
         built = next((index for event, index in placed if event.role == "built"), None)
+        built = next((index for event, index in placed if event.role == "at fault"), built)
         user = next((index for event, index in placed if event.role == "used"), needed)
         if finding.kind in _ACROSS and built is not None and user is not None:
             apart = self.items[built].column is not self.items[user].column
@@ -167,7 +173,7 @@ class _Timeline:
         across = self.finding.kind in _ACROSS
         if across and iteration is not None and last is not None and event.role in ("freed", "retained", "crossed"):
             iteration = iteration if iteration < last else None  # a pass of another loop, which counts for itself
-        if iteration is None and self.finding.kind == "carried-state" and event.role in ("built", "stored"):
+        if iteration is None and self.finding.kind == "carried-state" and event.role in ("built", "stored", "at fault"):
             iteration = next((other.iteration for other in events if other.role == "freed"), None)
         if iteration is None:
             return self._undated(event)
@@ -181,19 +187,22 @@ class _Timeline:
     def _undated(self, event: Event) -> _Column:
         finding = self.finding
         dated = self.cells or any(other.iteration for other in finding.events)
-        if finding.kind in _ACROSS:
-            late = event.role in ("used", "needed")
-            title = "later" if late else "before the loop" if "before the loop" in event.label else "earlier"
-        elif len(self.columns) == 1 or not dated:
+        title = "earlier" if finding.kind in _ACROSS else ""
+        if finding.kind not in _ACROSS and (len(self.columns) == 1 or not self.cells):
             self.columns = self.columns or [_Column("")]
             return self.columns[0]
-        else:
-            late, title = False, ""
-        fits = (column for column in self.columns if column.first is None and (column.title == "later") == late)
-        if (column := next(fits, None)) is None:
-            column = _Column(title)
-            self.columns.insert(len(self.columns) if late else 0, column)
-        return column
+        if finding.kind in _ACROSS and event.role in ("used", "needed"):
+            title = "a later iteration"
+        elif "before the loop" in event.label:
+            title = "before the loop"
+        elif not dated and (finding.kind == "carried-state" or "one iteration" in event.label):
+            title = "one iteration"
+        late = title.endswith("iteration")
+        fitting = [column for column in self.columns if column.first is None and (column.title == title or not late)]
+        if not fitting:
+            fitting = [_Column(title)]
+            self.columns.insert(len(self.columns) if late else 0, fitting[0])
+        return fitting[0]
 
     def chart(self) -> Chart:
         home = self.finding.location
