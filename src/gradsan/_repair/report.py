@@ -82,7 +82,7 @@ def _choice(round_: Round) -> str:
             else ""
         )
     if round_.options:
-        doubt = next(filter(None, (option.candidate.doubt for option in round_.options)), "")
+        doubt = next(filter(None, (option.doubt for option in round_.options)), "")
         reason = f"only the author can know {doubt}" if doubt else "nothing shows that this is what the author meant"
         ways = " or ".join(f"`--choose {option.number}`" for option in round_.options)
         return f"none, as {reason}; to take a repair, pass {ways}"

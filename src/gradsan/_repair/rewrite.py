@@ -170,7 +170,7 @@ class _Rewriter(cst.CSTTransformer):
                 self._statements(table.get(node, ())) if node else [] for table in (edit.preceded, edit.followed)
             )
             if first and own:  # blank lines stay above the new code, and comments with their statement
-                own[0], lead = _led(own[0], _comments(lead)), blank
+                own[0], lead = _led(own[0], lead if len(first) > 1 else _comments(lead)), blank
             elif own:
                 own[0] = _led(own[0], ())
             lines = [*first, *own, *last]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
+import os
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 
@@ -38,6 +40,10 @@ class Option:
     end: Version  # once the faults that it brings to light are repaired too
     exact_to_end: bool
     number: int | None = None  # for --choose
+
+    @property
+    def doubt(self) -> str:
+        return self.candidate.doubt or self.proof.doubt
 
 
 @dataclass
@@ -105,11 +111,15 @@ class Search:
         unsettled = []
         for candidate, after in itertools.islice(_edits(scene, reading), 1 if reading.tempting else _MOST_CANDIDATES):
             upstream = any(map(is_library, after))
-            if self._bench.runner.count > _MOST_RUNS or (upstream and (round_.upstream or reading.tempting)):
+            if upstream and (round_.upstream or reading.tempting):
                 continue
+            if self._bench.runner.count > _MOST_RUNS:
+                round_.rejected.append((candidate.title, f"not tried, as the program has had {_MOST_RUNS} runs"))
+                return
             try:
                 option = self._trial(judge, scene, reading, candidate, after)
                 fresh = judge.fresh(option.version.sources, option.version.run)
+                fresh = [one for one in fresh if not (upstream and _cannot_cause(option, one))]
                 if fresh and (reading.tempting or upstream or depth >= _DEEPEST):
                     raise _new_fault(option.version.run, fresh[0])
                 if reading.tempting:
@@ -162,7 +172,7 @@ class Search:
                 further = self._round(end, fresh[0], depth + 1).favoured
                 if further is not None:
                     end, option.exact_to_end = further.end, option.exact_to_end and further.exact_to_end
-                elif judge.is_independent(end.sources, end.run, fresh[0]):
+                elif _cannot_cause(option, fresh[0]) or judge.is_independent(end.sources, end.run, fresh[0]):
                     staying.append(fresh[0])
                 else:
                     raise _new_fault(end.run, fresh[0])
@@ -186,14 +196,20 @@ def _to_repair(run: Run, unedited: bool) -> list[Finding]:
 
 def _edits(scene: Scene, reading: Reading) -> Iterator[tuple[Candidate, Sources]]:
     seen: list[Sources] = [{}]
-    for candidate in reading.write(scene):
-        try:
-            after = rewritten(candidate.edit)
-        except CannotRewrite:
-            continue
-        if after not in seen:
-            seen.append(after)
-            yield candidate, after
+    try:
+        for candidate in reading.write(scene):
+            with contextlib.suppress(CannotRewrite):
+                if (after := rewritten(candidate.edit)) not in seen:
+                    seen.append(after)
+                    yield candidate, after
+    except Exception:  # code of a form that the writer did not foresee gets no edit
+        if os.environ.get("GRADSAN_RAISE"):
+            raise
+
+
+def _cannot_cause(option: Option, finding: Finding) -> bool:
+    """Cutting a graph off never makes one leak."""
+    return finding.kind == "graph-leak" and option.reading.fix.kind in ("detach", "reset", "drop-retain")
 
 
 def _new_fault(run: Run, finding: Finding) -> Rejected:
@@ -214,9 +230,9 @@ def _favour(round_: Round) -> None:
     """An edit for another intent than the diagnosis found is taken unasked only if it computes what was written."""
     fix = round_.finding.fix
     advised = [option for option in round_.options if fix and option.reading.fix.kind == fix.kind]
-    if any(option.candidate.doubt for option in advised):
+    if any(option.doubt for option in advised):
         return
-    exact = [option for option in round_.options if option.proof.exact and not option.candidate.doubt]
+    exact = [option for option in round_.options if option.proof.exact and not option.doubt]
     faithful = [option for option in (*advised, *exact) if _is_faithful(option)]
     if settled := [option for option in advised if option.candidate.preferred]:
         round_.favoured, round_.why = settled[0], settled[0].candidate.preferred
@@ -224,9 +240,7 @@ def _favour(round_: Round) -> None:
         round_.favoured, round_.why = faithful[0], "it keeps the forward values and the order of updates"
     elif advised:
         round_.favoured, round_.why = advised[0], advised[0].reading.fix.why or "the diagnosis points to it"
-    elif (
-        len(round_.options) == 1 and round_.finding.kind == "stepped-weights" and not round_.options[0].candidate.doubt
-    ):
+    elif len(round_.options) == 1 and round_.finding.kind == "stepped-weights" and not round_.options[0].doubt:
         round_.favoured = round_.options[0]  # the loss sees the old weights or the new, and only one way can be written
 
 

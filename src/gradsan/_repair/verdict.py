@@ -11,7 +11,7 @@ from gradsan._findings import Finding, Place
 from gradsan._repair import compare
 from gradsan._repair.bench import Bench, Sources, Version
 from gradsan._repair.edits.catalogue import Keeps
-from gradsan._repair.trial.record import Run
+from gradsan._repair.trial.record import Run, Track
 from gradsan._words import counted, quoted
 
 _TURNS_PAST = 3
@@ -30,8 +30,13 @@ class Proof:
     """What was checked, in words, and what the repair was seen to keep."""
 
     checks: list[str] = field(default_factory=list)
+    doubt: str = ""  # what the trial was too short to show
     keeps_forward: bool = False
     exact: bool = False  # its gradients are those of the reference, or of the original
+
+
+def _names(tracks: list[Track]) -> str:
+    return quoted([track.name for track in tracks if track.name]) or counted(len(tracks), "tensor")
 
 
 class Judge:
@@ -54,10 +59,12 @@ class Judge:
             or (trial.ending == "timed out" and trial.turns <= self.turns - _TURNS_PAST)
         ):
             raise Rejected(f"could not be checked: {trial.blind or trial.error or 'it ran out of time'}")
-        lost, fed = compare.starved(self.run, trial, self._fault, lasting=self.finding.kind != "carried-state")
+        # A learned first state gets its next gradient only when a new sequence starts, perhaps after the trial.
+        lasting = self.finding.kind != "carried-state" or trial.ending == "finished"
+        lost, fed = compare.starved(self.run, trial, self._fault, lasting)
+        waiting = [] if lasting or lost else compare.starved(self.run, trial, self._fault, True)[0]
         if lost and trial.ending != "raised":
-            names = quoted([track.name for track in lost if track.name]) or counted(len(lost), "tensor")
-            raise Rejected(f"runs, but {names} {'stops' if len(lost) == 1 else 'stop'} training")
+            raise Rejected(f"runs, but {_names(lost)} {'stops' if len(lost) == 1 else 'stop'} training")
         if (left := self.same_fault(sources, trial, self.finding)) is not None:
             how = "still fails" if trial.ending == "raised" else "runs, but only hides the fault"
             raise Rejected(f"{how}: {left.message}")
@@ -66,7 +73,9 @@ class Judge:
         if whole and trial.turns < self.turns - _TURNS_PAST and len(trial.steps) < len(self.run.steps):
             raise Rejected("runs, but ends before the iteration that had the fault")
         self._check_losses(trial, proof, keeps, whole)
-        if fed and not lost:
+        if waiting and whole:
+            proof.doubt = f"whether {_names(waiting)} will train again after iteration {trial.turns:,}"
+        elif fed and not lost and not waiting:
             proof.checks.append(
                 f"the {counted(fed, 'tensor')} being trained still {'gets' if fed == 1 else 'get'} a gradient"
             )

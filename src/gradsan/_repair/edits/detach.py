@@ -10,7 +10,7 @@ from dataclasses import replace
 from gradsan._repair.edit import Edit, quote, under
 from gradsan._repair.edits.nests import DETACH, NEW_LEAF, Nests
 from gradsan._repair.edits.scene import Candidate, Scene, When, holder_of, word_of
-from gradsan._repair.project import brief, is_path, keyword, last_word, method, reads, text, writes
+from gradsan._repair.project import brief, calls_in, is_path, keyword, last_word, method, reads, text, writes
 from gradsan._repair.trial.record import Answer, Shape
 from gradsan._rules.stores import Store
 from gradsan._words import quoted
@@ -90,6 +90,24 @@ def leak(scene: Scene) -> Iterator[Candidate]:
         edit, calls = scene.edit(), scene.project.callers(scene.project.scope(scene.statement))
         if any([Nests(edit, call).inside(scene, given) for call in calls for given in call.args]):
             yield Candidate(f"detach what is handed to `{brief(calls[0].func)}`", edit)
+        block = scene.project.block(scene.statement)
+        for later in block[block.index(scene.statement) + 1 :]:  # the tensor itself may be needed, and kept further on
+            edit = scene.edit()
+            if any([Nests(edit, later).inside(scene, part) for part in scene.mentions(later)]):
+                yield Candidate(f"detach {scene.subject} in {scene.line(later)}", edit)
+    training = {
+        loop
+        for one in scene.run.passes[:50]
+        for call in scene.project.calls(one.stack)
+        for loop in scene.project.loops(call)
+    }
+    marked = filter(None, [scene.location, *(scene.project.at(event.place) for event in scene.finding.events)])
+    for node in marked:
+        loops = [loop for loop in scene.project.loops(node) if loop not in training]
+        for loop in (loop for loop in loops[-1:] if not calls_in(loop, "backward", "grad", "step")):
+            yield Candidate(
+                f"run the loop in {scene.line(loop)} under `no_grad`", scene.edit().without_gradients([loop])
+            )
 
 
 def at_store(scene: Scene, suffix: str) -> Iterator[Candidate]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import errno
 import functools
+import glob
 import io
 import os
 import stat
@@ -71,6 +72,10 @@ class Containment:
                 self._patch(os, name, handler)
         for module, dotted, position, keyword, writes in _COMPILED:
             imports.when_imported(module, functools.partial(self._patch_compiled, dotted, position, keyword, writes))
+        for kind in (value for value in vars(glob).values() if isinstance(value, type)):
+            for name in ("scandir", "lstat"):  # Python 3.13's pathlib goes through a class that took them on import
+                if getattr(kind, name, None) is getattr(os, name).__wrapped__:
+                    setattr(kind, name, staticmethod(getattr(os, name)))
         sys.addaudithook(self._audit)
 
     def _patch(self, owner: object, name: str, handler: Function) -> None:

@@ -8,7 +8,7 @@ import shutil
 import stat
 from collections.abc import Iterator
 
-_OPEN = ("/dev/", "/proc/", "/sys/")  # devices and shared memory, which hold no files of the user's
+_OPEN = ("/dev/", "/proc/", "/sys/")  # which, but for /dev/shm, hold no files of the user's
 _MOST_LINKS = 40
 
 
@@ -21,13 +21,14 @@ class Overlay:
 
     def __init__(self, scratch: str) -> None:
         self.upper = os.path.join(scratch, "files")
-        self._direct = (os.path.join(scratch, ""), *_OPEN)
+        self._scratch = os.path.join(scratch, "")
         self._hidden: set[str] = set()  # real files and folders that the program has removed
         self.touched = False
         os.mkdir(self.upper)
 
     def is_direct(self, path: str) -> bool:
-        return (path + os.sep).startswith(self._direct)
+        folder = path + os.sep
+        return folder.startswith(self._scratch) or (folder.startswith(_OPEN) and not folder.startswith("/dev/shm/"))
 
     def seen_as(self, location: str) -> str:
         """The name by which the program knows a place in the scratch folder."""
