@@ -217,11 +217,8 @@ class Session:
     def _reworded(self, findings: list[Finding], raised: bool) -> list[Finding]:
         for adapter in getattr(self._thread, "adapters", ()):
             findings = adapter.reword(findings, raised)
-        if (closer := self._closer) is not None:
-            findings = [
-                replace(finding, notes=tuple(_without_flags(note, closer) for note in finding.notes))
-                for finding in findings
-            ]
+        if self._closer is not None:
+            findings = [_without_flags(finding, self._closer) for finding in findings]
         rank = launch.current_rank()
         return findings if rank is None else [replace(finding, ranks=(rank,)) for finding in findings]
 
@@ -306,10 +303,15 @@ class Session:
                 self._say([[("gradsan: ", "bold"), (str(error), "")]])
 
 
-def _without_flags(note: str, closer: str) -> str:
-    """Unlike `gradsan run`, other watches may begin after a graph was built."""
-    reworded = _CLOSER_FLAGS.sub(f"`{closer}`", note)
-    return reworded + ", if the watch begins early enough" * (reworded != note and note.startswith("the building"))
+def _without_flags(finding: Finding, closer: str) -> Finding:
+    """For a watch that has no command line, and that may have begun after a graph was built."""
+
+    def reword(text: str) -> str:
+        reworded = _CLOSER_FLAGS.sub(f"`{closer}`", text)
+        return reworded + ", if the watch begins early enough" * (reworded != text and text.startswith("the building"))
+
+    fix = finding.fix and replace(finding.fix, action=reword(finding.fix.action))
+    return replace(finding, notes=tuple(map(reword, finding.notes)), fix=fix)
 
 
 def _folder_of(package: str) -> str:

@@ -158,7 +158,7 @@ def fsdp_cut():
 
 def fsdp_nan():
     model = sharded()
-    train(model, lambda x, step: (0 * model(x)).sqrt())  # root
+    train(model, lambda x, step: (-1 - model(x).abs()).sqrt())  # root
 
 
 def fsdp_accumulating():

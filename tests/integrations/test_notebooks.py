@@ -8,6 +8,7 @@ import textwrap
 from dataclasses import dataclass
 
 import forks
+import IPython
 import pytest
 from jupyter_client.manager import KernelManager
 
@@ -83,7 +84,8 @@ def unwatched(client):
             if message["content"].get("execution_state") == "idle":
                 break
             pieces += [message["content"].get("text", ""), "\n".join(message["content"].get("traceback", ()))]
-        reply = client.get_shell_msg(timeout=forks.TIME_LIMIT_S)["content"]
+        replies = iter(lambda: client.get_shell_msg(timeout=forks.TIME_LIMIT_S), None)
+        reply = next(one for one in replies if one["parent_header"]["msg_id"] == request["header"]["msg_id"])["content"]
         text = re.sub(r"\x1b\[[\d;]*m", "", "".join(pieces))
         assert "Error in callback" not in text, text
         return Output(reply["execution_count"], reply.get("ename"), text)
@@ -120,6 +122,10 @@ class TestWatched:
         run("prediction.sum().backward()", "second")
         assert "`prediction` is built in cell" in run("prediction.mean().backward()", "second").text
 
+    def test_an_edited_cell_is_known_by_its_backward(self, run):
+        run(FORWARD), run(STEP)
+        assert "`prediction` is built in cell" in run(STEP + "    print(loss)").text
+
     def test_two_cells_are_not_one_cell_run_again(self, run):
         run(FORWARD, "first")
         run("prediction.sum().backward()", "second")
@@ -139,7 +145,9 @@ class TestWatched:
     def test_detaching_the_whole_loss_is_not_advised(self, run):
         run("x = torch.ones(3, requires_grad=True)\ny = x.exp().sum()")
         run("y.backward()")
-        assert "help: to build a new graph for each run, compute `y` inside cell" in run("y.backward()").text
+        again = run("y.backward()").text
+        assert "help: to build a new graph for each run, compute `y` inside cell" in again
+        assert "again first" not in again, "that cell would also make `x` anew"
 
     def test_state_carried_from_run_to_run(self, run):
         run("hidden = torch.zeros(4, 3)")
@@ -167,6 +175,14 @@ class TestWatched:
     def test_a_graph_may_wait_for_a_later_cell(self, run):
         assert run("total = 0\nfor step in range(20):\n    total = total + model(data).square().mean()").raw == ""
         assert run("total.backward()").raw == ""
+
+    def test_a_leak_without_backward_is_told_on_request(self, run):
+        assert run("kept = []\nfor step in range(20):\n    kept.append(model(data).square().mean())").raw == ""
+        assert run("%gradsan").kinds == ["graph-leak"]
+
+    def test_an_ignore_comment(self, run):
+        loop = LOOP.replace("optimizer.zero_grad()", "pass")
+        assert run(loop.replace("step()", "step()  # gradsan: ignore[uncleared-grad]")).raw == ""
 
     def test_an_error_outside_backward(self, run):
         assert run("weight = torch.ones(3, requires_grad=True)\nweight -= 1").kinds == ["inplace-overwrite"]
@@ -203,7 +219,8 @@ class TestUnwatched:
 
     def test_a_cell_run_again(self, unwatched):
         built, _, again = unwatched(FORWARD), unwatched(STEP), unwatched(STEP)
-        assert unwatched("%gradsan").error == "UsageError"  # typed too early, which must not lose the error
+        if IPython.version_info >= (9, 1):  # which keeps the text of earlier errors
+            assert unwatched("%gradsan").error == "UsageError"  # typed too early, which must not lose the error
         unwatched("%load_ext gradsan")
         headline = (
             f"`prediction` is built in cell {built.number}, but its graph is walked each time cell {again.number} runs"

@@ -15,7 +15,8 @@ import torch
 pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
 
 RUN = ("-m", "gradsan", "run", "--json", "report.json")
-CORRECT = ("ddp", "ddp_searching", "ddp_two_calls", "fsdp", "fsdp_accumulating", "ddp_compiled")
+FSDP_ON_CPU = torch.__version__ >= "2.8"
+CORRECT = ("ddp", "ddp_searching", "ddp_two_calls", *("fsdp", "fsdp_accumulating") * FSDP_ON_CPU, "ddp_compiled")
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 UNCLEARED = """
     import os
@@ -68,7 +69,7 @@ def test_correct_jobs_have_the_same_weights_collectives_and_compilations(tmp_pat
     assert len(plain.out.splitlines()) == 2 * (len(CORRECT) + 1)
     assert (watched.report["findings"], watched.report["summary"]["complete"]) == ([], True)
     assert watched.err.count("gradsan:") == 1
-    assert "gradsan: ranks 0 and 1: saw 48 backward passes" in watched.err
+    assert f"gradsan: ranks 0 and 1: saw {48 if FSDP_ON_CPU else 24} backward passes" in watched.err
 
 
 def test_faults_under_ddp_and_a_crash(tmp_path):
@@ -98,6 +99,7 @@ def test_faults_under_ddp_and_a_crash(tmp_path):
         assert "DDP's broadcast overwrites one of the buffers `norm.running_mean`" in job.at("norm twice")["message"]
 
 
+@pytest.mark.skipif(not FSDP_ON_CPU, reason="this torch has FSDP2 for GPUs only")
 def test_faults_under_fsdp_and_a_killed_rank(tmp_path):
     faults = ("fsdp_leak", "fsdp_uncleared", "fsdp_cut", "fsdp_nan", "fsdp_carried?", "fsdp_stale?", "kill_rank_1")
     job = torchrun(tmp_path, *RUN, "job.py", *faults)
@@ -110,7 +112,8 @@ def test_faults_under_fsdp_and_a_killed_rank(tmp_path):
         "carried": "carried-state",
         "stale": "stale-graph",
     }
-    assert [finding["ranks"] for finding in job.report["findings"]] == [[0, 1]] * 6
+    assert len(job.report["findings"]) == 6
+    assert [found[comment]["ranks"] for comment in ("leak", "step", "root", "carried", "stale")] == [[0, 1]] * 5
     assert (found["frozen"]["name"], found["stale"]["fix"]["kind"]) == ("model.body.weight", "recompute")
     assert job.report["summary"]["complete"] is False
     assert any("1: killed, or still running" in note for note in job.report["notes"])

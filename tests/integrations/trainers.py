@@ -180,6 +180,7 @@ def transformers(download=False):
             "carried": attempt(tune(pretrained, "carried", **few), watch=True),
         }
     busy = {"max_steps": 6, "gradient_accumulation_steps": 2, "gradient_checkpointing": True}
+    busy["gradient_checkpointing_kwargs"] = {"use_reentrant": False}
     busy |= {"eval_strategy": "steps", "eval_steps": 3, "logging_steps": 2}
     return {
         "plain": attempt(tune(tiny, **busy)),

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import itertools
 import linecache
-import re
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -31,6 +30,17 @@ def remember(file: str, text: str) -> None:
     linecache.cache[file] = len(text), None, [f"{line}\n" for line in text.split("\n")], file
 
 
+def _earlier_cells(shell: Any) -> dict[str, int]:
+    """The file name and the latest number of each cell in the history, which drops a cell's last line end."""
+    history = shell.history_manager
+    names = {
+        shell.compile.get_code_name(raw + end, parsed + "\n", number): number
+        for number, (raw, parsed) in enumerate(zip(history.input_hist_raw, history.input_hist_parsed, strict=False))
+        for end in ("", "\n", "\n\n")
+    }
+    return {file: number for file, number in names.items() if file in linecache.cache}
+
+
 class CellCompiler:
     """Stands in for the shell's compiler, to learn each cell's file name and to give `%time`'s code one."""
 
@@ -38,11 +48,9 @@ class CellCompiler:
         self._shell, self._compiler, self._session, self._notebook = shell, shell.compile, session, notebook
         self._number, self._text, self._parsed = 0, "", ""
         self.file = ""  # of the running cell
-        for file in list(linecache.cache):  # the cells that ran before
-            label = self._compiler.format_code_name(file)
-            if label and (number := re.search(r"\d+", label[1])):
-                session.source.cells[file] = notebook, int(number[0])
-                session.sites.lines[file] = linecache.getlines(file)
+        for file, number in _earlier_cells(shell).items():
+            session.source.cells[file] = notebook, number
+            session.sites.lines[file] = linecache.getlines(file)
         shell.compile = self
 
     def remove(self) -> None:

@@ -78,6 +78,12 @@ def _with_automagics(cell: _notebook.Cell) -> _notebook.Cell:
     return cell
 
 
+def _reraise(*args: object, **kwargs: object) -> None:
+    """Some magics show an error and go on."""
+    if (error := sys.exception()) is not None:
+        raise error
+
+
 def _shell(main: ModuleType) -> Any:
     """A shell for the magics, `display` and `get_ipython`. It keeps no history, and leaves errors to Python."""
     from IPython.core.interactiveshell import InteractiveShell
@@ -87,7 +93,7 @@ def _shell(main: ModuleType) -> Any:
     hook, path = sys.excepthook, list(sys.path)
     shell: Any = InteractiveShell.instance(user_module=main, config=config)
     sys.excepthook, sys.path[:] = hook, path
-    shell.enable_gui = lambda gui=None: None
+    shell.enable_gui, shell.showtraceback = lambda gui=None: None, _reraise
     shell.register_magic_function(lambda line: None, magic_name="gradsan")
     shell.extension_manager.loaded.add("gradsan")  # the notebook is being watched already
     return shell

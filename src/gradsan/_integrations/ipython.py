@@ -9,6 +9,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+from IPython import version_info
 from IPython.core.error import UsageError as MagicError
 
 from gradsan import _settings
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from gradsan._watch.recorder import Recorder
 
 _MOST_RUNS = 5000
+_PRINTS_NOTES = version_info >= (8, 18)  # those of an exception, beneath its traceback
 _loaded: list[_NotebookSession] = []
 
 
@@ -170,8 +172,9 @@ class _NotebookSession(Session):
         if self._pass_count() != self._passes:
             self._latest = []
         self.docket.escaped(error)
+        self.docket.escaped(getattr(sys, "last_value", None))  # in some releases, `%time` shows an error and goes on
         for entry in self.docket.entries():
-            entry.shown = entry.shown or entry.escaped  # IPython has printed the exception's note
+            entry.shown = entry.shown or (entry.escaped and _PRINTS_NOTES)
         self._conclude(error)
         self._show(final=False, raised_too=True)
 

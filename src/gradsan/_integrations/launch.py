@@ -22,6 +22,7 @@ class Launch:
     neighbours: range  # the ranks on this machine; all of them where the launcher does not say
     job: str  # the same on all ranks; another run of the same command may have it too
     agent: str | None  # torchrun's folder for this run on this machine
+    attempt: int  # how often torchrun has restarted the ranks
 
 
 def launch() -> Launch | None:
@@ -36,7 +37,7 @@ def launch() -> Launch | None:
         if rank_name == "RANK" and local_rank is not None and local_size and local_rank < local_size:
             neighbours = range(rank - local_rank, rank - local_rank + local_size)
         job = " ".join(os.environ.get(name, "") for name in _JOB).strip()
-        return Launch(rank, size, neighbours, job, _agent())
+        return Launch(rank, size, neighbours, job, _agent(), _number("TORCHELASTIC_RESTART_COUNT") or 0)
     return None
 
 

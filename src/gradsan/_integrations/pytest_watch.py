@@ -38,6 +38,7 @@ class Watching:
             self._stop(error)
             raise
         if refusal is not None:
+            __tracebackhide__ = False
             pytest.fail(f"@pytest.mark.gradsan: {refusal}", pytrace=False)
 
     @pytest.hookimpl(wrapper=True)
@@ -50,6 +51,7 @@ class Watching:
             raise
         withheld = getattr(item, "_excinfo", None)  # a unittest case's error, which pytest reports later
         if text := self._conclude(item, withheld[0].value if withheld else None):
+            __tracebackhide__ = False
             pytest.fail(text, pytrace=False)
 
     @pytest.hookimpl(tryfirst=True)

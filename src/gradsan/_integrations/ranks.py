@@ -101,7 +101,7 @@ class RankSession(Session):
             news = subject not in self._spoken
             self._spoken.add(subject)
             return news
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") if subject == "summary" else ""
+        attempt = self._job.attempt if subject == "summary" else None
         digest = hashlib.sha256(ascii((subject, attempt)).encode()).hexdigest()[:16]
         try:
             Path(self._job.agent, f"gradsan-said-{digest}").touch(exist_ok=False)
@@ -115,7 +115,7 @@ class RankSession(Session):
         share = merging.of_rank(report, job.rank, job.size)
         known = set(map(merging.identity, share.findings))
         earlier = [finding for finding in self._earlier if merging.identity(finding) not in known]
-        origin = {"job": job.job, "agent": job.agent, "written": time.time()}
+        origin = {"job": job.job, "agent": job.agent, "attempt": job.attempt, "written": time.time()}
         return Report((*share.findings, *earlier), share.notes, {**share.summary, "launch": origin})
 
     def _write(self, final: bool) -> None:
@@ -164,6 +164,9 @@ class RankSession(Session):
         job, origin = self._job, share.summary.get("launch")
         if not isinstance(origin, dict) or (origin.get("job"), share.summary.get("world_size")) != (job.job, job.size):
             return None
+        if origin.get("attempt") != job.attempt:  # the rank is starting again
+            for record in merging.records(share):
+                record["complete"] = False
         if job.agent is not None and rank in job.neighbours:
             return share if origin.get("agent") == job.agent else None
         written = origin.get("written")

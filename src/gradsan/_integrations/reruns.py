@@ -34,9 +34,10 @@ def stale_message(names: Sequence[str], built: str, walker: int | None) -> str:
     )
 
 
-def rebuild_action(names: Sequence[str], built: str, walker: int | None) -> str:
-    subject = quoted(names) or "it"
-    return f"to build a new graph for each run, compute {subject} inside cell {walker}, or run {built} again first"
+def rebuild_action(names: Sequence[str], built: str | None, walker: int | None) -> str:
+    """`built` are the cells that may be run again for it."""
+    action = f"to build a new graph for each run, compute {quoted(names) or 'it'} inside cell {walker}"
+    return f"{action}, or run {built} again first" if built else action
 
 
 class Reruns(Adapter):
@@ -87,11 +88,17 @@ class Reruns(Adapter):
             for node in graph.below(lifetimes.boundary) - graph.leaves.keys()
         }
         looped = bool(self.recorder.source.loops(look.run.loop.site))
+        made = (
+            self.names.source.place(leaf.made.site.spots[-1])
+            for leaf in look.leaves.values()
+            if leaf.made and leaf.made.site.spots
+        )
+        makers = {place.cell for place in made} - {None}
         idle = graph.leaves.keys().isdisjoint(graph.below(graph.roots, stop=set(lifetimes.boundary)))
         for finding in lifetimes.findings():
             finding = self._dated(finding, earlier, looped)
             if not looped and finding.kind == "stale-graph":
-                finding = self._stale(finding, builders, idle)
+                finding = self._stale(finding, builders, idle, restarts=not makers.isdisjoint(builders))
             elif not looped:
                 finding = self._carried(finding)
             self._found.append(pictures.with_graph(finding, look))
@@ -132,15 +139,15 @@ class Reruns(Adapter):
             finding, location=store or finding.location, label="", events=(*built, *told), notes=tuple(notes)
         )
 
-    def _stale(self, finding: Finding, builders: set[int | None], idle: bool) -> Finding:
-        """`idle` says that without the old graph, backward would reach nothing."""
+    def _stale(self, finding: Finding, builders: set[int | None], idle: bool, restarts: bool) -> Finding:
+        """If `idle`, backward reaches nothing but the old graph. If `restarts`, its cells also make the weights."""
         walker = self._number(self._runs[-1])
         numbers = builders - {None} or {finding.location.cell if finding.location else None} - {None, walker}
         built = f"cell{'s' * (len(numbers) > 1)} {listed(list(map(str, sorted(filter(None, numbers)))))}"
         built = built if numbers else "an earlier cell"
-        rebuild = rebuild_action(finding.names, built, walker)
+        rebuild = rebuild_action(finding.names, None if restarts else built, walker)
         fixes = [
-            replace(fix, action=rebuild if fix.kind == "recompute" else fix.action, why=_by_runs(fix.why))
+            replace(fix, action=rebuild if fix.kind == "recompute" else _by_runs(fix.action), why=_by_runs(fix.why))
             for fix in (finding.fix, *finding.alternatives)
             if fix is not None and not (idle and fix.kind == "detach")
         ]
@@ -175,5 +182,10 @@ class Reruns(Adapter):
 def _by_runs(text: str) -> str:
     """Where the cell has no loop, what repeats is its run. Names, in backticks, stay as they are."""
     parts = text.split("`")
-    parts[::2] = [part.replace("iteration", "run").replace("this loop", "this cell") for part in parts[::2]]
+    parts[::2] = [
+        part.replace("iteration", "run")
+        .replace("this loop", "this cell")
+        .replace("before the loop", "where it is built")
+        for part in parts[::2]
+    ]
     return "`".join(parts)
