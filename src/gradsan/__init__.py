@@ -2,6 +2,8 @@
 
 The names in `__all__` are the whole public interface. Each is loaded when first used, so importing
 gradsan does not import torch.
+
+PYTEST_DONT_REWRITE: the package is also a pytest plug-in, and may be imported before pytest starts.
 """
 
 import importlib

@@ -22,7 +22,11 @@ from gradsan._watch.sites import Site
 from gradsan._watch.tensors import Ref
 
 _SHARED = "`=`, `.detach()`, `.data`, `state_dict()` and a `.to()` that changes nothing all share the tensor's memory"
-_WINDOWS = ("detach", "data", "numpy", "state_dict")
+_WINDOWS = {
+    **dict.fromkeys(("detach", "data"), "`.clone()` after it"),
+    "numpy": "`.copy()` after `.numpy()`",
+    "state_dict": "`copy.deepcopy(...)` around it",
+}
 _ACQUITTED = -1
 
 
@@ -75,7 +79,7 @@ class AliasedSnapshot(Rule):
             oldest = alive[0][1]()
             named = self.names.stored(self.recorder.search().holders.paths(id(oldest)), op.site)
             if named.store is not None and named.store.mutates:
-                how = "`.clone()` after it" if op.name in ("detach", "data") else "a copy of it there instead"
+                how = _WINDOWS[op.name]
                 self._report(named, leaf.update, None, "all its entries are the latest values", how)
 
     def window_closed(self) -> None:
@@ -91,7 +95,7 @@ class AliasedSnapshot(Rule):
         elif leaf.update is not None and last != self.recorder.update_count:
             self._sightings[op.site] = count + 1, self.recorder.update_count
             self.recorder.watch_on()
-            if count >= 2:
+            if count >= 2 or self._is_earlier_alias(leaf, first, second):
                 self._sightings[op.site] = _ACQUITTED, 0
                 self._find_alias(op, leaf, leaf.update, first, second)
 
@@ -108,6 +112,12 @@ class AliasedSnapshot(Rule):
         if first is not second and not any(maker and maker.cut and _update_since(leaf, maker) for maker in makers):
             return leaf if leaf.update is None or not any(maker and maker.cut for maker in makers) else None
         return leaf
+
+    def _is_earlier_alias(self, leaf: Leaf, *operands: Tensor) -> bool:
+        """One sighting is enough then, and a convergence test gives no second."""
+        return any(
+            maker and maker.cut == "detach" and _update_since(leaf, maker) for maker in map(self._maker, operands)
+        )
 
     def _maker(self, tensor: Tensor) -> Op | None:
         """What made the tensor, looking through copies and further aliases."""
@@ -148,9 +158,9 @@ class AliasedSnapshot(Rule):
                 if holder is None or value is None or store.mutates or not isinstance(store.node, ast.Assign):
                     continue
                 mine, theirs = (source.text(part).rpartition(".")[2] for part in (holder, value))
-                listing = isinstance(value, ast.Call | ast.ListComp | ast.DictComp) and "parameters()" in source.text(
-                    value
-                )
+                listing = isinstance(
+                    value, ast.Call | ast.ListComp | ast.DictComp | ast.Subscript
+                ) and "parameters()" in source.text(value)
                 plain = isinstance(value, ast.Name | ast.Attribute) and theirs in words and mine != theirs
                 if mine in words and (plain or (listing and mine in self.names.mentioned(site))):
                     place = source.place_of(store.node, file)

@@ -8,6 +8,7 @@ from gradsan._rules.failures import Failures
 from gradsan._rules.faint_gradient import FaintGradient
 from gradsan._rules.graph_leak import GraphLeak
 from gradsan._rules.hidden_reuse import HiddenReuse
+from gradsan._rules.idle_optimizer import IdleOptimizer
 from gradsan._rules.nan_gradient import NanGradient
 from gradsan._rules.needless_retain import NeedlessRetain
 from gradsan._rules.non_leaf_grad import NonLeafGrad
@@ -24,6 +25,7 @@ RULES: tuple[type[Rule], ...] = (
     NanGradient,
     NonLeafGrad,
     CutGraph,
+    IdleOptimizer,
     ZeroGradient,
     FaintGradient,
     AliasedSnapshot,

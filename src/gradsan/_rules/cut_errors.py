@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from gradsan._findings import Finding, Fix, Place
-from gradsan._rules import cuts
+from gradsan._rules import cuts, rebound_leaf
 from gradsan._rules.naming import Naming, events, in_iteration
 from gradsan._watch import tensors
 from gradsan._watch.evidence import Op
@@ -31,6 +31,9 @@ def loss_without_graph(look: Look) -> list[Finding]:
     loss = next((names.assigned(op.site).name for op in look.loss_ops), None) or _receiver(names, run.loop.site)
     left_off = not torch.is_grad_enabled()
     note = "`requires_grad_()` on the loss is no repair: backward would run, and train nothing"
+    for op in candidates:
+        if (rebound := rebound_leaf.without_gradients(names, op, needed)) is not None:
+            return [rebound]
     if cut is not None:
         leaves = cuts.upstream_leaves(tape, cut)
         trained = names.leaves([leaf for leaf in leaves if leaf.trainers] or leaves)

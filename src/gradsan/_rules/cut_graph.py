@@ -120,9 +120,9 @@ class CutGraph(Rule):
         )
         values = sum(tensor.numel() for leaf in victims if (tensor := leaf.ref.get()) is not None)
         notes = [
-            f"the forward pass uses {'it' if len(victims) == 1 else 'them'}, and training leaves {counted(values, 'value')} unchanged"
+            f"the forward pass uses {'it' if len(victims) == 1 else 'them'}, but {counted(values, 'value')} got no gradient in the watched iterations"
         ]
-        chosen = cuts.is_conditional(self.names, cut)
+        chosen = cuts.is_conditional(self.names, cut) and not cuts.goes_to_numpy(self.tape, cut)
         frozen = cut.cut == "no-grad" and not cut.cuts_history and not all_starved
         if frozen or chosen:
             notes.append("if that is meant, `requires_grad_(False)` says so, and keeps them out of this report")

@@ -44,6 +44,11 @@ def escape_after(tape: Tape, cut: Op) -> Op | None:
     return None
 
 
+def goes_to_numpy(tape: Tape, cut: Op) -> bool:
+    escape = escape_after(tape, cut) if cut.cut in ("escape", "detach") else None
+    return escape is not None and escape.name in _NUMPY
+
+
 def leaves_torch(names: Naming, tape: Tape, cut: Op) -> bool:
     """Whether the cut's values go to Python or NumPy, and not just to be shown."""
     escape = escape_after(tape, cut)
@@ -83,13 +88,12 @@ def place_of(names: Naming, cut: Op) -> Place | None:
 
 def describe(tape: Tape, cut: Op, left_off: bool = False) -> tuple[str, Fix]:
     """What cuts the graph, as the subject of a sentence, and the repair."""
-    escape = escape_after(tape, cut) if cut.cut in ("escape", "detach") else None
-    if escape is not None and escape.name in _NUMPY:
+    if goes_to_numpy(tape, cut):
         action = "to keep the graph, do this step with torch functions, or wrap it in a `torch.autograd.Function`"
         return "a trip through NumPy", Fix("reconnect", "autograd cannot follow what NumPy computes", action)
     if cut.cut == "escape":
         shown = f"`{cut.name.strip('_')}()`" if cut.name.startswith("__") else f"`.{cut.name}()`"
-        action = "to keep the graph, keep the tensor itself, and combine tensors with `torch.stack` or `sum`"
+        action = "to keep the graph, keep the tensor itself: use `torch.stack`, `sum` and torch's own math on it"
         why = "a Python number has no graph, and `requires_grad_()` on a tensor made from it cannot bring one back"
         return shown, Fix("reconnect", why, action)
     if cut.cut == "discrete":

@@ -41,7 +41,9 @@ class FaintGradient(Rule):
     def pass_ended(self, look: Look) -> None:
         if look.run.nested or not look.run.fills_grad or self.recorder.turn > schedule.FIRST_TURNS:
             return
-        self._sizes.update({look.leaves[node]: size for node, size in look.gradient_sizes.items() if size})
+        self._sizes.update(
+            {look.leaves[node]: size for node, size in look.gradient_sizes.items() if size and math.isfinite(size)}
+        )
         if self._flow is not None:
             self._report_faint(look, self._flow, self._stuck())
             self._flow = None

@@ -20,7 +20,7 @@ from gradsan._watch.sites import Site
 
 _SPAN = 3  # ticks that a graph must cover before it is measured
 _SAMPLES = 4  # measurements in a row that must each find it larger
-_PATIENCE = 150  # turns for which a growing graph may still be waiting for its backward
+_PATIENCE = 40  # turns for which a growing graph may still be waiting for its backward
 _URGENT = 1 << 30  # bytes
 
 
@@ -42,6 +42,15 @@ class _Suspect:
     sites: list[Site]
     wire: Tripwire
     turn: int
+    leaves: list[Leaf]
+    seq: int
+
+    def is_overdue(self, turn: int) -> bool:
+        """Once its weights have been updated, a backward through it would no longer be right."""
+        if not self.wire.alive:
+            return turn > self.turn + 2
+        outdated = any(update.seq > self.seq for leaf in self.leaves for update in leaf.updates())
+        return outdated and turn > self.turn + _PATIENCE
 
 
 class GraphLeak(Rule):
@@ -107,7 +116,10 @@ class GraphLeak(Rule):
         self._settled.update(ripe)
         held = {site: self._holder(census, site, group) for site, group in ripe.items()}
         # A tensor that the graph itself has saved has no name; whatever holds that graph is the leak.
-        sites = [site for site, (_, paths) in held.items() if paths] or list(held)[-1:]
+        sites = [site for site, (_, paths) in held.items() if paths]
+        if not sites:
+            reachable = Graph(map(self.tape.node_of, census.tensors)).index
+            sites = [site for site in held if self.tape.node_of(ripe[site][0][0]) not in reachable][-1:]
         sites = [site for site in sites if not (idle and self._is_model_code(site, held[site][1]))]
         graph = Graph(self.tape.node_of(tensor) for site in sites for tensor, _ in ripe[site])
         if not sites or self.docket.has(*LIFETIME_KINDS):
@@ -131,13 +143,17 @@ class GraphLeak(Rule):
             self.docket.add(finding)  # it has been freed, so no backward can ever use it
         else:
             unwalked = [node for node in graph.inner if node not in graph.stamps] if idle else [oldest]
-            self._suspects.append(_Suspect(finding, sites, graph.tripwire(unwalked[:2000]), self.recorder.turn))
+            self._suspects.append(
+                _Suspect(
+                    finding, sites, graph.tripwire(unwalked[:2000]), self.recorder.turn, upstream, graph.seq[oldest]
+                )
+            )
             if finding.measures["bytes_per_iteration"] * 8 > _URGENT:
                 self.docket.add(finding)
 
     def _holder(self, census: Census, site: Site, group: list[tuple[Tensor, Op]]) -> tuple[Named, list[Path]]:
-        oldest = min(group, key=lambda pair: pair[1].seq)[0]
-        paths = census.holders.paths(id(oldest))
+        oldest_first = (tensor for tensor, _ in sorted(group, key=lambda pair: pair[1].seq))
+        paths = next(filter(None, (census.holders.paths(id(tensor)) for tensor in oldest_first)), [])
         return (self.names.stored(paths, site) if paths else self.names.assigned(site)), paths
 
     def _is_model_code(self, site: Site, paths: list[Path]) -> bool:
@@ -158,7 +174,7 @@ class GraphLeak(Rule):
                 self._suspects.remove(suspect)
                 if suspect.finding.kind == "graph-leak":
                     self.docket.withdraw(suspect.finding)
-            elif final or self.recorder.turn > suspect.turn + (_PATIENCE if suspect.wire.alive else 2):
+            elif final or suspect.is_overdue(self.recorder.turn):
                 if not any(site in self.tape.crossed for site in suspect.sites):
                     self.docket.add(suspect.finding)
                 if not suspect.wire.alive:
@@ -166,7 +182,7 @@ class GraphLeak(Rule):
 
     def _finding(self, site: Site, named: list[Named], paths: list[Path], graph: Graph, idle: bool) -> Finding:
         (first_tick, first_nodes, first_bytes), *_, (tick, nodes, nbytes) = self._growing[site].samples
-        turns = max(1, tick - first_tick) if idle else len(self._growing[site].samples) - 1
+        turns = max(1, tick - first_tick)
         gain = (nodes - first_nodes) / turns, max(0, nbytes - first_bytes) / turns
         finding = leak_finding(named, gain, walked=bool(graph.stamps), idle=idle)
         if not paths:

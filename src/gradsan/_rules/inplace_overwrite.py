@@ -139,14 +139,20 @@ def _name(
     made = names.assigned(maker.site, exact=True) if maker else None
     if made is not None and made.store is not None:
         return made.name
+    if write is None and node is not None and (written := _written_in_source(look, names, node)):
+        return written
     if paths:
         return str(min(paths, key=lambda path: (not path.has("member"), len(path.steps))))
-    if write is None and node is not None:  # an operation saves its result, or an argument
-        for origin in filter(None, map(look.origin, [node, *look.graph.children[node]])):
-            named = names.assigned(origin.site, exact=True)
-            if named.name and names.in_place_writes(named.name.rpartition(".")[2], origin.site):
-                return named.name
     return made.name if made else None
+
+
+def _written_in_source(look: Look, names: Naming, node: int) -> str | None:
+    """An operation saves its result or an argument: the name of one that some statement changes in place."""
+    for origin in filter(None, map(look.origin, [node, *look.graph.children[node]])):
+        named = names.assigned(origin.site, exact=True)
+        if named.name and names.in_place_writes(named.name.rpartition(".")[2], origin.site):
+            return named.name
+    return None
 
 
 def _fix(names: Naming, store: Store | None, write: Write | None, name: str | None) -> Fix:

@@ -1,4 +1,4 @@
-"""Leaks that show only at the end: lists that gathered graphs once an epoch, or in unwatched turns."""
+"""Leaks that show only at the end: lists and sums that gathered graphs once an epoch, or in unwatched turns."""
 
 from __future__ import annotations
 
@@ -14,43 +14,70 @@ from gradsan._watch.graph import Graph
 from gradsan._watch.recorder import Recorder
 from gradsan._words import counted, quoted, size
 
-_FEWEST = 8  # graphs in one list
+_FEWEST = 8  # graphs in one holder
 
 
 def leftovers(recorder: Recorder) -> Iterator[Finding]:
-    tape, ends = recorder.tape, [run.end for run in recorder.passes]
-    for path, members in _lists(recorder).items():
+    tape, names = recorder.tape, Naming(recorder)
+    walked_lines = {(site.spots[0].code.co_filename, site.spots[0].line) for site in tape.crossed if site.spots}
+    passes = [run for run in recorder.passes if not run.creates]
+    ends = [run.end for run in passes]
+    for path, members in _holders(recorder).items():
         graph = Graph(map(tape.node_of, members))
-        if len(graph.roots) < _FEWEST:
+        entries = graph.roots if len(members) > 1 else _summands(graph)
+        if len(entries) < _FEWEST:
             continue
-        after = {bisect_right(ends, graph.seq[root]) for root in graph.roots}
-        spent = len(after) >= _FEWEST and any(map(graph.is_freed, graph.inner))
-        idle = after == {len(ends)} and not tape.op_of(members[-1]) and not graph.shares_history()
-        if spent or idle:
-            origin = next(filter(None, map(tape.op_of, members)), None)
-            named = Naming(recorder).stored([path], origin.site if origin else None)
-            count = len(graph.roots)
-            gain = len(graph.inner) / count, graph.saved_bytes(graph.inner, also=members) / count
-            if named.store is not None:
-                yield leak_finding([named], gain, walked=spent, idle=idle)
+        dates = sorted(graph.seq[entry] for entry in entries)
+        spread = len({bisect_right(ends, seq) for seq in dates})
+        if freed := any(map(graph.is_freed, graph.inner)):
+            # One backward of another call may have used them all, as at the end of an episode.
+            gathered = any(run.loop is not passes[-1].loop for run in passes if run.seq > dates[0])
+            leaks = spread >= _FEWEST and not gathered
+        else:
+            updates = (update for tensor in graph.leaves.values() for update in tape.leaf(tensor).updates())
+            unseen = not tape.op_of(members[-1]) and (len(members) == 1 or not graph.shares_history())
+            leaks = any(update.seq > dates[0] for update in updates) or (unseen and spread == 1)
+        origin = next(filter(None, map(tape.op_of, members)), None)
+        named = names.stored([path], origin.site if origin else None) if leaks else None
+        if named is None or named.store is None or named.place is None:
+            continue
+        if (
+            freed
+            or (recorder.source.files.get((named.place.file, named.place.cell)), named.place.line) not in walked_lines
+        ):
+            gain = len(graph.inner) / len(entries), graph.saved_bytes(graph.inner, also=members) / len(entries)
+            yield leak_finding(
+                [named], gain, walked=freed, idle=not freed, unit="entry" if len(members) > 1 else "term"
+            )
 
 
-def _lists(recorder: Recorder) -> dict[Path, list[Tensor]]:
-    """The live tensors with a graph, by the list that holds them."""
+def _holders(recorder: Recorder) -> dict[Path, list[Tensor]]:
+    """The live tensors with a graph, by the list or the name that holds them."""
     census = recorder.search()
-    lists: dict[Path, list[Tensor]] = {}
+    holders: dict[Path, list[Tensor]] = {}
     for tensor in [tensor for tensor in census.tensors if recorder.tape.node_of(tensor) is not None][:5000]:
         for path in census.holders.paths(id(tensor))[:1]:
             positions = [index for index, step in enumerate(path.steps) if step.kind == "index"]
-            if positions and not path.has("ring"):
-                lists.setdefault(Path(path.steps[: positions[0]]), []).append(tensor)
-    return lists
+            if not path.has("ring"):
+                holders.setdefault(Path(path.steps[: positions[0]]) if positions else path, []).append(tensor)
+    return dict(sorted(holders.items(), key=lambda item: -len(item[1]))[:32])
 
 
-def leak_finding(named: list[Named], gain: tuple[float, float], walked: bool, idle: bool) -> Finding:
+def _summands(graph: Graph) -> list[int]:
+    """The additions of a running sum, the latest first."""
+    chain, node = [], next(iter(graph.roots), None)
+    while node is not None and graph.operation(node) == "Add":
+        chain.append(node)
+        node = next(iter(graph.children[node]), None)
+    return chain
+
+
+def leak_finding(
+    named: list[Named], gain: tuple[float, float], walked: bool, idle: bool, unit: str = "iteration"
+) -> Finding:
     names = list(dict.fromkeys(name for one in named if (name := one.group or one.name)))
     first = named[0]
-    harm = f"each iteration adds {counted(round(gain[0]), 'node')} and {size(gain[1])} of tensors"
+    harm = f"each {unit} adds {counted(round(gain[0]), 'node')} and {size(gain[1])} of tensors"
     if walked and not idle:
         why = "only the value is used here: backward has already been through these graphs"
         harm += "; backward frees the saved values, but the nodes stay, at some hundred bytes each"
@@ -58,7 +85,7 @@ def leak_finding(named: list[Named], gain: tuple[float, float], walked: bool, id
         why = "no backward has walked these graphs, so they keep every value that they saved"
     action = "to keep the value alone, store `.detach()` or `.item()` of it"
     if idle:
-        action = "to build no graph at all, run this loop under `with torch.no_grad():`"
+        action = "to build no graph at all, compute this under `with torch.no_grad():`"
     return Finding(
         kind="graph-leak",
         severity="warning",

@@ -16,7 +16,7 @@ from gradsan._rules.naming import Named, Naming
 from gradsan._rules.reuse import Reuse, Symptom
 from gradsan._watch.census import Path
 from gradsan._watch.evidence import Leaf, Op, Update
-from gradsan._watch.graph import Graph
+from gradsan._watch.graph import Graph, has_names
 from gradsan._watch.look import Look
 from gradsan._watch.sites import Site, is_library
 
@@ -90,11 +90,20 @@ class Lifetimes:
 
     @cached_property
     def _fresh(self) -> set[int]:
-        return self.graph.below(self.graph.roots, stop=set(self.boundary))
+        """What the pass would still reach if the old graph were detached."""
+        fresh = self.graph.below(self.graph.roots, stop=set(self.boundary))
+        # A derivative's own nodes lead straight to what it was taken for, but would not exist without the old graph.
+        targets = {
+            node for node, leaf in self.look.leaves.items() if leaf.target and not (leaf.trainers or leaf.update)
+        }
+        return fresh - targets if self.look.run.fills_grad else fresh
 
     @cached_property
     def _wanted(self) -> set[int]:
-        return losses.wanted(self.look, self._fresh)
+        wanted, leaves = losses.wanted(self.look, self._fresh), self.graph.leaves.keys()
+        only_stale = all(entry.kind == "stale-graph" for entry in self.entries)
+        # With no sign of who wants what, a loss whose every leaf lies behind the old graph must be meant for those.
+        return set(leaves) if not wanted and only_stale and leaves.isdisjoint(self._fresh) else wanted
 
     @cached_property
     def _above_starved(self) -> set[int]:
@@ -142,12 +151,13 @@ class Lifetimes:
         entry.cached = any(path.has("call") for path in entry.paths) or self._is_guarded(entry)
         if origin is None:
             in_loop = look.interval(graph.seq[entry.node])[0] is not None or self.dating.follows_first(entry.node)
-            repeats = in_loop
+            repeats = in_loop = in_loop or self._is_renewed(entry)
         else:
             in_loop = any(loop in source.shared_loops(origin.site, site) for loop in source.loops(site)[:1])
             ran_again = origin.site in self._sites_of_this_iteration
             unseen = self.recorder.tape.seen_from > self.start or look.freed_before is None
-            repeats = ran_again or (in_loop and (unseen or origin.site.comes_after(site)))
+            feeds_itself = entry.named.store is not None and entry.named.store.feeds_itself()
+            repeats = ran_again or (in_loop and (unseen or feeds_itself or origin.site.comes_after(site)))
             repeats = repeats or (any(path.has("ring") for path in entry.paths) and look.previous is not None)
         entry.cached, entry.in_loop = entry.cached and (in_loop or origin is None), in_loop
         entry.kind = "carried-state" if repeats and not entry.cached and look.previous else "stale-graph"
@@ -158,6 +168,12 @@ class Lifetimes:
             by_own_grad = store is not None and f"{entry.named.name}.grad" in ast.unparse(store.node)
             if (entry.leaf is not None or by_own_grad) and not self._differentiates_updates(history):
                 entry.kind = "rebound-leaf"
+
+    def _is_renewed(self, entry: Entry) -> bool:
+        """Whether a name that the old tensor had now belongs to a tensor of this iteration."""
+        graph = self.graph
+        fresh = [node for node in graph.inner if graph.seq[node] >= self.start and has_names(graph.raw[node])]
+        return any(not set(entry.paths).isdisjoint(graph.paths(node)) for node in fresh[:200])
 
     @cached_property
     def _sites_of_this_iteration(self) -> set[Site]:
@@ -181,6 +197,14 @@ class Lifetimes:
         """Whether the history holds gradients taken with create_graph=True, as an inner loop's weights do."""
         origins = map(self.look.seen_origin, history - self.graph.leaves.keys())
         return any(op is not None and op.source is not None for op in origins)
+
+    def _loop_line(self, origin: Site | None) -> int | None:
+        """The line of the outermost loop that repeats backward and not the building, if both are in one function."""
+        source, site = self.recorder.source, self.look.run.loop.site
+        spot = site.parting(origin)[0] if origin else None
+        shared = source.shared_loops(origin, site) if origin else []
+        inner = [loop for loop in source.loops(Site((spot,))) if loop not in shared] if spot and shared else []
+        return getattr(inner[-1], "lineno", None) if inner else None
 
     def _leaves_in(self, nodes: Iterable[int]) -> list[Leaf]:
         return [self.look.leaves[node] for node in sorted(nodes) if node in self.look.leaves]
@@ -223,7 +247,7 @@ class Lifetimes:
             built_in=self.dating.iteration_of(main.node),
             crossed=names.place(earlier.loop.site) if earlier else None,
             crossed_in=earlier.iteration if earlier else None,
-            retained=bool(earlier and earlier.retains and not earlier.creates and self.symptom != "freed"),
+            retained=bool(earlier and earlier.retains and self.symptom != "freed"),
             changed=names.place(change.site) if change else None,
             changed_in=change.iteration if isinstance(change, Update) else None,
             outdated=names.leaves(outdated),
@@ -232,7 +256,8 @@ class Lifetimes:
             needed_in=look.run.iteration,
             starved=names.leaves(starved) or ["the tensors behind it"] * bool(starved),
             starves_all=bool(starved) and not self._wanted & self._fresh,
-            for_derivative=bool(starved) and not any(leaf.trainers or leaf.update for leaf in starved),
+            for_derivative=bool(starved)
+            and all(leaf.target and not (leaf.trainers or leaf.update) for leaf in starved),
             is_term=bool(history & self._wanted) and not graph.above(nodes).isdisjoint(idle_terms),
             is_target=any(graph.is_target(node) or node in look.targets for node in nodes),
             cached=main.cached or (kind == "stale-graph" and main.in_loop),
@@ -241,12 +266,17 @@ class Lifetimes:
             nested=not in_list and main.named.path is not None and main.named.path.steps[-1].kind == "index",
             in_constructor=any(spot.code.co_name == "__init__" for spot in (site.spots if site else ())),
             statement=names.place_beside(site, look.run.loop.site),
+            loop_line=self._loop_line(site),
             others=list(dict.fromkeys(one.named.place for one in entries if one.named.place))[:5],
             crossed_itself=main.node in graph.stamps or not graph.stamps,
             remarks=self.dating.remarks(main.node),
         )
         if main.named.path and main.named.name and main.named.name.startswith("self."):
-            outer = [path.container() for path in main.paths if path.steps[0].text != "self" and len(path.steps) > 2]
+            outer = [
+                path.container()
+                for path in main.paths
+                if path.steps[0].text != "self" and len(path.steps) > 2 and not path.is_obscure
+            ]
             if outer and len([step for step in outer[0].steps if step.kind != "call"]) > 2:
                 remark = f"from outside, `{main.named.name}` is `{outer[0]}`"
                 if reuse.location and is_library(reuse.location.file):

@@ -43,7 +43,12 @@ def wanted(look: Look, fresh: set[int]) -> set[int]:
 
     def is_wanted(leaf: Leaf) -> bool:
         by_hand = leaf.update is not None and leaf.update.trainer is None and leaf.update.seq >= began
-        return leaf.target or by_hand or not served.isdisjoint(leaf.trainers)
+        return (
+            leaf.target
+            or by_hand
+            or (leaf.grad_read >= 0 and not leaf.trainers)
+            or not served.isdisjoint(leaf.trainers)
+        )
 
     return {node for node, leaf in look.leaves.items() if is_wanted(leaf)} | (
         {node for node in look.targets if node in look.leaves}

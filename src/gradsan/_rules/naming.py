@@ -109,10 +109,17 @@ class Naming:
                     continue
                 if found := self._find_store(step, origin, far=not depth):
                     tier, store, file, spot = found
-                    rank = (depth + tier // 2, step.text not in mentioned, len(path.steps) == 1, tier)
+                    rank = (
+                        depth + tier // 2,
+                        store.target is None,
+                        step.text not in mentioned,
+                        len(path.steps) == 1,
+                        tier,
+                    )
                     if best is None or rank < best[0]:
                         best = rank, self._named(path, index, store, file, spot, origin)
-                    break
+                    if store.target is not None:
+                        break
                 depth += step.kind != "key"
         if best is not None:
             return best[1]
@@ -146,9 +153,16 @@ class Naming:
             return self.assigned(leaf.made.site).name if leaf.made and not leaf.parameter else None
         made = self.assigned(leaf.made.site).name if leaf.made and len(paths) > 1 else None
 
-        def rank(path: Path) -> tuple[bool, bool, bool, bool, int]:
+        def rank(path: Path) -> tuple[int, ...]:
             local = path.steps[0].scope is not None and path.steps[0].text != "self" and not leaf.parameter
-            return not path.has("member"), str(path) != made, local, path.has("index", "call"), len(path.steps)
+            return (
+                not path.has("member"),
+                path.is_obscure,
+                str(path) != made,
+                local,
+                path.has("index", "call"),
+                len(path.steps),
+            )
 
         return str(min(paths, key=rank))
 
@@ -156,7 +170,8 @@ class Naming:
         return list(dict.fromkeys(filter(None, map(self.leaf, sorted(leaves, key=lambda leaf: leaf.order)))))
 
     def trainer(self, trainer: Trainer | None) -> str | None:
-        return min(map(str, paths_of(trainer.sightings)), key=len, default=None) if trainer else None
+        paths = paths_of(trainer.sightings) if trainer else []
+        return str(min(paths, key=lambda path: (path.is_obscure, len(str(path))))) if paths else None
 
     def _named(self, path: Path, index: int, store: Store, file: str, spot: Spot | None, origin: Site | None) -> Named:
         holder = store.holder()

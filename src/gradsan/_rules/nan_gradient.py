@@ -149,9 +149,9 @@ class NanGradient(Rule):
     def _forward(self, look: Look, leaves: list[Leaf]) -> Finding:
         word = "NaN" if look.loss_size is None or math.isnan(look.loss_size) else "infinite"
         first = _first_on_tape(look) if look.loss_ops else _first_in_graph(look, self._saved_nan)
+        steps = f"--steps {self.recorder.turn}:{self.recorder.turn}"
         if first is None:
-            turn = self.recorder.turn
-            why, action = "the operations that made it were not watched", f"run again with `--steps {turn}:{turn}`"
+            why, action = "the operations that made it were not watched", f"run again with `{steps}`"
             return self._finding(look, None, f"the loss is {word}", "", leaves, why, action)
         name, trouble = first.name.strip("_"), first.trouble
         if trouble is not None and not trouble.inherited:
@@ -159,12 +159,18 @@ class NanGradient(Rule):
             message = f"the loss is {word}, because `{name}` makes {made}" + f": {trouble.reason}" * bool(
                 trouble.reason
             )
-            action = "to keep it finite, mend what this operation is given; `nan_to_num` on the loss would only hide it"
-            return self._finding(look, first, message, f"first {made}", leaves, "nothing before it was NaN", action)
+            action = "to keep it finite, mend what this operation is given; `nan_to_num` would only hide it"
+            if "overflows" in trouble.reason:
+                action = "to keep the values small, lower the learning rate, clip the gradient, or work with logarithms"
+            return self._finding(
+                look, first, message, f"first {made}", leaves, "the values on the way to it were still usable", action
+            )
         why = "no watched operation before it made them, so they come from the data or from an overflow"
         action = (
             "check what enters here with `torch.isfinite(x).all()`; if the loss grew first, lower the learning rate"
         )
+        if not look.loss_ops:
+            why, action = "this forward pass was not watched", f"to find the operation, run again with `{steps}`"
         message = f"the loss is {word}: values that are not finite first show at `{name}`"
         return self._finding(look, first, message, "not finite here", leaves, why, action)
 

@@ -112,10 +112,15 @@ def _write(look: Look, overwrite: _Overwrite) -> Write | None:
     return next((write for write in writes if write.op.end > look.graph.seq[overwrite.node]), None)
 
 
+def _by_hand(look: Look, overwrite: _Overwrite) -> Update | None:
+    update = overwrite.leaf.update if overwrite.leaf else None
+    return update if update and overwrite.node is not None and update.seq > look.graph.seq[overwrite.node] else None
+
+
 def _update(look: Look, overwrite: _Overwrite) -> Update | None:
     """The first update of that leaf after it was saved."""
     leaf = overwrite.leaf
     if leaf is None or overwrite.node is None:
         return None
     later = (update for update in look.recorder.updates if update.seq > look.graph.seq[overwrite.node])
-    return next((update for update in later if update.trainer in leaf.trainers or update is leaf.update), None)
+    return next((update for update in later if update.trainer in leaf.trainers), None) or _by_hand(look, overwrite)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from gradsan._findings import Finding, Fix
-from gradsan._rules.naming import in_iteration
+from gradsan._findings import Finding, Fix, Place
+from gradsan._rules.naming import Named, Naming, events, in_iteration
 from gradsan._rules.reuse import Reuse
 from gradsan._watch.census import Path, paths_of
-from gradsan._watch.evidence import Leaf
+from gradsan._watch.evidence import Leaf, Op
 from gradsan._words import quoted
 
 NO_LEAF = "the result of an update is not a leaf: it has a graph, gets no `.grad`, and no optimizer holds it"
@@ -45,6 +45,35 @@ def fixes(name: str, leaf: Leaf | None) -> list[Fix]:
         ]
     why = "the update itself is not differentiated; clear `.grad` after each update, since backward adds to it"
     return [Fix("update-in-place", why, in_place), Fix("make-leaf", "", new_leaf)]
+
+
+def without_gradients(names: Naming, cut: Op, needed: tuple[Place | None, int | None, str]) -> Finding | None:
+    """`w = w - lr * w.grad` under `no_grad`: the name passes to a tensor that requires no gradient."""
+    named = names.assigned(cut.site) if cut.cut == "no-grad" else None
+    word = named.name.rpartition(".")[2] if named and named.name and named.store else None
+    for leaf in cut.leaves if word else ():
+        had_name = any(path.container().steps[-1].text == word for path in paths_of(leaf.sightings[:1]))
+        if named is not None and had_name and (leaf.reached >= 0 or leaf.target):
+            return untrained(named, leaf, needed)
+    return None
+
+
+def untrained(named: Named, leaf: Leaf, needed: tuple[Place | None, int | None, str]) -> Finding:
+    name = named.name or "tensor"
+    repairs = fixes(name, leaf)
+    return Finding(
+        kind="rebound-leaf",
+        severity="warning",
+        message=message([name]) + ", and is no longer trained",
+        name=name,
+        location=named.place or needed[0],
+        label="rebound to a new tensor" if named.place else "",
+        names=(name,),
+        events=events(("needed", *needed)),
+        notes=("`=` gives the name to a new tensor; `-=` and `copy_` change the one that is trained",),
+        fix=repairs[0],
+        alternatives=tuple(repairs[1:]),
+    )
 
 
 def finding(reuse: Reuse, leaf: Leaf | None) -> Finding:

@@ -39,6 +39,7 @@ class Reuse:
     recurrent: bool  # whether it is the state of a recurrent layer
     in_constructor: bool
     statement: Place | None  # the line, in the function that holds the loop, that led to the building
+    loop_line: int | None  # of the inner loop, where the building already sits in an outer one
     others: list[Place]  # where each of the tensors is stored
     crossed_itself: bool  # whether the earlier pass ran this very tensor's node, not just ones behind it
     remarks: list[str]

@@ -37,6 +37,9 @@ def finding(look: Look, node: int, leaves: list[Leaf], update: Update, raised: b
         shared_helper = update.site.spots[0].code is run.loop.site.spots[0].code
         if shared_helper:  # one function serves every optimizer, so its caller tells them apart
             location, needed = names.source.place(mine), names.source.place(theirs)
+    owners = losses.trainers_of(leaves)
+    later = [other for other in look.recorder.updates if other.moment > update.moment and other.trainer in owners]
+    last = names.place_beside(later[-1].site, run.loop.site) if later else location
     built = names.place_beside(origin.site, run.loop.site) if origin else None
     loss = names.assigned(root.site).name if root and names.assigned(root.site).store else None
     pending = f"the backward of `{loss}`" if loss else "a later backward"
@@ -48,7 +51,7 @@ def finding(look: Look, node: int, leaves: list[Leaf], update: Update, raised: b
             "nothing raises, because this update leaves no mark on them: the gradient mixes old activations with new weights"
         )
     notes.append("retain_graph=True is no repair, and updating through `.data` would only silence the error")
-    fixes = _fixes(look, node, update, line_of(built, location), line_of(location, location), line_of(needed, location))
+    fixes = _fixes(look, node, update, line_of(built, location), line_of(last, location), line_of(needed, location))
     return Finding(
         kind="stepped-weights",
         severity="error" if raised else "warning",
@@ -59,6 +62,7 @@ def finding(look: Look, node: int, leaves: list[Leaf], update: Update, raised: b
         events=events(
             ("built", built, run.iteration, "graph built with the old weights"),
             ("overwritten", location, run.iteration, "weights changed"),
+            ("overwritten", last if last != location else None, run.iteration, "and changed again"),
             ("needed", needed, run.iteration, "old weights needed"),
         ),
         notes=tuple(notes),

@@ -23,7 +23,7 @@ class UnclearedGrad(Rule):
     def updated(self, update: Update, leaves: Sequence[Leaf]) -> None:
         stale = [leaf for leaf in leaves if leaf.pending and leaf.applied and leaf.applied.trainer is update.trainer]
         stale = [leaf for leaf in stale if (tensor := leaf.ref.get()) is not None and tensor.grad is not None]
-        if not stale:
+        if not stale or (update.trainer is None and self._replaces(stale[0])):
             return
         key = update.site, update.trainer or stale[0]
         repeats = self._repeats[key] = self._repeats.get(key, 0) + 1
@@ -33,6 +33,15 @@ class UnclearedGrad(Rule):
             self.docket.add(
                 self._finding(update, stale, everyone=len(stale) == sum(bool(leaf.pending) for leaf in leaves))
             )
+
+    def _replaces(self, leaf: Leaf) -> bool:
+        """Whether a hand-written update computes the new value from `.grad` alone, as dual averaging does from a sum."""
+        tensor = leaf.ref.get()
+        write = self.tape.op_of(tensor) if tensor is not None else None
+        if write is None or write.name != "copy_":
+            return False
+        sources = self.tape.ancestors(op for op in write.inputs if op.moment == write.moment)
+        return not any(leaf in op.leaves for op in sources if op.moment == write.moment)
 
     def _finding(self, update: Update, stale: list[Leaf], everyone: bool) -> Finding:
         names, optimizer = self.names.leaves(stale), self.names.trainer(update.trainer)
@@ -64,7 +73,7 @@ class UnclearedGrad(Rule):
             fix=Fix(
                 "reset",
                 "each update then applies the gradients since the last one only",
-                f"to start each gradient from nothing, {clear} after each update",
+                f"to start each gradient from nothing, {clear} before the first backward of each update",
             ),
             measures={"tensors": len(stale)},
         )

@@ -7,9 +7,10 @@ from gradsan._rules.docket import Docket
 from gradsan._rules.naming import events
 from gradsan._rules.rule import LIFETIME_KINDS, Rule
 from gradsan._watch import private
-from gradsan._watch.evidence import Leaf, Loop
+from gradsan._watch.census import paths_of
+from gradsan._watch.evidence import Leaf, Loop, Trainer
 from gradsan._watch.look import Look
-from gradsan._watch.recorder import Recorder
+from gradsan._watch.recorder import QUICK_SEARCH, Recorder
 from gradsan._words import counted, quoted, size
 
 _ITERATIONS = 5
@@ -23,22 +24,47 @@ class UnusedGrad(Rule):
 
     def pass_ended(self, look: Look) -> None:
         run = look.run
-        if not run.fills_grad or run.internal or run.nested or run.iteration > 4 * _ITERATIONS:
+        if not run.fills_grad or run.internal or run.nested:
             return
         before = self._counts.get(run.loop, {})
         counts = self._counts[run.loop] = {
             leaf: before.get(leaf, 0) + 1 for leaf in look.reached.values() if _is_idle(leaf)
         }
-        idle = [node for node, leaf in look.reached.items() if counts.get(leaf) == _ITERATIONS and leaf.sightings]
+        if any(count < _ITERATIONS and leaf.parameter for leaf, count in counts.items()):
+            self.recorder.watch_on()
+        idle = [node for node, leaf in look.reached.items() if counts.get(leaf) == _ITERATIONS]
+        if idle and not all(look.leaves[node].sightings for node in idle):
+            self.recorder.search(QUICK_SEARCH)
+        idle = [node for node in idle if look.leaves[node].sightings]
         if idle := [node for node in idle if not private.has_hooks(look.graph.leaves[node])]:
             idle.sort(key=lambda node: look.leaves[node].order)
             self._suspects.append((self._finding(look, idle), [look.leaves[node] for node in idle]))
 
-    def window_closed(self) -> None:
-        self.concluded(None)
-
     def concluded(self, error: BaseException | None) -> None:
-        suspects, self._suspects, self._counts = self._suspects, [], {}
+        self.window_closed()
+        for trainer in (
+            list(self.recorder.trainers.values()) if error is None and not self.recorder.has_compiled else ()
+        ):
+            self._check_stepped(trainer)
+
+    def _check_stepped(self, trainer: Trainer) -> None:
+        """An optimizer that was made, and whose parameters got gradients, in a program that never updated anything."""
+        names = self.names.leaves(leaf for leaf in trainer.leaves if leaf.reached >= 0 > leaf.grad_read)
+        if names and not self.recorder.update_count and self.recorder.turn >= 4 * _ITERATIONS:
+            why = f"none of {counted(self.recorder.turn, 'iteration')} called it"
+            finding = Finding(
+                kind="unused-grad",
+                severity="advice",
+                message=f"backward computes a gradient for {quoted(names, 2)}, but their optimizer never steps",
+                name=names[0],
+                location=self.names.place(trainer.made),
+                names=tuple(names),
+                fix=Fix("manual", why, "to train, call `step()` on the optimizer after backward"),
+            )
+            self.docket.add(finding)
+
+    def window_closed(self) -> None:
+        suspects, self._suspects = self._suspects, []
         if not self.recorder.update_count or self.docket.has(*LIFETIME_KINDS, "cut-graph"):
             return  # nothing is trained yet, or the idle gradients follow from another fault
         for finding, leaves in suspects:
@@ -54,6 +80,13 @@ class UnusedGrad(Rule):
         freeze = "call `requires_grad_(False)` on the module" if first.parameter else "leave out `requires_grad=True`"
         cost = f"that costs time, and {size(nbytes)} in {counted(len(idle), 'gradient')}"
         why = "no optimizer holds these tensors, and no watched line reads their `.grad`"
+        fixes = [
+            Fix("detach", why, f"to skip that work, {freeze}"),
+            Fix("manual", "", "if they are meant to train, give them to an optimizer"),
+        ]
+        if first.parameter and all(path.has("index") and path.has("attribute") for path in paths_of(first.sightings)):
+            why = "`parameters()` does not look into a plain list"
+            fixes = [Fix("reconnect", why, "if they are meant to train, keep them in an `nn.ModuleList`"), fixes[0]]
         return Finding(
             kind="unused-grad",
             severity="advice",
@@ -63,9 +96,9 @@ class UnusedGrad(Rule):
             label="requires a gradient" if made else "recorded for backward",
             names=tuple(names),
             events=events(("needed", self.names.place(site), look.run.iteration, "adds to `.grad` in every iteration")),
-            notes=(cost + "; `eval()` does not freeze a module" * first.parameter,),
-            fix=Fix("detach", why, f"to skip that work, {freeze}"),
-            alternatives=(Fix("manual", "", "if they are meant to train, give them to an optimizer"),),
+            notes=(cost,),
+            fix=fixes[0],
+            alternatives=(fixes[1],),
             measures={"bytes": nbytes},
         )
 

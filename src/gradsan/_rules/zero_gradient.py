@@ -62,6 +62,7 @@ _DEADLOCK = _Why(
 _BLOCKED = _Why(
     "passes no gradient on", "it may be multiplying by zeros", "check the initial values and masks that it uses"
 )
+_NOTHING = _Why("gives a loss of exactly zero from the start", "there is nothing to learn from", "check its arguments")
 _BY_DESIGN = {
     **dict.fromkeys(("Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn", "Bernoulli"), _STEPS),
     **dict.fromkeys(("ThresholdBackward", "LeakyReluBackward", "HardtanhBackward"), _STRAIGHT),
@@ -71,6 +72,10 @@ _BY_DATA = {
     **dict.fromkeys(("Clamp", "ClampMin", "ClampMax", "Hardtanh"), _CLAMPED),
     **dict.fromkeys(("Relu", "Threshold"), _OFF),
 }
+
+
+def _is_trained(look: Look, node: int) -> bool:
+    return not look.run.fills_grad or bool(look.leaves[node].trainers or look.leaves[node].update)
 
 
 def _why(look: Look, killer: int, zero: list[int], everything: bool) -> _Why | None:
@@ -87,8 +92,17 @@ def _why(look: Look, killer: int, zero: list[int], everything: bool) -> _Why | N
         if sum(tensors.magnitude(weight) == 0 for weight in behind) > 1:
             return _DEADLOCK
     if killer in losses.terms(graph):
-        return _BY_DATA.get(operation) if everything and operation != "Relu" else None
-    return _BY_DATA.get(operation) or (_BLOCKED if everything and look.run.fills_grad else None)
+        trains = look.run.fills_grad and not look.run.creates
+        if (
+            operation in ("Mul", "MseLoss", "Sub")
+            and everything
+            and trains
+            and not look.loss_size
+            and look.run.iteration < 8
+        ):
+            return _NOTHING
+        return _BY_DATA.get(operation) if everything and look.loss_size and operation != "Relu" else None
+    return _BY_DATA.get(operation) or (_BLOCKED if everything and look.loss_size and look.run.fills_grad else None)
 
 
 @dataclass
@@ -99,6 +113,9 @@ class _Dead:
     verdict: Finding | None = None
     due: int = 0
     probes: int = 0
+    alive: set[Leaf | int] = field(
+        default_factory=set
+    )  # those that have had a gradient, and so may have reached a limit
     done: set[Leaf | int] = field(default_factory=set)
 
 
@@ -122,8 +139,9 @@ class ZeroGradient(Rule):
         keys: dict[int, Leaf | int] = {node: self._key(look, node) for node in sizes}
         dead = self._loops.setdefault(run.loop, _Dead())
         zero = [node for node, size in sizes.items() if size == 0 and keys[node] not in dead.done]
-        zero = [node for node in zero if not run.fills_grad or look.leaves[node].trainers or look.leaves[node].update]
+        zero = [node for node in zero if _is_trained(look, node)]
         dead.streaks = {keys[node]: dead.streaks.get(keys[node], 0) + 1 for node in zero}
+        dead.alive.update(keys[node] for node, size in sizes.items() if size and _is_trained(look, node))
         lasting = [node for node in zero if dead.streaks[keys[node]] > _PROBE_AT]
         if not lasting:
             dead.verdict = None
@@ -167,14 +185,17 @@ class ZeroGradient(Rule):
             if size == 0 and child in on_the_way and not flow.entering.get(child)
         ]
         weights = [node for node in look.gradient_sizes if node in graph.leaves and graph.leaves[node].dim() > 1]
-        everything = set(weights or look.gradient_sizes) <= set(zero) and bool(look.loss_size)
+        alive = self._loops[look.run.loop].alive
+        everything = set(weights or look.gradient_sizes) <= set(zero) and (bool(look.loss_size) or not alive)
         for killer in dict.fromkeys(killers):
             if (why := _why(look, killer, zero, everything)) is None:
                 continue
             behind = graph.below([killer])
             victims = [node for node in zero if node in behind]
             lone_bias = len(victims) == 1 and look.run.fills_grad and graph.leaves[victims[0]].dim() == 1
-            severity: Severity = "advice" if lone_bias and not everything and why in (_SATURATED, _OFF) else "warning"
+            arrived = why in (_CLAMPED, _SATURATED) and any(self._key(look, node) in alive for node in victims)
+            harmless = arrived or (lone_bias and not everything and why in (_SATURATED, _OFF))
+            severity: Severity = "advice" if harmless else "warning"
             finding = pictures.with_flow(self._finding(look, killer, victims, why, severity), look, flow)
             return finding, _BY_DESIGN_AT if why in (_STEPS, _STRAIGHT, _ONE_LOGIT) else _BY_DATA_AT
         return None, 0
@@ -208,7 +229,7 @@ class ZeroGradient(Rule):
             notes=(why.effect,),
             fix=Fix(
                 "manual",
-                "which of these fits depends on what the model is meant to do",
+                "the right change depends on what the model is meant to do",
                 f"to let a gradient through, {why.remedy}",
             ),
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import gc
 import inspect
@@ -57,6 +58,11 @@ class Path:
 
     def has(self, *kinds: str) -> bool:
         return any(step.kind in kinds for step in self.steps)
+
+    @property
+    def is_obscure(self) -> bool:
+        """Whether it leads through someone's private attributes."""
+        return any(step.text.startswith("_") for step in self.steps[1:])
 
     def container(self) -> Path:
         """The path less the positions at its end: `self.hidden` for `self.hidden[0]`."""
@@ -192,7 +198,7 @@ def variables(frame: FrameType) -> dict[str, Any]:
     code = frame.f_code
     if not code.co_flags & inspect.CO_OPTIMIZED:
         return {}
-    if _READS_LOCALS.intersection(code.co_names):
+    if _reads_own_locals(code):
         return {}  # the program may hold the very dictionary that reading would refresh
     snapshot = frame.f_locals
     found = {name: value for name, value in snapshot.items() if type(name) is str and name.isidentifier()}
@@ -200,6 +206,13 @@ def variables(frame: FrameType) -> dict[str, Any]:
         for name in found:
             del snapshot[name]
     return found
+
+
+def _reads_own_locals(code: CodeType) -> bool:
+    """Whether the function calls `locals()` or the like; `model.eval()` is no such call."""
+    if _READS_LOCALS.isdisjoint(code.co_names):
+        return False
+    return any(step.opname == "LOAD_GLOBAL" and step.argval in _READS_LOCALS for step in dis.get_instructions(code))
 
 
 def _globals(space: dict[str, Any]) -> dict[str, Any]:

@@ -113,7 +113,10 @@ class Trainer:
     ref: weakref.ref[Optimizer]
     leaves: list[Leaf] = field(default_factory=list)
     sightings: list[Sighting] = field(default_factory=list)
+    made: Site | None = None
     last: Update | None = None
+    caller: tuple[int, int, int] = (0, 0, 0)  # a cheap sign of where that was called from
+    passes: int = 0  # how many backward passes the closure of its last watched step ran
 
 
 @dataclass(eq=False, slots=True)
@@ -133,6 +136,7 @@ class Loop:
     """One call of backward or grad in the program. An iteration is one turn of the loop that repeats it."""
 
     site: Site
+    internal: bool  # made by torch's or gradsan's own functions, such as gradcheck, and not by the program
     iteration: int = 0
     turn: int = -1  # the recorder's turn when it last ran
     closings: int = -1  # how many updates and closing passes the thread had made by then
@@ -158,8 +162,11 @@ class Pass:
     creates: bool
     fills_grad: bool  # backward, not grad
     nested: bool = False
-    internal: bool = False  # started by torch's or gradsan's own functions, such as gradcheck
     leaves: tuple[Leaf, ...] | None = None  # those that it reached, if it was watched
+
+    @property
+    def internal(self) -> bool:
+        return self.loop.internal
 
 
 @dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)

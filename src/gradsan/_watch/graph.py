@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
-from functools import cached_property
 from itertools import chain
 
 from torch import Tensor
@@ -12,6 +11,7 @@ from torch import Tensor
 from gradsan._watch import private, tensors
 from gradsan._watch.census import Holders, Path, paths_of
 from gradsan._watch.evidence import Pass, Stamp
+from gradsan._watch.lazy import lazy
 from gradsan._watch.private import RawNode
 
 _STAMP, _NAMES, _TARGET = "gradsan.stamp", "gradsan.names", "gradsan.target"
@@ -38,6 +38,7 @@ VIEWS = frozenset(
         "View",
     ]
 )
+_NEWEST = 2**64 - 1  # what PyTorch gives the nodes of leaves, which have no date
 _operations: dict[type, str] = {}
 
 
@@ -97,16 +98,17 @@ class Graph:
     def __len__(self) -> int:
         return len(self.raw)
 
-    @cached_property
+    @lazy
     def inner(self) -> list[int]:
         """The nodes of operations: all but the leaves'."""
         return [node for node in range(len(self.raw)) if node not in self.leaves]
 
-    @cached_property
+    @lazy
     def seq(self) -> list[int]:
-        return list(map(private.node_sequence_nr, self.raw))
+        leaves, number = self.leaves, private.node_sequence_nr
+        return [_NEWEST if node in leaves else number(raw) for node, raw in enumerate(self.raw)]
 
-    @cached_property
+    @lazy
     def parents(self) -> list[list[int]]:
         parents: list[list[int]] = [[] for _ in self.raw]
         for node, children in enumerate(self.children):
@@ -114,7 +116,7 @@ class Graph:
                 parents[child].append(node)
         return parents
 
-    @cached_property
+    @lazy
     def stamps(self) -> dict[int, Stamp]:
         """What earlier watched passes left on the nodes."""
         raw = self.raw
@@ -203,6 +205,7 @@ class Graph:
         def trip(gradients: object) -> None:
             wire.tripped = True
 
+        private.hide_from_compiler(trip.__code__)
         wire.hook = weakref.ref(trip)
         for node in nodes:
             self.raw[node].register_prehook(trip)

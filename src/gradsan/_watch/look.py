@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch import Tensor
 from gradsan._watch import private, tensors
 from gradsan._watch.evidence import Leaf, Op, Pass, Stamp
 from gradsan._watch.graph import Graph
+from gradsan._watch.lazy import lazy
 
 if TYPE_CHECKING:
     from gradsan._watch.recorder import Recorder
@@ -33,17 +34,17 @@ class Look:
         self.inferred: set[int] = set()  # nodes whose origin was not seen, but matched to a watched iteration
         self._handles: list[Any] = []
 
-    @cached_property
+    @lazy
     def leaves(self) -> dict[int, Leaf]:
         return {node: self.recorder.tape.leaf(tensor) for node, tensor in self.graph.leaves.items()}
 
-    @cached_property
+    @lazy
     def targets(self) -> list[int | None]:
         """The node of each tensor that the pass differentiates for, or None where the graph lacks it."""
         by_id = {id(tensor): node for node, tensor in self.graph.leaves.items()}
         return [by_id.get(id(wanted), self.graph.index.get(_node(wanted))) for wanted in self.inputs]
 
-    @cached_property
+    @lazy
     def ran(self) -> set[int]:
         """The nodes that the pass runs: with targets, only those on the way to them."""
         graph = self.graph
@@ -53,28 +54,29 @@ class Look:
         above = graph.above(parent for node in targets for parent in graph.parents[node])
         return above | {node for node in targets if node in graph.leaves}
 
-    @cached_property
+    @lazy
     def reached(self) -> dict[int, Leaf]:
         return {node: leaf for node, leaf in self.leaves.items() if node in self.ran}
 
-    @cached_property
+    @lazy
     def loss_ops(self) -> list[Op]:
         return [op for op in map(self.recorder.tape.op_of, self.outputs) if op is not None]
 
-    @cached_property
+    @lazy
     def loss_size(self) -> float | None:
         sizes = [size for size in map(tensors.magnitude, self.outputs) if size is not None]
         return next(filter(tensors.is_bad, sizes), max(sizes, default=None))
 
-    @cached_property
+    @lazy
     def gradient_sizes(self) -> dict[int, float | None]:
         """After the pass: the magnitude of each gradient that it delivered, by the receiver's node."""
         if self.run.fills_grad:
-            return {node: tensors.magnitude(self.graph.leaves[node].grad) for node in self.reached}
+            sizes = tensors.magnitudes([self.graph.leaves[node].grad for node in self.reached])
+            return dict(zip(self.reached, sizes, strict=True))
         pairs = zip(self.targets, self.results, strict=False)
         return {node: tensors.magnitude(result) for node, result in pairs if node is not None}
 
-    @cached_property
+    @lazy
     def previous(self) -> Pass | None:
         """The same call's last pass in an earlier iteration."""
         return next((run for run in reversed(self.run.loop.history) if run.iteration < self.run.iteration), None)
@@ -102,7 +104,7 @@ class Look:
             return None, first if first is not None and seq < max(first.end, first.seq) else None
         return history[position - 1], history[position] if position < len(history) else None
 
-    @cached_property
+    @lazy
     def _history(self) -> tuple[list[Pass], list[int]]:
         history = list(self.run.loop.history)
         return history, [run.end for run in history]
@@ -135,8 +137,7 @@ class Look:
         for node in nodes:
             raw = self.graph.raw[node]
             wired = [child is not None for child, _ in raw.next_functions]
-            hook = lambda leaving, entering, node=node, wired=wired: guarded(measure, node, wired, leaving, entering)  # noqa: E731
-            self._handles.append(raw.register_hook(hook))
+            self._handles.append(raw.register_hook(partial(guarded, measure, node, wired)))
 
     def release(self) -> None:
         while self._handles:

@@ -34,7 +34,7 @@ class Mode(TorchFunctionMode):
         kwargs = kwargs or _NO_KWARGS
         if _is_compiling():
             return func(*args, **kwargs)
-        recorder, op, frame = self.recorder, None, sys._getframe(1)
+        recorder, op, transformed, frame = self.recorder, None, None, sys._getframe(1)
         try:
             role = role_of(func)
             if frame.f_code is _HANDLE:  # `func` is written in Python, and is about to be entered a second time
@@ -44,7 +44,11 @@ class Mode(TorchFunctionMode):
             elif role.name == "_set_grad_enabled":
                 if args and not args[0] and torch.is_grad_enabled():
                     recorder.tape.grad_switch = recorder.sites.here(frame)
-            elif not role.passive and not private.transforming():
+            elif role.passive or (role.name == "grad" and is_hidden(frame.f_code)):
+                pass
+            elif private.transforming():
+                transformed = private.sequence_nr()
+            else:
                 given = tensors.tensors_in((*args, *kwargs.values()) if kwargs else args)
                 with private.unobserved():
                     op = recorder.tape.begin(role, given, frame)
@@ -65,6 +69,8 @@ class Mode(TorchFunctionMode):
                 recorder.spend()
             except Exception as fault:
                 recorder.monitor.step_aside(fault)
+        elif transformed is not None:
+            recorder.monitor.guarded(recorder.credit, role.name, frame, transformed)
         return result
 
     def sync(self) -> None:
@@ -94,9 +100,11 @@ class Mode(TorchFunctionMode):
             sys.setprofile(None)
         private.set_frame_compiler(compiler)
 
-    def cancel_wait(self) -> None:
+    def leave_now(self) -> None:
+        """Do not wait for the program's next step to come off the stack."""
         if sys.getprofile() == self._on_event:
             sys.setprofile(None)
+            self.sync()
 
 
 def _safe(frame: FrameType | None) -> bool:

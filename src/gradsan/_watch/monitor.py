@@ -21,6 +21,10 @@ Result = TypeVar("Result")
 _MOST_THREADS = 64
 
 
+class _Local(threading.local):
+    recorder: Recorder | None = None
+
+
 class Monitor:
     def __init__(
         self,
@@ -38,14 +42,14 @@ class Monitor:
         self.fault: str | None = None
         self.active = True
         self._observers_for = observers_for
-        self._local = threading.local()
+        self.local = _Local()
 
     def recorder(self) -> Recorder:
-        recorder: Recorder | None = getattr(self._local, "recorder", None)
+        recorder = self.local.recorder
         if recorder is None:
             if self.in_backward is not None and private.inside_backward():
                 return self.in_backward  # a device's thread, running part of another thread's pass
-            recorder = self._local.recorder = Recorder(self)
+            recorder = self.local.recorder = Recorder(self)
             recorder.observers = self._observers_for(recorder)
             self.recorders.append(recorder)
             if len(self.recorders) > _MOST_THREADS:
@@ -53,7 +57,7 @@ class Monitor:
         return recorder
 
     def local_recorder(self) -> Recorder | None:
-        return getattr(self._local, "recorder", None)
+        return self.local.recorder
 
     def guarded(self, function: Callable[..., Result], *args: Any) -> Result | None:
         """Run our own code where neither the compiler nor a mode sees it, and where its faults stop."""
@@ -96,7 +100,7 @@ class Monitor:
         for recorder in self.recorders:
             recorder.watching = recorder.observing = False
         if (own := self.local_recorder()) is not None:
-            own.mode.cancel_wait()
+            own.mode.leave_now()
             own.mode.sync()
         relay.forget()
 

@@ -25,6 +25,9 @@ class Observer:
     def pass_failed(self, look: Look, error: RuntimeError) -> None:
         """A backward pass has raised, whether it was watched or not."""
 
+    def update_starts(self, trainer: Trainer) -> None:
+        """A watched optimizer is about to step, with no closure."""
+
     def updated(self, update: Update, leaves: Sequence[Leaf]) -> None:
         """A watched update has been given these leaves."""
 

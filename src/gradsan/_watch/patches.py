@@ -16,19 +16,15 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from gradsan._watch import imports, private, relay, schedule, tensors
-from gradsan._watch.evidence import Pass
-from gradsan._watch.look import Look
 from gradsan._watch.mode import only_ours_override
 from gradsan._watch.monitor import Monitor
-from gradsan._watch.recorder import Recorder
-from gradsan._watch.sites import is_hidden, is_ours
 
 Function = Callable[..., Any]
 
 _monitors: list[Monitor] = []  # the last one watches; those before it wait
 _undo = contextlib.ExitStack()
 _is_compiling = torch.compiler.is_compiling
-_DOORS = frozenset({"backward", "grad", "vjp", "handle_torch_function", "__torch_function__", "wrapped"})
+_sequence_nr, _set_frame_compiler = private.sequence_nr, private.set_frame_compiler
 
 
 def attach(monitor: Monitor) -> None:
@@ -104,69 +100,64 @@ def _call(original: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any]) 
 def _engine(original: Function) -> Function:
     def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
         monitor = _monitors[-1] if _monitors else None
-        begun = monitor.guarded(_begin_pass, monitor, sys._getframe(1), outputs, args, kwargs) if monitor else None
-        if monitor is None or begun is None:
+        if monitor is None or not monitor.active:
             return original(outputs, *args, **kwargs)
-        recorder, run, look, inputs = begun
+        recorder, run, look = monitor.local.recorder or monitor.guarded(monitor.recorder), None, None
+        compiler = _set_frame_compiler(None)
+        try:
+            if recorder is not None:
+                run = recorder.note_pass(sys._getframe(2), outputs, args[1], args[2], kwargs["accumulate_grad"])
+                if recorder.watching or recorder.news:
+                    look = monitor.guarded(recorder.begin_pass, run, outputs, args[3])
+        except Exception as fault:
+            monitor.step_aside(fault)
+        finally:
+            _set_frame_compiler(compiler)
+        if recorder is None or run is None:
+            return original(outputs, *args, **kwargs)
         outer, monitor.in_backward = monitor.in_backward, recorder
         recorder.depth += 1
         try:
             results = original(outputs, *args, **kwargs)
         except BaseException as error:
+            monitor.guarded(recorder.fail_pass, run, look, outputs, args[3], error)
             error.__traceback__ = relay.without_our_frames(error.__traceback__)
-            monitor.guarded(recorder.fail_pass, run, look, outputs, inputs, error)
             raise
         finally:
             recorder.depth -= 1
             monitor.in_backward = outer
-        monitor.guarded(recorder.end_pass, run, look, results)
+        run.end = _sequence_nr()
+        if recorder.watching or recorder.turn >= recorder.wake or look is not None:
+            monitor.guarded(recorder.end_pass, run, look, results)
         return results
 
     return run_backward
 
 
-def _begin_pass(
-    monitor: Monitor, frame: FrameType, outputs: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]
-) -> tuple[Recorder, Pass, Look | None, Any]:
-    recorder = monitor.recorder()
-    _, retains, creates, inputs = args[:4]
-    fills_grad = bool(kwargs.get("accumulate_grad", True))
-    run, look = recorder.begin_pass(frame, outputs, inputs, bool(retains), bool(creates), fills_grad, _internal(frame))
-    return recorder, run, look, inputs
-
-
-def _internal(frame: FrameType | None) -> bool:
-    """Whether the pass was asked for by a function of torch's or ours, and not by the program."""
-    while frame is not None:
-        code = frame.f_code
-        if "_primitives" in code.co_filename and is_ours(code):
-            return True
-        if (code.co_name in _DOORS and not code.co_filename.endswith("checkpoint.py") and is_hidden(code)) or is_ours(
-            code
-        ):
-            frame = frame.f_back
-        else:
-            return is_hidden(code)
-    return False
-
-
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if _is_compiling() or not _monitors:
         return
-    monitor = _monitors[-1]
-    recorder = monitor.local_recorder()
-    if recorder is not None and recorder.watching and not any(map(callable, (*args[1:], *kwargs.values()))):
-        monitor.guarded(recorder.pause, "step", True)  # a closure, though, runs the program's forward
+    recorder = _monitors[-1].local.recorder
+    if recorder is not None and recorder.watching:
+        _monitors[-1].guarded(recorder.step_starts, optimizer, any(map(callable, (*args[1:], *kwargs.values()))))
 
 
 def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if _is_compiling() or not _monitors:
         return
-    _monitors[-1].guarded(_stepped, _monitors[-1], optimizer, sys._getframe(1))
+    monitor, frame = _monitors[-1], sys._getframe(1)
+    recorder, inner = monitor.local.recorder, frame.f_back or frame
+    caller = id(inner.f_code), inner.f_lasti, (inner.f_back or inner).f_lasti
+    if recorder is not None and not recorder.watching and recorder.compiled_by is None:
+        trainer = recorder.trainers.get(id(optimizer))
+        if trainer is not None and trainer.caller == caller and trainer.last is not None:
+            trainer.last = recorder.note_update(trainer.last.site, trainer)
+            return
+    monitor.guarded(_stepped, monitor, optimizer, frame, caller)
 
 
-def _stepped(monitor: Monitor, optimizer: Optimizer, frame: FrameType) -> None:
-    monitor.recorder().stepped(optimizer, frame)
+def _stepped(monitor: Monitor, optimizer: Optimizer, frame: FrameType, caller: tuple[int, int, int]) -> None:
+    monitor.recorder().stepped(optimizer, frame, caller)
 
 
 def _add_param_group(original: Function) -> Function:
@@ -192,8 +183,9 @@ def _refused(monitor: Monitor, given: object, frame: FrameType, error: ValueErro
 
 def _new_group(monitor: Monitor, optimizer: Optimizer, frame: FrameType) -> None:
     recorder = monitor.recorder()
-    recorder.trainer(optimizer)
-    recorder.notice((monitor.sites.here(frame), "optimizer"), 2, schedule.NEW_TURNS)
+    trainer, site = recorder.trainer(optimizer), monitor.sites.here(frame)
+    trainer.made = trainer.made or site
+    recorder.notice((site, "optimizer"), 2, schedule.NEW_TURNS)
 
 
 def _announced(listener: Function, original: Function) -> Function:
@@ -283,33 +275,16 @@ def _packing(original: Function) -> Function:
 
 
 def _patch_compiler(module: ModuleType) -> None:
-    """Compiled code never meets our mode, so it is traced, guarded and cached just as without us."""
-
     def wrap(original: Function) -> Function:
         def set_compiler(callback: Any) -> Any:
             monitor = _monitors[-1] if _monitors else None
-            if monitor is None:
-                return original(callback)
-            prior = private.set_frame_compiler(None)
-            monitor.guarded(_compiler_switched, monitor, callback is not None, id(sys._getframe(1)))
-            private.set_frame_compiler(prior)
+            if monitor is not None and (recorder := monitor.local.recorder) is not None:
+                monitor.guarded(recorder.compiler_switched, callback is not None, sys._getframe(1))
             return original(callback)
 
         return set_compiler
 
     _patch(module, private.COMPILER_DOOR, wrap)
-
-
-def _compiler_switched(monitor: Monitor, entering: bool, caller: int) -> None:
-    recorder = monitor.local_recorder()
-    if recorder is None:
-        return
-    if entering and recorder.compiled_by is None:
-        recorder.compiled_by = caller
-        recorder.pause("compiled", True)
-    elif not entering and recorder.compiled_by == caller:
-        recorder.compiled_by = None
-        recorder.pause("compiled", False)
 
 
 for _hook in (_before_step, _after_step, _call):

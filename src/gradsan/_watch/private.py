@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -54,6 +55,7 @@ _legacy_batched = _find("_C._functorch.is_legacy_batchedtensor", "values", lambd
 _dispatch_modes = _find("_C._len_torch_dispatch_stack", "values", lambda: 1)
 _tracing = _find("_C._get_tracing_state", "values", lambda: True)
 _eval_frame = _find("_C._dynamo.eval_frame", "programs under torch.compile")
+_foreach_norm = getattr(torch, "_foreach_norm", None)
 
 COMPILER_MODULE = "torch._dynamo.eval_frame"
 COMPILER_DOOR = "_maybe_set_eval_frame"  # there: called with a callback on entering compiled code, and on leaving
@@ -74,6 +76,16 @@ def intercepted(tensor: Tensor) -> bool:
     return bool(_dispatch_modes() or _tracing() or transforming() or _wrapped(tensor) or _legacy_batched(tensor))
 
 
+def anyone_intercepts() -> bool:
+    """Whether this thread has a mode, a tracer or a transform that would see an operation of ours."""
+    return bool(_mode_count() or _dispatch_modes() or _tracing() or transforming())
+
+
+def norms(tensors: list[Tensor]) -> list[float]:
+    parts = _foreach_norm(tensors) if _foreach_norm else [torch.linalg.vector_norm(tensor) for tensor in tensors]
+    return torch.stack(parts).tolist()
+
+
 def modes() -> list[object]:
     """This thread's function modes, the outermost first."""
     return [_mode_at(index) for index in range(_mode_count())]
@@ -91,9 +103,9 @@ def is_device_mode(mode: object) -> bool:
     return type(mode).__name__ == "DeviceContext"
 
 
-def script_as(function: Callable[..., object], operator: str) -> None:
+def script_as(function: Callable[..., object], builtin: str) -> None:
     """Let TorchScript compile a call of our stand-in as it compiles the original."""
-    sys.modules["torch.jit._builtins"]._register_builtin(function, operator)
+    sys.modules["torch.jit._builtins"]._register_builtin(function, builtin)
 
 
 def hide_from_compiler(code: CodeType) -> None:
@@ -160,8 +172,7 @@ def skipped_by_scaler(optimizer: object) -> bool:
     return vars(optimizer).get("found_inf") is not None
 
 
-def node_sequence_nr(node: RawNode) -> int:
-    return int(node._sequence_nr())
+node_sequence_nr: Callable[[RawNode], int] = operator.methodcaller("_sequence_nr")
 
 
 _slots: dict[type, tuple[str, ...]] = {}
@@ -214,7 +225,7 @@ def overwritten(node: RawNode) -> Iterator[tuple[Tensor | None, str]]:
         holders = []
         try:
             holders = _holders(node, slot)
-            if not _packed(holders):
+            if not _packed(holders) and not getattr(function_of(node), "clear_saved_tensors_on_access", False):
                 _unpack(node, slot)
         except RuntimeError as error:
             if "modified by an inplace" in str(error):

@@ -1,21 +1,22 @@
-"""One thread's evidence: the ledger of passes and updates, which is always kept, and the close watch."""
+"""One thread's close watch, on top of its ledger: windows, watched passes and updates, and searches for names."""
 
 from __future__ import annotations
 
 import sys
 import weakref
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import LBFGS, Optimizer
 
 from gradsan._watch import graph, private, relay, schedule, tensors
 from gradsan._watch.census import Census
-from gradsan._watch.evidence import Leaf, Loop, Op, Pass, Trainer, Update
+from gradsan._watch.evidence import Leaf, Op, Pass, Trainer, Update
+from gradsan._watch.ledger import Ledger
 from gradsan._watch.look import Look
 from gradsan._watch.mode import Mode
 from gradsan._watch.observer import Observer
@@ -26,44 +27,56 @@ if TYPE_CHECKING:
     from gradsan._watch.monitor import Monitor
 
 QUICK_SEARCH, FULL_SEARCH = 30_000, 200_000  # objects
-_MOST_LOOPS = 2000
 
 
-class Recorder:
+class Recorder(Ledger):
     def __init__(self, monitor: Monitor) -> None:
-        self.monitor, self.sites, self.source = monitor, monitor.sites, monitor.source
-        self.schedule = schedule.Schedule(monitor.every_step, monitor.steps)
+        super().__init__(monitor.sites, schedule.Schedule(monitor.every_step, monitor.steps))
+        self.monitor, self.source = monitor, monitor.source
         self.tape, self.mode = Tape(self), Mode(self)
-        self.observers: Sequence[Observer] = ()
-        self.passes: deque[Pass] = deque(maxlen=512)
-        self.updates: deque[Update] = deque(maxlen=64)
-        self.loops: dict[Site, Loop] = {}
-        self.trainers: dict[int, Trainer] = {}
-        self.pass_count = self.update_count = self.turn = self.tick = self.moment = 0
-        self.boundary = 0  # nodes numbered below this were there when a pass last closed
-        self.depth = 0
-        self.finite_loss_in = 0  # the last unwatched turn whose loss is known to be finite
-        self.watching = False  # whether a window is open
-        self.observing = False  # whether, in that window, operations are being taped
+        self.observers = ()
+        self.tick = 0
+        self.wake = 0  # between windows, nothing is due before the end of this turn
+        self.observing = False  # whether, in an open window, operations are being taped
         self.awaits_forward = False
         self.compiled_by: int | None = None  # the id of the frame that entered compiled code, while it runs
         self.final_frames: list[FrameType] | None = None  # stand in for the running ones once the program has ended
         self._pauses: set[str] = set()
-        self._closings = self._loops_seen = self._loops_expected = 0
+        self._stepping: tuple[Trainer, int] | None = None  # a step with a closure, and the count of passes before it
+        self.has_compiled = False  # if so, an optimizer may be stepping where no hook of ours runs
+        self._compiled_from = 0
         self._searched_at = -1
         self._pin = True
-        self._failed_inside = False  # a pass inside the running one has raised, and has been explained
+        self._failed_inside = -1  # the count of passes when one inside another raised, and was explained
+
+    @property
+    def observers(self) -> Sequence[Observer]:
+        return self._observers
+
+    @observers.setter
+    def observers(self, observers: Sequence[Observer]) -> None:
+        self._observers = observers
+        self._listeners: dict[str, list[Callable[..., None]]] = {}
 
     def tell(self, event: str, *details: object) -> None:
-        for observer in self.observers:
-            getattr(observer, event)(*details)
+        listeners = self._listeners.get(event)
+        if listeners is None:
+            methods = (getattr(observer, event) for observer in self._observers)
+            idle = getattr(Observer, event)
+            listeners = self._listeners[event] = [
+                method for method in methods if getattr(method, "__func__", None) is not idle
+            ]
+        for listener in listeners:
+            listener(*details)
 
     def set_watching(self, watching: bool) -> None:
         if watching != self.watching:
             self.watching = watching
             if watching:
+                self.tick += 1
                 self.tape.open()
             else:
+                self.wake, self._stepping = 0, None
                 self.tell("window_closed")
                 self.tape.close()
                 relay.forget()
@@ -102,75 +115,22 @@ class Recorder:
             self._pin = self._pin or turns > 2
             self.set_watching(True)
 
-    def begin_pass(
-        self,
-        frame: FrameType,
-        outputs: Any,
-        inputs: Any,
-        retains: bool,
-        creates: bool,
-        fills_grad: bool,
-        internal: bool,
-    ) -> tuple[Pass, Look | None]:
-        site, seq, nested = self.sites.here(frame), private.sequence_nr(), self.depth > 0
-        self.moment += 1
-        self.pass_count += 1
-        loop = self.loops.get(site)
-        if nested and self.passes:
-            loop = self.passes[-1].loop
-        elif loop is None:
-            if len(self.loops) >= _MOST_LOOPS:
-                del self.loops[next(reversed(self.loops))]
-            loop = self.loops[site] = Loop(site)
-            self.notice("new call", 64, schedule.NEW_TURNS)
-        # Derivatives taken one after another for one loss belong to one iteration.
-        partial_pass = (creates and not fills_grad) or (internal and retains)
-        if not nested and not (partial_pass and loop.closings == self._closings):
-            self._next_iteration(loop, seq)
-        run = Pass(loop, loop.iteration, seq, seq, self.moment, self.update_count, retains, creates, fills_grad)
-        run.nested, run.internal = nested, internal
-        if not nested:
-            if not partial_pass:
-                self._closings += 1
-                self.boundary = seq
-            loop.closings, loop.first = self._closings, loop.first or run
-            loop.history.append(run)
-            self.passes.append(run)
-        if not self.watching and not nested:
-            self._glance_at_loss(outputs)
+    def begin_pass(self, run: Pass, outputs: Any, inputs: Any) -> Look | None:
+        """Due if a window is open, or the ledger has news."""
+        if self.news is not None:
+            news, self.news = self.news, None
+            self.notice(*news)
         if not self.watching or private.transforming():
-            return run, None
+            return None
+        history = run.loop.history
+        if not run.nested and len(history) > 1 and history[-2].iteration < run.iteration:
+            self.schedule.stretch_ops = schedule.STRETCH_OPS
+            if self.tape.seen_from <= history[-2].end:
+                run.loop.model = history[-2].end, run.seq
         self.schedule.note_watched(self.turn)
         look = Look(self, run, outputs, inputs)
         self._inspect(look)
-        return run, look
-
-    def _glance_at_loss(self, outputs: Any) -> None:
-        """On the CPU a loss can be read for nothing, so the first NaN is met in its own iteration."""
-        loss = tensors.free_number(outputs[0])
-        if loss is not None and loss - loss == 0:
-            self.finite_loss_in = self.turn
-        elif loss is not None:
-            self.notice("not finite", 2, 1)
-
-    def _next_iteration(self, loop: Loop, seq: int) -> None:
-        loop.iteration += 1
-        if loop.turn == self.turn or not self.turn:
-            self.turn += 1
-            self._loops_expected, self._loops_seen = self._loops_seen, 0
-            self.schedule.stretch_ops = schedule.STRETCH_OPS
-        loop.turn = self.turn
-        self._loops_seen += 1
-        if loop.history:
-            start = loop.history[-1].end
-            if self.watching and self.tape.seen_from <= start:
-                loop.model = start, seq
-            if seq - start == loop.built:
-                loop.steady += 1
-            else:
-                if loop.steady >= 30:  # a graph that never varied has changed, so a new branch has begun
-                    self.notice((loop.site, "changed"), 4, 2)
-                loop.built, loop.steady = seq - start, 0
+        return look
 
     def _inspect(self, look: Look) -> None:
         run, tape = look.run, self.tape
@@ -201,7 +161,7 @@ class Recorder:
         self.tell("pass_starts", look)
 
     def end_pass(self, run: Pass, look: Look | None, results: Any) -> None:
-        run.end, self._failed_inside = private.sequence_nr(), False
+        """Due if a window is open, or the turn has reached `wake`."""
         if look is not None:
             look.release()
             look.results = results if not run.fills_grad and isinstance(results, tuple) else ()
@@ -210,18 +170,22 @@ class Recorder:
             self.tell("pass_ended", look)
         if run.nested:
             return
-        if self._loops_seen == 1 and run.loop.closings == self._closings and run.loop.turn == self.turn:
-            if self.watching and not run.creates:
-                self.tell("ticked", False)
-            self.tick += not run.creates
         plan = self.schedule
-        if self.watching:
-            self._pauses.discard("step")
-            if plan.every_step and self.turn % schedule.FIRST_TURNS == 0:
-                self.tell("window_closed")
-            self.set_watching(plan.wants(self.turn + 1) or plan.wants(self.turn))
-        elif plan.wants(self.turn + 1) and plan.stretch_ops > 0:
-            self.set_watching(True)
+        if not self.watching:
+            if plan.wants(self.turn + 1):
+                plan.stretch_ops = schedule.STRETCH_OPS
+                self.set_watching(True)
+            self.wake = plan.next_due(self.turn + 1) - 1
+            return
+        if self.loops_seen == 1 and not run.creates:
+            self.tell("ticked", False)
+            self.tick += 1
+        self._pauses.discard("step")
+        if self._stepping is not None and self.pass_count - self._stepping[1] == self._stepping[0].passes:
+            self._pauses.add("step")  # the closure is done, and the rest of the step is the optimizer's own
+        if plan.every_step and self.turn % schedule.FIRST_TURNS == 0 and self.loops_seen == 1:
+            self.tell("window_closed")
+        self.set_watching(plan.wants(self.turn + 1) or plan.wants(self.turn))
 
     def _record_results(self, look: Look) -> None:
         run, tape = look.run, self.tape
@@ -244,7 +208,8 @@ class Recorder:
         run.end = private.sequence_nr()
         if look is not None:
             look.release()
-        explained, self._failed_inside = self._failed_inside, run.nested
+        explained = self._failed_inside == self.pass_count
+        self._failed_inside = self.pass_count if run.nested else -1
         if type(error) is RuntimeError and not explained:
             self.tell("pass_failed", look or Look(self, run, outputs, inputs), error)
 
@@ -266,16 +231,28 @@ class Recorder:
         if trainer is not None and trainer.last is not None and not self.watching:
             self.monitor.guarded(self.tell, "trainer_ended", trainer)
 
-    def stepped(self, optimizer: Optimizer, frame: FrameType) -> None:
+    def step_starts(self, optimizer: Optimizer, has_closure: bool) -> None:
+        """An optimizer's own operations are many and tell nothing. A closure, though, runs the program's forward."""
+        if has_closure:
+            self._stepping = self.trainer(optimizer, refresh=False), self.pass_count
+        else:
+            self.pause("step", True)
+            self.tell("update_starts", self.trainer(optimizer, refresh=False))
+
+    def stepped(self, optimizer: Optimizer, frame: FrameType, caller: tuple[int, int, int]) -> None:
         trainer = self.trainer(optimizer, refresh=self.watching)
-        update = trainer.last = self._update(self.sites.here(frame), trainer)
+        update = trainer.last = self.note_update(self.sites.here(frame), trainer)
+        trainer.caller, stepping, self._stepping = caller, self._stepping, None
+        self._pauses.discard("step")
         if not self.watching:
             return
+        self.awaits_forward = True
+        if stepping is not None and not isinstance(optimizer, LBFGS):
+            trainer.passes = self.pass_count - stepping[1]
         self.tell("updated", update, trainer.leaves)
         for leaf in trainer.leaves:
             self._apply(update, leaf)
-        self._pauses.discard("step")
-        turn_is_over = self._loops_seen >= self._loops_expected
+        turn_is_over = self.loops_seen >= self.loops_expected
         self.set_watching(not turn_is_over or self.schedule.wants(self.turn + 1))
 
     def leaf_written(self, leaf: Leaf, op: Op) -> None:
@@ -286,20 +263,11 @@ class Recorder:
             leaf.written = self.moment
         elif leaf.update is None or leaf.update.moment < last.moment:
             going_on = self.updates and self.updates[-1].trainer is None and self.updates[-1].moment > last.moment
-            update = self.updates[-1] if going_on else self._update(op.site, None)
+            update = replace(self.updates[-1], site=op.site) if going_on else self.note_update(op.site, None)
+            self.awaits_forward = True
             self.tell("updated", update, [leaf])
             self._apply(update, leaf)
             leaf.update = update
-
-    def _update(self, site: Site, trainer: Trainer | None) -> Update:
-        self.moment += 1
-        self.update_count += 1
-        self._closings += 1
-        self.awaits_forward = True
-        iteration = self.passes[-1].iteration if self.passes else None
-        update = Update(site, private.sequence_nr(), self.moment, trainer, iteration, self.depth > 0)
-        self.updates.append(update)
-        return update
 
     def _apply(self, update: Update, leaf: Leaf) -> None:
         tensor = leaf.ref.get()
@@ -314,6 +282,22 @@ class Recorder:
                     run.loop.trains = {trainer for trainer in run.loop.trains if trainer.ref() is not None}
         leaf.update = leaf.applied = update
         leaf.pending, leaf.grad_mark = [], (id(grad), private.version(grad))
+
+    def credit(self, name: str, frame: FrameType | None, seq: int) -> None:
+        self.tape.credit(name, self.sites.here(frame), seq)
+
+    def compiler_switched(self, entering: bool, frame: FrameType) -> None:
+        """Compiled code never meets our mode, so it is traced, guarded and cached just as without us."""
+        if entering and self.compiled_by is None:
+            self.compiled_by, self._compiled_from = id(frame), private.sequence_nr()
+            self.has_compiled = True
+            self.pause("compiled", True)
+            self.mode.leave_now()
+        elif not entering and self.compiled_by == id(frame):
+            self.compiled_by = None
+            if self.watching:
+                self.credit("compiled", frame, self._compiled_from)
+            self.pause("compiled", False)
 
     def name_carriers(self, site: Site) -> None:
         """A graph from before the last pass is being used. Learn its names now, before they are rebound."""
@@ -341,3 +325,6 @@ class Recorder:
         """The live tensors that taped operations gave a graph."""
         values = [value for value in list(self.tape.values.values()) if value.op.live]
         return [(tensor, value.op) for value in values if (tensor := value.get()) is not None and tensor.requires_grad]
+
+
+private.hide_from_compiler(Recorder._trainer_ended.__code__)

@@ -30,11 +30,18 @@ class Schedule:
 
     def wants(self, turn: int) -> bool:
         """Whether the turn should be watched."""
-        if turn <= self.until:
-            return turn <= self.sure or self.window_ops > 0 or self.every_step or turn in self.steps
-        if turn % PERIOD == 0:
+        if turn % PERIOD == 0 and turn > self.sure:
             self.open(turn, 1)
-        return turn <= self.until or self.every_step or turn in self.steps
+        return (
+            turn <= self.sure or (turn <= self.until and self.window_ops > 0) or self.every_step or turn in self.steps
+        )
+
+    def next_due(self, turn: int) -> int:
+        """The first turn after this one that `wants` could want, unless something new happens."""
+        if turn < self.sure or self.every_step:
+            return turn + 1
+        periodic = turn + PERIOD - turn % PERIOD
+        return min(periodic, max(self.steps.start, turn + 1)) if turn + 1 < self.steps.stop else periodic
 
     def open(self, turn: int, turns: int, stretch_ops: int = STRETCH_OPS) -> None:
         """Watch `turns` turns, starting with this one."""

@@ -17,6 +17,7 @@ _DEEPEST = 160  # numbers in a key: two for each frame
 _MOST_SITES = 50_000
 
 _SHOWN, _HIDDEN, _FLOOR = range(3)
+_hidden_files: dict[str, bool] = {}
 
 
 def is_ours(code: CodeType) -> bool:
@@ -34,10 +35,13 @@ def is_library(file: str) -> bool:
 
 def is_hidden(code: CodeType) -> bool:
     """Frames of torch, of Python's own library and of ours never appear in a report."""
-    file = code.co_filename
-    if is_ours(code) or is_torch(file) or file.startswith(("<frozen", "<eval_with_key")):
-        return True
-    return file.startswith(_STDLIB) and not any(part in file for part in _INSTALLED)
+    hidden = _hidden_files.get(file := code.co_filename)
+    if hidden is None:
+        standard = file.startswith(_STDLIB) and not any(part in file for part in _INSTALLED)
+        hidden = standard or is_torch(file) or file.startswith((_OURS, "<frozen", "<eval_with_key"))
+        if "torch" in sys.modules and len(_hidden_files) < _MOST_SITES:
+            _hidden_files[file] = hidden
+    return hidden or code.co_qualname == RELAY_MARK
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -86,21 +90,20 @@ class Sites:
         self.lines: dict[str, list[str]] = {}  # the user's files as they were when first seen running
 
     def here(self, frame: FrameType | None) -> Site:
-        key: list[int] = []
+        key: tuple[int, ...] = ()
         kinds = self._kinds
         while frame is not None:
             code = id(frame.f_code)
-            kind = kinds.get(code)
+            kind = kinds[code] if code in kinds else self._learn(frame.f_code)
             if kind != _HIDDEN:
-                if kind is None:
-                    kind = self._learn(frame.f_code)
                 if kind == _FLOOR and id(frame) == self._floor:
                     break
-                if kind == _SHOWN or (kind == _FLOOR and not is_hidden(frame.f_code)):
+                if kind == _SHOWN or not is_hidden(frame.f_code):
                     key += (code, frame.f_lasti)
+                    if len(key) == _DEEPEST:
+                        break
             frame = frame.f_back
-        found = tuple(key[:_DEEPEST])
-        return self._by_key.get(found) or self._intern(found)
+        return self._by_key.get(key) or self._intern(key)
 
     def frames(self, frame: FrameType | None) -> list[FrameType]:
         """The program's own running frames, the innermost first."""

@@ -45,8 +45,9 @@ class Tape:
         self._uses: dict[tuple[Site, Leaf], tuple[int, int]] = {}  # how often since the last pass, and in which tick
 
     def _forget(self, value: Any) -> None:
-        if self.values.get(value.key) is value:
-            self.values.pop(value.key, None)
+        key = value.key
+        if self.values.get(key) is value:
+            self.values.pop(key, None)
 
     def open(self) -> None:
         self.seen_from = self._last_end = private.sequence_nr()
@@ -83,7 +84,7 @@ class Tape:
             self._leaf_at[tensors.address(tensor)] = leaf
             if made is not None and made.live and id(tensor) not in self.values:
                 # `nn.Parameter(t)` shows only when its result is used. It is most often written around `t`.
-                rewrap = self.new_op("Parameter", made.site, inputs=(made,))
+                rewrap = self.new_op("Parameter" if leaf.parameter else "Variable", made.site, inputs=(made,))
                 rewrap.cut, rewrap.cuts_history = "rewrapped", True
                 self.name_result(tensor, rewrap)
         return leaf
@@ -107,6 +108,11 @@ class Tape:
         if len(self.recent) > _MOST_RECENT:
             _strip(self.recent.popleft())
         return op
+
+    def credit(self, name: str, site: Site, seq: int) -> None:
+        """The nodes from number `seq` on were built at this site, by operations that were not taped one by one."""
+        if (end := private.sequence_nr()) > seq and self.origins.find(end - 1) is None:
+            self.origins.add(Op(name, site, seq, end, self._recorder.moment, self._recorder.tick, live=True))
 
     def name_result(self, tensor: Tensor, op: Op) -> None:
         value = Value(tensor, self._forget)
@@ -184,7 +190,7 @@ class Tape:
         """Note what the operation made or overwrote."""
         op.end = private.sequence_nr()
         if role.name == "grad":
-            self._grad_read(op, given[0], result, frame)
+            self._grad_read(op, given[0], result)
             return
         written: list[Tensor] = []
         if role.writes or (kwargs and kwargs.get("inplace") is True):
@@ -277,17 +283,16 @@ class Tape:
         op.cut, op.cuts_history = "rewrapped", True
         return op
 
-    def _grad_read(self, op: Op, tensor: Tensor, grad: object, frame: FrameType) -> None:
+    def _grad_read(self, op: Op, tensor: Tensor, grad: object) -> None:
         leaf = self.leaves.get(id(tensor))
         if tensors.is_tensor(grad):
             op.source = leaf.pending[-1] if leaf and leaf.pending else None
             op.live = grad.requires_grad  # type: ignore[attr-defined]
             self.name_result(grad, op)  # type: ignore[arg-type]
-        if not is_hidden(frame.f_code):
-            if leaf is not None:
-                leaf.grad_read = self._recorder.moment
-            if grad is None and tensor.requires_grad:
-                self._recorder.tell("grad_missing", tensor, op)
+        if leaf is not None:
+            leaf.grad_read = self._recorder.moment
+        if grad is None and tensor.requires_grad:
+            self._recorder.tell("grad_missing", tensor, op)
 
     def _wrote(self, op: Op, tensor: Tensor) -> None:
         if type(tensor) in tensors.PLAIN and not tensor.is_nested and not private.intercepted(tensor):
@@ -304,6 +309,9 @@ class Tape:
             op.cut = op.cut if op.cuts_history else None  # setting a leaf's values cuts nothing
             self.name_result(owner, op)
             self._recorder.leaf_written(leaf, op)
+
+
+private.hide_from_compiler(Tape._forget.__code__)  # tensors also die inside compiled code
 
 
 def _strip(op: Op) -> None:

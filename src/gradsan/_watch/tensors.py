@@ -13,6 +13,7 @@ from gradsan._watch import private
 from gradsan._watch.private import RawNode
 
 PLAIN = (Tensor, torch.nn.Parameter)
+_SUMMABLE = (torch.float32, torch.float64)
 _EAGER_DEVICES = ("cuda", "mps", "xpu")
 
 
@@ -106,6 +107,8 @@ def values_of(tensor: Tensor) -> Tensor | None:
         tensor.device.type not in _EAGER_DEVICES or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
     ):
         return None
+    if tensor.layout is torch.strided and tensor.numel() and not tensor.untyped_storage().nbytes():
+        return None  # FSDP frees the memory of tensors that live on
     values = tensor.detach()
     if values.is_sparse:
         values = private.sparse_values(values)
@@ -128,10 +131,28 @@ def magnitude(tensor: Tensor | None) -> float | None:
     return max(abs(low.item()), abs(high.item()))
 
 
+def magnitudes(gradients: list[Tensor | None]) -> list[float | None]:
+    """Like `magnitude` for each, in one operation where it can be; an ordinary result may be the 2-norm instead."""
+    first = gradients[0] if gradients else None
+    if first is None or len(gradients) < 3 or values_of(first) is None or first.dtype not in _SUMMABLE:
+        return list(map(magnitude, gradients))
+    kind = first.dtype, first.device
+    if not all(
+        type(g) is Tensor and not g.requires_grad and g.layout is torch.strided and (g.dtype, g.device) == kind
+        for g in gradients
+    ):
+        return list(map(magnitude, gradients))
+    if not all(gradient is not None and gradient.untyped_storage().nbytes() for gradient in gradients):
+        return list(map(magnitude, gradients))
+    norms = private.norms(gradients)  # type: ignore[arg-type]
+    return [norm if 0 < norm < math.inf else magnitude(g) for norm, g in zip(norms, gradients, strict=True)]
+
+
 def free_number(tensor: object) -> float | None:
     """A single number on the CPU, which can be read without waiting for a device or copying a tensor."""
-    if type(tensor) is Tensor and tensor.is_cpu and not tensor.dim() and not private.intercepted(tensor):
-        return tensor.item() if tensor.is_floating_point() else None
+    if type(tensor) is Tensor and not private.anyone_intercepts() and tensor.is_cpu and not tensor.dim():
+        number = tensor.item()
+        return number if type(number) is float else None
     return None
 
 

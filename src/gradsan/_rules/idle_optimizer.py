@@ -1,0 +1,135 @@
+"""An optimizer steps, and the gradients are not where it looks: they were cleared, or its tensors were replaced."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gradsan._findings import Finding, Fix
+from gradsan._rules import rebound_leaf
+from gradsan._rules.docket import Docket
+from gradsan._rules.naming import events
+from gradsan._rules.rule import LIFETIME_KINDS, Rule
+from gradsan._watch import tensors
+from gradsan._watch.census import paths_of
+from gradsan._watch.evidence import Leaf, Pass, Trainer, Update
+from gradsan._watch.look import Look
+from gradsan._watch.recorder import QUICK_SEARCH, Recorder
+from gradsan._words import quoted
+
+_STREAK = 3  # updates in a row
+
+
+class IdleOptimizer(Rule):
+    def __init__(self, recorder: Recorder, docket: Docket) -> None:
+        super().__init__(recorder, docket)
+        self._delivered: tuple[Pass, list[Leaf]] | None = None  # the last pass, and the leaves that it gave a gradient
+        self._cleared: dict[Trainer, int] = {}
+        self._unused: dict[Trainer, int] = {}
+
+    def pass_ended(self, look: Look) -> None:
+        if look.run.fills_grad and not look.run.nested and not look.run.internal:
+            self._delivered = look.run, [look.leaves[node] for node, size in look.gradient_sizes.items() if size]
+
+    def window_closed(self) -> None:
+        self._delivered, self._cleared, self._unused = None, {}, {}
+
+    def update_starts(self, trainer: Trainer) -> None:
+        run, delivered = self._delivered or (None, [])
+        if run is None or (trainer.last is not None and trainer.last.moment > run.moment):
+            return
+        own = [leaf for leaf in delivered if trainer in leaf.trainers]
+        if not own or not all(map(_is_cleared, own)) or not all(map(_is_cleared, trainer.leaves)):
+            self._cleared.pop(trainer, None)
+            return
+        self._cleared[trainer] = self._cleared.get(trainer, 0) + 1
+        if self._cleared[trainer] < _STREAK:
+            self.recorder.watch_on()
+
+    def updated(self, update: Update, leaves: Sequence[Leaf]) -> None:
+        trainer = update.trainer
+        if trainer is None or self._delivered is None:
+            return
+        run, delivered = self._delivered
+        if self._cleared.get(trainer) == _STREAK:
+            self.docket.add(self._cleared_too_soon(update, run, leaves))
+        whole = len(self.recorder.updates) > 1 and self.tape.seen_from <= self.recorder.updates[-2].seq
+        unused = [leaf for leaf in leaves if max(leaf.used, leaf.reached) < run.moment - 8 or leaf.reached < 0]
+        unused = [leaf for leaf in unused if not leaf.explained and leaf.grad_read < run.moment and _is_cleared(leaf)]
+        if not unused or (whole and any(leaf.used >= run.moment - 1 for leaf in unused)):
+            self._unused.pop(trainer, None)
+            return
+        self._unused[trainer] = self._unused.get(trainer, 0) + 1
+        if self._unused[trainer] == 1 and self.recorder.schedule.is_rare((trainer.made, len(unused), "unused"), 1):
+            self._look_for_successors(update, trainer, run, unused, delivered)
+
+    def _look_for_successors(
+        self, update: Update, trainer: Trainer, run: Pass, unused: list[Leaf], delivered: list[Leaf]
+    ) -> None:
+        census = self.recorder.search(QUICK_SEARCH)
+        present = set(map(id, census.tensors))
+        lost = [leaf for leaf in unused if id(leaf.ref.get()) not in present]
+        strays = [leaf for leaf in delivered if leaf.parameter and not leaf.trainers and leaf.grad_read < 0]
+        needed = self.names.place(update.site), update.iteration, "updates the old tensors"
+        if strays and (lost or len(unused) == len(trainer.leaves)):
+            for leaf in strays:
+                leaf.explained = True
+            self.docket.add(self._orphaned(update, trainer, run, strays))
+            return
+        former = {path: leaf for leaf in lost if leaf.reached >= 0 for path in paths_of(leaf.sightings[:1])}
+        for tensor in census.tensors[:2000] if former and not self.docket.has(*LIFETIME_KINDS) else ():
+            # One with a graph is left to the rules that see what becomes of that graph.
+            paths = [path for path in census.holders.paths(id(tensor)) if path in former]
+            if paths and self.tape.node_of(tensor) is None and not tensor.requires_grad:
+                maker = self.tape.op_of(tensor)
+                named = self.names.stored(paths, maker.site if maker else None)
+                if named.store is not None and named.store.feeds_itself():
+                    self.docket.add(rebound_leaf.untrained(named, former[paths[0]], needed))
+                    return
+
+    def _cleared_too_soon(self, update: Update, run: Pass, leaves: Sequence[Leaf]) -> Finding:
+        names, step = self.names.leaves(leaves), self.names.place(update.site)
+        return Finding(
+            kind="cut-graph",
+            severity="warning",
+            message=f"the gradient of {quoted(names, 2) or 'the parameters'} is cleared before the update can use it",
+            name=names[0] if names else None,
+            location=step,
+            label="finds no gradient",
+            names=tuple(names),
+            events=events(("needed", self.names.place(run.loop.site), run.iteration, "computes it")),
+            fix=Fix(
+                "reorder",
+                "something between these lines clears `.grad`",
+                "to train, move `zero_grad()` before backward",
+            ),
+        )
+
+    def _orphaned(self, update: Update, trainer: Trainer, run: Pass, strays: list[Leaf]) -> Finding:
+        names, optimizer = self.names.leaves(strays), self.names.trainer(trainer)
+        subject = f"`{optimizer}`" if optimizer else "the optimizer"
+        why = "an optimizer keeps the very tensors that it was given, and does not follow a model that is replaced or copied"
+        return Finding(
+            kind="cut-graph",
+            severity="warning",
+            message=f"{subject} holds tensors that the model does not use, and not {quoted(names, 2) or 'those it does'}",
+            name=names[0] if names else None,
+            location=self.names.place(trainer.made or update.site),
+            label="given its tensors here" if trainer.made else "",
+            names=tuple(names),
+            events=events(
+                (
+                    "needed",
+                    self.names.place(run.loop.site),
+                    run.iteration,
+                    "gives them a gradient that no update applies",
+                )
+            ),
+            fix=Fix("reconnect", why, "to train them, make the optimizer after the model has its final parameters"),
+        )
+
+
+def _is_cleared(leaf: Leaf) -> bool:
+    tensor = leaf.ref.get()
+    return (
+        tensor is not None and tensors.is_leaf(tensor) and (tensor.grad is None or tensors.magnitude(tensor.grad) == 0)
+    )

@@ -1,0 +1,32 @@
+import dataclasses
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.optim import SGD
+
+torch.manual_seed(0)
+X = torch.randn(32, 4)
+Y = X.sum(1, keepdim=True).sin()
+C = X[:, :3].argmax(1)
+
+
+def mlp(i=4, o=1):
+    return nn.Sequential(nn.Linear(i, 8), nn.Tanh(), nn.Linear(8, o))
+
+
+@dataclasses.dataclass
+class Meter:
+    total: float = 0.0
+    def add(self, value):
+        self.total += value
+net, meter = mlp(), Meter()
+opt = SGD(net.parameters(), lr=0.05)
+for epoch in range(3):
+    for step in range(60):
+        opt.zero_grad()
+        F.mse_loss(net(X), Y).backward()
+        opt.step()
+    for batch in torch.randn(200, 32, 4):
+        meter.add(F.mse_loss(net(batch), Y))
+trained = [*net.parameters()]
+print("RESULT", [round(t.detach().abs().sum().item(), 5) for t in trained])

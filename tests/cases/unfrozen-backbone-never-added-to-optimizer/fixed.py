@@ -1,0 +1,26 @@
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.optim import Adam
+
+torch.manual_seed(0)
+X = torch.randn(32, 4)
+Y = X.sum(1, keepdim=True).sin()
+C = X[:, :3].argmax(1)
+
+
+def mlp(i=4, o=1):
+    return nn.Sequential(nn.Linear(i, 8), nn.Tanh(), nn.Linear(8, o))
+
+
+body, head = nn.Linear(4, 4).requires_grad_(False), mlp()
+opt = Adam(head.parameters(), lr=0.01)
+for step in range(700):
+    if step == 300:
+        body.requires_grad_(True)
+        opt.add_param_group({"params": body.parameters()})
+    opt.zero_grad()
+    F.mse_loss(head(body(X)), Y).backward()
+    opt.step()
+trained = [*body.parameters(), *head.parameters()]
+print("RESULT", [round(t.detach().abs().sum().item(), 5) for t in trained])

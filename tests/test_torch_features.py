@@ -1,0 +1,174 @@
+"""torch.compile, autocast, checkpointing, torch.func, threads and CUDA: each with a faulty and a correct program."""
+
+import forks
+import pytest
+import torch
+
+# `state` is carried from step to step, with its graph unless CUT detaches it.
+PROGRAM = """
+    from torch.utils.checkpoint import checkpoint
+    from torch.func import functional_call, grad, vmap
+    import contextlib, threading
+
+    def train():
+        torch.manual_seed(0)
+        layer = nn.Sequential(nn.Linear(4, 4), nn.Tanh()).to(DEVICE)
+        optimizer = torch.optim.SGD(layer.parameters(), lr=0.01)
+        state = torch.zeros(2, 4, device=DEVICE)
+        scaler = torch.amp.GradScaler(DEVICE, enabled=SCALED)
+        forward = FORWARD
+        for step in range(12):
+            x = torch.randn(2, 4, device=DEVICE, requires_grad=True)
+            with torch.autocast(DEVICE, torch.float16, enabled=SCALED):
+                state = forward(x + stateCUT)
+                loss = state.float().square().mean()
+            optimizer.zero_grad()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        print([p.tolist() for p in layer.parameters()])
+
+    START
+"""
+THREADS = "for _ in range(2): thread = threading.Thread(target=train); thread.start(); thread.join()"
+FEATURES = {
+    "compile": {"FORWARD": "torch.compile(layer, backend='aot_eager')"},
+    "autocast with a scaler": {"SCALED": "True"},
+    "reentrant checkpoint": {"FORWARD": "lambda x: checkpoint(layer, x, use_reentrant=True)"},
+    "checkpoint": {"FORWARD": "lambda x: checkpoint(layer, x, use_reentrant=False)"},
+    "torch.func": {"FORWARD": "vmap(grad(lambda x: functional_call(layer, dict(layer.named_parameters()), x).sum()))"},
+    "threads": {"START": THREADS},
+}
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+
+
+def program(feature, device, cut):
+    parts = {"FORWARD": "layer", "SCALED": "False", "START": "train()", "DEVICE": repr(device), "CUT": cut}
+    source = PROGRAM
+    for word, text in (parts | FEATURES[feature]).items():
+        source = source.replace(word, text)
+    return source
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("feature", FEATURES)
+def test_faulty(diagnose, feature, device):
+    diagnose(program(feature, device, "")).only("carried-state", "state", "detach", at="state = forward")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("feature", FEATURES)
+def test_correct(diagnose, tmp_path, feature, device):
+    done = diagnose(program(feature, device, ".detach()"))
+    done.assert_clean()
+    assert done.out == forks.forked("train.py", cwd=tmp_path).out != ""
+
+
+COMPILED = """
+    from torch._dynamo.utils import counters
+    graphs = []
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return graph.forward
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    optimizer = torch.optim.Adam(layer.parameters())
+    def step(x):
+        optimizer.zero_grad()
+        loss = model(x).square().mean()
+        loss.backward()
+        update()
+    model, update = layer, optimizer.step
+    WHAT
+    for _ in range(410):
+        step(torch.randn(2, 3, 8))
+    layer.eval()
+    with torch.no_grad():
+        print(model(torch.ones(2, 3, 8)).tolist())
+    print(len(graphs), sum(counters["graph_break"].values()), [code.count("\\n") for code in graphs])
+"""
+
+
+@pytest.mark.parametrize(
+    "what",
+    [
+        "model = torch.compile(layer, backend=backend, fullgraph=True)",
+        "step = torch.compile(step, backend=backend)",
+        "update = torch.compile(update, backend=backend)",
+    ],
+)
+def test_compile_sees_the_same_graphs_and_breaks(diagnose, tmp_path, what):
+    done = diagnose(COMPILED.replace("WHAT", what))
+    done.assert_clean()
+    assert done.out == forks.forked("train.py", cwd=tmp_path).out
+    assert done.report["summary"]["backward_passes"] == 410
+
+
+def test_threads_that_train_at_once(diagnose):
+    source = """
+        import threading
+        def train(name, leak):
+            model, log = nn.Linear(3, 1), []
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+            for step in range(250):
+                loss = model(torch.randn(3)).square().sum()
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                log.append(loss if leak else loss.item())
+        threads = [threading.Thread(target=train, args=(name, name == 2)) for name in range(3)]
+        [thread.start() for thread in threads], [thread.join() for thread in threads]
+    """
+    done = diagnose(source)
+    done.only("graph-leak", "log")
+    assert done.report["summary"]["backward_passes"] == 750
+
+
+def test_forward_in_one_thread_and_backward_in_another(diagnose):
+    source = """
+        from concurrent.futures import ThreadPoolExecutor
+        model = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(20):
+            with ThreadPoolExecutor(2) as pool:
+                outputs = list(pool.map(model, torch.randn(2, 4, 3)))
+            optimizer.zero_grad()
+            torch.cat(outputs).square().mean().backward()
+            optimizer.step()
+    """
+    assert diagnose(source).findings == []
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_no_synchronisation_between_watched_steps(diagnose):
+    source = """
+        model, x = nn.Linear(3, 1).cuda(), torch.ones(3, device="cuda")
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(190):
+            torch.cuda.set_sync_debug_mode("error" if 60 < step < 180 else "default")
+            optimizer.zero_grad()
+            model(x).square().sum().backward()
+            optimizer.step()
+    """
+    diagnose(source).assert_clean()
+
+
+def test_between_watched_steps_no_operation_is_added(diagnose, tmp_path):
+    """What could synchronise a device or copy a tensor would have to pass the dispatcher."""
+    source = """
+        from torch.utils._python_dispatch import TorchDispatchMode
+        import contextlib
+        seen = []
+        class Noting(TorchDispatchMode):
+            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+                seen.append(str(func))
+                return func(*args, **(kwargs or {}))
+        model = nn.Linear(3, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(100):
+            with Noting() if step > 60 else contextlib.nullcontext():
+                optimizer.zero_grad()
+                model(torch.ones(3)).square().sum().backward()
+                optimizer.step()
+        print(seen, torch._C._len_torch_function_stack())
+    """
+    assert diagnose(source).out == forks.forked("train.py", cwd=tmp_path).out
