@@ -28,8 +28,6 @@ class Net(nn.Module):
             hidden = hidden * self.scale.clone()
         if way == "detached":
             hidden = hidden.detach()  # detached
-        if way == "frozen":
-            hidden = hidden.data  # frozen
         if way == "two outputs":
             return self.head(hidden), self.spare(hidden)  # two outputs
         return self.head(hidden) + (self.spare(hidden) if way == "branch" else 0)
@@ -152,8 +150,8 @@ def fsdp_stale():
 
 
 def fsdp_cut():
-    model = sharded()
-    train(model, lambda x, step: model(x, "frozen"))
+    model, last = sharded(), nn.Linear(1, 1)
+    train(nn.ModuleList([model, last]), lambda x, step: last(model(x).data))  # frozen
 
 
 def fsdp_nan():

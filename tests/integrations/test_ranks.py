@@ -112,9 +112,8 @@ def test_faults_under_fsdp_and_a_killed_rank(tmp_path):
         "carried": "carried-state",
         "stale": "stale-graph",
     }
-    assert len(job.report["findings"]) == 6
-    assert [found[comment]["ranks"] for comment in ("leak", "step", "root", "carried", "stale")] == [[0, 1]] * 5
-    assert (found["frozen"]["name"], found["stale"]["fix"]["kind"]) == ("model.body.weight", "recompute")
+    assert [finding["ranks"] for finding in job.report["findings"]] == [[0, 1]] * 6
+    assert (len(found["frozen"]["names"]), found["stale"]["fix"]["kind"]) == (6, "recompute")
     assert job.report["summary"]["complete"] is False
     assert any("1: killed, or still running" in note for note in job.report["notes"])
     assert job.err.count("warning[uncleared-grad]: the gradient") - job.err.count(": warning[uncleared-grad]") == 1
