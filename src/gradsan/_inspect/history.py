@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from gradsan import _deep
 from gradsan._inspect import engine
 from gradsan._inspect.engine import Edge
 from gradsan._inspect.names import Names
@@ -128,7 +129,7 @@ class History:
         for tensor in [tensor for tensor in self.names.tensors if tensor.requires_grad][:_MOST_NAMED]:
             try:
                 if stand_in(tensor) is tensor and tensor.grad_fn is not None:
-                    found.append((tensor, tensor.grad_fn))
+                    found.append((tensor, _deep.seen(tensor.grad_fn)))
             except RuntimeError:  # a view that can no longer be used
                 continue
         return found

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
+from gradsan import _deep
+
 
 class Reach(NamedTuple):
     """What lies upstream of some tensors. Bit `i` of each value is set if tensor `i` leads there."""
@@ -54,6 +56,7 @@ def reach(roots: Sequence[Tensor], stop: Callable[[GradientEdge], bool] = lambda
                 inner.append(child)
                 waiting[child] += 1
         stack += inner
+    _deep.walked(onward)
 
     stack = [node for node in nodes if not waiting[node]]
     while stack:

@@ -8,6 +8,7 @@ from itertools import chain
 
 from torch import Tensor
 
+from gradsan import _deep
 from gradsan._watch import private, tensors
 from gradsan._watch.census import Holders, Path, paths_of
 from gradsan._watch.evidence import Pass, Stamp
@@ -93,6 +94,7 @@ class Graph:
                             raw.append(child)
                         found.append(position)
             children.append(found)
+        _deep.walked(raw)
         self.raw, self.index, self.children, self.leaves = raw, index, children, leaves
 
     def __len__(self) -> int:

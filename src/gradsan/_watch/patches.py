@@ -15,6 +15,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from gradsan import _deep
 from gradsan._watch import imports, private, relay, schedule, tensors
 from gradsan._watch.mode import only_ours_override
 from gradsan._watch.monitor import Monitor
@@ -287,5 +288,5 @@ def _patch_compiler(module: ModuleType) -> None:
     _patch(module, private.COMPILER_DOOR, wrap)
 
 
-for _hook in (_before_step, _after_step, _call):
+for _hook in (_before_step, _after_step, _call, _deep.Stop.__del__):
     private.hide_from_compiler(_hook.__code__)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from gradsan import _deep
 from gradsan._watch import graph, private, tensors, trouble
 from gradsan._watch.evidence import Leaf, Op, Value, Write
 from gradsan._watch.origins import Origins
@@ -230,7 +231,7 @@ class Tape:
             if op.end > op.seq and role.cut is None:
                 carrier = next((tensor for tensor in made if tensor.requires_grad), None)
                 op.live = carrier is not None
-                op.node_kind = type(carrier.grad_fn) if carrier is not None and not role.writes else None
+                op.node_kind = type(_deep.seen(carrier.grad_fn)) if carrier is not None and not role.writes else None
                 self.origins.add(op)
             elif role.cut and (tracked or role.cut == "escape"):
                 op.cut = role.cut

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from gradsan import _deep
 from gradsan._watch import private
 from gradsan._watch.private import RawNode
 
@@ -58,14 +59,14 @@ def node_of(tensor: Tensor, current: bool = False) -> RawNode | None:
         return None
     base = private.base(tensor)
     if base is None or current or private.version(tensor) == 0 or not base.requires_grad:
-        return tensor.grad_fn
-    return base.grad_fn
+        return _deep.seen(tensor.grad_fn)
+    return _deep.seen(base.grad_fn)
 
 
 def is_leaf(tensor: Tensor) -> bool:
     """Whether backward would fill `.grad` of this tensor, which requires a gradient, unasked."""
     base = private.base(tensor)
-    return (base is None or not base.requires_grad) and tensor.grad_fn is None
+    return (base is None or not base.requires_grad) and tensor.is_leaf
 
 
 def address(tensor: Tensor) -> int | None:
