@@ -148,7 +148,7 @@ def check(seed, fault=None):
     if fault is None:
         return watched.err if findings else None
     name = FAULTS[fault][1]
-    right = findings and findings[0]["kind"] == fault and (name is None or name in findings[0]["name"])
+    right = findings and findings[0]["kind"] == fault and (name is None or name in str(findings[0]["name"]))
     return None if right else f"expected {fault}:\n{watched.err}"
 
 

@@ -61,6 +61,20 @@ def test_endings_are_as_under_python(tmp_path, write, ending):
     assert (watched.status, watched.out, own_lines(watched.err)) == (plain.status, plain.out, own_lines(plain.err))
 
 
+def test_the_programs_objects_are_finalised_at_exit(tmp_path, write):
+    write("""
+        class Log:
+            def __del__(self): print("closed", torch.__name__)
+        class Twice(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x * 2)
+            backward = staticmethod(lambda ctx, grad: grad * 2)
+        log, w = Log(), torch.ones(2, requires_grad=True)
+        for step in range(3):
+            Twice.apply(w).sum().backward()
+    """)
+    assert forks.fresh(*RUN, "train.py", cwd=tmp_path).out == "closed torch\n"
+
+
 def test_traceback_from_torch_is_as_under_python(tmp_path, write):
     write("F.softmax(nn.Linear(2, 2)(torch.ones(2)), dim=5)")
     plain, watched = forks.fresh("train.py", cwd=tmp_path), forks.fresh(*RUN, "train.py", cwd=tmp_path)

@@ -109,7 +109,8 @@ class Session:
             self._ended = self.report()
             if _open:
                 _open[-1].adopt(self)
-            self.monitor, self.namespaces = None, []
+            self.monitor = None
+            self.namespaces.clear()  # the program's globals must die when Python ends, as they would without us
         return self._ended
 
     def publish(self) -> None:

@@ -121,6 +121,10 @@ def _require_diagnosis(run: Run, seconds: float) -> None:
         raise UsageError(
             f"the program ends with an error that is not autograd's: {terminal.visible(run.error)}{output}"
         )
+    if not run.passes and run.transformed:
+        raise UsageError(
+            "every backward pass runs inside `torch.func`, where a repair cannot be checked; use `gradsan run`"
+        )
     if not run.passes and not run.findings:
         when = (
             f"within {seconds:g} s; --timeout allows more"

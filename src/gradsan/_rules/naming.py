@@ -133,6 +133,23 @@ class Naming:
         call = next(map(self.source.node, self.own_spots(site)), None)
         return self._brief(call.args[0]) if isinstance(call, ast.Call) and len(call.args) == 1 else None
 
+    def is_passed_on(self, site: Site | None) -> bool:
+        """Whether the operation's result is an argument of a module or function of the program's own."""
+        for spot in self.own_spots(site)[:1]:
+            chain, node = self.source.local_chain(spot), self.source.node(spot)
+            for outer in chain[: chain.index(node)] if node in chain else ():
+                if isinstance(outer, ast.Call) and isinstance(outer.func, ast.Name) and outer.func not in chain:
+                    return True
+        return False
+
+    def differentiated(self, site: Site) -> list[str]:
+        """The variables that the call of backward or grad mentions as its loss: `loss` in `(loss / n).backward()`."""
+        call = next(map(self.source.node, self.own_spots(site)), None)
+        if not isinstance(call, ast.Call):
+            return []
+        loss = call.args[0] if call.args else getattr(call.func, "value", call)
+        return [part.id for part in ast.walk(loss) if isinstance(part, ast.Name)]
+
     def in_place_writes(self, word: str, near: Site | None) -> list[tuple[Store, Place]]:
         """The statements that may write into what is called `word`: those beside `near`, or else all."""
         steps = [Step("attribute", word), Step("root", word)]

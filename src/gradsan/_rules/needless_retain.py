@@ -52,14 +52,25 @@ class NeedlessRetain(Rule):
         if not run.retains or run.creates or run.internal or run.nested or look.stamp is None:
             return
         if run.loop not in self._calls:
-            name = next((named.name for op in look.loss_ops if (named := self.names.assigned(op.site)).store), None)
-            self._calls[run.loop] = _Retaining(name, look.graph.saved_bytes(look.ran))
+            self._calls[run.loop] = _Retaining(self._loss_name(look), look.graph.saved_bytes(look.ran))
         call = self._calls[run.loop]
         alive = [stamp for stamp in call.stamps if stamp() is not None]
         call.wasted += len(call.stamps) - len(alive)
         call.stamps = [*alive[-50:], weakref.ref(look.stamp)]
         if not call.needed and call.finding is None and call.wasted < _WASTED:
             self.recorder.watch_on()
+
+    def _loss_name(self, look: Look) -> str | None:
+        """What the loss was assigned to; or the variable that it was made from, in the call itself."""
+        ops, mentioned = look.loss_ops, None
+        for _ in range(4):
+            for op in ops:
+                named = self.names.assigned(op.site)
+                if named.store and (mentioned is None or named.name in mentioned):
+                    return named.name
+            mentioned = self.names.differentiated(look.run.loop.site)
+            ops = [source for op in ops for source in op.inputs if source.live][:8]
+        return None
 
     def forward_starts(self) -> None:
         for loop, call in self._calls.items():

@@ -75,7 +75,7 @@ class Reuse:
         if self.symptom == "silent" and not self.retained:
             crossed = ("crossed", "first backpropagated")
         if not self.crossed_itself:
-            crossed = crossed[0], f"an earlier part {crossed[1]}"
+            crossed = crossed[0], f"its graph {crossed[1]}"
         marked = {place.line for place in (self.location, self.built, self.needed) if place}
         used = self.used if self.used and self.used.line not in marked else None
         return events(

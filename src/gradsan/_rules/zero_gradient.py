@@ -210,7 +210,8 @@ class ZeroGradient(Rule):
             leaf.explained = True
         starved = self.names.leaves(leaves)
         named = self.names.assigned(origin.site if origin else None)
-        hidden = why in (_OFF, _DEADLOCK)  # these sit inside a model, where the assigned name says little
+        # Inside a model, or as a small part of a longer expression, the assigned name says little.
+        hidden = why in (_OFF, _DEADLOCK) or self.names.is_passed_on(origin.site if origin else None)
         own = [named.name] if named.name and named.store else []
         names = [*starved, *own] if hidden and starved and look.run.fills_grad else [*own, *starved]
         location = self.names.place(origin.site) if origin else None

@@ -129,6 +129,7 @@ class Census:
                 continue  # another thread changed the container meanwhile
         self._queue.clear()
         self._seen.clear()
+        _layout.cache_clear()  # a class holds its module's globals, which must be free to die at exit
 
     def _add_variables(self, values: dict[str, Any], scope: CodeType | None) -> None:
         for name, value in values.items():

@@ -40,14 +40,14 @@ VIEWS = frozenset(
     ]
 )
 _NEWEST = 2**64 - 1  # what PyTorch gives the nodes of leaves, which have no date
-_operations: dict[type, str] = {}
+_operations: dict[str, str] = {}
 
 
 def operation(node: RawNode) -> str:
     """`Mul` for a MulBackward0."""
-    kind = type(node)
+    kind = type(node).__name__
     if kind not in _operations:
-        _operations[kind] = kind.__name__.rstrip("0123456789").removesuffix("Backward")
+        _operations[kind] = kind.rstrip("0123456789").removesuffix("Backward")
     return _operations[kind]
 
 

@@ -142,6 +142,11 @@ def has_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or getattr(tensor, "_post_accumulate_grad_hooks", None))
 
 
+def local_shard(tensor: Tensor | None) -> Tensor | None:
+    """This rank's part of a distributed tensor, which can be read without a collective."""
+    return getattr(tensor, "_local_tensor", None) if type(tensor).__name__ == "DTensor" else None
+
+
 def sparse_values(tensor: Tensor) -> Tensor:
     return tensor._values()
 
@@ -184,6 +189,8 @@ SHOWS_SAVED = hasattr(_find("_C._autograd.SavedTensor", EVERYTHING), "unpack_hoo
 def _slot_names(node: RawNode) -> tuple[str, ...]:
     kind = type(node)
     if kind not in _slots:
+        if function_of(node):  # not remembered, since the class holds the program's globals
+            return ("_saved_tensors",)
         _slots[kind] = tuple(name.removeprefix("_raw") for name in dir(kind) if name.startswith("_raw_saved_"))
     return _slots[kind]
 

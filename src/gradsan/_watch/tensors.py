@@ -123,7 +123,9 @@ def magnitude(tensor: Tensor | None) -> float | None:
     """The largest absolute value: NaN if there is one, and None where the values cannot be read."""
     values = None if tensor is None else values_of(tensor)
     if values is None:
-        return None
+        shard = private.local_shard(tensor)
+        size = None if shard is None else magnitude(shard)
+        return size if is_bad(size) else None  # one rank's share proves a NaN, but no zero
     if not values.numel():
         return 0.0
     if not values.dim():

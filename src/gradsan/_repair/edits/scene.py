@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +12,7 @@ from typing import Literal
 
 from gradsan._findings import Finding
 from gradsan._repair.edit import Edit
-from gradsan._repair.project import Loop, Project, calls_in, last_word, text
+from gradsan._repair.project import Loop, Project, calls_in, last_word, method, text
 from gradsan._repair.trial.record import Answer, Question, Run, span_of
 from gradsan._rules.stores import Store, stores_in
 from gradsan._watch.source import own_nodes
@@ -154,8 +155,7 @@ class Scene:
             block = self.project.block(statement)
             rest = block[block.index(statement) :]
             last = [statement, *self.steps_in(rest)][-1]
-            following = rest[rest.index(last) + 1 :][:1]
-            found.append(following[0] if following and calls_in(following[0], "zero_grad") else last)
+            found.append([last, *itertools.takewhile(_finishes_update, rest[rest.index(last) + 1 :])][-1])
             if loops := self.project.loops(call):
                 found.append(loops[0].body[-1])
                 break
@@ -182,6 +182,14 @@ class Scene:
         )
         named = [part for part in parts if isinstance(part.ctx, ast.Load) and last_word(part) in self.words]
         return [part for part in named if self.project.parent(part) not in named]
+
+
+def _finishes_update(statement: ast.stmt) -> bool:
+    """As `optimizer.zero_grad()` and `scaler.update()` do."""
+    call = statement.value if isinstance(statement, ast.Expr) else None
+    return method(call, "zero_grad") is not None or (
+        method(call, "update") is not None and not getattr(call, "args", ())
+    )
 
 
 def _stores(statement: ast.stmt) -> list[Store]:

@@ -68,6 +68,7 @@ class Probe:
         if self._retain:
             args = (args[0], True, *args[2:])
         if self._depth or private.transforming():
+            self._run.transformed |= not self._depth
             return engine(outputs, *args, **kwargs)
         fills_grad = bool(kwargs.get("accumulate_grad", True))
         with private.unobserved():

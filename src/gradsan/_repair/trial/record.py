@@ -108,6 +108,7 @@ class Run:
     explained: bool = False  # whether a finding accounts for the error
     seconds: float = 0.0
     turns: int = 0
+    transformed: bool = False  # whether some passes ran inside `torch.func`, where nothing can be measured
     passes: list[Pass] = field(default_factory=list)
     steps: list[Stack] = field(default_factory=list)  # of optimizers
     tracks: dict[Key, Track] = field(default_factory=dict)

@@ -72,7 +72,7 @@ class _Unbound:
 
 
 def _holders(census: Census, word: str, scope: object) -> list[str]:
-    """For each tensor with a graph, the shortest way to the `word` that holds it."""
+    """For each tensor with a graph, the shortest way to the `word` that holds it, from a local if there is one."""
     found: dict[str, None] = {}
     for tensor in census.tensors:
         if tensors.node_of(tensor) is None:
@@ -83,9 +83,9 @@ def _holders(census: Census, word: str, scope: object) -> list[str]:
             for index, step in enumerate(path.steps)
             if step.text.strip("\"'") == word and path.steps[0].scope in (None, scope)
         ]
-        usable = [str(way) for way in ways if not way.has("call")]
+        usable = [way for way in ways if not way.has("call")]
         if usable:
-            found[min(usable, key=len)] = None
+            found[str(min(usable, key=lambda way: (way.steps[0].scope is None, len(str(way)))))] = None
     return list(found)
 
 

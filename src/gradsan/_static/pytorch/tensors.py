@@ -184,7 +184,7 @@ def group(m: Machine, at: ast.AST, members: list[Tensor]) -> Tensor:
 
 def write(m: Machine, at: ast.AST, target: ast.AST | None, tensor: Tensor, op: str, values: list[Value]) -> Tensor:
     """Change a tensor in place."""
-    updates.changed(m, tensor, Write(m, at, "data" if tensor.untracked else "in-place", target))
+    updates.changed(m, tensor, Write(m, at, "data" if tensor.untracked else "in-place", target), op == "copy")
     if m.grad is False or tensor.weight or tensor.members:
         return tensor
     inputs = operands(m, [tensor, *values], at)

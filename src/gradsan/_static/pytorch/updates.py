@@ -90,8 +90,11 @@ def clear(m: Machine, weights: Iterable[Weight] | None) -> None:
         m.tape.holding.discard(weight)
 
 
-def changed(m: Machine, tensor: Tensor, write: Write) -> None:
-    """Record a write in place, which may be an update by hand, or the clearing of a gradient."""
+def changed(m: Machine, tensor: Tensor, write: Write, replaces: bool = False) -> None:
+    """Record a write in place, which may be an update by hand, or the clearing of a gradient.
+
+    One that `replaces` the old values may be meant to use the sum of all gradients, as dual averaging does.
+    """
     if tensor.storage.gradient_of is not None:
         clear(m, tensor.storage.gradient_of or None)
         return
@@ -102,7 +105,8 @@ def changed(m: Machine, tensor: Tensor, write: Write) -> None:
             updated = True
             if weight.pending and weight.wanted and not weight.optimizers:
                 write.by_gradient = True
-                _applied(m, weight, write)
+                if not replaces:
+                    _applied(m, weight, write)
     if updated and m.tape.passes:
         m.tape.updates.append(write)
 
