@@ -236,3 +236,27 @@ class TestErrors:
         )
         place = diagnose(source).only("shared-forward", "損失")["location"]
         assert place["source"][place["column"] - 1 : place["end_column"] - 1] == "w.exp().sum()"
+
+
+@pytest.mark.parametrize("length", ["3", "2 + step % 3"], ids=["steady", "varying"])
+def test_passes_that_are_only_jotted_down_keep_their_call_and_number(diagnose, length):
+    source = f"""
+        w = torch.ones(2, requires_grad=True)
+        optimizer = torch.optim.SGD([w], lr=0.001)
+        def learn(loss):
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        state = torch.zeros(2)
+        for step in range(1, 1000):
+            for _ in range(3):
+                learn(w.sin().sum())
+            for _ in range({length}):
+                state = (state + w).tanh()
+            learn(state.sum())
+            state = state.detach() if step != 333 else state
+    """
+    done = diagnose(source)
+    finding = done.only("carried-state", "state")
+    assert [event["iteration"] for event in finding["events"] if event["role"] == "needed"] == [334]
+    assert (done.report["summary"]["backward_passes"], done.report["summary"]["updates"]) == (1336, 1335)

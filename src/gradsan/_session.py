@@ -147,7 +147,7 @@ class Session:
     def report(self) -> Report:
         if self._ended is not None:
             return self._ended
-        recorders = self.monitor.recorders if self.monitor else []
+        recorders = self.monitor.counted() if self.monitor else []
         summary: dict[str, object] = {
             "backward_passes": self._inner_passes + sum(recorder.pass_count for recorder in recorders),
             "updates": sum(recorder.update_count for recorder in recorders),

@@ -95,6 +95,7 @@ class _NotebookSession(Session):
             self.monitor.every_step = on
             for recorder in self.monitor.recorders:
                 recorder.schedule.every_step = on
+                recorder.forget_habits()
         self._tell(f"watching {'every iteration' if on else 'the first iterations of each loop'} closely")
 
     def _report_latest(self) -> None:
@@ -187,7 +188,7 @@ class _NotebookSession(Session):
             self._concluding = False
 
     def _pass_count(self) -> int:
-        return sum(recorder.pass_count for recorder in self.monitor.recorders) if self.monitor else 0
+        return sum(recorder.pass_count for recorder in self.monitor.counted()) if self.monitor else 0
 
     def _adapters(self, recorder: Recorder) -> list[Adapter]:
         from gradsan._integrations.reruns import Reruns

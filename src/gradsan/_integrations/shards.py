@@ -27,6 +27,8 @@ class Shards(Adapter):
 
     def pass_starts(self, look: Look) -> None:
         self._join(look)
+        if not self._applied:
+            return
         untouched = {
             leaf: grad
             for leaf in self._applied

@@ -152,7 +152,9 @@ def _help(title: str, fix: Fix) -> Iterator[Line]:
 
 
 def _paragraph(title: str, style: str, text: str) -> Iterator[Line]:
-    unbroken = re.sub(r"`[^`]{1,80}`|\b(?:line|iteration|cell) \d", lambda match: match[0].replace(" ", "\0"), visible(text))
+    unbroken = re.sub(
+        r"`[^`]{1,80}`|\b(?:line|iteration|cell) \d", lambda match: match[0].replace(" ", "\0"), visible(text)
+    )
     rows = textwrap.wrap(unbroken, _WIDTH - len(title), break_long_words=False, break_on_hyphens=False)
     for index, row in enumerate(rows):
         yield [(" " * len(title) if index else title, style), (row.replace("\0", " "), "")]

@@ -101,7 +101,7 @@ class Dating:
         stamps = [graph.stamps[node] for node in sorted(nodes, key=graph.seq.__getitem__) if node in graph.stamps]
         if stamps:
             return next((stamp.freed_by for stamp in reversed(stamps) if stamp.freed_by), stamps[-1].last)
-        freed = [graph.seq[node] for node in nodes if graph.is_freed(node)]
+        freed = [graph.seq[node] for node in graph.freed(sorted(nodes, key=graph.seq.__getitem__))]
         if not freed:
             return None
         passes = [run for run in self.look.recorder.passes if run is not self.look.run and not run.retains]

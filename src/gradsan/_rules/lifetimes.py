@@ -14,9 +14,10 @@ from gradsan._rules import carried_state, losses, rebound_leaf, shared_forward, 
 from gradsan._rules.dating import Dating
 from gradsan._rules.naming import Named, Naming
 from gradsan._rules.reuse import Reuse, Symptom
+from gradsan._watch import private
 from gradsan._watch.census import Path
 from gradsan._watch.evidence import Leaf, Op, Update
-from gradsan._watch.graph import Graph, has_names
+from gradsan._watch.graph import Graph, has_names, node_paths
 from gradsan._watch.look import Look
 from gradsan._watch.sites import Site, is_library
 
@@ -138,12 +139,12 @@ class Lifetimes:
         expected = {run.seq - (after.seq - graph.seq[node])} if after else set()
         expected |= {previous.end + graph.seq[node] - before.end} if before and previous else set()
         nodes = map(self.recorder.tape.node_of, self._live)
-        live = Graph([raw for raw in nodes if type(raw) is type(graph.raw[node])])
+        live = {raw: private.node_sequence_nr(raw) for raw in nodes if type(raw) is type(graph.raw[node])}
         alike = [
-            other for other in live.roots if live.seq[other] >= self.start and live.shapes(other) == graph.shapes(node)
+            raw for raw, seq in live.items() if seq >= self.start and private.output_shapes(raw) == graph.shapes(node)
         ]
-        matching = [other for other in alike if live.seq[other] in expected] or alike
-        return live.paths(matching[0]) if len(matching) == 1 else []
+        matching = [raw for raw in alike if live[raw] in expected] or alike
+        return node_paths(matching[0]) if len(matching) == 1 else []
 
     def _classify(self, entry: Entry) -> None:
         look, graph, source = self.look, self.graph, self.recorder.source
@@ -289,12 +290,12 @@ def explain_freed(look: Look) -> list[Finding]:
     """Why "Trying to backward through the graph a second time" was raised."""
     graph = look.graph
     stamped = {node for node in look.ran if (stamp := graph.stamps.get(node)) and stamp.freed_by}
-    faulty = {node for node in stamped if graph.saves(node)} | (look.freed_before or set()) & look.ran
+    faulty = graph.saving(sorted(stamped)) | (look.freed_before or set()) & look.ran
     if not faulty:  # the failing pass has freed nodes too, but none built before the last pass that could
         closing = [run for run in look.recorder.passes if run is not look.run and not run.retains]
         last = closing[-1].seq if closing else 0
         older = [node for node in graph.inner if node in look.ran and graph.seq[node] < last]
-        faulty = {node for node in older if graph.is_freed(node)}
+        faulty = graph.freed(older)
         faulty = faulty or {node for node in older if graph.operation(node) == "CopySlices"}
     if not faulty:
         return []

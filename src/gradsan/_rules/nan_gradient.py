@@ -66,8 +66,12 @@ class NanGradient(Rule):
         if not look.loss_ops and tensors.is_bad(look.loss_size):  # the pass is about to free these values
             sizes = ((node, tensors.magnitude(tensor)) for node in graph.inner for tensor in graph.saved(node))
             self._saved_nan = {node for node, size in sizes if size is not None and math.isnan(size)}
-        nodes = (node for node in graph.inner if node in look.ran)
-        self._flow = Flow(look, [n for n in nodes if everywhere or graph.operation(n) in _PROBED or graph.is_custom(n)])
+        kinds = list(map(type, graph.raw))
+        examples = {kind: node for node, kind in enumerate(kinds)}
+        probed = {
+            kind for kind, n in examples.items() if everywhere or graph.operation(n) in _PROBED or graph.is_custom(n)
+        }
+        self._flow = Flow(look, [n for n in graph.inner if kinds[n] in probed and n in look.ran] if probed else ())
 
     def pass_ended(self, look: Look) -> None:
         if self._done or self._flow is None or look.run.internal or look.run.nested:

@@ -30,6 +30,9 @@ from gradsan._watch import private, tensors
 from gradsan._watch.sites import is_hidden, is_library
 
 _CACHE = type(functools.cache(id))
+_CODE = (FunctionType, GeneratorType, MethodType, functools.partial, _CACHE)
+_SPECIAL = (Tensor, torch.optim.Optimizer, torch.nn.Module, ModuleType, type, list, tuple, deque, dict, *_CODE)
+_UNSEARCHED = ("gradsan", "logging", "_pytest", "IPython", "ipykernel")
 _READS_LOCALS = frozenset({"locals", "vars", "exec", "eval"})
 _MOST_PATHS = 8
 _LONGEST_PATH = 12
@@ -104,7 +107,13 @@ def paths_of(sightings: Iterable[Sighting]) -> list[Path]:
 class Census:
     """The tensors and optimizers that the frames can reach. It holds them, so it must be dropped soon."""
 
-    def __init__(self, frames: Iterable[FrameType], budget: int, namespaces: Iterable[dict[str, Any]] = ()) -> None:
+    def __init__(
+        self, frames: Iterable[FrameType], budget: int, namespaces: Iterable[dict[str, Any]] = (), gentle: bool = False
+    ) -> None:
+        """A `gentle` search stays out of the library objects that are running the program, such as a trainer.
+
+        Before Python 3.13, an object whose `__dict__` has been read is slower from then on.
+        """
         self.holders = Holders()
         self.tensors: list[Tensor] = []
         self.optimizers: list[torch.optim.Optimizer] = []
@@ -112,8 +121,12 @@ class Census:
         self._queue: deque[object] = deque()
         self._seen: list[object] = []  # keeps the ids distinct
         spaces = {id(space): space for space in namespaces}
+        self._layouts: dict[type, _Layout] = {}
+        spared = set()
         for frame in frames:
-            self._add_variables(variables(frame), frame.f_code)
+            self._add_variables(found := variables(frame), frame.f_code)
+            if gentle and is_library(frame.f_code.co_filename) and _is_machinery(type(found.get("self"))):
+                spared.add(id(found.get("self")))
             if not is_library(frame.f_code.co_filename):
                 spaces[id(frame.f_globals)] = frame.f_globals
         for space in spaces.values():
@@ -122,14 +135,13 @@ class Census:
             holder = self._queue.popleft()
             budget -= 1
             try:
-                for step, value in self._contents(holder):
+                for step, value in () if id(holder) in spared else self._contents(holder):
                     budget -= 1
                     self._add(None if step.kind == "root" else id(holder), step, value)
             except RuntimeError:
                 continue  # another thread changed the container meanwhile
         self._queue.clear()
         self._seen.clear()
-        _layout.cache_clear()  # a class holds its module's globals, which must be free to die at exit
 
     def _add_variables(self, values: dict[str, Any], scope: CodeType | None) -> None:
         for name, value in values.items():
@@ -150,14 +162,22 @@ class Census:
 
     def _contents(self, holder: Any) -> Iterator[tuple[Step, object]]:
         kind = type(holder)
+        if kind is list or kind is tuple or kind is dict:
+            return self._items(holder, kind)
+        if kind not in self._layouts:
+            self._layouts[kind] = _layout(kind)
+        layout = self._layouts[kind]
+        return _attributes(holder, layout) if layout.ordinary else self._special_contents(holder, kind, layout)
+
+    def _special_contents(self, holder: Any, kind: type, layout: _Layout) -> Iterator[tuple[Step, object]]:
         if issubclass(kind, Tensor):
             if holder.requires_grad and tensors.is_leaf(holder) and (grad := holder.grad) is not None:
                 yield from [(Step("attribute", "grad"), grad)] if grad.requires_grad else []
         elif issubclass(kind, torch.optim.Optimizer):
             self.optimizers.append(holder)
         elif issubclass(kind, torch.nn.Module):
-            yield from _module_contents(holder)
-        elif issubclass(kind, (FunctionType, GeneratorType, MethodType, functools.partial, _CACHE)):
+            yield from _module_contents(holder, layout)
+        elif issubclass(kind, _CODE):
             yield from _code_contents(holder)
         elif issubclass(kind, ModuleType):
             space = object.__getattribute__(holder, "__dict__")
@@ -167,8 +187,7 @@ class Census:
             yield from _class_contents(holder)
         else:
             yield from self._items(holder, kind)
-            if kind not in (list, tuple, dict):
-                yield from _attributes(holder)
+            yield from _attributes(holder, layout)
 
     def _items(self, holder: Any, kind: type) -> Iterator[tuple[Step, object]]:
         if issubclass(kind, dict):
@@ -191,7 +210,10 @@ class Census:
 
 def _matters(value: object) -> bool:
     """Whether the value is a tensor or an array, or could hold one."""
-    return gc.is_tracked(value) or type(value).__name__ == "ndarray" or tensors.is_tensor(value)
+    kind = type(value)
+    if gc.is_tracked(value):
+        return kind is not list or bool(value)
+    return kind not in (int, float, str) and (kind.__name__ == "ndarray" or issubclass(kind, Tensor))
 
 
 def variables(frame: FrameType) -> dict[str, Any]:
@@ -229,53 +251,65 @@ def _literal(key: object) -> str:
     return repr(key) if type(key) in (int, float, bool, type(None)) else "..."
 
 
-@functools.lru_cache(maxsize=2048)
-def _layout(kind: type) -> tuple[bool, tuple[tuple[str, Any], ...]]:
-    """Whether instances have an ordinary `__dict__`, and their slots."""
-    classes = [vars(parent) for parent in kind.__mro__]
-    has_dict = type(next((space["__dict__"] for space in classes if "__dict__" in space), None))
-    slots = [
+class _Layout(NamedTuple):
+    """Where a class's instances keep things. It lasts for one search: a class holds its module's globals."""
+
+    ordinary: bool  # whether attributes are all that they have
+    has_dict: bool
+    slots: tuple[tuple[str, Any], ...]
+    shared: tuple[tuple[Step, object], ...]  # class attributes
+
+
+def _layout(kind: type) -> _Layout:
+    ordinary, classes = not issubclass(kind, _SPECIAL), [vars(parent) for parent in kind.__mro__]
+    if str(classes[0].get("__module__")).startswith(_UNSEARCHED):
+        return _Layout(ordinary, False, (), ())
+    dictionary = type(next((space["__dict__"] for space in classes if "__dict__" in space), None))
+    slots = tuple(
         (name, member)
         for space in classes
         if "__slots__" in space
         for name, member in space.items()
         if type(member) is MemberDescriptorType
-    ]
-    return has_dict in (GetSetDescriptorType, MemberDescriptorType), tuple(slots)
+    )
+    shared = tuple(pair for parent in kind.__mro__ for pair in _class_contents(parent) if _matters(pair[1]))
+    return _Layout(ordinary, dictionary in (GetSetDescriptorType, MemberDescriptorType), slots, shared)
 
 
-def _attributes(holder: object) -> Iterator[tuple[Step, object]]:
-    kind: Any = type(holder)
-    if str(vars(kind).get("__module__")).startswith(("gradsan", "logging", "_pytest", "IPython", "ipykernel")):
-        return
-    has_dict, slots = _layout(kind)
-    if has_dict:
+def _attributes(holder: object, layout: _Layout) -> Iterator[tuple[Step, object]]:
+    if layout.has_dict:
         for name, value in list(dict.items(object.__getattribute__(holder, "__dict__"))):
-            if type(name) is str:
+            if type(name) is str and _matters(value):
                 yield Step("attribute", name), value
-    for name, member in slots:
+    for name, member in layout.slots:
         try:
             yield Step("attribute", name), member.__get__(holder)
         except AttributeError:
             continue
-    for parent in kind.__mro__:
-        yield from _class_contents(parent)
+    yield from layout.shared
+
+
+def _is_users(kind: type) -> bool:
+    name = vars(kind).get("__module__")
+    home = sys.modules.get(str(name))
+    file = vars(home).get("__file__") if type(home) is ModuleType else None
+    return name == "__main__" or (type(file) is str and not is_library(file))
+
+
+def _is_machinery(kind: type) -> bool:
+    return not issubclass(kind, _SPECIAL) and not _is_users(kind)
 
 
 def _class_contents(kind: type) -> Iterator[tuple[Step, object]]:
     """Class attributes and cached methods of the user's own classes."""
-    space = vars(kind)
-    home = sys.modules.get(str(space.get("__module__")))
-    file = vars(home).get("__file__") if type(home) is ModuleType else None
-    if space.get("__module__") == "__main__" or (type(file) is str and not is_library(file)):
-        for name, value in list(space.items()):
-            if not name.startswith("__") and type(value) is not FunctionType:
-                yield Step("attribute", name), value
+    for name, value in list(vars(kind).items()) if _is_users(kind) else ():
+        if not name.startswith("__") and type(value) is not FunctionType:
+            yield Step("attribute", name), value
 
 
-def _module_contents(module: torch.nn.Module) -> Iterator[tuple[Step, object]]:
+def _module_contents(module: torch.nn.Module, layout: _Layout) -> Iterator[tuple[Step, object]]:
     value: Any
-    for step, value in _attributes(module):
+    for step, value in _attributes(module, layout):
         if step.text in private.MODULE_TABLES and issubclass(type(value), dict):
             for name, member in list(dict.items(value)):
                 kind = "attribute" if step.text == "_modules" else "member"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import chain
 
 from torch import Tensor
@@ -39,6 +39,7 @@ VIEWS = frozenset(
         "View",
     ]
 )
+_MOST_ASKED = 500
 _NEWEST = 2**64 - 1  # what PyTorch gives the nodes of leaves, which have no date
 _operations: dict[str, str] = {}
 
@@ -56,6 +57,12 @@ def remember_name(node: RawNode, holders: Holders, key: int) -> None:
     names = node.metadata.setdefault(_NAMES, {})
     if key in names or len(names) < 8:
         names[key] = [*names.get(key, ())[:1], holders]
+
+
+def node_paths(node: RawNode) -> list[Path]:
+    """The names that the node's tensors had whenever a search met them."""
+    names: dict[int, list[Holders]] = node.metadata.get(_NAMES, {})
+    return paths_of((holders, key) for key, seen in names.items() for holders in seen)
 
 
 def has_names(node: RawNode) -> bool:
@@ -157,9 +164,7 @@ class Graph:
         return fresh
 
     def paths(self, node: int) -> list[Path]:
-        """The names that the node's tensors had whenever a search met them."""
-        names: dict[int, list[Holders]] = self.raw[node].metadata.get(_NAMES, {})
-        return paths_of((holders, key) for key, seen in names.items() for holders in seen)
+        return node_paths(self.raw[node])
 
     def mark_target(self, node: int) -> None:
         self.raw[node].metadata[_TARGET] = True
@@ -178,6 +183,13 @@ class Graph:
 
     def is_freed(self, node: int) -> bool:
         return any(state == "freed" for state, _ in private.saved(self.raw[node]))
+
+    def freed(self, nodes: Sequence[int]) -> set[int]:
+        """Those of the nodes that are freed; of very many, a sample."""
+        return _sampled(self.is_freed, nodes)
+
+    def saving(self, nodes: Sequence[int]) -> set[int]:
+        return _sampled(self.saves, nodes)
 
     def saves(self, node: int) -> bool:
         """Whether the node has, or had, values for a backward to free."""
@@ -212,6 +224,13 @@ class Graph:
         for node in nodes:
             self.raw[node].register_prehook(trip)
         return wire
+
+
+def _sampled(test: Callable[[int], bool], nodes: Sequence[int]) -> set[int]:
+    """Reading what a node saved is slow. Both ends and a spread are enough to find a cause, if any of them passes."""
+    stride = len(nodes) // _MOST_ASKED
+    spread = [*nodes[:_MOST_ASKED], *nodes[:: stride | 1], *nodes[-_MOST_ASKED // 5 :]] if stride > 2 else ()
+    return set(filter(test, spread)) or set(filter(test, nodes))
 
 
 def _reach(starts: Iterable[int], edges: list[list[int]], stop: Collection[int]) -> set[int]:

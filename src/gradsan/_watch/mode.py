@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from gradsan._watch.recorder import Recorder
 
 _HANDLE = torch.overrides.handle_torch_function.__code__
-_STASHING = ("handle_torch_function", "__torch_function__", "__torch_dispatch__")
+_STASHING = frozenset({"handle_torch_function", "__torch_function__", "__torch_dispatch__", "_compile"})
 _NO_KWARGS: Mapping[str, Any] = {}
 _is_compiling = torch.compiler.is_compiling
 
@@ -34,9 +34,10 @@ class Mode(TorchFunctionMode):
         kwargs = kwargs or _NO_KWARGS
         if _is_compiling():
             return func(*args, **kwargs)
-        recorder, op, transformed, frame = self.recorder, None, None, sys._getframe(1)
+        recorder, op, transformed, frame, silent = self.recorder, None, None, sys._getframe(1), False
         try:
             role = role_of(func)
+            silent = role.silent
             if frame.f_code is _HANDLE:  # `func` is written in Python, and is about to be entered a second time
                 frame = frame.f_back.f_back or frame  # type: ignore[union-attr]
             if not recorder.observing:
@@ -55,6 +56,8 @@ class Mode(TorchFunctionMode):
         except Exception as fault:
             recorder.monitor.step_aside(fault)
         try:
+            if silent:
+                return func(*args, **kwargs)
             if "_stacklevel" in kwargs:
                 result = relay.call_as(frame, kwargs["_stacklevel"] - 2, func, args, kwargs)
             else:
@@ -83,7 +86,7 @@ class Mode(TorchFunctionMode):
 
     def switch(self) -> None:
         stack = private.modes()
-        if any(mode is self for mode in stack) != self.recorder.observing:
+        if (id(self) in map(id, stack)) != self.recorder.observing:
             stack = [mode for mode in stack if mode is not self]
             if self.recorder.observing:  # beneath the program's modes, which are popped by position
                 stack.insert(int(bool(stack) and private.is_device_mode(stack[0])), self)
@@ -113,7 +116,7 @@ def _safe(frame: FrameType | None) -> bool:
         return False
     while frame is not None:
         code = frame.f_code
-        if code.co_name in _STASHING or ("_dynamo" in code.co_filename and code.co_name == "_compile"):
+        if code.co_name in _STASHING and (code.co_name != "_compile" or "_dynamo" in code.co_filename):
             return False
         frame = frame.f_back
     return True

@@ -48,16 +48,25 @@ class Monitor:
         recorder = self.local.recorder
         if recorder is None:
             if self.in_backward is not None and private.inside_backward():
+                self.in_backward.catch_up()
                 return self.in_backward  # a device's thread, running part of another thread's pass
             recorder = self.local.recorder = Recorder(self)
             recorder.observers = self._observers_for(recorder)
             self.recorders.append(recorder)
             if len(self.recorders) > _MOST_THREADS:
                 del self.recorders[1]
+        recorder.catch_up()
         return recorder
 
     def local_recorder(self) -> Recorder | None:
-        return self.local.recorder
+        if (recorder := self.local.recorder) is not None:
+            recorder.catch_up()
+        return recorder
+
+    def counted(self) -> list[Recorder]:
+        """All recorders, for their counts. Those of other threads that still train may lag by a period."""
+        self.local_recorder()
+        return self.recorders
 
     def guarded(self, function: Callable[..., Result], *args: Any) -> Result | None:
         """Run our own code where neither the compiler nor a mode sees it, and where its faults stop."""

@@ -24,7 +24,7 @@ Function = Callable[..., Any]
 
 _monitors: list[Monitor] = []  # the last one watches; those before it wait
 _undo = contextlib.ExitStack()
-_is_compiling = torch.compiler.is_compiling
+_is_compiling, _is_tracing = torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling  # the second is cheaper
 _sequence_nr, _set_frame_compiler = private.sequence_nr, private.set_frame_compiler
 
 
@@ -103,19 +103,21 @@ def _engine(original: Function) -> Function:
         monitor = _monitors[-1] if _monitors else None
         if monitor is None or not monitor.active:
             return original(outputs, *args, **kwargs)
-        recorder, run, look = monitor.local.recorder or monitor.guarded(monitor.recorder), None, None
+        recorder, habit, run, look = monitor.local.recorder or monitor.guarded(monitor.recorder), None, None, None
+        if recorder is None:
+            return original(outputs, *args, **kwargs)
         compiler = _set_frame_compiler(None)
         try:
-            if recorder is not None:
-                run = recorder.note_pass(sys._getframe(2), outputs, args[1], args[2], kwargs["accumulate_grad"])
+            if recorder.leeway > 0:
+                habit = recorder.jot_pass(outputs, args[1], args[2], kwargs["accumulate_grad"])
+            if habit is None:
+                run = recorder.note_pass(sys._getframe(1), outputs, args[1], args[2], kwargs["accumulate_grad"])
                 if recorder.watching or recorder.news:
                     look = monitor.guarded(recorder.begin_pass, run, outputs, args[3])
         except Exception as fault:
             monitor.step_aside(fault)
         finally:
             _set_frame_compiler(compiler)
-        if recorder is None or run is None:
-            return original(outputs, *args, **kwargs)
         outer, monitor.in_backward = monitor.in_backward, recorder
         recorder.depth += 1
         try:
@@ -127,16 +129,19 @@ def _engine(original: Function) -> Function:
         finally:
             recorder.depth -= 1
             monitor.in_backward = outer
-        run.end = _sequence_nr()
-        if recorder.watching or recorder.turn >= recorder.wake or look is not None:
-            monitor.guarded(recorder.end_pass, run, look, results)
+        if habit is not None:
+            habit.end = end = _sequence_nr()
+            recorder.jots.append(end)
+        elif run is not None:
+            run.end = _sequence_nr()
+            monitor.guarded(recorder.end_pass, run, look, results, sys._getframe(1))
         return results
 
     return run_backward
 
 
 def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if _is_compiling() or not _monitors:
+    if _is_tracing() or not _monitors:
         return
     recorder = _monitors[-1].local.recorder
     if recorder is not None and recorder.watching:
@@ -144,15 +149,15 @@ def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
 
 
 def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if _is_compiling() or not _monitors:
+    if _is_tracing() or not _monitors:
         return
     monitor, frame = _monitors[-1], sys._getframe(1)
     recorder, inner = monitor.local.recorder, frame.f_back or frame
     caller = id(inner.f_code), inner.f_lasti, (inner.f_back or inner).f_lasti
-    if recorder is not None and not recorder.watching and recorder.compiled_by is None:
+    if recorder is not None and not (recorder.watching or recorder.depth) and recorder.compiled_by is None:
         trainer = recorder.trainers.get(id(optimizer))
         if trainer is not None and trainer.caller == caller and trainer.last is not None:
-            trainer.last = recorder.note_update(trainer.last.site, trainer)
+            recorder.jot_update(trainer, trainer.last.site)
             return
     monitor.guarded(_stepped, monitor, optimizer, frame, caller)
 
@@ -278,14 +283,31 @@ def _packing(original: Function) -> Function:
 def _patch_compiler(module: ModuleType) -> None:
     def wrap(original: Function) -> Function:
         def set_compiler(callback: Any) -> Any:
-            monitor = _monitors[-1] if _monitors else None
-            if monitor is not None and (recorder := monitor.local.recorder) is not None:
-                monitor.guarded(recorder.compiler_switched, callback is not None, sys._getframe(1))
+            recorder = _monitors[-1].local.recorder if _monitors else None
+            if recorder is not None and (callback is not None or recorder.compiled_by is not None):
+                recorder.monitor.guarded(recorder.compiler_switched, callback is not None, sys._getframe(1))
             return original(callback)
 
         return set_compiler
 
-    _patch(module, private.COMPILER_DOOR, wrap)
+    def patch_door() -> None:
+        if not patched and _monitors:
+            patched.append(True)
+            _patch(module, private.COMPILER_DOOR, wrap)
+
+    def await_order(original: Function) -> Function:
+        def order(*args: Any, **kwargs: Any) -> None:
+            patch_door()
+            original(*args, **kwargs)
+
+        return order
+
+    # Every `zero_grad` passes the door too, so it is left alone until the program compiles something.
+    patched: list[bool] = []
+    if private.has_compiled(module) or not hasattr(module, private.COMPILER_ORDER):
+        _patch(module, private.COMPILER_DOOR, wrap)
+    else:
+        _patch(getattr(module, private.COMPILER_ORDER), "__init__", await_order)
 
 
 for _hook in (_before_step, _after_step, _call, _deep.Stop.__del__):

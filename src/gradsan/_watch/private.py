@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any, Literal
 
 import torch
@@ -59,7 +59,12 @@ _foreach_norm = getattr(torch, "_foreach_norm", None)
 
 COMPILER_MODULE = "torch._dynamo.eval_frame"
 COMPILER_DOOR = "_maybe_set_eval_frame"  # there: called with a callback on entering compiled code, and on leaving
-DDP_BROADCAST = "_broadcast_coalesced"  # in torch.distributed: overwrites buffers where no mode can see it
+COMPILER_ORDER = "OptimizeContext"  # there too: made for each function or module that is to be compiled
+
+
+def has_compiled(compiler: ModuleType) -> bool:
+    """Whether anything has been given to torch.compile. Contexts that only turn it off register None."""
+    return any(backend is not None for backend in list(getattr(compiler, "cached_backends", {0: True}).values()))
 
 
 def inside_backward() -> bool:
@@ -83,7 +88,7 @@ def anyone_intercepts() -> bool:
 
 def norms(tensors: list[Tensor]) -> list[float]:
     parts = _foreach_norm(tensors) if _foreach_norm else [torch.linalg.vector_norm(tensor) for tensor in tensors]
-    return torch.stack(parts).tolist()
+    return list(map(Tensor.item, parts)) if parts[0].is_cpu else torch.stack(parts).tolist()
 
 
 def modes() -> list[object]:
@@ -132,6 +137,9 @@ revive: Callable[[Tensor], object] = getattr(Tensor, "_fix_weakref", id)  # due 
 
 def version(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
+
+
+tracked_version: Callable[[Tensor], int] = operator.attrgetter("_version")  # for one that has a graph
 
 
 def base(tensor: Tensor) -> Tensor | None:

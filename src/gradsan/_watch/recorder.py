@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from types import FrameType
@@ -36,7 +38,6 @@ class Recorder(Ledger):
         self.tape, self.mode = Tape(self), Mode(self)
         self.observers = ()
         self.tick = 0
-        self.wake = 0  # between windows, nothing is due before the end of this turn
         self.observing = False  # whether, in an open window, operations are being taped
         self.awaits_forward = False
         self.compiled_by: int | None = None  # the id of the frame that entered compiled code, while it runs
@@ -59,6 +60,8 @@ class Recorder(Ledger):
         self._listeners: dict[str, list[Callable[..., None]]] = {}
 
     def tell(self, event: str, *details: object) -> None:
+        if self.jots:
+            self.catch_up()
         listeners = self._listeners.get(event)
         if listeners is None:
             methods = (getattr(observer, event) for observer in self._observers)
@@ -72,11 +75,12 @@ class Recorder(Ledger):
     def set_watching(self, watching: bool) -> None:
         if watching != self.watching:
             self.watching = watching
+            self.forget_habits()
             if watching:
                 self.tick += 1
                 self.tape.open()
             else:
-                self.wake, self._stepping = 0, None
+                self._stepping = None
                 self.tell("window_closed")
                 self.tape.close()
                 relay.forget()
@@ -136,7 +140,9 @@ class Recorder(Ledger):
         run, tape = look.run, self.tape
         _ = look.graph.stamps  # read before this pass adds its own
         run.leaves = tuple(look.reached.values())
-        if run.loop.first is run or (run.iteration <= 3 and any(not leaf.sightings for leaf in run.leaves)):
+        if run.loop.first is run:
+            self.search(QUICK_SEARCH, gentle=True)
+        if run.iteration <= 3 and any(not leaf.sightings for leaf in run.leaves):
             self.search(QUICK_SEARCH)
         if run.iteration <= 4 and len(tape.crossed) < 50_000:
             ops = (tape.origins.find(look.graph.seq[node]) for node in look.ran - look.leaves.keys())
@@ -156,12 +162,11 @@ class Recorder(Ledger):
             if target is not None and target not in look.graph.leaves:
                 look.graph.mark_target(target)
         walked, boundary = look.graph, self.passes[-2].seq if len(self.passes) > 1 else 0
-        unknown = (node for node in walked.inner if walked.seq[node] < boundary and node not in walked.stamps)
-        look.freed_before = {node for node in unknown if walked.is_freed(node)}
+        seq, stamps = walked.seq, walked.stamps
+        look.freed_before = walked.freed([node for node in walked.inner if seq[node] < boundary and node not in stamps])
         self.tell("pass_starts", look)
 
-    def end_pass(self, run: Pass, look: Look | None, results: Any) -> None:
-        """Due if a window is open, or the turn has reached `wake`."""
+    def end_pass(self, run: Pass, look: Look | None, results: Any, frame: FrameType) -> None:
         if look is not None:
             look.release()
             look.results = results if not run.fills_grad and isinstance(results, tuple) else ()
@@ -175,7 +180,8 @@ class Recorder(Ledger):
             if plan.wants(self.turn + 1):
                 plan.stretch_ops = schedule.STRETCH_OPS
                 self.set_watching(True)
-            self.wake = plan.next_due(self.turn + 1) - 1
+            else:
+                self.expect_more(run, frame, plan.next_due(self.turn + 1) - self.turn - 2)
             return
         if self.loops_seen == 1 and not run.creates:
             self.tell("ticked", False)
@@ -204,14 +210,18 @@ class Recorder(Ledger):
             for result in tensors.tensors_in(look.results):
                 tape.name_result(result, op)
 
-    def fail_pass(self, run: Pass, look: Look | None, outputs: Any, inputs: Any, error: BaseException) -> None:
+    def fail_pass(self, run: Pass | None, look: Look | None, outputs: Any, inputs: Any, error: BaseException) -> None:
+        """`run` is None for a pass that was only jotted down."""
+        self.catch_up()
+        run, self.leeway = run or self.passes[-1], 0
         run.end = private.sequence_nr()
         if look is not None:
             look.release()
         explained = self._failed_inside == self.pass_count
         self._failed_inside = self.pass_count if run.nested else -1
         if type(error) is RuntimeError and not explained:
-            self.tell("pass_failed", look or Look(self, run, outputs, inputs), error)
+            with _collector_paused():
+                self.tell("pass_failed", look or Look(self, run, outputs, inputs), error)
 
     def trainer(self, optimizer: Optimizer, refresh: bool = True) -> Trainer:
         trainer = self.trainers.get(id(optimizer))
@@ -305,10 +315,10 @@ class Recorder(Ledger):
             self._searched_at = self.moment
             self.search(QUICK_SEARCH)
 
-    def search(self, budget: int = FULL_SEARCH) -> Census:
+    def search(self, budget: int = FULL_SEARCH, gentle: bool = False) -> Census:
         """Find the live tensors, and leave their names with their nodes and leaves."""
         frames = self.sites.frames(sys._getframe()) if self.final_frames is None else self.final_frames
-        census = Census(frames, budget, self.monitor.namespaces)
+        census = Census(frames, budget, self.monitor.namespaces, gentle)
         holders = census.holders
         for tensor in census.tensors:
             if (node := self.tape.node_of(tensor)) is not None:
@@ -325,6 +335,19 @@ class Recorder(Ledger):
         """The live tensors that taped operations gave a graph."""
         values = [value for value in list(self.tape.values.values()) if value.op.live]
         return [(tensor, value.op) for value in values if (tensor := value.get()) is not None and tensor.requires_grad]
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Walking a large graph makes enough objects to set off several collections of the program's whole heap."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 private.hide_from_compiler(Recorder._trainer_ended.__code__)

@@ -19,6 +19,10 @@ _PASSIVE = _names(
     _is_view _has_compatible_shallow_copy_type record_stream share_memory_ _record_function_enter_new
     _record_function_exit _RecordFunction result_type _fix_weakref"""
 )
+_SILENT = _names(
+    """dim size numel shape ndim dtype device layout requires_grad is_sparse is_cuda is_nested is_floating_point
+    is_complex __len__ __hash__ _record_function_enter_new _record_function_exit"""
+) | {"set grad"}
 _TENSOR_PROPERTIES = _names("data grad T mT H mH real imag")
 _CUTS: dict[str, Cut] = {
     **dict.fromkeys(_names("detach detach_ data"), "detach"),
@@ -49,6 +53,7 @@ HARMLESS = _names(
 class Role:
     name: str
     passive: bool
+    silent: bool  # passive, and sure never to warn
     writes: bool
     cut: Cut | None
     shape_only: bool  # the result takes its argument's shape, and nothing of its values
@@ -79,6 +84,7 @@ def _judge(function: object) -> Role:
     return Role(
         name=name,
         passive=passive,
+        silent=name in _SILENT and passive,
         writes=underscored or name in _IN_PLACE_OPERATORS or name == "set data",
         cut=_CUTS.get(name),
         shape_only=name.endswith("_like") or (name.startswith("new") and name != "new_tensor") or name == "grad",

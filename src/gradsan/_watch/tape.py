@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections import deque
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from gradsan._watch.recorder import Recorder
 
 _MOST_RECENT = 40_000
+_requires_grad = operator.attrgetter("requires_grad")
 _IDLE_TICKS = 12  # how many turns of a loop without backward are offered to the observers
 
 
@@ -117,7 +119,8 @@ class Tape:
 
     def name_result(self, tensor: Tensor, op: Op) -> None:
         value = Value(tensor, self._forget)
-        value.key, value.op, value.version = id(tensor), op, private.version(tensor) if op.live else -2
+        value.key, value.op = id(tensor), op
+        value.version = private.tracked_version(tensor) if op.node_kind else private.version(tensor) if op.live else -2
         self.values[id(tensor)] = value
         op.result = op.result or value
 
@@ -229,7 +232,7 @@ class Tape:
         tracked = op.cuts_history or bool(op.leaves)
         if torch.is_grad_enabled():
             if op.end > op.seq and role.cut is None:
-                carrier = next((tensor for tensor in made if tensor.requires_grad), None)
+                carrier = next(filter(_requires_grad, made), None)
                 op.live = carrier is not None
                 op.node_kind = type(_deep.seen(carrier.grad_fn)) if carrier is not None and not role.writes else None
                 self.origins.add(op)

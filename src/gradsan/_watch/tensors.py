@@ -136,19 +136,23 @@ def magnitude(tensor: Tensor | None) -> float | None:
 
 def magnitudes(gradients: list[Tensor | None]) -> list[float | None]:
     """Like `magnitude` for each, in one operation where it can be; an ordinary result may be the 2-norm instead."""
-    first = gradients[0] if gradients else None
-    if first is None or len(gradients) < 3 or values_of(first) is None or first.dtype not in _SUMMABLE:
+    first = gradients[0] if len(gradients) > 2 else None
+    if first is None or (not first.is_cpu and values_of(first) is None) or private.intercepted(first):
         return list(map(magnitude, gradients))
-    kind = first.dtype, first.device
-    if not all(
-        type(g) is Tensor and not g.requires_grad and g.layout is torch.strided and (g.dtype, g.device) == kind
-        for g in gradients
-    ):
+    dtype, device = first.dtype, first.get_device()
+    alike = [
+        gradient
+        for gradient in gradients
+        if type(gradient) is Tensor
+        and gradient.dtype is dtype
+        and gradient.layout is torch.strided
+        and not (gradient.requires_grad or gradient.is_nested or gradient.is_meta)
+        and gradient.get_device() == device
+        and gradient.data_ptr()  # FSDP frees the memory of tensors that live on
+    ]
+    if len(alike) < len(gradients) or dtype not in _SUMMABLE:
         return list(map(magnitude, gradients))
-    if not all(gradient is not None and gradient.untyped_storage().nbytes() for gradient in gradients):
-        return list(map(magnitude, gradients))
-    norms = private.norms(gradients)  # type: ignore[arg-type]
-    return [norm if 0 < norm < math.inf else magnitude(g) for norm, g in zip(norms, gradients, strict=True)]
+    return [norm if 0 < norm < math.inf else magnitude(g) for norm, g in zip(private.norms(alike), alike, strict=True)]
 
 
 def free_number(tensor: object) -> float | None:

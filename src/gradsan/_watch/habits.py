@@ -1,0 +1,40 @@
+"""Recognise a call of backward that the program keeps making, without reading its whole stack."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from types import CodeType, FrameType
+
+from gradsan._watch.evidence import Loop
+
+_MOST_MARKS = 3
+_DEEPEST = 14  # frames
+
+
+@dataclass(eq=False, slots=True)
+class Habit:
+    """A pass is taken for this loop's if it bears the marks and, where `built` is set, has as many new nodes."""
+
+    loop: Loop
+    marks: tuple[tuple[int, CodeType, int], ...]  # how many frames up, the code there, and its instruction
+    whole: bool  # whether the marks are the whole site, and so need no count of nodes to back them
+    built: int | None = None
+    end: int = 0  # of the latest pass
+    next: Habit | None = None  # what came after it last time
+
+
+def learn(loop: Loop, frame: FrameType, depth: int) -> Habit:
+    """`frame` is running a pass of the loop, and lies `depth` frames above where the marks will be checked."""
+    spots = loop.site.spots
+    wanted = [spot for spot in spots if not spot.library][:_MOST_MARKS]
+    marks: list[tuple[int, CodeType, int]] = []
+    innermost: list[tuple[int, CodeType, int]] = []
+    current: FrameType | None = frame
+    while current is not None and depth <= _DEEPEST and (len(marks) < len(wanted) or not innermost):
+        mark = depth, current.f_code, current.f_lasti
+        if not innermost and spots and current.f_code is spots[0].code:
+            innermost.append(mark)
+        if len(marks) < len(wanted) and current.f_code is wanted[len(marks)].code:
+            marks.append(mark)
+        current, depth = current.f_back, depth + 1
+    return Habit(loop, tuple(marks or innermost), whole=len(marks) == len(spots))
