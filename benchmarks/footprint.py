@@ -78,7 +78,8 @@ def memory():
     for tenth in (0, 4, 9):
         blocks, resident = (mine - theirs for mine, theirs in zip(watched[tenth], plain[tenth], strict=True))
         print(
-            f"after {(tenth + 1) * ITERATIONS // 10:,} iterations: {blocks:,} Python blocks and {resident:.1f} MB over plain"
+            f"after {(tenth + 1) * ITERATIONS // 10:,} iterations: "
+            f"{blocks:,} Python blocks and {resident:.1f} MB over plain"
         )
     plain, watched = (apart(_tensor_peak, watched) for watched in (False, True))
     print(f"peak tensor memory: {watched:,} bytes, {watched / plain:.4f} of plain")
@@ -115,7 +116,8 @@ def diagnosis():
         plain, watched = (apart(_failure, nodes, watched) for watched in (False, True))
         times[nodes] = watched - plain
         print(
-            f"diagnosis, {nodes:,} nodes and {nodes * 10:,} objects: {times[nodes]:.2f} s, {times[nodes] / plain:.1f} of the backward"
+            f"diagnosis, {nodes:,} nodes and {nodes * 10:,} objects: "
+            f"{times[nodes]:.2f} s, {times[nodes] / plain:.1f} of the backward"
         )
     print(f"ten times the size takes {times[1_000_000] / times[100_000]:.1f} times as long")
 

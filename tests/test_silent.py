@@ -56,7 +56,10 @@ class TestLeaks:
         assert "held by a hook" in " ".join(done.only("graph-leak")["notes"])
 
     def test_graphs_that_wait_for_a_later_backward(self, diagnose):
-        after = "kept.append(side.sin().sum() * x.sum())\n        if step % 60 == 0: sum(kept).backward(); kept.clear(); side.grad"
+        after = (
+            "kept.append(side.sin().sum() * x.sum())\n        if step % 60 == 0: "
+            "sum(kept).backward(); kept.clear(); side.grad"
+        )
         diagnose("    side = torch.ones(2, requires_grad=True)" + loop(after=after, steps=130)).assert_clean()
 
 
@@ -74,7 +77,10 @@ class TestNan:
         assert "`sqrt`" in diagnose(source, "--steps", "100:101").only("nan-gradient", at="sqrt")["message"]
 
     def test_in_the_data(self, diagnose):
-        before = "import numpy\n        loss = F.mse_loss(model(torch.from_numpy(numpy.full((2, 4), numpy.nan, 'f'))), x[:2, :1])"
+        before = (
+            "import numpy\n        loss = F.mse_loss(model(torch.from_numpy(numpy.full((2, "
+            "4), numpy.nan, 'f'))), x[:2, :1])"
+        )
         assert "from the data" in diagnose(loop(before)).only("nan-gradient", at="from_numpy")["fix"]["why"]
 
     def test_a_batch_that_the_program_skips(self, diagnose):

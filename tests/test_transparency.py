@@ -6,7 +6,8 @@ import pytest
 DIGEST = """
 import hashlib
 def digest(*tensors):
-    print(hashlib.sha256(b"".join(bytes(t.detach().contiguous().view(-1).view(torch.uint8).tolist()) for t in tensors)).hexdigest())
+    parts = (bytes(t.detach().contiguous().view(-1).view(torch.uint8).tolist()) for t in tensors)
+    print(hashlib.sha256(b"".join(parts)).hexdigest())
 """
 PROGRAMS = {
     "gradients and random stream": """

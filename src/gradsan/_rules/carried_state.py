@@ -24,7 +24,10 @@ def _fixes(reuse: Reuse) -> list[Fix]:
     if reuse.is_term or reuse.starves_all:
         why = "what it still holds has been backpropagated already; detached, that part of the loss would train nothing"
         if not reuse.is_term:
-            why = f"backward reaches {quoted(reuse.starved)} only through {subject}, so detaching would stop that training"
+            why = (
+                f"backward reaches {quoted(reuse.starved)} only through {subject}, "
+                "so detaching would stop that training"
+            )
         return [Fix("reset", why, f"to backpropagate each iteration once, {afresh}")]
     action = f"to carry the values without their graph, detach {subject} between iterations"
     if reuse.in_list:

@@ -42,7 +42,10 @@ def loss_without_graph(look: Look) -> list[Finding]:
         return [cuts.finding(names, tape, cut, victim, trained, needed, [note], "error", stays_off)]
     if left_off:
         message, why = "gradient recording is off", "`torch.is_grad_enabled()` is False at this backward"
-        action = "to record again, look for a `torch.set_grad_enabled(False)` that nothing undoes, or a `no_grad` around the loop"
+        action = (
+            "to record again, look for a `torch.set_grad_enabled(False)` that nothing undoes, "
+            "or a `no_grad` around the loop"
+        )
         location = next(_switches(names), None)
     elif look.loss_ops and tape.seen_from <= (look.previous.end if look.previous else tape.seen_from):
         message, why = (

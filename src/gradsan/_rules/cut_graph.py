@@ -120,7 +120,8 @@ class CutGraph(Rule):
         )
         values = sum(tensor.numel() for leaf in victims if (tensor := leaf.ref.get()) is not None)
         notes = [
-            f"the forward pass uses {'it' if len(victims) == 1 else 'them'}, but {counted(values, 'value')} got no gradient in the watched iterations"
+            f"the forward pass uses {'it' if len(victims) == 1 else 'them'}, "
+            f"but {counted(values, 'value')} got no gradient in the watched iterations"
         ]
         chosen = cuts.is_conditional(self.names, cut) and not cuts.goes_to_numpy(self.tape, cut)
         frozen = cut.cut == "no-grad" and not cut.cuts_history and not all_starved

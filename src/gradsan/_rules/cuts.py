@@ -97,7 +97,10 @@ def describe(tape: Tape, cut: Op, left_off: bool = False) -> tuple[str, Fix]:
         why = "a Python number has no graph, and `requires_grad_()` on a tensor made from it cannot bring one back"
         return shown, Fix("reconnect", why, action)
     if cut.cut == "discrete":
-        action = "to train through this step, use a smooth stand-in such as `softmax` or `sigmoid`, or a straight-through term"
+        action = (
+            "to train through this step, use a smooth stand-in such as `softmax` or `sigmoid`, "
+            "or a straight-through term"
+        )
         return f"`{cut.name.strip('_')}`", Fix("manual", "its result is whole numbers, which have no gradient", action)
     if cut.name == "state_dict":
         why = "`state_dict()` returns detached tensors"

@@ -78,10 +78,14 @@ class Failures(Rule):
         place = self.names.place(run.loop.site)
         older = sum(graph.seq[node] < look.previous.end for node in graph.inner) if look.previous else 0
         facts = (
-            f"its graph has {counted(len(graph.inner), 'operation')} and {counted(len(graph.leaves), 'leaf', 'leaves')}; "
+            f"its graph has {counted(len(graph.inner), 'operation')} and "
+            f"{counted(len(graph.leaves), 'leaf', 'leaves')}; "
             f"{older:,} of the operations date from earlier iterations"
         )
-        earlier = f"{counted(self.recorder.pass_count - 1, 'backward pass', 'backward passes')} and {counted(run.updates, 'update')} came before it"
+        earlier = (
+            f"{counted(self.recorder.pass_count - 1, 'backward pass', 'backward passes')} "
+            f"and {counted(run.updates, 'update')} came before it"
+        )
         unwatched = ["this iteration was not watched closely; `--every-step` may tell more"] * (
             look.freed_before is None
         )

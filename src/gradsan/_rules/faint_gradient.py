@@ -97,7 +97,10 @@ class FaintGradient(Rule):
         site = max(shrinking, key=shrinking.__getitem__, default=None)
         names, size = self.names.leaves(stuck), max(look.gradient_sizes[node] or 0 for node in nodes)
         label = f"the gradient shrinks about {10 ** shrinking[site]:.0e} times here" if site else ""
-        action = "to let more through, shorten the way with skip connections or normalisation, or avoid saturating activations"
+        action = (
+            "to let more through, shorten the way with skip connections or normalisation, "
+            "or avoid saturating activations"
+        )
         finding = Finding(
             kind="zero-gradient",
             severity="advice",

@@ -186,8 +186,14 @@ class GraphLeak(Rule):
         gain = (nodes - first_nodes) / turns, max(0, nbytes - first_bytes) / turns
         finding = leak_finding(named, gain, walked=bool(graph.stamps), idle=idle)
         if not paths:
-            note = "no variable leads to these tensors: they are held by a hook, a custom Function or another cycle through their own graph"
-            action = "to let the graph go, keep only `.detach()` of the tensor in hooks and on `ctx`, or use `ctx.save_for_backward`"
+            note = (
+                "no variable leads to these tensors: they are held by a hook, "
+                "a custom Function or another cycle through their own graph"
+            )
+            action = (
+                "to let the graph go, keep only `.detach()` of the tensor in hooks and on `ctx`, "
+                "or use `ctx.save_for_backward`"
+            )
             return replace(
                 finding,
                 notes=(*finding.notes, note),

@@ -107,11 +107,16 @@ class IdleOptimizer(Rule):
     def _orphaned(self, update: Update, trainer: Trainer, run: Pass, strays: list[Leaf]) -> Finding:
         names, optimizer = self.names.leaves(strays), self.names.trainer(trainer)
         subject = f"`{optimizer}`" if optimizer else "the optimizer"
-        why = "an optimizer keeps the very tensors that it was given, and does not follow a model that is replaced or copied"
+        why = (
+            "an optimizer keeps the very tensors that it was given, "
+            "and does not follow a model that is replaced or copied"
+        )
         return Finding(
             kind="cut-graph",
             severity="warning",
-            message=f"{subject} holds tensors that the model does not use, and not {quoted(names, 2) or 'those it does'}",
+            message=(
+                f"{subject} holds tensors that the model does not use, and not {quoted(names, 2) or 'those it does'}"
+            ),
             name=names[0] if names else None,
             location=self.names.place(trainer.made or update.site),
             label="given its tensors here" if trainer.made else "",

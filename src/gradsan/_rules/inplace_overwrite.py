@@ -102,13 +102,16 @@ def leaf_written(names: Naming, site: Site) -> Finding:
     return Finding(
         kind="inplace-overwrite",
         severity="error",
-        message=f"{f'`{name}`' if name else 'a tensor'} is trained, and is changed in place while operations are recorded",
+        message=(
+            f"{f'`{name}`' if name else 'a tensor'} is trained, and is changed in place while operations are recorded"
+        ),
         name=name,
         location=names.place(site),
         label="written here",
         names=(name,) if name else (),
         notes=(
-            "assigning the result to the same name is no repair: the name would no longer be a leaf, and get no `.grad`",
+            "assigning the result to the same name is no repair: "
+            "the name would no longer be a leaf, and get no `.grad`",
         ),
         fix=Fix("update-in-place", why, "to change the tensor itself, do it inside `with torch.no_grad():`"),
         alternatives=(Fix("out-of-place", "", "if this is part of the forward pass, work on a `.clone()`"),),

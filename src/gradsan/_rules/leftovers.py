@@ -89,7 +89,9 @@ def leak_finding(
     return Finding(
         kind="graph-leak",
         severity="warning",
-        message=f"{quoted(names) or 'something'} {'keep' if len(names) > 1 else 'keeps'} the graph of every iteration alive",
+        message=(
+            f"{quoted(names) or 'something'} {'keep' if len(names) > 1 else 'keeps'} the graph of every iteration alive"
+        ),
         name=names[0] if names else None,
         location=first.place,
         label="kept with its graph",

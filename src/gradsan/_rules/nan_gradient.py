@@ -209,8 +209,14 @@ class NanGradient(Rule):
             why, action = _MASKED[0] + f"; in the forward pass {reason}" * bool(reason), _MASKED[1]
         elif operation in _SINGULAR:
             where, action = _SINGULAR[operation]
-            message = f"`{name}` makes the gradient {'NaN' if math.isnan(largest(onward)) else 'infinite'}: it has no derivative {where}"
-            why = "the loss is finite, and so is the gradient that enters this operation; masking its result does not help"
+            message = (
+                f"`{name}` makes the gradient {'NaN' if math.isnan(largest(onward)) else 'infinite'}: "
+                f"it has no derivative {where}"
+            )
+            why = (
+                "the loss is finite, and so is the gradient that enters this operation; "
+                "masking its result does not help"
+            )
         else:
             message = f"the backward of `{name}` makes the gradient stop being finite"
             why, action = "the gradient that enters it is finite", "check the values that this operation gets"

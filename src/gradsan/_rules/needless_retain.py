@@ -145,7 +145,10 @@ class NeedlessRetain(Rule):
             Finding(
                 kind="needless-retain",
                 severity="advice",
-                message=f"retaining is needed here, but {quoted(names)} {'keeps' if len(names) == 1 else 'keep'} the graph alive into the next forward pass",
+                message=(
+                    f"retaining is needed here, but {quoted(names)} {'keeps' if len(names) == 1 else 'keep'} "
+                    "the graph alive into the next forward pass"
+                ),
                 name=names[0],
                 location=self.names.place(loop.site),
                 label="retained for a later pass",

@@ -65,7 +65,10 @@ class NonLeafGrad(Rule):
         maker = self.tape.op_of(tensor)
         named = self.names.stored(self.recorder.search().holders.paths(id(tensor)), maker.site if maker else None, site)
         subject = f"`{named.name}`" if named.name else "a tensor"
-        other = f"if {subject} must stay a function of the original, give the optimizer the original, and compute {subject} in the loop"
+        other = (
+            f"if {subject} must stay a function of the original, "
+            f"give the optimizer the original, and compute {subject} in the loop"
+        )
         finding = _finding(
             named,
             f"the optimizer is given {subject}, which is computed from another tensor and is not a leaf",
@@ -94,7 +97,10 @@ class NonLeafGrad(Rule):
                 continue
             leaf.explained = True
             named = self.names.stored(graph.paths(top), origin.site)
-            action = f"to train it, finish the tensor first and wrap it last: `nn.Parameter(...)` outermost in {line_of(named.place, named.place)}"
+            action = (
+                "to train it, finish the tensor first and wrap it last: "
+                f"`nn.Parameter(...)` outermost in {line_of(named.place, named.place)}"
+            )
             why = "a module registers only a Parameter itself, so no optimizer was given this one"
             self.docket.add(
                 _finding(

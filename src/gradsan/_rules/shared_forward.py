@@ -110,7 +110,10 @@ class _Sharing:
         line = line_of(self.first_place, self.location) if self.first_place else "the first pass"
         retain = f"to walk the graph again, pass `retain_graph=True` in {line}" + " on all but the last turn" * repeated
         if run.nested or (first is not None and first.nested):
-            note = "a checkpoint with `use_reentrant=True` runs a backward of its own, which walks on into what it captured"
+            note = (
+                "a checkpoint with `use_reentrant=True` runs a backward of its own, "
+                "which walks on into what it captured"
+            )
             action = f"pass `use_reentrant=False`, or hand {subject} to the checkpoint as an argument"
             return [note], [Fix("manual", "either way a single pass then crosses the shared part", action)], None
         if first is not None and not first.fills_grad and self._feeds_loss(first):
@@ -182,7 +185,10 @@ class _Sharing:
         use = self.names.place_beside(users[-1].site, run.loop.site) if users else None
         where = f"in {line_of(use, self.location)}" if use else f"for the {stray} loss"
         behind = quoted(self.names.leaves(self.shared), 2) or "what made it"
-        action = f"to stop the {stray} pass at {self.subject}, use `{self.tensors[0] if self.tensors else 'it'}.detach()` {where}"
+        action = (
+            f"to stop the {stray} pass at {self.subject}, "
+            f"use `{self.tensors[0] if self.tensors else 'it'}.detach()` {where}"
+        )
         why = "that loss is there to train other parameters, and its gradient only strays into these"
         note = f"retain_graph=True is no repair: the {stray} loss would still send gradients into {behind}"
         return [note], [Fix("detach", why, action)], use

@@ -53,7 +53,10 @@ def _fixes(reuse: Reuse) -> list[Fix]:
     if reuse.is_term:
         why = f"{subject} {reuse.agree('is', 'are')} a term of the loss: detached, that term would train nothing"
         return [Fix("recompute", why, recompute)]
-    action = f"to use {subject} as {reuse.agree('a constant', 'constants')}, compute {it} under `torch.no_grad()` or detach {it}"
+    action = (
+        f"to use {subject} as {reuse.agree('a constant', 'constants')}, "
+        f"compute {it} under `torch.no_grad()` or detach {it}"
+    )
     why = "nothing that this loop trains depends on the old graph for its gradient; `.clone()` would keep the graph"
     fixes = [Fix("detach", why, action)]
     if reuse.outdated:

@@ -48,7 +48,8 @@ def finding(look: Look, node: int, leaves: list[Leaf], update: Update, raised: b
     notes = ["backward needs the weights as they were in the forward pass"]
     if not raised:
         notes.append(
-            "nothing raises, because this update leaves no mark on them: the gradient mixes old activations with new weights"
+            "nothing raises, because this update leaves no mark on them: "
+            "the gradient mixes old activations with new weights"
         )
     notes.append("retain_graph=True is no repair, and updating through `.data` would only silence the error")
     fixes = _fixes(look, node, update, line_of(built, location), line_of(last, location), line_of(needed, location))

@@ -55,7 +55,10 @@ class UnclearedGrad(Rule):
         return Finding(
             kind="uncleared-grad",
             severity="warning",
-            message=f"the gradient of {quoted(names, 2) or 'a trained tensor'} is not cleared, so an update repeats the ones before",
+            message=(
+                f"the gradient of {quoted(names, 2) or 'a trained tensor'} is not cleared, "
+                "so an update repeats the ones before"
+            ),
             name=names[0] if names else optimizer,
             location=step,
             names=tuple(names),

@@ -219,7 +219,10 @@ class ZeroGradient(Rule):
         return Finding(
             kind="zero-gradient",
             severity=severity,
-            message=f"the gradient of {quoted(starved, 2) or 'the input'} is zero everywhere: `{operation.lower()}` {why.cause}",
+            message=(
+                f"the gradient of {quoted(starved, 2) or 'the input'} is zero everywhere: "
+                f"`{operation.lower()}` {why.cause}"
+            ),
             name=names[0] if names else None,
             location=location or needed,
             names=tuple(names),

@@ -31,7 +31,8 @@ _CUTS: dict[str, Cut] = {
     "set data": "assigned",
 }
 _IN_PLACE_OPERATORS = _names(
-    "__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ __ipow__ __iand__ __ior__ __ixor__"
+    "__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ "
+    "__ifloordiv__ __imod__ __ipow__ __iand__ __ior__ __ixor__"
 )
 _COMPARISONS = _names(
     "sub __sub__ subtract sub_ mse_loss l1_loss smooth_l1_loss dist allclose equal isclose lerp_ add_"

@@ -57,5 +57,8 @@ def _reason(name: str, nan: bool, arguments: Sequence[Tensor], numbers: Sequence
     if name in ("cross_entropy", "nll_loss") and nan:
         return "no target counts (all are ignored or weigh nothing), so it divides 0 by 0"
     if not nan:
-        return f"it overflows {str(values.dtype).removeprefix('torch.')}: its argument reaches {max(low, high, key=abs):.3g}"
+        return (
+            f"it overflows {str(values.dtype).removeprefix('torch.')}: "
+            f"its argument reaches {max(low, high, key=abs):.3g}"
+        )
     return ""
