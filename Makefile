@@ -27,3 +27,7 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/footprint.py
+	$(BIN)/python benchmarks/fix_cost.py
+	$(BIN)/python benchmarks/check_speed.py
+	$(BIN)/python benchmarks/primitives.py

@@ -85,8 +85,8 @@ def memory():
     print(f"peak tensor memory: {watched:,} bytes, {watched / plain:.4f} of plain")
 
 
-def _failure(nodes, watched):
-    """Seconds for a backward that fails on a carried state, in an unwatched iteration."""
+def _failure(nodes, watched, last):
+    """Seconds for the backward of iteration `last`, which fails on a carried state."""
     import torch
 
     class Sample:
@@ -96,9 +96,9 @@ def _failure(nodes, watched):
     data = [Sample() for _ in range(nodes * 5)]  # with their lists, ten objects for each node
     weight, state = torch.ones((), requires_grad=True), torch.zeros(())
     with _watching(watched) as watcher:
-        for step in range(102):
-            state = state.detach() if step <= 100 else state
-            for _ in range(nodes // 4 if step >= 100 else 1 + step % 2):
+        for step in range(1, last + 1):
+            state = state.detach() if step < last else state
+            for _ in range(nodes // 4 if step >= last - 1 else 1 + step % 2):
                 state = (state * weight).sin()
             start = time.process_time()
             try:
@@ -111,15 +111,14 @@ def _failure(nodes, watched):
 
 
 def diagnosis():
-    times = {}
-    for nodes in (100_000, 1_000_000):
-        plain, watched = (apart(_failure, nodes, watched) for watched in (False, True))
-        times[nodes] = watched - plain
-        print(
-            f"diagnosis, {nodes:,} nodes and {nodes * 10:,} objects: "
-            f"{times[nodes]:.2f} s, {times[nodes] / plain:.1f} of the backward"
-        )
-    print(f"ten times the size takes {times[1_000_000] / times[100_000]:.1f} times as long")
+    for last, when in ((2, "a watched"), (102, "an unwatched")):
+        times = {}
+        for nodes in (100_000, 1_000_000):
+            plain, watched = (apart(_failure, nodes, watched, last) for watched in (False, True))
+            times[nodes] = watched - plain
+            size = f"{nodes:,} nodes and {nodes * 10:,} objects"
+            print(f"diagnosis in {when} iteration, {size}: {times[nodes]:.2f} s, {times[nodes] / plain:.1f} backwards")
+        print(f"ten times the size takes {times[1_000_000] / times[100_000]:.1f} times as long")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@
 Each way of running is a process of its own, which has done its first 50 iterations before timing
 starts. The processes then take turns, a few iterations at a time, so that drift in the machine's speed
 falls on all alike. A round is 199 iterations: one whole period of the sampled watch. Times are CPU time.
+A process can be a few percent faster than its twin all its life, so new ones are started every few rounds.
 """
 
 import argparse
@@ -16,7 +17,7 @@ import time
 
 os.environ["OMP_NUM_THREADS"] = "1"
 
-WARM_UP, PERIOD, SLICE = 50, 199, 5
+WARM_UP, PERIOD, SLICE, ROUNDS_PER_PROCESS = 50, 199, 5, 2
 WAYS = ("plain", "gradsan", "every step", "detect_anomaly")
 
 
@@ -93,7 +94,7 @@ def main():
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="*", help="parts of the names of the workloads to run")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=8)
     arguments = parser.parse_args()
     if hasattr(os, "sched_setaffinity"):  # cores can differ in speed
         os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
@@ -102,7 +103,10 @@ def main():
     print("| --- | --- | --- | --- | --- | --- |")
     for name in WORKLOADS:
         if not arguments.workloads or any(part in name for part in arguments.workloads):
-            times = measure(name, arguments.rounds, WAYS)
+            times = {way: [] for way in WAYS}
+            for done in range(0, arguments.rounds, ROUNDS_PER_PROCESS):
+                for way, seconds in measure(name, min(ROUNDS_PER_PROCESS, arguments.rounds - done), WAYS).items():
+                    times[way] += seconds
             step = f"{statistics.median(times['plain']) / PERIOD * 1000:.2f} ms"
             ratios = [_ratio(times, way, "plain") for way in WAYS[1:]] + [_ratio(times, *WAYS[2:])]
             print("|", " | ".join([name, step, *ratios]), "|", flush=True)

@@ -14,10 +14,10 @@ from types import FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
 from gradsan import _settings
+from gradsan._adapters import launch
+from gradsan._adapters.stacks import Stacks
 from gradsan._errors import UsageError
 from gradsan._findings import Finding, Place, Report
-from gradsan._integrations import launch
-from gradsan._integrations.stacks import Stacks
 from gradsan._report import terminal
 from gradsan._report.files import ReportFiles
 from gradsan._rules.docket import Docket, Entry
@@ -26,7 +26,7 @@ from gradsan._watch.source import Source
 from gradsan._words import counted, listed
 
 if TYPE_CHECKING:
-    from gradsan._integrations.adapter import Adapter
+    from gradsan._adapters.adapter import Adapter
     from gradsan._watch.monitor import Monitor
     from gradsan._watch.observer import Observer
     from gradsan._watch.recorder import Recorder
@@ -185,7 +185,7 @@ class Session:
                 self._remarks.append(f"cannot see {loss}: torch {torch.__version__} lacks {listed(names)}")
             if private.EVERYTHING in private.absent():
                 return
-            from gradsan._integrations import ddp
+            from gradsan._adapters import ddp
             from gradsan._watch import patches
             from gradsan._watch.monitor import Monitor
 
@@ -202,10 +202,10 @@ class Session:
             self._say([[(f"gradsan: warning: {self._remarks[-1]}; the program goes on unwatched", "")]])
 
     def _adapters(self, recorder: Recorder) -> list[Adapter]:
-        from gradsan._integrations.broadcasts import Broadcasts
-        from gradsan._integrations.shards import Shards
-        from gradsan._integrations.steps import TrainerSteps
-        from gradsan._integrations.unused_parameters import UnusedParameters
+        from gradsan._adapters.broadcasts import Broadcasts
+        from gradsan._adapters.shards import Shards
+        from gradsan._adapters.steps import TrainerSteps
+        from gradsan._adapters.unused_parameters import UnusedParameters
 
         return [adapter(recorder, self.docket) for adapter in (Shards, Broadcasts, UnusedParameters, TrainerSteps)]
 

@@ -11,9 +11,10 @@ import pytest
 import torch
 
 import gradsan
+from gradsan import _folding
 from gradsan._findings import Report
 from gradsan._report import json_format
-from gradsan._report.html import folding, page
+from gradsan._report.html import page
 
 CARRIED = """
     cell, state = nn.Linear(4, 4), torch.zeros(2, 4)
@@ -200,6 +201,6 @@ def test_no_findings_keeps_the_notes():
 
 @pytest.mark.parametrize("count", [1, 7, 8, 1000])
 def test_folding_loses_nothing(count):
-    runs = folding.runs(count, [count // 2, 0], 7)
+    runs = _folding.runs(count, [count // 2, 0], 7)
     assert [index for run in runs for index in run] == list(range(count))
     assert len(runs) <= 7 and range(count // 2, count // 2 + 1) in runs

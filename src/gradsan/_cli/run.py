@@ -12,9 +12,9 @@ from pathlib import Path
 from types import FrameType
 
 from gradsan import _program
+from gradsan._adapters import launch
 from gradsan._cli import options
 from gradsan._errors import UsageError
-from gradsan._integrations import launch
 from gradsan._report.files import ReportFiles
 from gradsan._session import NOTE_MARK, Session
 from gradsan._settings import Settings

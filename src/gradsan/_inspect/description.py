@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gradsan import _folding
 from gradsan._inspect import text
-from gradsan._report.html import folding, grid, inline
+from gradsan._report.html import grid, inline
 from gradsan._report.html.parts import Box, Chart, Link, Row
 from gradsan._words import counted, quoted, size
 
@@ -103,7 +104,7 @@ def _chart(parts: tuple[Part, ...]) -> Chart:
     marked = [place for place, index in enumerate(inner) if parts[index].obstacle in _CAPTIONS][:1]
     named = [place for place, index in enumerate(inner) if parts[index].name][:3]
     chart, box_of = Chart(columns=["leaves", "operations"]), dict[int, int]()
-    for row, run in enumerate(reversed(folding.runs(len(inner), [0, len(inner) - 1, *marked, *named], _MOST_ROWS))):
+    for row, run in enumerate(reversed(_folding.runs(len(inner), [0, len(inner) - 1, *marked, *named], _MOST_ROWS))):
         members = [inner[place] for place in reversed(run)]
         used = dict.fromkeys(source for index in members for source in parts[index].inputs)
         leaves = [source for source in used if parts[source].operation == "leaf" and source not in box_of]

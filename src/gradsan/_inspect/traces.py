@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal
 
+from gradsan import _folding
 from gradsan._inspect import text
-from gradsan._report.html import flow, folding, inline
+from gradsan._report.html import flow, inline
 from gradsan._report.html.parts import Level, Row
 from gradsan._words import counted, quoted
 
@@ -59,7 +60,7 @@ class Gradient:
         return f"`{self.name}`: {self.status}{size}" + f": {self.reason}" * bool(self.reason)
 
     def _levels(self) -> list[Level]:
-        shown = folding.sample(len(self.way), self._turn, _MOST_STEPS)
+        shown = _folding.sample(len(self.way), self._turn, _MOST_STEPS)
         return [
             Level(
                 Row("", f"{step.operation} {text.shape_text(step.shape)}"),

@@ -1,1 +1,1 @@
-"""Thin adapters between a `Session` and the places where people train."""
+"""Ways to start a watch and show its findings: notebooks, pytest, callbacks and jobs of several processes."""

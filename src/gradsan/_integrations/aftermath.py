@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
+from gradsan._adapters import private
 from gradsan._findings import Finding, Fix
-from gradsan._integrations import private, reruns
+from gradsan._integrations import reruns
 from gradsan._integrations.history import Assignment, History, reads_before_writing
 from gradsan._rules.naming import Naming, events
 from gradsan._watch import tensors

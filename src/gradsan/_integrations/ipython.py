@@ -21,7 +21,7 @@ from gradsan._session import Session
 from gradsan._watch import schedule
 
 if TYPE_CHECKING:
-    from gradsan._integrations.adapter import Adapter
+    from gradsan._adapters.adapter import Adapter
     from gradsan._watch.recorder import Recorder
 
 _MOST_RUNS = 5000
@@ -124,7 +124,7 @@ class _NotebookSession(Session):
             text, trace = str(last.get("evalue", "")), getattr(self._shell.InteractiveTB, "tb", None)
         if self._watched_error or self.monitor is None or not isinstance(trace, TracebackType):
             return None
-        from gradsan._integrations import private
+        from gradsan._adapters import private
 
         frames = [frame for frame, _ in traceback.walk_tb(trace)]
         return None if private.backward_outputs(frames) is None else (text, trace)

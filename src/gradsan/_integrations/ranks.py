@@ -17,12 +17,12 @@ from pathlib import Path
 from types import FrameType
 
 from gradsan import _settings
+from gradsan._adapters.launch import Launch
 from gradsan._errors import UsageError
 from gradsan._findings import Finding, Report
 from gradsan._integrations import merging
-from gradsan._integrations.launch import Launch
 from gradsan._report import concise, json_format, terminal
-from gradsan._report.files import ReportFiles, _is_stream, replace_file
+from gradsan._report.files import ReportFiles, is_stream, replace_file
 from gradsan._session import Session
 
 _PATIENCE_S = 3.0  # how long a rank that has failed waits for the others' reports
@@ -139,7 +139,7 @@ class RankSession(Session):
 
     def _write_streams(self) -> None:
         """A pipe or a device gets one report, from the rank that closes."""
-        streams = {form: path for form, path in self._files.paths.items() if _is_stream(path)}
+        streams = {form: path for form, path in self._files.paths.items() if is_stream(path)}
         try:
             ReportFiles(streams).write(self._merged)
         except UsageError as error:
@@ -196,7 +196,7 @@ def _holding_off_termination() -> Iterator[list[int]]:
 def _folder_for(files: ReportFiles, job: Launch) -> str | None:
     """Beside the first report, where ranks on other machines may see it too; else among torchrun's own files."""
     for path in files.paths.values():
-        if not _is_stream(path):
+        if not is_stream(path):
             try:
                 os.makedirs(f"{path}.ranks", exist_ok=True)
             except OSError as error:

@@ -6,8 +6,8 @@ import threading
 from collections.abc import Sequence
 from dataclasses import replace
 
+from gradsan._adapters.adapter import Adapter
 from gradsan._findings import Event, Finding, Fix
-from gradsan._integrations.adapter import Adapter
 from gradsan._integrations.cells import CellCompiler, CellRun
 from gradsan._integrations.history import History
 from gradsan._rules import pictures

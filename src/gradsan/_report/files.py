@@ -31,7 +31,7 @@ class ReportFiles:
             text = importlib.import_module(f"gradsan._report.{FORMATS[form]}").render(report)
             data = text.encode("utf-8", "backslashreplace")
             try:
-                if not _is_stream(path):
+                if not is_stream(path):
                     replace_file(path, data)
                 elif final:
                     with open(path, "ab") as stream:
@@ -55,7 +55,7 @@ def replace_file(path: str, data: bytes) -> None:
             os.unlink(scratch)
 
 
-def _is_stream(path: str) -> bool:
+def is_stream(path: str) -> bool:
     return path.startswith(("/dev/std", "/dev/fd/")) or (os.path.exists(path) and not os.path.isfile(path))
 
 
@@ -64,7 +64,7 @@ def _obstacle(path: str) -> str | None:
         return "it is a folder"
     if path.endswith((".py", ".ipynb")):
         return "that is the name of a program; give the report a name of its own"
-    if _is_stream(path):
+    if is_stream(path):
         return None
     if not os.path.isdir(os.path.dirname(os.path.realpath(path))):
         return "its folder does not exist"

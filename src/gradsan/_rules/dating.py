@@ -58,7 +58,7 @@ class Dating:
         return bool(loops) and earlier is not None and not self.source.shared_loops(earlier.loop.site, self.site)
 
     def serves_optimizers_in_turn(self, old: Collection[int]) -> bool:
-        """Whether one call of backward is going round several optimizers, each with its own loss, within one iteration."""
+        """Whether one call of backward goes round several optimizers, each with its own loss, in one iteration."""
         look, recorder = self.look, self.look.recorder
         update = recorder.updates[-1] if recorder.updates else None
         if look.previous is None or update is None or update.trainer is None or update.moment < look.previous.moment:

@@ -91,7 +91,7 @@ def _identify(look: Look, node: int | None, complaint: _Complaint, tensor: objec
 
 
 def _updated_by_hand(look: Look, overwrite: _Overwrite, write: Write) -> Leaf | None:
-    """The parameter, if the write is a step of training, such as an average or a reload, and no part of a forward pass."""
+    """The parameter, if the write is a step of training, such as an average or a reload, and not a forward pass."""
     if write.op.live or any(spot.code.co_name == "forward" for spot in write.op.site.spots):
         return None
     for tensor in look.recorder.search().tensors:

@@ -11,7 +11,7 @@ from itertools import chain, pairwise
 from typing import Any
 
 from gradsan._findings import Finding, Place
-from gradsan._report.html.folding import VERSION, runs, sample
+from gradsan._folding import VERSION, runs, sample
 from gradsan._rules.dating import Dating
 from gradsan._rules.flow import Flow
 from gradsan._rules.naming import Naming

@@ -35,7 +35,7 @@ class UnclearedGrad(Rule):
             )
 
     def _replaces(self, leaf: Leaf) -> bool:
-        """Whether a hand-written update computes the new value from `.grad` alone, as dual averaging does from a sum."""
+        """Whether a hand-written update computes the new value from `.grad` alone, as dual averaging does."""
         tensor = leaf.ref.get()
         write = self.tape.op_of(tensor) if tensor is not None else None
         if write is None or write.name != "copy_":

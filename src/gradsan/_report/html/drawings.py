@@ -6,8 +6,8 @@ import contextlib
 from typing import Any
 
 from gradsan._findings import Finding
+from gradsan._folding import VERSION
 from gradsan._report.html import flow, grid, growth, timeline
-from gradsan._report.html.folding import VERSION
 from gradsan._report.html.markup import Markup, tag
 from gradsan._report.html.parts import Level, Row
 from gradsan._report.terminal import where

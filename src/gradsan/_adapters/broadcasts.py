@@ -15,9 +15,9 @@ from types import FrameType
 import torch
 from torch import Tensor
 
+from gradsan._adapters import private
+from gradsan._adapters.adapter import Adapter
 from gradsan._findings import Finding, Fix
-from gradsan._integrations import private
-from gradsan._integrations.adapter import Adapter
 from gradsan._rules.docket import Docket
 from gradsan._rules.naming import events, in_iteration, line_of
 from gradsan._watch import tensors

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from gradsan._integrations import private
-from gradsan._integrations.broadcasts import Broadcasts
-from gradsan._integrations.unused_parameters import UnusedParameters
+from gradsan._adapters import private
+from gradsan._adapters.broadcasts import Broadcasts
+from gradsan._adapters.unused_parameters import UnusedParameters
 from gradsan._watch import relay
 from gradsan._watch.monitor import Monitor
 from gradsan._watch.private import hide_from_compiler

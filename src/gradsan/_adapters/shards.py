@@ -9,8 +9,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from gradsan._integrations import private
-from gradsan._integrations.adapter import Adapter
+from gradsan._adapters import private
+from gradsan._adapters.adapter import Adapter
 from gradsan._rules.docket import Docket
 from gradsan._watch import tensors
 from gradsan._watch.evidence import Leaf, Update

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from types import CodeType
 from typing import Any
 
+from gradsan._adapters.adapter import Adapter, with_actions
 from gradsan._findings import Event, Finding
-from gradsan._integrations.adapter import Adapter, with_actions
 from gradsan._rules.docket import Docket
 from gradsan._watch import census
 from gradsan._watch.evidence import Loop

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
+from gradsan._adapters import private
+from gradsan._adapters.adapter import Adapter
 from gradsan._findings import Event, Finding, Fix, Place
-from gradsan._integrations import private
-from gradsan._integrations.adapter import Adapter
 from gradsan._rules import cuts
 from gradsan._rules.docket import Docket, Entry
 from gradsan._rules.naming import events, in_iteration

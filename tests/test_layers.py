@@ -1,0 +1,41 @@
+"""Imports follow the one-way flow of docs/architecture.md."""
+
+import ast
+from pathlib import Path
+
+import gradsan
+
+ROOT = Path(gradsan.__file__).parent
+BASE = {"_findings", "_errors", "_words", "_settings", "_notebook", "_folding", "_deep"}
+WATCHED = {"_watch", "_rules", "_adapters", "_report"}
+MAY_IMPORT = {
+    "_primitives": set(),
+    "_static": set(),
+    "_report": set(),
+    "_watch": set(),
+    "_program": {"_watch"},
+    "_rules": {"_watch"},
+    "_adapters": {"_watch", "_rules"},
+    "_inspect": {"_watch", "_rules", "_report"},
+    "_session": WATCHED,
+    "_api": {"_session", "_watch"},
+    "_repair": {"_session", "_program", *WATCHED},
+    "_integrations": {"_session", "_program", *WATCHED},
+    **{name: set() for name in BASE},
+}
+
+
+def imported(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom) and str(node.module).startswith("gradsan"):
+            yield from (f"{node.module}.{alias.name}".split(".")[1] for alias in node.names)
+
+
+def test_no_part_imports_one_above_it():
+    wrong = set()
+    for path in ROOT.rglob("*.py"):
+        part = path.relative_to(ROOT).parts[0].removesuffix(".py")
+        if part not in ("_cli", "__init__", "__main__", "lightning", "transformers"):
+            allowed = {part, "__version__", *BASE, *MAY_IMPORT[part]}
+            wrong |= {(part, path.name, other) for other in imported(path) if other not in allowed}
+    assert wrong == set()
