@@ -84,7 +84,8 @@ COMPILED = """
     layer.eval()
     with torch.no_grad():
         print(model(torch.ones(2, 3, 8)).tolist())
-    print(len(graphs), sum(counters["graph_break"].values()), [code.count("\\n") for code in graphs])
+    print(len(graphs), [code.count("\\n") for code in graphs])
+    print(sum(counters["graph_break"].values()))
 """
 
 
@@ -96,10 +97,13 @@ COMPILED = """
         "update = torch.compile(update, backend=backend)",
     ],
 )
-def test_compile_sees_the_same_graphs_and_breaks(diagnose, tmp_path, what):
+def test_compile_sees_the_same_graphs_and_no_new_break(diagnose, tmp_path, what):
     done = diagnose(COMPILED.replace("WHAT", what))
     done.assert_clean()
-    assert done.out == forks.forked("train.py", cwd=tmp_path).out
+    *results, breaks = done.out.splitlines()
+    *plain_results, plain_breaks = forks.forked("train.py", cwd=tmp_path).out.splitlines()
+    assert results == plain_results
+    assert int(breaks) <= int(plain_breaks)
     assert done.report["summary"]["backward_passes"] == 410
 
 

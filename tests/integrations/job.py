@@ -159,6 +159,11 @@ def fsdp_nan():
     train(model, lambda x, step: (-1 - model(x).abs()).sqrt())  # root
 
 
+def fsdp_nan_gradient():
+    model = sharded()
+    train(model, lambda x, step: (0 * model(x)).sqrt())  # zero
+
+
 def fsdp_accumulating():
     model = sharded()
     optimizer = torch.optim.AdamW(model.parameters())

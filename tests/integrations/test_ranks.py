@@ -185,3 +185,8 @@ class TestSeveralMachines:
         }.items():
             done = merge(*arguments)
             assert (done.status, done.out, message in done.err) == (2, "", True), done.err
+
+
+@pytest.mark.skipif(not FSDP_ON_CPU, reason="this torch has FSDP2 for GPUs only")
+def test_a_nan_gradient_of_a_shard_is_traced_to_its_operation(tmp_path):
+    assert "`sqrt` makes the gradient" in torchrun(tmp_path, *RUN, "job.py", "fsdp_nan_gradient").at("zero")["message"]

@@ -6,7 +6,6 @@ Some releases of torch count it as a write, and backward raises. Others hide it,
 from __future__ import annotations
 
 import math
-import re
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,14 +19,13 @@ from gradsan._adapters.adapter import Adapter
 from gradsan._findings import Finding, Fix
 from gradsan._rules.docket import Docket
 from gradsan._rules.naming import events, in_iteration, line_of
+from gradsan._rules.overwrites import parse_complaint
 from gradsan._watch import tensors
 from gradsan._watch.evidence import Op, Write
 from gradsan._watch.look import Look
 from gradsan._watch.private import intercepted, overwritten, version
 from gradsan._watch.recorder import Recorder
 from gradsan._words import quoted
-
-_COMPLAINT = re.compile(r"\[[\w.]+ \[([\d, ]*)\]\].*?expected version (\d+)", re.S)
 
 
 @dataclass(frozen=True)
@@ -155,8 +153,8 @@ def _fix(saver: Op | None, line: str) -> Fix:
 
 def _complaint(text: str) -> tuple[int, int] | None:
     """The size of the tensor that PyTorch complains of, and the version that it expected."""
-    match = _COMPLAINT.search(text)
-    return match and (math.prod(map(int, re.findall(r"\d+", match[1]))), int(match[2]))
+    complaint = parse_complaint(text)
+    return complaint and (math.prod(complaint.shape), complaint.expected)
 
 
 def _checksum(buffer: Tensor) -> int | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -15,9 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from gradsan._adapters import private
 from gradsan._adapters.broadcasts import Broadcasts
 from gradsan._adapters.unused_parameters import UnusedParameters
-from gradsan._watch import relay
+from gradsan._watch import patches, relay
 from gradsan._watch.monitor import Monitor
-from gradsan._watch.private import hide_from_compiler
 
 Function = Callable[..., Any]
 _monitors: list[Monitor] = []  # the last one watches
@@ -27,8 +25,8 @@ _is_compiling = torch.compiler.is_compiling
 
 def attach(monitor: Monitor) -> None:
     if not _monitors:
-        _wrap(private.DDP_PREPARE, _prepare)
-        _wrap(private.DDP_SYNC, _sync)
+        patches.patch(DistributedDataParallel, private.DDP_PREPARE, _prepare, _undo)
+        patches.patch(DistributedDataParallel, private.DDP_SYNC, _sync, _undo)
     _monitors.append(monitor)
 
 
@@ -36,21 +34,6 @@ def detach(monitor: Monitor) -> None:
     _monitors.remove(monitor)
     if not _monitors:
         _undo.close()
-
-
-def _wrap(name: str, make: Callable[[Function], Function]) -> None:
-    original = getattr(DistributedDataParallel, name, None)
-    if original is None:
-        return
-    wrapper = make(original)
-    hide_from_compiler(wrapper.__code__)
-    setattr(DistributedDataParallel, name, functools.update_wrapper(wrapper, original))
-
-    def restore() -> None:
-        if getattr(DistributedDataParallel, name) is wrapper:
-            setattr(DistributedDataParallel, name, original)
-
-    _undo.callback(restore)
 
 
 def _prepare(original: Function) -> Function:

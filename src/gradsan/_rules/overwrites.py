@@ -19,7 +19,7 @@ _COMPLAINT = re.compile(r"\[[\w.]+ \[([\d, ]*)\]\].*?is at version (\d+); expect
 
 
 @dataclass(frozen=True)
-class _Complaint:
+class Complaint:
     shape: tuple[int, ...]
     version: int
     expected: int
@@ -28,7 +28,7 @@ class _Complaint:
 @dataclass(frozen=True)
 class _Overwrite:
     node: int | None  # None where the node does not show what it saved
-    complaint: _Complaint
+    complaint: Complaint
     address: int | None
     leaf: Leaf | None
 
@@ -36,7 +36,7 @@ class _Overwrite:
 def explain_overwritten(look: Look, error: RuntimeError) -> list[Finding]:
     """Why "modified by an inplace operation" was raised."""
     graph = look.graph
-    if (complaint := _parse(str(error))) is None:
+    if (complaint := parse_complaint(str(error))) is None:
         return []
     for node, leaf in look.leaves.items():
         look.recorder.tape.locate(leaf, graph.leaves[node])
@@ -44,7 +44,7 @@ def explain_overwritten(look: Look, error: RuntimeError) -> list[Finding]:
         _identify(look, node, other, tensor)
         for node in sorted(look.ran - graph.leaves.keys(), key=graph.seq.__getitem__, reverse=True)
         for tensor, text in private.overwritten(graph.raw[node])
-        if (other := _parse(text)) and (tensor is None or private.version(tensor) == other.version)
+        if (other := parse_complaint(text)) and (tensor is None or private.version(tensor) == other.version)
     ]
     main = next((one for one in found if one.complaint == complaint), None) or _identify(look, None, complaint, None)
     write, update = _write(look, main), _update(look, main)
@@ -66,12 +66,12 @@ def explain_overwritten(look: Look, error: RuntimeError) -> list[Finding]:
     return inplace_overwrite.findings(look, main.node, main.address, complaint.shape, write)
 
 
-def _parse(text: str) -> _Complaint | None:
+def parse_complaint(text: str) -> Complaint | None:
     match = _COMPLAINT.search(text)
-    return match and _Complaint(tuple(map(int, re.findall(r"\d+", match[1]))), int(match[2]), int(match[3]))
+    return match and Complaint(tuple(map(int, re.findall(r"\d+", match[1]))), int(match[2]), int(match[3]))
 
 
-def _identify(look: Look, node: int | None, complaint: _Complaint, tensor: object) -> _Overwrite:
+def _identify(look: Look, node: int | None, complaint: Complaint, tensor: object) -> _Overwrite:
     """Where torch does not hand out the changed tensor, its version and size single it out."""
     tape, graph = look.recorder.tape, look.graph
     if tensors.is_tensor(tensor):
@@ -87,6 +87,7 @@ def _identify(look: Look, node: int | None, complaint: _Complaint, tensor: objec
     writes = [write for write in tape.writes if write.version == complaint.version]
     writes = [write for write in writes if node is None or write.op.end > graph.seq[node]]
     alike = [write for write in writes if math.prod(write.shape) == math.prod(complaint.shape)] or writes
+    alike = [write for write in alike if sorted(write.shape) == sorted(complaint.shape)] or alike  # as if transposed
     return _Overwrite(node, complaint, alike[-1 if node is None else 0].address if alike else None, None)
 
 

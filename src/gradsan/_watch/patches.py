@@ -61,7 +61,7 @@ def _leave_child() -> None:
 os.register_at_fork(after_in_child=_leave_child)
 
 
-def _patch(owner: object, name: str, make: Callable[[Any], Any]) -> None:
+def patch(owner: object, name: str, make: Callable[[Any], Any], undo: contextlib.ExitStack = _undo) -> None:
     original = getattr(owner, name, None)
     if original is None:
         return
@@ -75,19 +75,19 @@ def _patch(owner: object, name: str, make: Callable[[Any], Any]) -> None:
         if getattr(owner, name) is replacement:  # if someone has wrapped ours since, it stays, and only forwards
             setattr(owner, name, original)
 
-    _undo.callback(restore)
+    undo.callback(restore)
 
 
 def _install() -> None:
-    _patch(torch.autograd, private.ENGINE_DOOR, _engine)
-    _patch(torch.overrides, "has_torch_function", _has_torch_function)
-    _patch(torch.utils, "weakref", _weakref_module)
-    _patch(Optimizer, "add_param_group", _add_param_group)
-    _patch(torch.nn.Module, "eval", functools.partial(_announced, _evaluating))
-    _patch(torch.nn.Module, "load_state_dict", functools.partial(_announced, _restoring))
-    _patch(torch.nn.Module, "state_dict", _state_dict)
+    patch(torch.autograd, private.ENGINE_DOOR, _engine)
+    patch(torch.overrides, "has_torch_function", _has_torch_function)
+    patch(torch.utils, "weakref", _weakref_module)
+    patch(Optimizer, "add_param_group", _add_param_group)
+    patch(torch.nn.Module, "eval", functools.partial(_announced, _evaluating))
+    patch(torch.nn.Module, "load_state_dict", functools.partial(_announced, _restoring))
+    patch(torch.nn.Module, "state_dict", _state_dict)
     if not private.SHOWS_SAVED:
-        _patch(torch.autograd.graph.saved_tensors_hooks, "__enter__", _packing)
+        patch(torch.autograd.graph.saved_tensors_hooks, "__enter__", _packing)
     _undo.callback(register_optimizer_step_pre_hook(_before_step).remove)
     _undo.callback(register_optimizer_step_post_hook(_after_step).remove)
     _undo.callback(imports.when_imported(private.COMPILER_MODULE, _patch_compiler))
@@ -293,7 +293,7 @@ def _patch_compiler(module: ModuleType) -> None:
     def patch_door() -> None:
         if not patched and _monitors:
             patched.append(True)
-            _patch(module, private.COMPILER_DOOR, wrap)
+            patch(module, private.COMPILER_DOOR, wrap)
 
     def await_order(original: Function) -> Function:
         def order(*args: Any, **kwargs: Any) -> None:
@@ -305,9 +305,9 @@ def _patch_compiler(module: ModuleType) -> None:
     # Every `zero_grad` passes the door too, so it is left alone until the program compiles something.
     patched: list[bool] = []
     if private.has_compiled(module) or not hasattr(module, private.COMPILER_ORDER):
-        _patch(module, private.COMPILER_DOOR, wrap)
+        patch(module, private.COMPILER_DOOR, wrap)
     else:
-        _patch(getattr(module, private.COMPILER_ORDER), "__init__", await_order)
+        patch(getattr(module, private.COMPILER_ORDER), "__init__", await_order)
 
 
 for _hook in (_before_step, _after_step, _call, _deep.Stop.__del__):
