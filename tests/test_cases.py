@@ -51,6 +51,8 @@ def test_first_finding_is_the_answer(name, folder):
     answer = ANSWERS[name]
     done, report = run(folder, "bug.py")
     assert (done.status == 0) == (answer["symptom"] == "silent")
+    if not PINNED and answer["kind"] == "nan-gradient" and not report.findings and "nan" not in done.out:
+        pytest.skip("this release gives the operation a finite derivative")
     assert report.findings, done.err
     first, lines = report.findings[0], {"bug.py": answer["lines"], **answer.get("other_lines", {})}
     assert first.kind in [answer["kind"], *answer.get("also", [])], done.err

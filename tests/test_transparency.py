@@ -39,7 +39,8 @@ PROGRAMS = {
         padding = torch.tensor([[False, False, True], [False, False, False]])
         with torch.no_grad():
             digest(encoder(torch.randn(2, 3, 8), src_key_padding_mask=padding))
-            digest(torch.jit.script(layer.eval())(torch.randn(2, 3, 8)))
+            if hasattr(torch.jit, "script"):  # gone in torch 2.16
+                digest(torch.jit.script(layer.eval())(torch.randn(2, 3, 8)))
     """,
     "warnings": """
         import warnings
@@ -157,7 +158,8 @@ PROGRAMS = {
     "tracing, export and transforms": """
         model = nn.Sequential(nn.Linear(3, 3), nn.Softmax(-1))
         x = torch.randn(2, 3)
-        print(torch.jit.trace(model, x).inlined_graph.str().count("aten::"))
+        if hasattr(torch.jit, "trace"):
+            print(torch.jit.trace(model, x).inlined_graph.str().count("aten::"))
         print(torch.fx.symbolic_trace(model).code)
         print(len(torch.export.export(model, (x,)).graph.nodes))
         digest(torch.func.hessian(lambda x: model(x).log().sum())(x))

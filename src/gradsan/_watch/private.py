@@ -110,7 +110,8 @@ def is_device_mode(mode: object) -> bool:
 
 def script_as(function: Callable[..., object], builtin: str) -> None:
     """Let TorchScript compile a call of our stand-in as it compiles the original."""
-    sys.modules["torch.jit._builtins"]._register_builtin(function, builtin)
+    if register := getattr(sys.modules.get("torch.jit._builtins"), "_register_builtin", None):
+        register(function, builtin)
 
 
 def hide_from_compiler(code: CodeType) -> None:
