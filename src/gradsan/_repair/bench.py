@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -11,6 +12,7 @@ from gradsan._repair.trial.runner import Runner
 Sources = Mapping[str, bytes]
 
 _ONWARD_SECONDS = 10.0
+_STEPS = re.compile(r"`--steps (\d+):(\d+)`")
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Bench:
         self.runner, self.seconds = runner, seconds
         self._runs: dict[object, Run] = {}
         self._seeds: tuple[object, ...] = ()
+        self._steps = range(0)
         self._limit = seconds
         self.originals: dict[str, bytes] = {}  # each file as it was when a run first loaded it
 
@@ -33,6 +36,9 @@ class Bench:
         run = self._run(Plan({}, self.seconds), "watching the program")
         self._seeds = tuple(run.seeds)
         self._limit = max(self.seconds, 2 * run.seconds)  # a trial must be able to get as far
+        if steps := _asked_for(run):
+            self._steps = steps
+            run = self._run(Plan({}, self._limit), "watching the iterations of the fault")
         return Version(dict(self.originals), run)
 
     def trial(self, sources: Sources, turns: int, title: str) -> Run:
@@ -57,7 +63,15 @@ class Bench:
         changed = frozenset(item for item in plan.sources.items() if self.originals.get(item[0]) != item[1])
         key = changed, plan.turns, plan.watch, plan.reference, plan.questions, bool(self._runs)
         if key not in self._runs:
-            run = self.runner.run(replace(plan, sources={**self.originals, **plan.sources}, seeds=self._seeds), title)
+            whole = replace(plan, sources={**self.originals, **plan.sources}, seeds=self._seeds, steps=self._steps)
+            run = self.runner.run(whole, title)
             self._runs[key] = run
             self.originals.update({path: data for path, data in run.sources.items() if path not in plan.sources})
         return self._runs[key]
+
+
+def _asked_for(run: Run) -> range:
+    """The iterations that the gravest finding would have the user watch, and a few more for the trials."""
+    texts = (text for one in run.findings[:1] for text in (*one.notes, one.fix.action if one.fix else ""))
+    match = next(filter(None, map(_STEPS.search, texts)), None)
+    return range(int(match[1]), int(match[2]) + 4) if match else range(0)

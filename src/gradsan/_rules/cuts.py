@@ -92,7 +92,7 @@ def describe(tape: Tape, cut: Op, left_off: bool = False) -> tuple[str, Fix]:
         action = "to keep the graph, do this step with torch functions, or wrap it in a `torch.autograd.Function`"
         return "a trip through NumPy", Fix("reconnect", "autograd cannot follow what NumPy computes", action)
     if cut.cut == "escape":
-        shown = f"`{cut.name.strip('_')}()`" if cut.name.startswith("__") else f"`.{cut.name}()`"
+        shown = f"a conversion to `{cut.name.strip('_')}`" if cut.name.startswith("__") else f"`.{cut.name}()`"
         action = "to keep the graph, keep the tensor itself: use `torch.stack`, `sum` and torch's own math on it"
         why = "a Python number has no graph, and `requires_grad_()` on a tensor made from it cannot bring one back"
         return shown, Fix("reconnect", why, action)

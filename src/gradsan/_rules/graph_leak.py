@@ -44,6 +44,7 @@ class _Suspect:
     turn: int
     leaves: list[Leaf]
     seq: int
+    keyed: bool = False  # held in slots that may be written again, which would end the growth
 
     def is_overdue(self, turn: int) -> bool:
         """Once its weights have been updated, a backward through it would no longer be right."""
@@ -80,12 +81,24 @@ class GraphLeak(Rule):
     def window_closed(self) -> None:
         self._settle(final=False)
         self._growing.clear()
+        # What is gathered only now and then grows too slowly for one window, and may be gone when the program ends.
+        ticks: dict[Site, set[int]] = {}
+        for _, op in self.recorder.live_results():
+            if op.site not in self._settled and op.tick < self.recorder.tick - _SPAN:
+                ticks.setdefault(op.site, set()).add(op.tick)
+        if any(len(kept) >= _SPAN for kept in ticks.values()) and self.recorder.schedule.is_rare("leftovers", 4):
+            self._report_leftovers(final=False)
 
     def concluded(self, error: BaseException | None) -> None:
         self._settle(final=True)
+        self._report_leftovers(final=True)
+
+    def _report_leftovers(self, final: bool) -> None:
         if not self.docket.has("graph-leak", *LIFETIME_KINDS):
-            for finding in leftovers(self.recorder):
+            for finding, graph in leftovers(self.recorder, final):
                 self.docket.add(finding)
+                if not final:  # to be withdrawn if a backward comes after all
+                    self._suspects.append(_Suspect(finding, [], graph.tripwire(graph.roots), self.recorder.turn, [], 0))
 
     def _outlives(self, group: list[tuple[Tensor, Op]], newest: Op) -> bool:
         """At the start of a window: whether the site's tensors already hold on to what came before."""
@@ -137,10 +150,14 @@ class GraphLeak(Rule):
             finding = _as_rebound(finding, leaf)
         oldest = min(graph.roots, key=graph.seq.__getitem__)
         history = graph.below([oldest])
-        if not idle and any(
-            stamp.freed_by for node, stamp in graph.stamps.items() if node in history and graph.saves(node)
-        ):
-            self.docket.add(finding)  # it has been freed, so no backward can ever use it
+        store = named[0].store
+        keyed = not idle and store is not None and store.is_keyed() and not store.feeds_itself()
+        freed = any(stamp.freed_by for node, stamp in graph.stamps.items() if node in history and graph.saves(node))
+        if freed and keyed:
+            wire, turn = graph.tripwire([oldest]), self.recorder.turn
+            self._suspects.append(_Suspect(finding, [], wire, turn, upstream, graph.seq[oldest], keyed=True))
+        elif freed and not idle:
+            self.docket.add(finding)  # no backward can ever use it
         else:
             unwalked = [node for node in graph.inner if node not in graph.stamps] if idle else [oldest]
             self._suspects.append(
@@ -170,7 +187,8 @@ class GraphLeak(Rule):
 
     def _settle(self, final: bool) -> None:
         for suspect in list(self._suspects):
-            if suspect.wire.tripped or self.docket.has(*LIFETIME_KINDS):
+            replaced = suspect.keyed and not suspect.wire.alive and not final
+            if suspect.wire.tripped or replaced or self.docket.has(*LIFETIME_KINDS):
                 self._suspects.remove(suspect)
                 if suspect.finding.kind == "graph-leak":
                     self.docket.withdraw(suspect.finding)

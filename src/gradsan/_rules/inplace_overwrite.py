@@ -5,11 +5,13 @@ from __future__ import annotations
 import ast
 import re
 
+from torch.nn import Parameter
+
 from gradsan._findings import Finding, Fix, Place
 from gradsan._rules.naming import Naming, events, in_iteration, line_of
 from gradsan._rules.stores import Store, stores_in
 from gradsan._watch import tensors
-from gradsan._watch.evidence import Write
+from gradsan._watch.evidence import Leaf, Write
 from gradsan._watch.look import Look
 from gradsan._watch.sites import Site
 
@@ -47,6 +49,10 @@ def findings(
         notes.append("`torch.no_grad()` does not help: it stops recording, not the overwriting")
     notes.append("writing through `.data` would silence the error, and give wrong gradients")
     caller = names.place(write.op.site) if write else None
+    fix = _fix(names, store, write, name)
+    if write is None and store is None and parameter_at(look, address) is not None:
+        why = "it is a parameter, so the write is most likely an update, an average or a reload"
+        fix = Fix("reorder", why, "to finish with the graph first, change it only after backward")
     return [
         Finding(
             kind="inplace-overwrite",
@@ -62,10 +68,17 @@ def findings(
                 ("needed", names.place(run.loop.site), run.iteration, "needed" + in_iteration(run.iteration)),
             ),
             notes=tuple(notes),
-            fix=_fix(names, store, write, name),
+            fix=fix,
             alternatives=_alternatives(write, subject, built, location),
         )
     ]
+
+
+def parameter_at(look: Look, address: int | None) -> Leaf | None:
+    for tensor in look.recorder.search().tensors if address else ():
+        if isinstance(tensor, Parameter) and tensors.address(tensor) == address:
+            return look.recorder.tape.leaf(tensor)
+    return None
 
 
 def _unseen_writes(look: Look, names: Naming, node: int) -> list[tuple[Store, Place]]:

@@ -1,4 +1,4 @@
-"""Leaks that show only at the end: lists and sums that gathered graphs once an epoch, or in unwatched turns."""
+"""Leaks that show only late: lists and sums that gathered graphs once an epoch, or in unwatched turns."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from gradsan._words import counted, quoted, size
 _FEWEST = 8  # graphs in one holder
 
 
-def leftovers(recorder: Recorder) -> Iterator[Finding]:
+def leftovers(recorder: Recorder, final: bool) -> Iterator[tuple[Finding, Graph]]:
+    """Unless this is `final`, a graph that no update has outdated may still be waiting for its backward."""
     tape, names = recorder.tape, Naming(recorder)
     walked_lines = {(site.spots[0].code.co_filename, site.spots[0].line) for site in tape.crossed if site.spots}
     passes = [run for run in recorder.passes if not run.creates]
@@ -36,19 +37,20 @@ def leftovers(recorder: Recorder) -> Iterator[Finding]:
         else:
             updates = (update for tensor in graph.leaves.values() for update in tape.leaf(tensor).updates())
             unseen = not tape.op_of(members[-1]) and (len(members) == 1 or not graph.shares_history())
-            leaks = any(update.seq > dates[0] for update in updates) or (unseen and spread == 1)
+            leaks = any(update.seq > dates[0] for update in updates) or (final and unseen and spread == 1)
         origin = next(filter(None, map(tape.op_of, members)), None)
         named = names.stored([path], origin.site if origin else None) if leaks else None
         if named is None or named.store is None or named.place is None:
+            continue
+        if not final and named.store.is_keyed():
             continue
         if (
             freed
             or (recorder.source.files.get((named.place.file, named.place.cell)), named.place.line) not in walked_lines
         ):
             gain = len(graph.inner) / len(entries), graph.saved_bytes(graph.inner, also=members) / len(entries)
-            yield leak_finding(
-                [named], gain, walked=freed, idle=not freed, unit="entry" if len(members) > 1 else "term"
-            )
+            unit = "entry" if len(members) > 1 else "term"
+            yield leak_finding([named], gain, walked=freed, idle=not freed, unit=unit), graph
 
 
 def _holders(recorder: Recorder) -> dict[Path, list[Tensor]]:
@@ -90,7 +92,7 @@ def leak_finding(
         kind="graph-leak",
         severity="warning",
         message=(
-            f"{quoted(names) or 'something'} {'keep' if len(names) > 1 else 'keeps'} the graph of every iteration alive"
+            f"{quoted(names) or 'something'} {'keep' if len(names) > 1 else 'keeps'} the graph of every {unit} alive"
         ),
         name=names[0] if names else None,
         location=first.place,

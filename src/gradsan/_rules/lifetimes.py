@@ -152,7 +152,7 @@ class Lifetimes:
         entry.cached = any(path.has("call") for path in entry.paths) or self._is_guarded(entry)
         if origin is None:
             in_loop = look.interval(graph.seq[entry.node])[0] is not None or self.dating.follows_first(entry.node)
-            repeats = in_loop = in_loop or self._is_renewed(entry)
+            repeats = in_loop = (in_loop and not self._is_one_off(entry)) or self._is_renewed(entry)
         else:
             in_loop = any(loop in source.shared_loops(origin.site, site) for loop in source.loops(site)[:1])
             ran_again = origin.site in self._sites_of_this_iteration
@@ -169,6 +169,19 @@ class Lifetimes:
             by_own_grad = store is not None and f"{entry.named.name}.grad" in ast.unparse(store.node)
             if (entry.leaf is not None or by_own_grad) and not self._differentiates_updates(history):
                 entry.kind = "rebound-leaf"
+
+    def _is_one_off(self, entry: Entry) -> bool:
+        """Whether the old tensor's iteration built just as many nodes more than this one as the old graph has."""
+        look, graph, store = self.look, self.graph, entry.named.store
+        before, after = look.interval(graph.seq[entry.node])
+        if before is None or after is None or look.previous is None or (store is not None and store.feeds_itself()):
+            return False
+        surplus = (after.seq - before.end) - (look.run.seq - look.previous.end)
+        return self._old_size <= surplus <= self._old_size * 1.25 + 1
+
+    @cached_property
+    def _old_size(self) -> int:
+        return len(self.graph.below(self.boundary) - self.graph.leaves.keys())
 
     def _is_renewed(self, entry: Entry) -> bool:
         """Whether a name that the old tensor had now belongs to a tensor of this iteration."""

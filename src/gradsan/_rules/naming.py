@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from types import CodeType
 
 from gradsan._findings import Event, Place
 from gradsan._rules.stores import Store, stores_in
@@ -186,8 +187,10 @@ class Naming:
     def leaves(self, leaves: Iterable[Leaf]) -> list[str]:
         return list(dict.fromkeys(filter(None, map(self.leaf, sorted(leaves, key=lambda leaf: leaf.order)))))
 
-    def trainer(self, trainer: Trainer | None) -> str | None:
+    def trainer(self, trainer: Trainer | None, helper: CodeType | None = None) -> str | None:
+        """The variables of a `helper` that serves every optimizer tell none apart."""
         paths = paths_of(trainer.sightings) if trainer else []
+        paths = [path for path in paths if helper is None or len(path.steps) > 1 or path.steps[0].scope is not helper]
         return str(min(paths, key=lambda path: (path.is_obscure, len(str(path))))) if paths else None
 
     def _named(self, path: Path, index: int, store: Store, file: str, spot: Spot | None, origin: Site | None) -> Named:

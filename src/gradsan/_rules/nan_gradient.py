@@ -64,8 +64,9 @@ class NanGradient(Rule):
         graph = look.graph
         everywhere = self._pending is not None or self.tape.troubled >= look.run.moment - 1
         if not look.loss_ops and tensors.is_bad(look.loss_size):  # the pass is about to free these values
-            sizes = ((node, tensors.magnitude(tensor)) for node in graph.inner for tensor in graph.saved(node))
+            sizes = [(node, tensors.magnitude(tensor)) for node in graph.inner for tensor in graph.saved(node)]
             self._saved_nan = {node for node, size in sizes if size is not None and math.isnan(size)}
+            self._saved_nan = self._saved_nan or {node for node, size in sizes if tensors.is_bad(size)}
         kinds = list(map(type, graph.raw))
         examples = {kind: node for node, kind in enumerate(kinds)}
         probed = {

@@ -6,8 +6,6 @@ import math
 import re
 from dataclasses import dataclass, replace
 
-from torch.nn import Parameter
-
 from gradsan._findings import Finding
 from gradsan._rules import inplace_overwrite, shared_forward, stepped_weights
 from gradsan._rules.lifetimes import Lifetimes
@@ -95,10 +93,7 @@ def _updated_by_hand(look: Look, overwrite: _Overwrite, write: Write) -> Leaf | 
     """The parameter, if the write is a step of training, such as an average or a reload, and not a forward pass."""
     if write.op.live or any(spot.code.co_name == "forward" for spot in write.op.site.spots):
         return None
-    for tensor in look.recorder.search().tensors:
-        if isinstance(tensor, Parameter) and tensors.address(tensor) == overwrite.address:
-            return look.recorder.tape.leaf(tensor)
-    return None
+    return inplace_overwrite.parameter_at(look, overwrite.address)
 
 
 def _write(look: Look, overwrite: _Overwrite) -> Write | None:

@@ -31,19 +31,20 @@ def finding(look: Look, node: int, leaves: list[Leaf], update: Update, raised: b
     weights = list(dict.fromkeys([*names.leaves(leaves[:1]), *names.leaves(leaves)]))
     origin, root = look.origin(node), look.origin(graph.roots[0])
     step = names.place(update.site)
-    location, needed = step, names.place(run.loop.site)
+    location, needed, helper = step, names.place(run.loop.site), None
     mine, theirs = update.site.parting(run.loop.site)
     if mine is not None and update.site.spots[0] is not mine and theirs is not None and not mine.library:
         shared_helper = update.site.spots[0].code is run.loop.site.spots[0].code
         if shared_helper:  # one function serves every optimizer, so its caller tells them apart
             location, needed = names.source.place(mine), names.source.place(theirs)
+            helper = update.site.spots[0].code
     owners = losses.trainers_of(leaves)
     later = [other for other in look.recorder.updates if other.moment > update.moment and other.trainer in owners]
     last = names.place_beside(later[-1].site, run.loop.site) if later else location
     built = names.place_beside(origin.site, run.loop.site) if origin else None
     loss = names.assigned(root.site).name if root and names.assigned(root.site).store else None
     pending = f"the backward of `{loss}`" if loss else "a later backward"
-    optimizer = names.trainer(update.trainer)
+    optimizer = names.trainer(update.trainer, helper)
     actor = f"`{optimizer}.step()`" if optimizer else "an update"
     notes = ["backward needs the weights as they were in the forward pass"]
     if not raised:

@@ -20,6 +20,7 @@ class Store:
     value: ast.expr | None
     mutates: bool = False  # it changes the object that the target names, not the name
     label: str | None = None
+    share: ast.expr | None = None  # the target's own part of the value, as in `a, b = x, None`
 
     def matches(self, step: Step) -> bool:
         if self.target is None:
@@ -44,6 +45,9 @@ class Store:
             return isinstance(self.node.func, ast.Attribute) and self.node.func.attr.endswith("_")
         return isinstance(self.node, ast.AugAssign) or isinstance(self.target, ast.Subscript)
 
+    def is_keyed(self) -> bool:
+        return isinstance(self.node, ast.Assign) and isinstance(self.target, ast.Subscript)
+
     def feeds_itself(self) -> bool:
         """Whether the new value is computed from the old one."""
         if self.target is None or self.value is None:
@@ -53,7 +57,7 @@ class Store:
 
     def is_blank(self) -> bool:
         """Whether the value plainly has no graph: a constant, an empty container, zeros, something detached."""
-        value = self.value
+        value = self.share or self.value
         if isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute | ast.Name):
             called = value.func.attr if isinstance(value.func, ast.Attribute) else value.func.id
             return called in ("detach", "deque", "list", "dict") or called.removeprefix("new_").startswith(
@@ -68,8 +72,8 @@ def stores_in(nodes: Iterable[ast.AST]) -> Iterator[Store]:
     for node in nodes:
         if isinstance(node, ast.Assign):
             for target in node.targets:
-                for part in _unpacked(target):
-                    yield Store(node, part, node.value, mutates=isinstance(part, ast.Subscript))
+                for part, value in _paired(target, node.value):
+                    yield Store(node, part, node.value, isinstance(part, ast.Subscript), share=value)
         elif isinstance(node, ast.AugAssign | ast.AnnAssign | ast.NamedExpr) and node.value is not None:
             yield Store(node, node.target, node.value, mutates=isinstance(node.target, ast.Subscript))
         elif isinstance(node, ast.Dict):
@@ -78,6 +82,12 @@ def stores_in(nodes: Iterable[ast.AST]) -> Iterator[Store]:
                     yield Store(value, None, value, label=key.value)
         elif isinstance(node, ast.Call):
             yield from _call_stores(node)
+
+
+def _paired(target: ast.expr, value: ast.expr) -> Iterator[tuple[ast.expr, ast.expr]]:
+    parts = _unpacked(target)
+    shares = _unpacked(value) if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple) else []
+    return zip(parts, shares if len(shares) == len(parts) else [value] * len(parts), strict=True)
 
 
 def _unpacked(target: ast.expr) -> list[ast.expr]:

@@ -69,7 +69,7 @@ class Mode(TorchFunctionMode):
             try:
                 with private.unobserved():
                     recorder.tape.finish(op, role, given, args, kwargs, result, frame)
-                recorder.spend()
+                    recorder.spend()
             except Exception as fault:
                 recorder.monitor.step_aside(fault)
         elif transformed is not None:

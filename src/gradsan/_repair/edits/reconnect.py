@@ -51,13 +51,18 @@ def _swapped_method(scene: Scene, node: ast.AST) -> Iterator[Candidate]:
     if (owner := method(node, "sample")) is not None and isinstance(node, ast.Call):
         edit = scene.edit().replace(node.func, f"{quote(owner)}.rsample")
         yield Candidate(f"draw with `rsample` in {scene.line(node)}", edit)
+    if isinstance(node, ast.Call) and (library := method(node, *_MATH)) is not None and text(library) == "math":
+        edit = scene.edit()
+        edit.replace(library, edit.module(node, "torch"))
+        yield Candidate(f"use torch's `{last_word(node.func)}` in {scene.line(node)}", edit)
     if (owner := method(node, "state_dict")) is not None:
         outer = scene.project.parent(scene.project.parent(node) or node)
         kept = "named_parameters" if method(outer, "items") else "parameters" if method(outer, "values") else None
         edit = scene.edit()
-        edit.replace(outer, f"{quote(owner)}.{kept}()") if kept and outer else edit.replace(
-            node, f"dict({quote(owner)}.named_parameters())"
-        )
+        if kept and outer:
+            edit.replace(outer, f"{quote(owner)}.{kept}()")
+        else:
+            edit.replace(node, f"dict({quote(owner)}.named_parameters())")
         yield Candidate(f"use the parameters themselves in {scene.line(node)}, not `state_dict()`", edit)
 
 

@@ -95,7 +95,7 @@ class Child(Observer):
             self._hooks = torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda t: t)
             self._hooks.__enter__()
         if plan.watch:
-            session = self._session = Session(self._settings, floor, quiet=True)
+            session = self._session = Session(self._settings, floor, steps=plan.steps, quiet=True)
             session.listeners.append(self._findings_changed)
             session.start()
             self._hook_modes()

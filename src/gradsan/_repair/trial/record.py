@@ -69,6 +69,7 @@ class Plan:
     reference: bool = False  # keep every graph and copy what it saves, so that nothing is freed or overwritten
     questions: tuple[Question, ...] = ()
     seeds: tuple[object, ...] = ()  # what the first run passed to the seeding functions
+    steps: range = range(0)  # iterations to watch closely, besides the usual
 
 
 class Pass(NamedTuple):
