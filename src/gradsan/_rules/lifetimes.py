@@ -61,7 +61,7 @@ class Lifetimes:
     @cached_property
     def boundary(self) -> list[int]:
         graph, seq = self.graph, self.graph.seq
-        frontier = graph.frontier(lambda node: seq[node] < self.start and node not in graph.leaves, self.look.ran)
+        frontier = graph.frontier({node for node in graph.inner if seq[node] < self.start}, self.look.ran)
         at_fault = graph.above(self.old)
         return [node for node in frontier if node in at_fault or (node in graph.stamps and not graph.is_reusable(node))]
 

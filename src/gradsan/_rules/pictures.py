@@ -135,7 +135,8 @@ class _Grid:
         ends = sorted([run.end for run in look.run.loop.history] + ([max(first.end, first.seq)] if first else []))
         for node in chain(nodes[: _MOST_INFERRED // 4], nodes[-_MOST_INFERRED:]):
             site_of[node] = op.site if (op := look.origin(node)) else None
-        for node in nodes[_MOST_INFERRED // 4 : -_MOST_INFERRED]:
+        middle = nodes[_MOST_INFERRED // 4 : -_MOST_INFERRED]
+        for node in middle if middle and look.recorder.tape.origins.since(seq[middle[0]]) else ():
             site_of[node] = op.site if (op := look.seen_origin(node)) else None
         spots: dict[Spot, list[int]] = defaultdict(list)
         numbers = [seq[node] for node in nodes]

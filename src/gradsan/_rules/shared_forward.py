@@ -49,7 +49,7 @@ class _Sharing:
         self.first = self.dating.earlier_pass(faulty)
         region = (spent | graph.below(faulty)) - graph.leaves.keys()
         at_fault = graph.above(faulty)
-        self.forks = [node for node in graph.frontier(region.__contains__, look.ran) if node in at_fault]
+        self.forks = [node for node in graph.frontier(region, look.ran) if node in at_fault]
         self.shared = [look.leaves[node] for node in sorted(graph.below(self.forks)) if node in look.leaves]
         look.recorder.search()
         self.named = [self._named(node) for node in self.forks[:8]]

@@ -102,6 +102,7 @@ class Graph:
                         found.append(position)
             children.append(found)
         _deep.walked(raw)
+        self._last_below: tuple[frozenset[int], set[int]] = frozenset(), set()
         self.raw, self.index, self.children, self.leaves = raw, index, children, leaves
 
     def __len__(self) -> int:
@@ -139,17 +140,20 @@ class Graph:
 
     def below(self, starts: Iterable[int], stop: Collection[int] = ()) -> set[int]:
         """The nodes that `starts` were made from, and `starts` themselves, never entering `stop`."""
-        return _reach(starts, self.children, stop)
+        if stop:
+            return _reach(starts, self.children, stop)
+        key = frozenset(starts)
+        if key != self._last_below[0]:  # a diagnosis asks for one history several times
+            self._last_below = key, _reach(key, self.children, ())
+        return set(self._last_below[1])
 
     def above(self, starts: Iterable[int], stop: Collection[int] = ()) -> set[int]:
         return _reach(starts, self.parents, stop)
 
-    def frontier(self, inside: Callable[[int], bool], among: Collection[int]) -> list[int]:
+    def frontier(self, inside: set[int], among: set[int]) -> list[int]:
         """The nodes `inside` at which a pass over `among` enters, the newest first."""
-        entries = {root for root in self.roots if root in among and inside(root)}
-        for node in among:
-            if not inside(node):
-                entries.update(child for child in self.children[node] if child in among and inside(child))
+        reached = chain(self.roots, chain.from_iterable(map(self.children.__getitem__, among - inside)))
+        entries = (among & inside).intersection(reached)
         return sorted(entries, key=self.seq.__getitem__, reverse=True)
 
     def stamp(self, nodes: Iterable[int], run: Pass) -> Stamp:
@@ -235,10 +239,10 @@ def _sampled(test: Callable[[int], bool], nodes: Sequence[int]) -> set[int]:
 
 def _reach(starts: Iterable[int], edges: list[list[int]], stop: Collection[int]) -> set[int]:
     found = {node for node in starts if node not in stop}
-    stack = list(found)
-    while stack:
-        for other in edges[stack.pop()]:
+    queue = list(found)
+    for node in queue:  # grows as it is read
+        for other in edges[node]:
             if other not in found and other not in stop:
                 found.add(other)
-                stack.append(other)
+                queue.append(other)
     return found
