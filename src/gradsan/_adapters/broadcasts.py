@@ -154,7 +154,7 @@ def _fix(saver: Op | None, line: str) -> Fix:
 def _complaint(text: str) -> tuple[int, int] | None:
     """The size of the tensor that PyTorch complains of, and the version that it expected."""
     complaint = parse_complaint(text)
-    return complaint and (math.prod(complaint.shape), complaint.expected)
+    return None if complaint is None else (math.prod(complaint.shape), complaint.expected)
 
 
 def _checksum(buffer: Tensor) -> int | None:
