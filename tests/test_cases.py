@@ -15,6 +15,7 @@ import pytest
 import torch
 
 from gradsan._report import json_format, terminal
+from gradsan._watch import private
 
 HERE = Path(__file__).parent
 ANSWERS = {path.parent.name: json.loads(path.read_text()) for path in sorted(HERE.glob("cases/*/case.json"))}
@@ -24,6 +25,8 @@ PINNED = f"torch=={torch.__version__.split('+')[0]}\n" in (HERE.parent / "constr
 SHOWN = {name for name, answer in ANSWERS.items() if answer.get("founding")} | {
     path.stem for path in HERE.glob("snapshots/*.txt")
 }
+# An unwatched write to one of two tensors of like version and shape: only a torch that shows saved tensors can tell.
+TWINS = {"latent-diffusion-teacher-averaged-too-soon"}
 
 
 def stem(name):
@@ -55,6 +58,9 @@ def test_first_finding_is_the_answer(name, folder):
         pytest.skip("this release gives the operation a finite derivative")
     assert report.findings, done.err
     first, lines = report.findings[0], {"bug.py": answer["lines"], **answer.get("other_lines", {})}
+    if not private.SHOWS_SAVED and name in TWINS:
+        assert first.kind == "unexplained-error", done.err
+        return
     assert first.kind in [answer["kind"], *answer.get("also", [])], done.err
     assert first.severity != "advice" or first.kind == "unused-grad", done.err
     assert stem(first.name or "") in map(stem, answer["names"]), done.err

@@ -16,11 +16,11 @@ from gradsan._findings import Finding, Fix
 from gradsan._integrations import reruns
 from gradsan._integrations.history import Assignment, History, reads_before_writing
 from gradsan._rules.naming import Naming, events
-from gradsan._rules.overwrites import parse_complaint
+from gradsan._rules.overwrites import lookalike, parse_complaint
 from gradsan._watch import tensors
 from gradsan._watch.census import Census, Path, Step
 from gradsan._watch.graph import Graph
-from gradsan._watch.private import overwritten, version
+from gradsan._watch.private import overwritten
 from gradsan._watch.recorder import FULL_SEARCH, Recorder
 from gradsan._watch.sites import is_hidden, is_library
 from gradsan._words import counted, quoted
@@ -204,8 +204,9 @@ class _Aftermath:
         )
 
     def _overwritten(self, saved: torch.Tensor | None, text: str) -> Finding:
-        addresses = {tensors.address(tensor) for tensor in (self._lookalikes(text) if saved is None else [saved])}
-        address = addresses.pop() if len(addresses) == 1 else None
+        address = None if saved is None else tensors.address(saved)
+        if saved is None and (complaint := parse_complaint(text)):  # an older torch does not hand the tensor out
+            address = lookalike(self.census.tensors, complaint)
         sharing = [tensor for tensor in self.census.tensors if address and tensors.address(tensor) == address]
         names = [str(path) for tensor in sharing for path in self._paths(tensor)[:1]]
         if not names:
@@ -231,13 +232,6 @@ class _Aftermath:
             events=events(("overwritten", place, None, "may have changed it"), ("needed", self.needed, None, "needed")),
             fix=fix,
         )
-
-    def _lookalikes(self, text: str) -> list[torch.Tensor]:
-        """Where torch does not hand out the changed tensor: the live ones of its version and shape."""
-        complaint = parse_complaint(text)
-        wanted = complaint and (complaint.version, sorted(complaint.shape))
-        plain = (tensor for tensor in self.census.tensors if not tensor.is_nested)
-        return [tensor for tensor in plain if (version(tensor), sorted(tensor.shape)) == wanted]
 
     def _unexplained(self, text: str) -> Finding:
         notes = [f"PyTorch said: {text.splitlines()[0][:300] if text else 'nothing'}"]

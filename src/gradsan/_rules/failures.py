@@ -86,9 +86,8 @@ class Failures(Rule):
             f"{counted(self.recorder.pass_count - 1, 'backward pass', 'backward passes')} "
             f"and {counted(run.updates, 'update')} came before it"
         )
-        unwatched = ["this iteration was not watched closely; `--every-step` may tell more"] * (
-            look.freed_before is None
-        )
+        steps = f"`--steps {max(1, self.recorder.turn - 1)}:{self.recorder.turn}`"
+        unwatched = [f"this iteration was not watched closely; {steps} may tell more"] * (look.freed_before is None)
         return Finding(
             kind="unexplained-error",
             severity="error",

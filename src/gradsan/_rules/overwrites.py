@@ -6,6 +6,8 @@ import math
 import re
 from dataclasses import dataclass, replace
 
+from torch import Tensor
+
 from gradsan._findings import Finding
 from gradsan._rules import inplace_overwrite, shared_forward, stepped_weights
 from gradsan._rules.lifetimes import Lifetimes
@@ -86,7 +88,17 @@ def _identify(look: Look, node: int | None, complaint: Complaint, tensor: object
     writes = [write for write in writes if node is None or write.op.end > graph.seq[node]]
     alike = [write for write in writes if math.prod(write.shape) == math.prod(complaint.shape)] or writes
     alike = [write for write in alike if sorted(write.shape) == sorted(complaint.shape)] or alike  # as if transposed
+    if not alike and node is not None:
+        return _Overwrite(node, complaint, lookalike(look.recorder.search().tensors, complaint), None)
     return _Overwrite(node, complaint, alike[-1 if node is None else 0].address if alike else None, None)
+
+
+def lookalike(live: list[Tensor], complaint: Complaint) -> int | None:
+    """The address of the one live tensor that has the version and shape complained of."""
+    wanted = complaint.version, sorted(complaint.shape)
+    plain = (tensor for tensor in live if type(tensor) in tensors.PLAIN and not tensor.is_nested)
+    addresses = {tensors.address(one) for one in plain if (private.version(one), sorted(one.shape)) == wanted}
+    return addresses.pop() if len(addresses) == 1 else None
 
 
 def _updated_by_hand(look: Look, overwrite: _Overwrite, write: Write) -> Leaf | None:
