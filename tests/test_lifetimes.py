@@ -260,3 +260,19 @@ def test_passes_that_are_only_jotted_down_keep_their_call_and_number(diagnose, l
     finding = done.only("carried-state", "state")
     assert [event["iteration"] for event in finding["events"] if event["role"] == "needed"] == [334]
     assert (done.report["summary"]["backward_passes"], done.report["summary"]["updates"]) == (1336, 1335)
+
+
+def test_a_late_one_off_is_not_told_to_move_into_the_loop_that_it_is_in(diagnose):
+    source = """
+        net, centre = nn.Sequential(nn.Linear(3, 3), nn.Tanh()), torch.zeros(3)
+        optimizer = torch.optim.SGD(net.parameters(), 0.01)
+        for step in range(150):
+            if step == 120:
+                centre = net(torch.randn(30, 3)).mean(0)
+            optimizer.zero_grad()
+            (net(torch.randn(4, 3)) - centre).square().mean().backward()
+            optimizer.step()
+    """
+    done = diagnose(source)
+    done.only("stale-graph", "centre", "detach")
+    assert "into the loop" not in done.err

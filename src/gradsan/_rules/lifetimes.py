@@ -152,7 +152,8 @@ class Lifetimes:
         entry.cached = any(path.has("call") for path in entry.paths) or self._is_guarded(entry)
         if origin is None:
             in_loop = look.interval(graph.seq[entry.node])[0] is not None or self.dating.follows_first(entry.node)
-            repeats = in_loop = (in_loop and not self._is_one_off(entry)) or self._is_renewed(entry)
+            repeats = (in_loop and not self._is_one_off(entry)) or self._is_renewed(entry)
+            in_loop = in_loop or repeats
         else:
             in_loop = any(loop in source.shared_loops(origin.site, site) for loop in source.loops(site)[:1])
             ran_again = origin.site in self._sites_of_this_iteration
