@@ -39,10 +39,6 @@ def fsdp_parameters() -> Iterator[tuple[Tensor, Tensor]]:
                 yield shard, whole
 
 
-def local_part(tensor: Tensor) -> Tensor | None:
-    return getattr(tensor, "_local_tensor", None)
-
-
 def ignores_running_statistics(node: RawNode) -> bool:
     """In training, a batch norm saves its running statistics, and its backward never reads them."""
     return "BatchNorm" in type(node).__name__ and bool(getattr(node, "_saved_training", True))

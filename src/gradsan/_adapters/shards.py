@@ -15,7 +15,7 @@ from gradsan._rules.docket import Docket
 from gradsan._watch import tensors
 from gradsan._watch.evidence import Leaf, Update
 from gradsan._watch.look import Look
-from gradsan._watch.private import version
+from gradsan._watch.private import local_shard, version
 from gradsan._watch.recorder import Recorder
 
 
@@ -83,8 +83,8 @@ def _grad(leaf: Leaf) -> Tensor | None:
 
 def _size(grad: Tensor) -> float | None:
     """Of this rank's part alone: asking a DTensor for its values would be a collective."""
-    return tensors.magnitude(private.local_part(grad))
+    return tensors.magnitude(local_shard(grad))
 
 
 def _is_empty(grad: Tensor) -> bool:
-    return (part := private.local_part(grad)) is not None and not part.numel()
+    return (part := local_shard(grad)) is not None and not part.numel()

@@ -213,7 +213,7 @@ def _matters(value: object) -> bool:
     kind = type(value)
     if gc.is_tracked(value):
         return kind is not list or bool(value)
-    return kind not in (int, float, str) and (kind.__name__ == "ndarray" or issubclass(kind, Tensor))
+    return kind.__name__ == "ndarray" or tensors.is_tensor(value)
 
 
 def variables(frame: FrameType) -> dict[str, Any]:

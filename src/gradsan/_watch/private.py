@@ -140,9 +140,6 @@ def version(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 
 
-tracked_version: Callable[[Tensor], int] = operator.attrgetter("_version")  # for one that has a graph
-
-
 def base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 

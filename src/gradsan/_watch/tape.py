@@ -119,8 +119,7 @@ class Tape:
 
     def name_result(self, tensor: Tensor, op: Op) -> None:
         value = Value(tensor, self._forget)
-        value.key, value.op = id(tensor), op
-        value.version = private.tracked_version(tensor) if op.node_kind else private.version(tensor) if op.live else -2
+        value.key, value.op, value.version = id(tensor), op, private.version(tensor) if op.live else -2
         self.values[id(tensor)] = value
         op.result = op.result or value
 
