@@ -74,7 +74,8 @@ COMPILED = """
     optimizer = torch.optim.Adam(layer.parameters())
     def step(x):
         optimizer.zero_grad()
-        loss = model(x).square().mean()
+        with torch.profiler.record_function("forward"):
+            loss = model(x).square().mean()
         loss.backward()
         update()
     model, update = layer, optimizer.step
@@ -97,8 +98,9 @@ COMPILED = """
         "update = torch.compile(update, backend=backend)",
     ],
 )
-def test_compile_sees_the_same_graphs_and_no_new_break(diagnose, tmp_path, what):
-    done = diagnose(COMPILED.replace("WHAT", what))
+@pytest.mark.parametrize("options", [[], ["--every-step"]], ids=["sampled", "every-step"])
+def test_compile_sees_the_same_graphs_and_no_new_break(diagnose, tmp_path, what, options):
+    done = diagnose(COMPILED.replace("WHAT", what), *options)
     done.assert_clean()
     *results, breaks = done.out.splitlines()
     *plain_results, plain_breaks = forks.forked("train.py", cwd=tmp_path).out.splitlines()

@@ -179,6 +179,25 @@ PROGRAMS = {
             optimizer.step()
         print(len(calls))
     """,
+    "profiler marks and zero_grad": """
+        model = nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        class Counting(torch.overrides.TorchFunctionMode):
+            def __torch_function__(self, func, types, args=(), kwargs=None):
+                print(func.__name__)
+                return func(*args, **(kwargs or {}))
+        with torch.profiler.profile() as profile:
+            for way in ((), (False,), (True,), (1, 2)):
+                with torch.profiler.record_function("forward"):
+                    model(torch.ones(2)).sum().backward()
+                optimizer.step()
+                try: optimizer.zero_grad(*way)
+                except TypeError as error: print(error, len(__import__("traceback").extract_tb(error.__traceback__)))
+                print(model.bias.grad)
+        print([event.name for event in profile.events() if "#" in event.name or event.name == "forward"])
+        with Counting():
+            optimizer.zero_grad()
+    """,
     "anomaly mode and a profiler": """
         import cProfile
         w = torch.ones(2, requires_grad=True)

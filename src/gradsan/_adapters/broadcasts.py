@@ -69,6 +69,8 @@ class Broadcasts(Adapter):
 
     def pass_starts(self, look: Look) -> None:
         self._pending = None
+        if not self._recent:
+            return
         graph, hidden = look.graph, {one.write.address: one for one in self._recent if not one.counted}
         newest = max((one.write.op.seq for one in hidden.values()), default=0)
         for node in graph.inner if hidden else ():

@@ -27,10 +27,17 @@ def reduced_parameters(ddp: Any) -> list[tuple[str, Tensor]]:
     return list(found.values())
 
 
+def _module_states() -> Any:
+    return getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {})
+
+
+def may_shard() -> bool:
+    return bool(_module_states())
+
+
 def fsdp_parameters() -> Iterator[tuple[Tensor, Tensor]]:
     """Each parameter under FSDP2 that has been used: its shard, and the whole tensor that is gathered for it."""
-    states = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {})
-    for reference in list(states.values()):
+    for reference in list(_module_states().values()):
         state = reference()
         groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
         for parameter in (parameter for group in groups for parameter in getattr(group, "fsdp_params", ())):

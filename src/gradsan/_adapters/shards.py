@@ -26,7 +26,8 @@ class Shards(Adapter):
         self._applied: dict[Leaf, Update] = {}  # shards whose gradient an update has used, and nothing has cleared
 
     def pass_starts(self, look: Look) -> None:
-        self._join(look)
+        if private.may_shard():
+            self._join(look)
         if not self._applied:
             return
         untouched = {
@@ -50,7 +51,7 @@ class Shards(Adapter):
             if leaf in self._wholes and (grad := _grad(leaf)) is not None:
                 leaf.grad_mark = id(grad), version(grad)
                 if tensors.is_bad(size := _size(grad)):  # that a shard is small or zero says nothing of the whole
-                    look.gradient_sizes[node] = size
+                    look.gradient_sizes[node], look.flows = size, False
 
     def pass_failed(self, look: Look, error: RuntimeError) -> None:
         self._join(look)

@@ -8,7 +8,6 @@ from types import CodeType, FrameType, TracebackType
 
 from gradsan._watch.sites import Site, Sites, Spot
 
-_MOST_SITES = 50_000
 _LIGHTNING_STEP = os.path.join("loops", "optimization", "automatic.py")
 
 
@@ -17,12 +16,6 @@ class Stacks(Sites):
         """`hosts` are the folders of packages that call the program, such as pytest: stacks end above them."""
         super().__init__(floor)
         self._hosts = hosts
-        self._trimmed: dict[Site, Site] = {}
-        self._alike: dict[tuple[Spot, ...], Site] = {}
-
-    def here(self, frame: FrameType | None) -> Site:
-        site = Sites.here(self, frame)
-        return self._trimmed.get(site) or self._trim(site)
 
     def raised_at(self, traceback: TracebackType | None) -> Site:
         spots = super().raised_at(traceback).spots
@@ -34,13 +27,8 @@ class Stacks(Sites):
     def _is_guest(self, code: CodeType) -> bool:
         return not code.co_filename.startswith(self._hosts)
 
-    def _trim(self, site: Site) -> Site:
-        if len(self._trimmed) > _MOST_SITES:
-            self._trimmed.clear()
-            self._alike.clear()
-        spots = _without_detour(tuple(takewhile(lambda spot: self._is_guest(spot.code), site.spots)))
-        trimmed = self._trimmed[site] = self._alike.setdefault(spots, Site(spots))
-        return trimmed
+    def _trimmed(self, spots: tuple[Spot, ...]) -> tuple[Spot, ...]:
+        return _without_detour(tuple(takewhile(lambda spot: self._is_guest(spot.code), spots)))
 
 
 def _without_detour(spots: tuple[Spot, ...]) -> tuple[Spot, ...]:

@@ -39,6 +39,7 @@ class CutGraph(Rule):
         self._last_update: dict[Trainer, int] = {}
         self._streaks: dict[Leaf, int] = {}
         self._losses: list[tuple[Pass, list[Op]]] = []
+        self._since_derivative = 4  # passes since one that took a derivative without a graph, and retained
         self._suspects: list[_Suspect] = []
         self._term_sightings: dict[Site, int] = {}
 
@@ -46,7 +47,10 @@ class CutGraph(Rule):
         run = look.run
         if run.nested or run.internal:
             return
-        self._losses = [*self._losses[-15:], (run, look.loss_ops)]
+        self._losses.append((run, look.loss_ops))
+        del self._losses[:-16]
+        first_order = run.retains and not (run.creates or run.fills_grad)
+        self._since_derivative = 0 if first_order else self._since_derivative + 1
         if run.fills_grad and look.outputs and not look.outputs[0].dim():
             self._check_terms(look)
 
@@ -54,9 +58,12 @@ class CutGraph(Rule):
         if update.trainer is None:
             return
         since = self._last_update.get(update.trainer, 0)
-        self._last_update = {key: value for key, value in self._last_update.items() if key.ref() is not None}
+        if not since:
+            self._last_update = {key: value for key, value in self._last_update.items() if key.ref() is not None}
         self._last_update[update.trainer] = update.moment
         unreached = [leaf for leaf in leaves if leaf.used >= since > leaf.reached]
+        if not unreached and not self._streaks:
+            return
         starved = [
             leaf for leaf in unreached if not leaf.explained and leaf.written < max(since, 1) and _lacks_grad(leaf)
         ]
@@ -164,7 +171,7 @@ class CutGraph(Rule):
                     self._check_number(look, op)
             if op.name in _ADDING or (op.name in _SCALING and op.scalar):
                 stack += [source for source in op.inputs if source.scalar or source.name == "stack"]
-        if any(not run.creates and not run.fills_grad and run.retains for run, _ in self._losses[-4:]):
+        if self._since_derivative < 4:
             self._check_derivative(look)
 
     def _check_constant(self, look: Look, term: Op, adding: Op) -> None:
@@ -250,7 +257,7 @@ class CutGraph(Rule):
 def _lacks_grad(leaf: Leaf) -> bool:
     """A program may also fill `.grad` itself, as with gradients from `torch.func`."""
     tensor = leaf.ref.get()
-    return tensor is not None and tensor.requires_grad and (tensor.grad is None or tensors.magnitude(tensor.grad) == 0)
+    return tensor is not None and tensor.requires_grad and tensors.is_zero(tensor.grad)
 
 
 def _summands(node: ast.AST) -> list[ast.AST]:

@@ -62,8 +62,12 @@ class GraphLeak(Rule):
         self._suspects: list[_Suspect] = []
 
     def ticked(self, idle: bool) -> None:
-        self._settle(final=False)
-        tick, groups = self.recorder.tick, dict[Site, list[tuple[Tensor, Op]]]()
+        if self._suspects:
+            self._settle(final=False)
+        tick = self.recorder.tick
+        if not self.tape.has_graph_from_before(tick):
+            return
+        groups: dict[Site, list[tuple[Tensor, Op]]] = {}
         for tensor, op in self.recorder.live_results():
             if op.site not in self._settled:
                 groups.setdefault(op.site, []).append((tensor, op))

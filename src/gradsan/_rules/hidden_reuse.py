@@ -30,8 +30,10 @@ class HiddenReuse(Rule):
         run, graph, previous = look.run, look.graph, look.previous
         if run.internal or run.nested or run.loop in self._reported:
             return
-        old = [node for node in graph.inner if graph.seq[node] < previous.end] if previous else []
-        old = [node for node in old if node in look.ran and not graph.is_reusable(node)]
+        start = previous.end if previous else 0
+        if graph.oldest >= start and self._stepped is None:
+            return
+        old = [n for n in graph.inner if graph.seq[n] < start and n in look.ran and not graph.is_reusable(n)]
         reused = {node for node in old if node in graph.stamps and not graph.stamps[node].first.internal}
         if old and not reused and previous is not None and previous.leaves is None:
             self.recorder.watch_on()  # the pass before left no stamps

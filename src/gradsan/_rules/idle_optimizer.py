@@ -37,13 +37,22 @@ class IdleOptimizer(Rule):
         run, delivered = self._delivered or (None, [])
         if run is None or (trainer.last is not None and trainer.last.moment > run.moment):
             return
-        own = [leaf for leaf in delivered if trainer in leaf.trainers]
-        if not own or not all(map(_is_cleared, own)) or not all(map(_is_cleared, trainer.leaves)):
+        own = next((leaf for leaf in delivered if trainer in leaf.trainers), None)
+        if (
+            own is None
+            or self._untouched(own, run)
+            or not _is_cleared(own)
+            or not all(map(_is_cleared, trainer.leaves))
+        ):
             self._cleared.pop(trainer, None)
             return
         self._cleared[trainer] = self._cleared.get(trainer, 0) + 1
         if self._cleared[trainer] < _STREAK:
             self.recorder.watch_on()
+
+    def _untouched(self, leaf: Leaf, run: Pass) -> bool:
+        """Whether the leaf must still have what the pass gave it, which spares reading the values."""
+        return self.tape.is_idle_since(run) and leaf.ref.grad() is not None
 
     def updated(self, update: Update, leaves: Sequence[Leaf]) -> None:
         trainer = update.trainer
@@ -53,8 +62,15 @@ class IdleOptimizer(Rule):
         if self._cleared.get(trainer) == _STREAK:
             self.docket.add(self._cleared_too_soon(update, run, leaves))
         whole = len(self.recorder.updates) > 1 and self.tape.seen_from <= self.recorder.updates[-2].seq
-        unused = [leaf for leaf in leaves if max(leaf.used, leaf.reached) < run.moment - 8 or leaf.reached < 0]
-        unused = [leaf for leaf in unused if not leaf.explained and leaf.grad_read < run.moment and _is_cleared(leaf)]
+        lately = run.moment - 8
+        unused = [
+            leaf
+            for leaf in leaves
+            if (leaf.reached < 0 or (leaf.reached < lately and leaf.used < lately))
+            and not leaf.explained
+            and leaf.grad_read < run.moment
+            and _is_cleared(leaf)
+        ]
         if not unused or (whole and any(leaf.used >= run.moment - 1 for leaf in unused)):
             self._unused.pop(trainer, None)
             return
@@ -135,6 +151,4 @@ class IdleOptimizer(Rule):
 
 def _is_cleared(leaf: Leaf) -> bool:
     tensor = leaf.ref.get()
-    return (
-        tensor is not None and tensors.is_leaf(tensor) and (tensor.grad is None or tensors.magnitude(tensor.grad) == 0)
-    )
+    return tensor is not None and tensors.is_leaf(tensor) and tensors.is_zero(tensor.grad)

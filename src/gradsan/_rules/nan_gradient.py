@@ -56,6 +56,7 @@ class NanGradient(Rule):
         self._pending: _Pending | None = None
         self._finite_in = 0  # the last turn in which a watched pass was finite
         self._saved_nan: set[int] = set()
+        self._smooth: set[type] = set()  # kinds of node that need no probe
         self._done = False
 
     def pass_starts(self, look: Look) -> None:
@@ -67,18 +68,20 @@ class NanGradient(Rule):
             sizes = [(node, tensors.magnitude(tensor)) for node in graph.inner for tensor in graph.saved(node)]
             self._saved_nan = {node for node, size in sizes if size is not None and math.isnan(size)}
             self._saved_nan = self._saved_nan or {node for node, size in sizes if tensors.is_bad(size)}
+        if not everywhere and self._smooth.issuperset(map(type, graph.raw)):
+            self._flow = Flow(look, ())
+            return
         kinds = list(map(type, graph.raw))
         examples = {kind: node for node, kind in enumerate(kinds)}
-        probed = {
-            kind for kind, n in examples.items() if everywhere or graph.operation(n) in _PROBED or graph.is_custom(n)
-        }
-        self._flow = Flow(look, [n for n in graph.inner if kinds[n] in probed and n in look.ran] if probed else ())
+        probed = {kind for kind, n in examples.items() if graph.operation(n) in _PROBED or graph.is_custom(n)}
+        self._smooth |= examples.keys() - probed
+        self._flow = Flow(look, [n for n in graph.inner if (everywhere or kinds[n] in probed) and n in look.ran])
 
     def pass_ended(self, look: Look) -> None:
         if self._done or self._flow is None or look.run.internal or look.run.nested:
             return
         flow, self._flow = self._flow, None
-        spoiled = [node for node, size in look.gradient_sizes.items() if tensors.is_bad(size)]
+        spoiled = [] if look.flows else [node for node, size in look.gradient_sizes.items() if tensors.is_bad(size)]
         in_loss = tensors.is_bad(look.loss_size) and all(output.numel() == 1 for output in look.outputs)
         if not spoiled and not in_loss:
             self._pending, self._finite_in = None, self.recorder.turn

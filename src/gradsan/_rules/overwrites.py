@@ -38,8 +38,7 @@ def explain_overwritten(look: Look, error: RuntimeError) -> list[Finding]:
     graph = look.graph
     if (complaint := parse_complaint(str(error))) is None:
         return []
-    for node, leaf in look.leaves.items():
-        look.recorder.tape.locate(leaf, graph.leaves[node])
+    look.recorder.tape.locate(graph.leaves.values(), look.leaves.values())
     found = [
         _identify(look, node, other, tensor)
         for node in sorted(look.ran - graph.leaves.keys(), key=graph.seq.__getitem__, reverse=True)

@@ -13,7 +13,7 @@ from gradsan._words import quoted
 def silently_stepped(look: Look) -> tuple[int, list[Leaf], Update] | None:
     """Before a pass: a node that saved weights which an update has changed since, with those weights and the update."""
     graph, tape, updates = look.graph, look.recorder.tape, look.recorder.updates
-    if not updates:
+    if not updates or graph.oldest >= updates[-1].seq:
         return None
     hits = [
         (node, leaf, leaf.update)

@@ -22,6 +22,8 @@ class UnclearedGrad(Rule):
 
     def updated(self, update: Update, leaves: Sequence[Leaf]) -> None:
         stale = [leaf for leaf in leaves if leaf.pending and leaf.applied and leaf.applied.trainer is update.trainer]
+        if not stale:
+            return
         stale = [leaf for leaf in stale if (tensor := leaf.ref.get()) is not None and tensor.grad is not None]
         if not stale or (update.trainer is None and self._replaces(stale[0])):
             return

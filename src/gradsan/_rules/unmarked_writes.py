@@ -33,9 +33,11 @@ class UnmarkedWrites(Rule):
             self._before[_key(tensor)] = op, tensors.checksum(values)
 
     def pass_starts(self, look: Look) -> None:
+        if not self._before:
+            return
         before, self._before = self._before, {}
         graph = look.graph
-        for node in graph.inner if before and not look.run.internal else ():
+        for node in graph.inner if not look.run.internal else ():
             for tensor in graph.saved(node) if node in look.ran else ():
                 op, checksum = before.get(_key(tensor), (None, 0))
                 if op is None or (values := tensors.values_of(tensor)) is None:

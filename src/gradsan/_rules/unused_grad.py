@@ -28,8 +28,10 @@ class UnusedGrad(Rule):
             return
         before = self._counts.get(run.loop, {})
         counts = self._counts[run.loop] = {
-            leaf: before.get(leaf, 0) + 1 for leaf in look.reached.values() if _is_idle(leaf)
+            leaf: before.get(leaf, 0) + 1 for leaf in look.reached.values() if not leaf.trainers and _is_idle(leaf)
         }
+        if not counts:
+            return
         if any(count < _ITERATIONS and leaf.parameter for leaf, count in counts.items()):
             self.recorder.watch_on()
         idle = [node for node, leaf in look.reached.items() if counts.get(leaf) == _ITERATIONS]

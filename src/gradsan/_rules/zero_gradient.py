@@ -136,8 +136,10 @@ class ZeroGradient(Rule):
         run, sizes = look.run, look.gradient_sizes
         if run.internal or run.nested or tensors.is_bad(look.loss_size):
             return
+        dead = self._loops.get(run.loop) or self._loops.setdefault(run.loop, _Dead())
+        if look.flows and run.fills_grad and not dead.streaks and dead.alive.issuperset(look.reached.values()):
+            return
         keys: dict[int, Leaf | int] = {node: self._key(look, node) for node in sizes}
-        dead = self._loops.setdefault(run.loop, _Dead())
         zero = [node for node, size in sizes.items() if size == 0 and keys[node] not in dead.done]
         zero = [node for node in zero if _is_trained(look, node)]
         dead.streaks = {keys[node]: dead.streaks.get(keys[node], 0) + 1 for node in zero}

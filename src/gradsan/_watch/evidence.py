@@ -34,10 +34,10 @@ class Op:
     moment: int
     tick: int
     inputs: tuple[Op, ...] = ()  # what made its arguments; emptied when the operation grows old
+    since: int = 0  # the tick of the oldest operation in its result's graph
     leaves: tuple[Leaf, ...] = ()
     live: bool = False  # whether its result has a graph
     scalar: bool = False  # whether its result is a single number
-    since: int = 0  # the tick of the oldest operation in that graph
     node_kind: type | None = None
     cut: Cut | None = None
     cuts_history: bool = False  # whether the cut dropped a graph, not just a leaf
@@ -62,8 +62,7 @@ class Trouble:
 class Value(Ref):
     """A live tensor, with the operation that last gave it its contents."""
 
-    __slots__ = ("key", "op", "version")
-    key: int
+    __slots__ = ("op", "version")
     op: Op
     version: int
 
@@ -115,7 +114,6 @@ class Trainer:
     sightings: list[Sighting] = field(default_factory=list)
     made: Site | None = None
     last: Update | None = None
-    caller: tuple[int, int, int] = (0, 0, 0)  # a cheap sign of where that was called from
     passes: int = 0  # how many backward passes the closure of its last watched step ran
 
 
@@ -161,15 +159,12 @@ class Pass:
     retains: bool
     creates: bool
     fills_grad: bool  # backward, not grad
+    internal: bool  # as its loop is
     nested: bool = False
     leaves: tuple[Leaf, ...] | None = None  # those that it reached, if it was watched
 
-    @property
-    def internal(self) -> bool:
-        return self.loop.internal
 
-
-@dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Stamp:
     """Left in the metadata of the nodes that a watched pass ran, so it lives exactly as long as they do."""
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import chain
+from typing import Any
 
 from torch import Tensor
 
@@ -13,7 +15,7 @@ from gradsan._watch import private, tensors
 from gradsan._watch.census import Holders, Path, paths_of
 from gradsan._watch.evidence import Pass, Stamp
 from gradsan._watch.lazy import lazy
-from gradsan._watch.private import RawNode
+from gradsan._watch.private import AccumulateGrad, RawNode
 
 _STAMP, _NAMES, _TARGET = "gradsan.stamp", "gradsan.names", "gradsan.target"
 
@@ -42,6 +44,7 @@ VIEWS = frozenset(
 _MOST_ASKED = 500
 _NEWEST = 2**64 - 1  # what PyTorch gives the nodes of leaves, which have no date
 _operations: dict[str, str] = {}
+_metadata = operator.attrgetter("metadata")
 
 
 def operation(node: RawNode) -> str:
@@ -89,11 +92,13 @@ class Graph:
         raw = list(index)
         children: list[list[int]] = []
         leaves: dict[int, Tensor] = {}
+        inner: list[int] = []
         for node in raw:  # grows as it is read
             found = []
-            if type(node) is private.AccumulateGrad:
+            if type(node) is AccumulateGrad:
                 leaves[len(children)] = node.variable
             else:
+                inner.append(len(children))
                 for child, _ in node.next_functions:
                     if child is not None:
                         position = index.setdefault(child, len(raw))
@@ -102,21 +107,14 @@ class Graph:
                         found.append(position)
             children.append(found)
         _deep.walked(raw)
-        self._last_below: tuple[frozenset[int], set[int]] = frozenset(), set()
+        self._last_below: tuple[frozenset[int], set[int]] | None = None
         self.raw, self.index, self.children, self.leaves = raw, index, children, leaves
+        self.inner = inner  # the nodes of operations: all but the leaves'
+        self.seq = list(map(private.node_sequence_nr, raw))  # a leaf's node has no date, and counts as the newest
+        self.oldest = min(self.seq) if raw else _NEWEST
 
     def __len__(self) -> int:
         return len(self.raw)
-
-    @lazy
-    def inner(self) -> list[int]:
-        """The nodes of operations: all but the leaves'."""
-        return [node for node in range(len(self.raw)) if node not in self.leaves]
-
-    @lazy
-    def seq(self) -> list[int]:
-        leaves, number = self.leaves, private.node_sequence_nr
-        return [_NEWEST if node in leaves else number(raw) for node, raw in enumerate(self.raw)]
 
     @lazy
     def parents(self) -> list[list[int]]:
@@ -129,8 +127,11 @@ class Graph:
     @lazy
     def stamps(self) -> dict[int, Stamp]:
         """What earlier watched passes left on the nodes."""
-        raw = self.raw
-        return {node: stamp for node in self.inner if (stamp := raw[node].metadata.get(_STAMP)) is not None}
+        return {node: notes[_STAMP] for node, notes in self._notes.items() if _STAMP in notes}
+
+    @lazy
+    def _notes(self) -> dict[int, dict[str, Any]]:
+        return dict(zip(self.inner, map(_metadata, map(self.raw.__getitem__, self.inner)), strict=True))
 
     def operation(self, node: int) -> str:
         return operation(self.raw[node])
@@ -143,7 +144,7 @@ class Graph:
         if stop:
             return _reach(starts, self.children, stop)
         key = frozenset(starts)
-        if key != self._last_below[0]:  # a diagnosis asks for one history several times
+        if self._last_below is None or key != self._last_below[0]:  # a diagnosis asks for one history several times
             self._last_below = key, _reach(key, self.children, ())
         return set(self._last_below[1])
 
@@ -156,15 +157,18 @@ class Graph:
         entries = (among & inside).intersection(reached)
         return sorted(entries, key=self.seq.__getitem__, reverse=True)
 
-    def stamp(self, nodes: Iterable[int], run: Pass) -> Stamp:
+    def stamp(self, nodes: set[int], run: Pass) -> Stamp:
         """Record that `run` ran these nodes."""
         freed_by = None if run.retains else run
         fresh = Stamp(run, run, freed_by)
-        renewed = {old: Stamp(old.first, run, old.freed_by or freed_by) for old in set(self.stamps.values())}
+        notes, stamps = self._notes, self.stamps
         for node in nodes:
-            if node not in self.leaves:
-                old = self.stamps.get(node)
-                self.raw[node].metadata[_STAMP] = fresh if old is None else renewed[old]
+            if node in notes:
+                notes[node][_STAMP] = fresh
+        if stamps:
+            renewed = {old: Stamp(old.first, run, old.freed_by or freed_by) for old in set(stamps.values())}
+            for node in stamps.keys() & nodes:
+                notes[node][_STAMP] = renewed[stamps[node]]
         return fresh
 
     def paths(self, node: int) -> list[Path]:

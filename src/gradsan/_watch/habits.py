@@ -1,14 +1,17 @@
-"""Recognise a call of backward that the program keeps making, without reading its whole stack."""
+"""Recognise a call of backward, or a step, that the program keeps making, without reading its whole stack."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from types import CodeType, FrameType
 
-from gradsan._watch.evidence import Loop
+from gradsan._watch.evidence import Loop, Trainer
+from gradsan._watch.sites import Site
 
 _MOST_MARKS = 3
 _DEEPEST = 14  # frames
+
+Marks = tuple[tuple[int, CodeType, int], ...]  # how many frames up, the code there, and its instruction
 
 
 @dataclass(eq=False, slots=True)
@@ -16,16 +19,29 @@ class Habit:
     """A pass is taken for this loop's if it bears the marks and, where `built` is set, has as many new nodes."""
 
     loop: Loop
-    marks: tuple[tuple[int, CodeType, int], ...]  # how many frames up, the code there, and its instruction
-    whole: bool  # whether the marks are the whole site, and so need no count of nodes to back them
+    marks: Marks
     built: int | None = None
     end: int = 0  # of the latest pass
     next: Habit | None = None  # what came after it last time
 
+    @property
+    def whole(self) -> bool:
+        """Whether the marks are the whole site, and so need no count of nodes to back them."""
+        return len(self.marks) == len(self.loop.site.spots)
 
-def learn(loop: Loop, frame: FrameType, depth: int) -> Habit:
-    """`frame` is running a pass of the loop, and lies `depth` frames above where the marks will be checked."""
-    spots = loop.site.spots
+
+@dataclass(eq=False, slots=True)
+class StepHabit:
+    """An optimizer's step is taken to be at this site if it bears the marks."""
+
+    trainer: Trainer
+    site: Site
+    marks: Marks
+
+
+def marks_of(site: Site, frame: FrameType) -> Marks:
+    """`frame` is running at the site, and has called the function in which the marks will be checked."""
+    spots, depth = site.spots, 1
     wanted = [spot for spot in spots if not spot.library][:_MOST_MARKS]
     marks: list[tuple[int, CodeType, int]] = []
     innermost: list[tuple[int, CodeType, int]] = []
@@ -37,4 +53,4 @@ def learn(loop: Loop, frame: FrameType, depth: int) -> Habit:
         if len(marks) < len(wanted) and current.f_code is wanted[len(marks)].code:
             marks.append(mark)
         current, depth = current.f_back, depth + 1
-    return Habit(loop, tuple(marks or innermost), whole=len(marks) == len(spots))
+    return tuple(marks or innermost)

@@ -1,20 +1,18 @@
 """One thread's record of backward passes and updates. It is always kept.
 
-Between watched turns, a pass or update like the last one is only jotted down, and entered later with many
-others. Code that runs once in a training step finds the processor's caches cold, and costs several times
-what it does in a loop. Whoever reads the ledger must `catch_up` first.
+Between watched turns, `hooks` only jots down a pass or update that is like the last one. It is entered later with
+many others, which is several times cheaper. Whoever reads the ledger must `catch_up` first.
 """
 
 from __future__ import annotations
 
-import sys
 from collections import deque
 from types import FrameType
 from typing import Any
 
-from gradsan._watch import habits, tensors
+from gradsan._watch import tensors
 from gradsan._watch.evidence import Loop, Pass, Trainer, Update
-from gradsan._watch.habits import Habit
+from gradsan._watch.habits import Habit, StepHabit, marks_of
 from gradsan._watch.private import sequence_nr
 from gradsan._watch.schedule import NEW_TURNS, Schedule
 from gradsan._watch.sites import Site, Sites, is_hidden, is_ours
@@ -22,16 +20,18 @@ from gradsan._watch.sites import Site, Sites, is_hidden, is_ours
 _MOST_LOOPS = 2000
 _STEADY = 30  # iterations with the same number of nodes, after which another number is news
 _DOORS = frozenset({"backward", "grad", "vjp", "handle_torch_function", "__torch_function__", "wrapped"})
-
-_MOST_JOTS = 2000
+MOST_JOTS = 2000
 
 # An occasion for watching closely, how many of its like are free, and for how many turns.
 News = tuple[object, int, int]
 # A pass with its node number, flags and whether its loss is finite; the node number at its end; or an update.
-Jot = tuple[Loop, int, bool, bool, bool, bool] | int | tuple[Trainer, Site, int]
+Jot = tuple[Loop, int, bool, bool, bool, bool] | int | tuple[StepHabit, int]
 
 
 class Ledger:
+    # What `hooks` reads in every step lies together.
+    __slots__ = ("__dict__", "__weakref__", "depth", "expected", "habit", "jots", "leeway", "step_habits", "watching")
+
     def __init__(self, sites: Sites, schedule: Schedule) -> None:
         self.sites, self.schedule = sites, schedule
         self.passes: deque[Pass] = deque(maxlen=512)
@@ -49,68 +49,55 @@ class Ledger:
         self.jots: list[Jot] = []
         self.leeway = 0  # how many more passes may be jotted down before anything can be due
         self._habits: dict[Loop, Habit] = {}
-        self._habit: Habit | None = None  # of the latest pass
-
-    def jot_pass(self, outputs: Any, retains: bool, creates: bool, fills_grad: bool) -> Habit | None:
-        """Called by the engine's wrapper itself. None if the pass is not the one expected, and must be noted."""
-        habit = self._habit and self._habit.next
-        seq = sequence_nr()
-        if habit is None or self.depth or habit.built not in (None, seq - habit.end):
-            return None
-        try:
-            for depth, code, offset in habit.marks:
-                frame = sys._getframe(depth)
-                if frame.f_code is not code or frame.f_lasti != offset:
-                    return None
-        except ValueError:  # the stack is not that deep
-            return None
-        loss = tensors.free_number(outputs[0])
-        if loss is not None and loss - loss != 0:
-            return None
-        self.jots.append((habit.loop, seq, retains, creates, fills_grad, loss is not None))
-        self.leeway -= 1
-        self._habit = habit
-        return habit
-
-    def jot_update(self, trainer: Trainer, site: Site) -> None:
-        self.jots.append((trainer, site, sequence_nr()))
-        if len(self.jots) > _MOST_JOTS:
-            self.catch_up()
+        self.habit: Habit | None = None  # of the latest pass
+        self.expected: Habit | None = None  # what followed that last time
+        self.step_habits: dict[int, StepHabit] = {}  # by the optimizer's id
 
     def catch_up(self) -> None:
         jots, self.jots = self.jots, []
         for jot in jots:
             if isinstance(jot, int):
                 self.passes[-1].end = jot
-            elif len(jot) == 3:
-                jot[0].last = self._enter_update(jot[1], jot[0], jot[2], False)
-            elif self._enter_pass(*jot[:5]) and jot[5]:
-                self.finite_loss_in = self.turn
+            elif len(jot) == 2:
+                habit, seq = jot
+                habit.trainer.last = self._enter_update(habit.site, habit.trainer, seq, False)
+            else:
+                loop, seq, retains, creates, fills_grad, finite = jot
+                if self._enter_pass(loop, seq, retains, creates, fills_grad) and finite:
+                    self.finite_loss_in = self.turn
 
-    def expect_more(self, run: Pass, frame: FrameType, turns: int) -> None:
+    def expect_pass(self, run: Pass, frame: FrameType, turns: int) -> None:
         """After an unwatched pass: prepare to jot down its like. `frame` called the engine's wrapper."""
         loop, habit = run.loop, self._habits.get(run.loop)
         if habit is None:
-            habit = self._habits[loop] = habits.learn(loop, frame, 2)
+            habit = self._habits[loop] = Habit(loop, marks_of(loop.site, frame))
         habit.end, habit.built = run.end, None if habit.whole and not loop.steady else loop.built
-        if self._habit is not None:
-            self._habit.next = habit if habit.marks else None
-        self._habit, self.leeway = habit, turns
+        if self.habit is not None:
+            self.habit.next = habit if habit.marks else None
+        self.habit, self.expected, self.leeway = habit, habit.next, turns
+
+    def expect_step(self, key: int, trainer: Trainer, site: Site, frame: FrameType) -> None:
+        """Likewise after an unwatched step. `frame` called the hook."""
+        if marks := marks_of(site, frame):
+            self.step_habits[key] = StepHabit(trainer, site, marks)
 
     def forget_habits(self) -> None:
         """The interpreter moves a call's instruction as it specialises the code, so habits are learnt afresh."""
         self._habits.clear()
-        self._habit, self.leeway = None, 0
+        self.step_habits.clear()
+        self.habit, self.expected, self.leeway = None, None, 0
 
     def note_pass(self, frame: FrameType, outputs: Any, retains: bool, creates: bool, fills_grad: bool) -> Pass:
-        self.catch_up()
+        if self.jots:
+            self.catch_up()
         seq = sequence_nr()
         if self.depth and self.passes:
             self.moment += 1
             self.pass_count += 1
             loop = self.passes[-1].loop
+            moment, updates = self.moment, self.update_count
             return Pass(
-                loop, loop.iteration, seq, seq, self.moment, self.update_count, retains, creates, fills_grad, True
+                loop, loop.iteration, seq, seq, moment, updates, retains, creates, fills_grad, loop.internal, True
             )
         site = self.sites.here(frame)
         loop = self.loops.get(site) or self._new_loop(site, frame)
@@ -138,7 +125,8 @@ class Ledger:
         if not partial:
             self.closings += 1
             self.boundary = seq
-        run = Pass(loop, loop.iteration, seq, seq, self.moment, self.update_count, retains, creates, fills_grad)
+        moment, updates = self.moment, self.update_count
+        run = Pass(loop, loop.iteration, seq, seq, moment, updates, retains, creates, fills_grad, loop.internal)
         loop.closings, loop.first = self.closings, loop.first or run
         loop.history.append(run)
         self.passes.append(run)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import operator
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from gradsan._watch.recorder import Recorder
 
 Sizes = Sequence[float | None]
+_grad = operator.attrgetter("grad")
 
 
 class Look:
@@ -25,61 +28,65 @@ class Look:
 
     def __init__(self, recorder: Recorder, run: Pass, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
         self.recorder, self.run = recorder, run
-        self.outputs: list[Tensor] = [output for output in outputs if tensors.is_tensor(output)]
         self.inputs = inputs
-        self.graph = Graph(map(_node, outputs))
-        self.results: Sequence[Tensor | None] = ()  # what `grad` returned
-        self.stamp: Stamp | None = None
+        self.outputs: list[Tensor] = []
+        self.loss_ops: list[Op] = []
+        tape, roots = recorder.tape, []
+        for output in outputs:
+            if tensors.is_tensor(output):
+                self.outputs.append(output)
+                if (op := tape.op_of(output)) is not None:
+                    self.loss_ops.append(op)
+            roots.append(_node(output))
+        self.graph = graph = Graph(roots)
+        self.leaves: dict[int, Leaf] = dict(zip(graph.leaves, tape.leaves_of(graph.leaves.values()), strict=True))
+        self.targets: list[int | None] = []  # the node of each of the inputs, or None where the graph lacks it
+        self.ran = set(range(len(graph.raw)))  # the nodes that the pass runs
+        self.reached = self.leaves
+        if inputs:
+            self._keep_to_targets()
+        self.previous: Pass | None = None  # the same call's last pass in an earlier iteration
+        for earlier in reversed(run.loop.history):
+            if earlier.iteration < run.iteration:
+                self.previous = earlier
+                break
         self.freed_before: set[int] | None = None  # by passes that left no stamp; None if this one is unwatched
         self.inferred: set[int] = set()  # nodes whose origin was not seen, but matched to a watched iteration
         self._handles: list[Any] = []
+        # These are known once the pass has ended.
+        self.results: Sequence[Tensor | None] = ()  # what `grad` returned
+        self.stamp: Stamp | None = None
+        self.gradient_sizes: dict[int, float | None] = {}  # the magnitude of each that it delivered, by the receiver
+        self.flows = False  # whether each of those is known to be finite, and not all zeros
 
-    @lazy
-    def leaves(self) -> dict[int, Leaf]:
-        return {node: self.recorder.tape.leaf(tensor) for node, tensor in self.graph.leaves.items()}
-
-    @lazy
-    def targets(self) -> list[int | None]:
-        """The node of each tensor that the pass differentiates for, or None where the graph lacks it."""
-        by_id = {id(tensor): node for node, tensor in self.graph.leaves.items()}
-        return [by_id.get(id(wanted), self.graph.index.get(_node(wanted))) for wanted in self.inputs]
-
-    @lazy
-    def ran(self) -> set[int]:
-        """The nodes that the pass runs: with targets, only those on the way to them."""
+    def _keep_to_targets(self) -> None:
         graph = self.graph
-        if not self.inputs:
-            return set(range(len(graph)))
-        targets = [node for node in self.targets if node is not None]
-        above = graph.above(parent for node in targets for parent in graph.parents[node])
-        return above | {node for node in targets if node in graph.leaves}
+        by_id = {id(tensor): node for node, tensor in graph.leaves.items()}
+        self.targets = [by_id.get(id(wanted), graph.index.get(_node(wanted))) for wanted in self.inputs]
+        found = [node for node in self.targets if node is not None]
+        above = graph.above(parent for node in found for parent in graph.parents[node])
+        self.ran = above | {node for node in found if node in graph.leaves}
+        self.reached = {node: leaf for node, leaf in self.leaves.items() if node in self.ran}
 
-    @lazy
-    def reached(self) -> dict[int, Leaf]:
-        return {node: leaf for node, leaf in self.leaves.items() if node in self.ran}
-
-    @lazy
-    def loss_ops(self) -> list[Op]:
-        return [op for op in map(self.recorder.tape.op_of, self.outputs) if op is not None]
+    def ended(self, results: object) -> None:
+        if self._handles:
+            self.release()
+        self.stamp = self.graph.stamp(self.ran, self.run)
+        if self.run.fills_grad:
+            sizes = tensors.magnitudes(list(map(_grad, map(self.graph.leaves.__getitem__, self.reached))))
+            self.gradient_sizes = dict(zip(self.reached, sizes, strict=True))
+            self.flows = all(sizes) and math.isfinite(sum(sizes))  # type: ignore[arg-type]
+        elif isinstance(results, tuple):
+            self.results = results
+            pairs = zip(self.targets, results, strict=False)
+            self.gradient_sizes = {node: tensors.magnitude(result) for node, result in pairs if node is not None}
 
     @lazy
     def loss_size(self) -> float | None:
+        if len(self.outputs) == 1:
+            return tensors.result_size(self.outputs[0])
         sizes = [size for size in map(tensors.magnitude, self.outputs) if size is not None]
         return next(filter(tensors.is_bad, sizes), max(sizes, default=None))
-
-    @lazy
-    def gradient_sizes(self) -> dict[int, float | None]:
-        """After the pass: the magnitude of each gradient that it delivered, by the receiver's node."""
-        if self.run.fills_grad:
-            sizes = tensors.magnitudes([self.graph.leaves[node].grad for node in self.reached])
-            return dict(zip(self.reached, sizes, strict=True))
-        pairs = zip(self.targets, self.results, strict=False)
-        return {node: tensors.magnitude(result) for node, result in pairs if node is not None}
-
-    @lazy
-    def previous(self) -> Pass | None:
-        """The same call's last pass in an earlier iteration."""
-        return next((run for run in reversed(self.run.loop.history) if run.iteration < self.run.iteration), None)
 
     def seen_origin(self, node: int) -> Op | None:
         seq = self.graph.seq[node]

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from gradsan._watch import private, relay, tensors
-from gradsan._watch.roles import role_of
+from gradsan._watch import private, relay
+from gradsan._watch.private import mode_count, transforming, unobserved
+from gradsan._watch.roles import ROLES, Role
 from gradsan._watch.sites import is_hidden
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ class Mode(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self._waiting = 0
+        self.lifted = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None
@@ -36,29 +38,24 @@ class Mode(TorchFunctionMode):
             return func(*args, **kwargs)
         recorder, op, transformed, frame, silent = self.recorder, None, None, sys._getframe(1), False
         try:
-            role = role_of(func)
+            role = ROLES[func]
             silent = role.silent
             if frame.f_code is _HANDLE:  # `func` is written in Python, and is about to be entered a second time
                 frame = frame.f_back.f_back or frame  # type: ignore[union-attr]
             if not recorder.observing:
                 self.sync()
-            elif role.name == "_set_grad_enabled":
-                if args and not args[0] and torch.is_grad_enabled():
-                    recorder.tape.grad_switch = recorder.sites.here(frame)
-            elif role.passive or (role.name == "grad" and is_hidden(frame.f_code)):
-                pass
-            elif private.transforming():
-                transformed = private.sequence_nr()
-            else:
-                given = tensors.tensors_in((*args, *kwargs.values()) if kwargs else args)
-                with private.unobserved():
-                    op = recorder.tape.begin(role, given, frame)
+            elif role.ordinary or self._is_taped(role, args, frame):
+                if transforming():
+                    transformed = private.sequence_nr()
+                else:
+                    with unobserved():
+                        op, given = recorder.tape.begin(role, (*args, *kwargs.values()) if kwargs else args, frame)
         except Exception as fault:
             recorder.monitor.step_aside(fault)
         try:
             if silent:
                 return func(*args, **kwargs)
-            if "_stacklevel" in kwargs:
+            if kwargs and "_stacklevel" in kwargs:
                 result = relay.call_as(frame, kwargs["_stacklevel"] - 2, func, args, kwargs)
             else:
                 result = relay.relay(frame)(func, args, kwargs)
@@ -67,14 +64,25 @@ class Mode(TorchFunctionMode):
             raise
         if op is not None:
             try:
-                with private.unobserved():
+                with unobserved():
                     recorder.tape.finish(op, role, given, args, kwargs, result, frame)
-                    recorder.spend()
+                    plan = recorder.schedule
+                    plan.window_ops -= 1
+                    plan.stretch_ops -= 1
+                    if plan.stretch_ops <= 0 and not plan.every_step:
+                        recorder.set_watching(False)
             except Exception as fault:
                 recorder.monitor.step_aside(fault)
         elif transformed is not None:
             recorder.monitor.guarded(recorder.credit, role.name, frame, transformed)
         return result
+
+    def _is_taped(self, role: Role, args: tuple[Any, ...], frame: FrameType) -> bool:
+        if role.name == "_set_grad_enabled":
+            if args and not args[0] and torch.is_grad_enabled():
+                self.recorder.tape.grad_switch = self.recorder.sites.here(frame)
+            return False
+        return not (role.passive or (role.name == "grad" and is_hidden(frame.f_code)))
 
     def sync(self) -> None:
         """Be on this thread's stack exactly while the recorder observes: now, or at the first safe moment."""
@@ -85,12 +93,27 @@ class Mode(TorchFunctionMode):
             sys.setprofile(self._on_event)
 
     def switch(self) -> None:
-        stack = private.modes()
+        stack, self.lifted = private.modes(), False
         if (id(self) in map(id, stack)) != self.recorder.observing:
             stack = [mode for mode in stack if mode is not self]
             if self.recorder.observing:  # beneath the program's modes, which are popped by position
                 stack.insert(int(bool(stack) and private.is_device_mode(stack[0])), self)
             private.set_modes(stack)
+
+    def lift(self) -> bool:
+        """Come off the stack for one call of torch's, if that is simple. `put_back` is then due when the call ends."""
+        if mode_count() != 1 or private.mode_at(0) is not self or private.inside_backward():
+            return False
+        private.pop_mode()
+        self.lifted = True
+        return True
+
+    def put_back(self) -> None:
+        if self.recorder.observing and not mode_count():
+            private.push_mode(self)
+            self.lifted = False
+        else:
+            self.switch()
 
     def _on_event(self, frame: FrameType, event: str, argument: object) -> None:
         """While a mode handles a call, torch holds it off the stack. Wait for the program's own next step."""

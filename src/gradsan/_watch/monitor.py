@@ -19,6 +19,7 @@ from gradsan._watch.source import Source
 
 Result = TypeVar("Result")
 _MOST_THREADS = 64
+monitors: list[Monitor] = []  # the last one watches; those before it wait
 
 
 class _Local(threading.local):
@@ -55,7 +56,8 @@ class Monitor:
             self.recorders.append(recorder)
             if len(self.recorders) > _MOST_THREADS:
                 del self.recorders[1]
-        recorder.catch_up()
+        if recorder.jots:
+            recorder.catch_up()
         return recorder
 
     def local_recorder(self) -> Recorder | None:
@@ -108,6 +110,7 @@ class Monitor:
         self.active = False
         for recorder in self.recorders:
             recorder.watching = recorder.observing = False
+            recorder.forget_habits()
         if (own := self.local_recorder()) is not None:
             own.mode.leave_now()
             own.mode.sync()

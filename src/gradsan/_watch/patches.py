@@ -12,37 +12,43 @@ from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
+from torch.autograd.profiler import record_function
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from gradsan import _deep
-from gradsan._watch import imports, private, relay, schedule, tensors
+from gradsan._watch import hooks, imports, private, relay, schedule, tensors
 from gradsan._watch.mode import only_ours_override
-from gradsan._watch.monitor import Monitor
+from gradsan._watch.monitor import Monitor, monitors
 
 Function = Callable[..., Any]
 
-_monitors: list[Monitor] = []  # the last one watches; those before it wait
 _undo = contextlib.ExitStack()
-_is_compiling, _is_tracing = torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling  # the second is cheaper
-_sequence_nr, _set_frame_compiler = private.sequence_nr, private.set_frame_compiler
+_is_compiling = torch.compiler.is_compiling
 
 
 def attach(monitor: Monitor) -> None:
-    if _monitors:
-        _suspend(_monitors[-1], True)
+    if monitors:
+        _suspend(monitors[-1], True)
     else:
         _install()
-    _monitors.append(monitor)
+        if monitor.every_step:  # between watched turns these wrappers would cost more than they save in them
+            for owner, name in (
+                (Optimizer, "zero_grad"),
+                (record_function, "__enter__"),
+                (record_function, "__exit__"),
+            ):
+                patch(owner, name, hooks.off_tape)
+    monitors.append(monitor)
     monitor.guarded(lambda: monitor.recorder().set_watching(True))
 
 
 def detach(monitor: Monitor) -> None:
     monitor.stop()
-    if monitor in _monitors:
-        _monitors.remove(monitor)
-        if _monitors:
-            _suspend(_monitors[-1], False)
+    if monitor in monitors:
+        monitors.remove(monitor)
+        if monitors:
+            _suspend(monitors[-1], False)
         else:
             _undo.close()
 
@@ -54,7 +60,7 @@ def _suspend(monitor: Monitor, suspended: bool) -> None:
 
 def _leave_child() -> None:
     """A forked child, such as a DataLoader's worker, is not watched and must not touch the reports."""
-    for monitor in list(_monitors):
+    for monitor in list(monitors):
         detach(monitor)
 
 
@@ -79,7 +85,7 @@ def patch(owner: object, name: str, make: Callable[[Any], Any], undo: contextlib
 
 
 def _install() -> None:
-    patch(torch.autograd, private.ENGINE_DOOR, _engine)
+    patch(torch.autograd, private.ENGINE_DOOR, hooks.engine)
     patch(torch.overrides, "has_torch_function", _has_torch_function)
     patch(torch.utils, "weakref", _weakref_module)
     patch(Optimizer, "add_param_group", _add_param_group)
@@ -88,8 +94,8 @@ def _install() -> None:
     patch(torch.nn.Module, "state_dict", _state_dict)
     if not private.SHOWS_SAVED:
         patch(torch.autograd.graph.saved_tensors_hooks, "__enter__", _packing)
-    _undo.callback(register_optimizer_step_pre_hook(_before_step).remove)
-    _undo.callback(register_optimizer_step_post_hook(_after_step).remove)
+    _undo.callback(register_optimizer_step_pre_hook(hooks.before_step).remove)
+    _undo.callback(register_optimizer_step_post_hook(hooks.after_step).remove)
     _undo.callback(imports.when_imported(private.COMPILER_MODULE, _patch_compiler))
 
 
@@ -98,77 +104,9 @@ def _call(original: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any]) 
     return relay.relay(sys._getframe(2))(original, args, kwargs)
 
 
-def _engine(original: Function) -> Function:
-    def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        monitor = _monitors[-1] if _monitors else None
-        if monitor is None or not monitor.active:
-            return original(outputs, *args, **kwargs)
-        recorder, habit, run, look = monitor.local.recorder or monitor.guarded(monitor.recorder), None, None, None
-        if recorder is None:
-            return original(outputs, *args, **kwargs)
-        compiler = _set_frame_compiler(None)
-        try:
-            if recorder.leeway > 0:
-                habit = recorder.jot_pass(outputs, args[1], args[2], kwargs["accumulate_grad"])
-            if habit is None:
-                run = recorder.note_pass(sys._getframe(1), outputs, args[1], args[2], kwargs["accumulate_grad"])
-                if recorder.watching or recorder.news:
-                    look = monitor.guarded(recorder.begin_pass, run, outputs, args[3])
-        except Exception as fault:
-            monitor.step_aside(fault)
-        finally:
-            _set_frame_compiler(compiler)
-        outer, monitor.in_backward = monitor.in_backward, recorder
-        recorder.depth += 1
-        try:
-            results = original(outputs, *args, **kwargs)
-        except BaseException as error:
-            monitor.guarded(recorder.fail_pass, run, look, outputs, args[3], error)
-            error.__traceback__ = relay.without_our_frames(error.__traceback__)
-            raise
-        finally:
-            recorder.depth -= 1
-            monitor.in_backward = outer
-        if habit is not None:
-            habit.end = end = _sequence_nr()
-            recorder.jots.append(end)
-        elif run is not None:
-            run.end = _sequence_nr()
-            monitor.guarded(recorder.end_pass, run, look, results, sys._getframe(1))
-        return results
-
-    return run_backward
-
-
-def _before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if _is_tracing() or not _monitors:
-        return
-    recorder = _monitors[-1].local.recorder
-    if recorder is not None and recorder.watching:
-        _monitors[-1].guarded(recorder.step_starts, optimizer, any(map(callable, (*args[1:], *kwargs.values()))))
-
-
-def _after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if _is_tracing() or not _monitors:
-        return
-    monitor, frame = _monitors[-1], sys._getframe(1)
-    recorder, inner = monitor.local.recorder, frame.f_back or frame
-    caller = id(inner.f_code), inner.f_lasti, (inner.f_back or inner).f_lasti
-    if recorder is not None and not (recorder.watching or recorder.depth) and recorder.compiled_by is None:
-        trainer = recorder.trainers.get(id(optimizer))
-        if trainer is not None and trainer.caller == caller and trainer.last is not None:
-            recorder.jot_update(trainer, trainer.last.site)
-            return
-    monitor.guarded(_stepped, monitor, optimizer, frame, caller)
-
-
-def _stepped(monitor: Monitor, optimizer: Optimizer, frame: FrameType, caller: tuple[int, int, int]) -> None:
-    monitor.recorder().stepped(optimizer, frame, caller)
-
-
 def _add_param_group(original: Function) -> Function:
     def add_param_group(optimizer: Optimizer, param_group: Any) -> Any:
-        monitor, frame = _monitors[-1] if _monitors else None, sys._getframe(1)
+        monitor, frame = monitors[-1] if monitors else None, sys._getframe(1)
         try:
             result = _call(original, (optimizer, param_group), {})
         except BaseException as error:
@@ -196,9 +134,9 @@ def _new_group(monitor: Monitor, optimizer: Optimizer, frame: FrameType) -> None
 
 def _announced(listener: Function, original: Function) -> Function:
     def method(*args: Any, **kwargs: Any) -> Any:
-        if _is_compiling() or not _monitors:
+        if _is_compiling() or not monitors:
             return original(*args, **kwargs)
-        _monitors[-1].guarded(listener, _monitors[-1], sys._getframe(1), (*args, *kwargs.values()))
+        monitors[-1].guarded(listener, monitors[-1], sys._getframe(1), (*args, *kwargs.values()))
         try:
             return _call(original, args, kwargs)
         except BaseException as error:
@@ -224,11 +162,11 @@ def _restoring(monitor: Monitor, frame: FrameType, arguments: tuple[Any, ...]) -
 
 def _state_dict(original: Function) -> Function:
     def state_dict(*args: Any, **kwargs: Any) -> Any:
-        if _is_compiling() or not _monitors or kwargs.get("destination") is not None:
+        if _is_compiling() or not monitors or kwargs.get("destination") is not None:
             return original(*args, **kwargs)
         state = _call(original, args, kwargs)
-        if _monitors:
-            _monitors[-1].guarded(_exported, _monitors[-1], sys._getframe(1), state)
+        if monitors:
+            monitors[-1].guarded(_exported, monitors[-1], sys._getframe(1), state)
         return state
 
     return state_dict
@@ -281,34 +219,32 @@ def _packing(original: Function) -> Function:
 
 
 def _patch_compiler(module: ModuleType) -> None:
-    def wrap(original: Function) -> Function:
-        def set_compiler(callback: Any) -> Any:
-            recorder = _monitors[-1].local.recorder if _monitors else None
-            if recorder is not None and (callback is not None or recorder.compiled_by is not None):
-                recorder.monitor.guarded(recorder.compiler_switched, callback is not None, sys._getframe(1))
-            return original(callback)
-
-        return set_compiler
-
-    def patch_door() -> None:
-        if not patched and _monitors:
-            patched.append(True)
-            patch(module, private.COMPILER_DOOR, wrap)
-
-    def await_order(original: Function) -> Function:
-        def order(*args: Any, **kwargs: Any) -> None:
-            patch_door()
-            original(*args, **kwargs)
-
-        return order
-
-    # Every `zero_grad` passes the door too, so it is left alone until the program compiles something.
-    patched: list[bool] = []
+    """Every `zero_grad` passes the compiler's door too, so it is left alone until the program compiles something."""
+    patch_door = functools.cache(lambda: patch(module, private.COMPILER_DOOR, _compiler_door))
     if private.has_compiled(module) or not hasattr(module, private.COMPILER_ORDER):
-        patch(module, private.COMPILER_DOOR, wrap)
+        patch_door()
     else:
-        patch(getattr(module, private.COMPILER_ORDER), "__init__", await_order)
+        patch(getattr(module, private.COMPILER_ORDER), "__init__", functools.partial(_preceded, patch_door))
 
 
-for _hook in (_before_step, _after_step, _call, _deep.Stop.__del__):
+def _preceded(action: Callable[[], None], original: Function) -> Function:
+    def method(*args: Any, **kwargs: Any) -> Any:
+        if monitors:
+            action()
+        return original(*args, **kwargs)
+
+    return method
+
+
+def _compiler_door(original: Function) -> Function:
+    def set_compiler(callback: Any) -> Any:
+        recorder = monitors[-1].local.recorder if monitors else None
+        if recorder is not None and (callback is not None or recorder.compiled_by is not None):
+            recorder.monitor.guarded(recorder.compiler_switched, callback is not None, sys._getframe(1))
+        return original(callback)
+
+    return set_compiler
+
+
+for _hook in (_call, _deep.Stop.__del__):
     private.hide_from_compiler(_hook.__code__)

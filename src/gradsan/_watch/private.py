@@ -43,17 +43,17 @@ storage_address: Callable[[Tensor], int] = _find("_C._storage_address", EVERYTHI
 for _name in ("_version", "_base", "_is_view", "_backward_hooks"):
     _find(f"Tensor.{_name}", EVERYTHING)
 
-_mode_count: Callable[[], int] = _find("_C._len_torch_function_stack", OPERATIONS, int)
-_mode_at = _find("_C._get_function_stack_at", OPERATIONS)
-_push_mode = _find("_C._push_on_torch_function_stack", OPERATIONS)
-_pop_mode = _find("_C._pop_torch_function_stack", OPERATIONS)
+mode_count: Callable[[], int] = _find("_C._len_torch_function_stack", OPERATIONS, int)
+mode_at = _find("_C._get_function_stack_at", OPERATIONS)
+push_mode = _find("_C._push_on_torch_function_stack", OPERATIONS)
+pop_mode = _find("_C._pop_torch_function_stack", OPERATIONS)
 _forward_grad_enabled = _find("_C._is_fwd_grad_enabled", OPERATIONS)
 _graph_task = _find("_C._current_graph_task_id", "backward passes inside others", lambda: -1)
 transforming: Callable[[], bool] = _find("_C._are_functorch_transforms_active", "values", lambda: True)
 _wrapped = _find("_C._functorch.is_functorch_wrapped_tensor", "values", lambda tensor: True)
 _legacy_batched = _find("_C._functorch.is_legacy_batchedtensor", "values", lambda tensor: True)
-_dispatch_modes = _find("_C._len_torch_dispatch_stack", "values", lambda: 1)
-_tracing = _find("_C._get_tracing_state", "values", lambda: True)
+dispatch_modes = _find("_C._len_torch_dispatch_stack", "values", lambda: 1)
+tracing = _find("_C._get_tracing_state", "values", lambda: True)
 _eval_frame = _find("_C._dynamo.eval_frame", "programs under torch.compile")
 _foreach_norm = getattr(torch, "_foreach_norm", None)
 
@@ -78,12 +78,12 @@ def inside_custom_forward() -> bool:
 
 def intercepted(tensor: Tensor) -> bool:
     """Whether an operation of ours on this tensor would be recorded, transformed or counted by someone."""
-    return bool(_dispatch_modes() or _tracing() or transforming() or _wrapped(tensor) or _legacy_batched(tensor))
+    return bool(dispatch_modes() or tracing() or transforming() or _wrapped(tensor) or _legacy_batched(tensor))
 
 
 def anyone_intercepts() -> bool:
     """Whether this thread has a mode, a tracer or a transform that would see an operation of ours."""
-    return bool(_mode_count() or _dispatch_modes() or _tracing() or transforming())
+    return bool(mode_count() or dispatch_modes() or tracing() or transforming())
 
 
 def norms(tensors: list[Tensor]) -> list[float]:
@@ -93,14 +93,14 @@ def norms(tensors: list[Tensor]) -> list[float]:
 
 def modes() -> list[object]:
     """This thread's function modes, the outermost first."""
-    return [_mode_at(index) for index in range(_mode_count())]
+    return [mode_at(index) for index in range(mode_count())]
 
 
 def set_modes(stack: list[object]) -> None:
-    for _ in range(_mode_count()):
-        _pop_mode()
+    for _ in range(mode_count()):
+        pop_mode()
     for mode in stack:
-        _push_mode(mode)
+        push_mode(mode)
 
 
 def is_device_mode(mode: object) -> bool:

@@ -100,13 +100,6 @@ class Recorder(Ledger):
             self.observing = observing
             self.mode.sync()
 
-    def spend(self) -> None:
-        plan = self.schedule
-        plan.window_ops -= 1
-        plan.stretch_ops -= 1
-        if plan.stretch_ops <= 0 and not plan.every_step:
-            self.set_watching(False)
-
     def watch_on(self) -> None:
         """A rule has a suspicion, and needs the next turn too."""
         self.schedule.extend(self.turn)
@@ -120,7 +113,6 @@ class Recorder(Ledger):
             self.set_watching(True)
 
     def begin_pass(self, run: Pass, outputs: Any, inputs: Any) -> Look | None:
-        """Due if a window is open, or the ledger has news."""
         if self.news is not None:
             news, self.news = self.news, None
             self.notice(*news)
@@ -147,14 +139,13 @@ class Recorder(Ledger):
         if run.iteration <= 4 and len(tape.crossed) < 50_000:
             ops = (tape.origins.find(look.graph.seq[node]) for node in look.ran - look.leaves.keys())
             tape.crossed.update(op.site for op in ops if op is not None)
+        tape.locate(look.graph.leaves.values(), look.leaves.values())
         for node, leaf in look.reached.items():
-            tensor = look.graph.leaves[node]
-            tape.locate(leaf, tensor)
             if not run.fills_grad:
                 leaf.target = True
             elif leaf.pending or leaf.applied:
-                grad = tensor.grad
-                if grad is None or tensors.magnitude(grad) == 0:
+                grad = look.graph.leaves[node].grad
+                if grad is None or tensors.is_zero(grad):
                     leaf.pending, leaf.applied = [], None
                 elif leaf.grad_mark != (id(grad), private.version(grad)):
                     leaf.applied = None  # the program has done something of its own with the gradient
@@ -162,16 +153,16 @@ class Recorder(Ledger):
             if target is not None and target not in look.graph.leaves:
                 look.graph.mark_target(target)
         walked, boundary = look.graph, self.passes[-2].seq if len(self.passes) > 1 else 0
-        seq, stamps = walked.seq, walked.stamps
-        look.freed_before = walked.freed([node for node in walked.inner if seq[node] < boundary and node not in stamps])
+        look.freed_before = set()
+        if walked.oldest < boundary:
+            unstamped = [node for node in walked.inner if walked.seq[node] < boundary and node not in walked.stamps]
+            look.freed_before = walked.freed(unstamped)
         self.tell("pass_starts", look)
 
     def end_pass(self, run: Pass, look: Look | None, results: Any, frame: FrameType) -> None:
         if look is not None:
-            look.release()
-            look.results = results if not run.fills_grad and isinstance(results, tuple) else ()
+            look.ended(results)
             self._record_results(look)
-            look.stamp = look.graph.stamp(look.ran, run)
             self.tell("pass_ended", look)
         if run.nested:
             return
@@ -181,7 +172,7 @@ class Recorder(Ledger):
                 plan.stretch_ops = schedule.STRETCH_OPS
                 self.set_watching(True)
             else:
-                self.expect_more(run, frame, plan.next_due(self.turn + 1) - self.turn - 2)
+                self.expect_pass(run, frame, plan.next_due(self.turn + 1) - self.turn - 2)
             return
         if self.loops_seen == 1 and not run.creates:
             self.tell("ticked", False)
@@ -198,7 +189,7 @@ class Recorder(Ledger):
         tape.pass_ended()
         if run.fills_grad:
             for node, leaf in look.reached.items():
-                leaf.reached, leaf.pending = run.moment, [*leaf.pending[-7:], run]
+                leaf.reached, leaf.pending = run.moment, [*leaf.pending[-7:], run] if leaf.pending else [run]
                 if leaf.applied and (grad := look.graph.leaves[node].grad) is not None:
                     leaf.grad_mark = id(grad), private.version(grad)
         if look.results or run.end > run.seq:
@@ -230,13 +221,15 @@ class Recorder(Ledger):
             trainer = self.trainers[id(optimizer)] = Trainer(ref)
         if refresh or not trainer.leaves:
             given = tensors.tensors_in([group.get("params") for group in vars(optimizer).get("param_groups", ())])
-            trainer.leaves = [self.tape.leaf(tensor) for tensor in given if tensor.requires_grad]
-            for leaf in trainer.leaves:
+            leaves = self.tape.leaves_of(list(filter(tensors.requires_grad, given)))
+            for leaf in leaves if leaves != trainer.leaves else ():
                 if trainer not in leaf.trainers:
                     leaf.trainers = [*(other for other in leaf.trainers if other.ref() is not None), trainer]
+            trainer.leaves = leaves
         return trainer
 
     def _trainer_ended(self, key: int, ref: object) -> None:
+        self.step_habits.pop(key, None)
         trainer = self.trainers.pop(key, None)
         if trainer is not None and trainer.last is not None and not self.watching:
             self.monitor.guarded(self.tell, "trainer_ended", trainer)
@@ -246,24 +239,32 @@ class Recorder(Ledger):
         if has_closure:
             self._stepping = self.trainer(optimizer, refresh=False), self.pass_count
         else:
+            if self.mode.lift():
+                self.observing = False
             self.pause("step", True)
             self.tell("update_starts", self.trainer(optimizer, refresh=False))
 
-    def stepped(self, optimizer: Optimizer, frame: FrameType, caller: tuple[int, int, int]) -> None:
+    def stepped(self, optimizer: Optimizer, frame: FrameType) -> None:
         trainer = self.trainer(optimizer, refresh=self.watching)
         update = trainer.last = self.note_update(self.sites.here(frame), trainer)
-        trainer.caller, stepping, self._stepping = caller, self._stepping, None
+        stepping, self._stepping = self._stepping, None
         self._pauses.discard("step")
         if not self.watching:
+            if not update.nested:
+                self.expect_step(id(optimizer), trainer, update.site, frame)
             return
         self.awaits_forward = True
         if stepping is not None and not isinstance(optimizer, LBFGS):
             trainer.passes = self.pass_count - stepping[1]
         self.tell("updated", update, trainer.leaves)
-        for leaf in trainer.leaves:
-            self._apply(update, leaf)
+        self._apply(update, trainer.leaves)
         turn_is_over = self.loops_seen >= self.loops_expected
-        self.set_watching(not turn_is_over or self.schedule.wants(self.turn + 1))
+        watching = not turn_is_over or self.schedule.wants(self.turn + 1)
+        if watching and self.mode.lifted and not self._pauses and not update.nested:
+            self.observing = True
+            self.mode.put_back()
+        else:
+            self.set_watching(watching)
 
     def leaf_written(self, leaf: Leaf, op: Op) -> None:
         """A write that follows a read of the leaf's gradient is a hand-written update."""
@@ -276,22 +277,24 @@ class Recorder(Ledger):
             update = replace(self.updates[-1], site=op.site) if going_on else self.note_update(op.site, None)
             self.awaits_forward = True
             self.tell("updated", update, [leaf])
-            self._apply(update, leaf)
+            self._apply(update, [leaf])
             leaf.update = update
 
-    def _apply(self, update: Update, leaf: Leaf) -> None:
-        tensor = leaf.ref.get()
-        grad = None if tensor is None or not tensors.is_leaf(tensor) else tensor.grad
-        if grad is None:
-            leaf.pending, leaf.applied = [], None
-            return
+    def _apply(self, update: Update, leaves: list[Leaf]) -> None:
+        applied: list[Pass] = []
+        for leaf in leaves:
+            grad = leaf.ref.grad()
+            if grad is None:
+                leaf.pending, leaf.applied = [], None
+            else:
+                applied += leaf.pending
+                leaf.update = leaf.applied = update
+                leaf.pending, leaf.grad_mark = [], (id(grad), private.version(grad))
         if update.trainer is not None:
-            for run in leaf.pending:
+            for run in set(applied):
                 run.loop.trains.add(update.trainer)
                 if len(run.loop.trains) > 16:
                     run.loop.trains = {trainer for trainer in run.loop.trains if trainer.ref() is not None}
-        leaf.update = leaf.applied = update
-        leaf.pending, leaf.grad_mark = [], (id(grad), private.version(grad))
 
     def credit(self, name: str, frame: FrameType | None, seq: int) -> None:
         self.tape.credit(name, self.sites.here(frame), seq)

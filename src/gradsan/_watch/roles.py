@@ -60,18 +60,18 @@ class Role:
     shape_only: bool  # the result takes its argument's shape, and nothing of its values
     compares: bool
     risky: bool
+    ordinary: bool  # it computes a new tensor from the values of its arguments
 
 
-_roles: dict[object, Role] = {}
+class _Roles(dict[object, Role]):
+    def __missing__(self, function: object) -> Role:
+        if len(self) > 10_000:
+            self.clear()
+        role = self[function] = _judge(function)
+        return role
 
 
-def role_of(function: object) -> Role:
-    role = _roles.get(function)
-    if role is None:
-        if len(_roles) > 10_000:
-            _roles.clear()
-        role = _roles[function] = _judge(function)
-    return role
+ROLES = _Roles()  # by function
 
 
 def _judge(function: object) -> Role:
@@ -82,13 +82,16 @@ def _judge(function: object) -> Role:
         passive = attribute not in _TENSOR_PROPERTIES if name == "__get__" else attribute != "data"
         name = attribute if name == "__get__" else f"set {attribute}"
     underscored = name.endswith("_") and not name.endswith("__") and name not in ("requires_grad_", "detach_")
+    writes = underscored or name in _IN_PLACE_OPERATORS or name == "set data"
+    shape_only = name.endswith("_like") or (name.startswith("new") and name != "new_tensor") or name == "grad"
     return Role(
         name=name,
         passive=passive,
         silent=name in _SILENT and passive,
-        writes=underscored or name in _IN_PLACE_OPERATORS or name == "set data",
+        writes=writes,
         cut=_CUTS.get(name),
-        shape_only=name.endswith("_like") or (name.startswith("new") and name != "new_tensor") or name == "grad",
+        shape_only=shape_only,
         compares=name in _COMPARISONS,
         risky=name.strip("_") not in HARMLESS and name != "set data",
+        ordinary=not (passive or writes or shape_only or name in _CUTS or name == "_set_grad_enabled"),
     )

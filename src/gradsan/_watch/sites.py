@@ -16,7 +16,6 @@ _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}"
 _DEEPEST = 160  # numbers in a key: two for each frame
 _MOST_SITES = 50_000
 
-_SHOWN, _HIDDEN, _FLOOR = range(3)
 _hidden_files: dict[str, bool] = {}
 
 
@@ -80,7 +79,8 @@ class Sites:
     def __init__(self, floor: FrameType | None) -> None:
         """Stacks end above `floor`: what called the watched program is not part of it."""
         self._floor = id(floor)
-        self._kinds: dict[int, int] = {}
+        self._hidden: set[int] = set()  # the ids of code objects; the floor's is in neither set
+        self._shown: set[int] = set()
         self._codes: dict[int, CodeType] = {}  # keeps the ids in use valid
         self._floor_code = floor.f_code if floor else None
         self._spots: dict[tuple[object, ...], Spot] = {}
@@ -91,14 +91,13 @@ class Sites:
 
     def here(self, frame: FrameType | None) -> Site:
         key: tuple[int, ...] = ()
-        kinds = self._kinds
+        hidden, shown = self._hidden, self._shown
         while frame is not None:
             code = id(frame.f_code)
-            kind = kinds[code] if code in kinds else self._learn(frame.f_code)
-            if kind != _HIDDEN:
-                if kind == _FLOOR and id(frame) == self._floor:
+            if code not in hidden:
+                if code not in shown and self._is_floor(frame):
                     break
-                if kind == _SHOWN or not is_hidden(frame.f_code):
+                if code in shown or self._learn(frame.f_code):
                     key += (code, frame.f_lasti)
                     if len(key) == _DEEPEST:
                         break
@@ -108,7 +107,7 @@ class Sites:
     def frames(self, frame: FrameType | None) -> list[FrameType]:
         """The program's own running frames, the innermost first."""
         found = []
-        while frame is not None and not (id(frame) == self._floor and frame.f_code is self._floor_code):
+        while frame is not None and not self._is_floor(frame):
             if not is_hidden(frame.f_code):
                 found.append(frame)
             frame = frame.f_back
@@ -126,25 +125,37 @@ class Sites:
                 self._learn(code)
                 key[:0] = (id(code), traceback.tb_lasti)
             traceback = traceback.tb_next
-        return self._intern(tuple(key[:_DEEPEST]))
+        return Site(self._spots_of(tuple(key[:_DEEPEST])))
 
-    def _learn(self, code: CodeType) -> int:
+    def _is_floor(self, frame: FrameType) -> bool:
+        return id(frame) == self._floor and frame.f_code is self._floor_code
+
+    def _learn(self, code: CodeType) -> bool:
+        """Whether the code is shown in stacks."""
         if code.co_qualname == RELAY_MARK:
-            return _HIDDEN  # these come and go, so their ids are not remembered
-        kind = _FLOOR if code is self._floor_code else _HIDDEN if is_hidden(code) else _SHOWN
-        self._kinds[id(code)], self._codes[id(code)] = kind, code
-        if kind != _HIDDEN and code.co_filename not in self.lines and not is_library(code.co_filename):
+            return False  # these come and go, so their ids are not remembered
+        shown, self._codes[id(code)] = not is_hidden(code), code
+        if code is not self._floor_code:
+            (self._shown if shown else self._hidden).add(id(code))
+        if shown and code.co_filename not in self.lines and not is_library(code.co_filename):
             linecache.checkcache(code.co_filename)
             self.lines[code.co_filename] = linecache.getlines(code.co_filename)
-        return kind
+        return shown
 
     def _intern(self, key: tuple[int, ...]) -> Site:
         if len(self._by_key) > _MOST_SITES:  # recursion makes stacks without end
             self._by_key.clear()
             self._by_spots.clear()
-        spots = tuple(self._spot(code, offset) for code, offset in zip(key[::2], key[1::2], strict=True))
+        spots = self._trimmed(self._spots_of(key))
         site = self._by_key[key] = self._by_spots.setdefault(spots, Site(spots))
         return site
+
+    def _trimmed(self, spots: tuple[Spot, ...]) -> tuple[Spot, ...]:
+        """The part of a running stack that tells one site from another."""
+        return spots
+
+    def _spots_of(self, key: tuple[int, ...]) -> tuple[Spot, ...]:
+        return tuple(self._spot(code, offset) for code, offset in zip(key[::2], key[1::2], strict=True))
 
     def _spot(self, code_id: int, offset: int) -> Spot:
         """One call has several offsets as the interpreter specialises it, but only one position."""

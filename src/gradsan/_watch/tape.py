@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import itertools
-import operator
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
-from types import FrameType
+from types import FrameType, MethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 
 from gradsan import _deep
 from gradsan._watch import graph, private, tensors, trouble
-from gradsan._watch.evidence import Leaf, Op, Value, Write
+from gradsan._watch.evidence import Leaf, Op, Pass, Value, Write
 from gradsan._watch.origins import Origins
+from gradsan._watch.private import sequence_nr
 from gradsan._watch.roles import Role
 from gradsan._watch.sites import Site, is_hidden
 from gradsan._watch.tensors import Ref
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from gradsan._watch.recorder import Recorder
 
 _MOST_RECENT = 40_000
-_requires_grad = operator.attrgetter("requires_grad")
 _IDLE_TICKS = 12  # how many turns of a loop without backward are offered to the observers
 
 
@@ -34,6 +33,7 @@ class Tape:
         self._recorder = recorder
         self.origins = Origins()
         self.values: dict[int, Value] = {}
+        self._forget = self.values.pop
         self.leaves: dict[int, Leaf] = {}
         self.recent: deque[Op] = deque()
         self.writes: deque[Write] = deque(maxlen=20_000)
@@ -47,13 +47,8 @@ class Tape:
         self._leaf_at: dict[int | None, Leaf] = {}
         self._uses: dict[tuple[Site, Leaf], tuple[int, int]] = {}  # how often since the last pass, and in which tick
 
-    def _forget(self, value: Any) -> None:
-        key = value.key
-        if self.values.get(key) is value:
-            self.values.pop(key, None)
-
     def open(self) -> None:
-        self.seen_from = self._last_end = private.sequence_nr()
+        self.seen_from = self._last_end = sequence_nr()
         self.origins.open_window()
         for leaf in list(self.leaves.values()):
             leaf.pending, leaf.applied = [], None
@@ -67,7 +62,7 @@ class Tape:
         self._uses.clear()
 
     def pass_ended(self) -> None:
-        self._last_end = private.sequence_nr()
+        self._last_end = sequence_nr()
         self._uses.clear()
 
     def op_of(self, tensor: Tensor) -> Op | None:
@@ -92,6 +87,10 @@ class Tape:
                 self.name_result(tensor, rewrap)
         return leaf
 
+    def leaves_of(self, given: Collection[Tensor]) -> list[Leaf]:
+        leaves: list[Any] = list(map(self.leaves.get, map(id, given)))
+        return leaves if all(leaves) else list(map(self.leaf, given))
+
     def leaf_sharing(self, tensor: Tensor) -> Leaf | None:
         """The leaf that this tensor is, or whose memory it shares."""
         if id(tensor) in self.leaves:
@@ -101,12 +100,12 @@ class Tape:
         owner = leaf.ref.get() if leaf else None
         return leaf if owner is not None and tensors.address(owner) == address else None
 
-    def locate(self, leaf: Leaf, tensor: Tensor) -> None:
-        self._leaf_at[tensors.address(tensor)] = leaf
+    def locate(self, given: Iterable[Tensor], leaves: Iterable[Leaf]) -> None:
+        self._leaf_at.update(zip(map(tensors.address, given), leaves, strict=True))
 
     def new_op(self, name: str, site: Site, inputs: tuple[Op, ...] = ()) -> Op:
-        recorder, seq = self._recorder, private.sequence_nr()
-        op = Op(name, site, seq, seq, recorder.moment, recorder.tick, inputs, since=recorder.tick)
+        recorder, seq = self._recorder, sequence_nr()
+        op = Op(name, site, seq, seq, recorder.moment, recorder.tick, inputs, recorder.tick)
         self.recent.append(op)
         if len(self.recent) > _MOST_RECENT:
             _strip(self.recent.popleft())
@@ -114,14 +113,27 @@ class Tape:
 
     def credit(self, name: str, site: Site, seq: int) -> None:
         """The nodes from number `seq` on were built at this site, by operations that were not taped one by one."""
-        if (end := private.sequence_nr()) > seq and self.origins.find(end - 1) is None:
+        if (end := sequence_nr()) > seq and self.origins.find(end - 1) is None:
             self.origins.add(Op(name, site, seq, end, self._recorder.moment, self._recorder.tick, live=True))
 
     def name_result(self, tensor: Tensor, op: Op) -> None:
-        value = Value(tensor, self._forget)
-        value.key, value.op, value.version = id(tensor), op, private.version(tensor) if op.live else -2
-        self.values[id(tensor)] = value
-        op.result = op.result or value
+        key = id(tensor)
+        value = self.values[key] = Value(tensor, MethodType(self._forget, key))  # the lightest `partial`
+        value.op, value.version = op, private.version(tensor) if op.live else -2
+        if op.result is None:
+            op.result = value
+
+    def is_idle_since(self, run: Pass) -> bool:
+        """Whether it is certain that no operation has run since the watched pass."""
+        recorder, last = self._recorder, self.recent[-1].moment if self.recent else None
+        return last == run.moment - 1 and recorder.moment == run.moment and not recorder.has_compiled
+
+    def has_graph_from_before(self, tick: int) -> bool:
+        """Whether a live tensor's graph was begun in an earlier tick."""
+        for value in list(self.values.values()):  # noqa: SIM110  a generator costs more than the loop
+            if value.op.live and value.op.since < tick:
+                return True
+        return False
 
     def ancestors(self, ops: Iterable[Op]) -> set[Op]:
         found = set(ops)
@@ -133,23 +145,28 @@ class Tape:
                     stack.append(source)
         return found
 
-    def begin(self, role: Role, given: list[Tensor], frame: FrameType) -> Op:
-        """Note an operation's arguments before it runs."""
-        recorder = self._recorder
+    def begin(self, role: Role, arguments: tuple[Any, ...], frame: FrameType) -> tuple[Op, list[Tensor]]:
+        """Note an operation's arguments before it runs. Returns the tensors among them too."""
+        recorder, given = self._recorder, tensors.tensors_in(arguments)
         op = self.new_op(role.name, recorder.sites.here(frame))
         if role.shape_only:
-            return op
-        inputs, leaves, crossing, foreign = [], [], None, None
+            return op, given
+        values, crossing, foreign = self.values, None, None
+        inputs, leaves = [], []
         for tensor in given:
-            value = self.values.get(id(tensor))
-            source = value.op if value else None
+            key = id(tensor)
+            value = values.get(key)
+            source = None if value is None else value.op
             if tensor.requires_grad:
                 if source is not None and source.live:
                     op.cuts_history = True
-                    op.since = min(op.since, source.since)
+                    if source.since < op.since:
+                        op.since = source.since
                     if source.end <= recorder.boundary:
                         crossing = tensor
-                elif id(tensor) in self.leaves or tensors.is_leaf(tensor):
+                elif key in self.leaves:
+                    leaves.append(self.leaves[key])
+                elif tensors.is_leaf(tensor):
                     leaves.append(self.leaf(tensor))
                     source = self.op_of(tensor)
                 elif (node := tensors.node_of(tensor)) is not None:
@@ -163,8 +180,9 @@ class Tape:
             if source is not None:
                 inputs.append(source)
         op.inputs, op.leaves = tuple(inputs), tuple(leaves)
-        if role.cut is None and (leaves or op.cuts_history) and torch.is_grad_enabled():
-            self._building(op, crossing)
+        if role.cut is None and (leaves or op.cuts_history) and is_grad_enabled():
+            if recorder.awaits_forward or crossing is not None or (leaves and op.site not in self.crossed):
+                self._building(op, crossing)
             if foreign is not None and tensors.is_borrowed(foreign):
                 recorder.tell("exposed", op, foreign)
         if (
@@ -178,7 +196,7 @@ class Tape:
             leaf.used = recorder.moment
         if role.compares and len(given) == 2:
             recorder.tell("compared", op, *given)
-        return op
+        return op, given
 
     def finish(
         self,
@@ -191,7 +209,24 @@ class Tape:
         frame: FrameType,
     ) -> None:
         """Note what the operation made or overwrote."""
-        op.end = private.sequence_nr()
+        op.end = sequence_nr()
+        if (
+            role.ordinary
+            and op.end > op.seq
+            and type(result) is Tensor
+            and not (kwargs and ("out" in kwargs or kwargs.get("inplace") is True))
+            and not (given and result is given[0])
+            and result.requires_grad
+            and is_grad_enabled()
+        ):  # nearly every operation of a forward pass: one new tensor with a graph
+            op.live, op.scalar, op.node_kind = True, not result.dim(), type(_deep.seen(result.grad_fn))
+            self._last_end = op.end
+            self.origins.add(op)
+            if role.risky or self.troubled == op.moment:
+                self._examine(op, result, given, args)
+            self.name_result(result, op)
+            self._made(result, op)
+            return
         if role.name == "grad":
             self._grad_read(op, given[0], result)
             return
@@ -212,26 +247,33 @@ class Tape:
             self._recorder.tell("handed_out", op, given[0], result)
         op.scalar = len(made) == 1 and not made[0].dim()
         if (role.risky or self.troubled == op.moment) and made and (not written or op.live):
-            op.checked, op.trouble = True, trouble.examine(op.name, made[0], [] if written else given, args)
-            self.troubled = op.moment if op.trouble else self.troubled
+            self._examine(op, made[0], [] if written else given, args)
         for tensor in written:
             self._wrote(op, tensor)
         for tensor in made:
-            if op.live and not tensor.requires_grad and torch.is_grad_enabled():
+            if op.live and not tensor.requires_grad and is_grad_enabled():
                 continue  # the indices beside a maximum, say
             if op.live or not (written and tensor.requires_grad and id(tensor) not in self.leaves):
                 self.name_result(tensor, op)
         if len(made) == 1 and not written and op.cut != "detach":
-            if len(self._makers) > _MOST_RECENT:
-                self._makers.clear()
-            if address := tensors.address(made[0]):
-                self._makers[address] = op
+            self._made(made[0], op)
+
+    def _examine(self, op: Op, result: Tensor, given: list[Tensor], args: Any) -> None:
+        op.checked, op.trouble = True, trouble.examine(op.name, result, given, args)
+        if op.trouble is not None:
+            self.troubled = op.moment
+
+    def _made(self, tensor: Tensor, op: Op) -> None:
+        if len(self._makers) > _MOST_RECENT:
+            self._makers.clear()
+        if address := tensors.address(tensor):
+            self._makers[address] = op
 
     def _classify(self, op: Op, role: Role, made: list[Tensor], frame: FrameType) -> None:
         tracked = op.cuts_history or bool(op.leaves)
-        if torch.is_grad_enabled():
+        if is_grad_enabled():
             if op.end > op.seq and role.cut is None:
-                carrier = next(filter(_requires_grad, made), None)
+                carrier = next(filter(tensors.requires_grad, made), None)
                 op.live = carrier is not None
                 op.node_kind = type(_deep.seen(carrier.grad_fn)) if carrier is not None and not role.writes else None
                 self.origins.add(op)
@@ -312,9 +354,6 @@ class Tape:
             op.cut = op.cut if op.cuts_history else None  # setting a leaf's values cuts nothing
             self.name_result(owner, op)
             self._recorder.leaf_written(leaf, op)
-
-
-private.hide_from_compiler(Tape._forget.__code__)  # tensors also die inside compiled code
 
 
 def _strip(op: Op) -> None:

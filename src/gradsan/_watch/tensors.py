@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import math
+import operator
 import weakref
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor
+from torch import Tensor, strided
+from torch.nn import Parameter
 
 from gradsan import _deep
 from gradsan._watch import private
 from gradsan._watch.private import RawNode
 
-PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN = (Tensor, Parameter)
 _SUMMABLE = (torch.float32, torch.float64)
 _EAGER_DEVICES = ("cuda", "mps", "xpu")
+requires_grad = operator.attrgetter("requires_grad")
 
 
 class Ref(weakref.ref[Tensor]):
@@ -29,6 +32,14 @@ class Ref(weakref.ref[Tensor]):
             private.revive(tensor)
         return tensor
 
+    def grad(self) -> Tensor | None:
+        """The gradient, if the tensor is alive and still a leaf."""
+        tensor = self()
+        if tensor is None:
+            return None
+        private.revive(tensor)
+        return tensor.grad if (type(tensor) is Parameter and tensor.is_leaf) or is_leaf(tensor) else None
+
 
 def is_tensor(value: object) -> bool:
     """`isinstance` could run a proxy's `__class__` property."""
@@ -40,7 +51,7 @@ def tensors_in(values: Iterable[object], depth: int = 3) -> list[Tensor]:
     found: list[Tensor] = []
     for value in values:
         kind = type(value)
-        if issubclass(kind, Tensor):
+        if kind is Tensor or kind is Parameter or issubclass(kind, Tensor):
             found.append(value)  # type: ignore[arg-type]
         elif depth and issubclass(kind, (list, tuple)):
             items = list.copy(value) if issubclass(kind, list) else tuple.__getitem__(value, slice(None))  # type: ignore[call-overload,arg-type]
@@ -71,7 +82,7 @@ def is_leaf(tensor: Tensor) -> bool:
 
 def address(tensor: Tensor) -> int | None:
     """A number shared by all tensors that share memory with this one."""
-    if type(tensor) not in PLAIN or tensor.layout is not torch.strided:
+    if type(tensor) not in PLAIN or tensor.layout is not strided:
         return None
     try:
         return private.storage_address(tensor) or None
@@ -108,14 +119,14 @@ def values_of(tensor: Tensor) -> Tensor | None:
         tensor.device.type not in _EAGER_DEVICES or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
     ):
         return None
-    if tensor.layout is torch.strided and tensor.numel() and not tensor.untyped_storage().nbytes():
+    if tensor.layout is strided and tensor.numel() and not tensor.untyped_storage().nbytes():
         return None  # FSDP frees the memory of tensors that live on
     values = tensor.detach()
     if values.is_sparse:
         values = private.sparse_values(values)
     if values.is_complex():
         values = torch.view_as_real(values.resolve_conj())
-    usable = values.layout is torch.strided and values.is_floating_point() and values.element_size() > 1
+    usable = values.layout is strided and values.is_floating_point() and values.element_size() > 1
     return values if usable else None
 
 
@@ -134,9 +145,15 @@ def magnitude(tensor: Tensor | None) -> float | None:
     return max(abs(low.item()), abs(high.item()))
 
 
+def result_size(tensor: Tensor) -> float | None:
+    """`magnitude`, for a tensor that has just been computed and is often a loss."""
+    number = free_number(tensor)
+    return magnitude(tensor) if number is None else abs(number)
+
+
 def magnitudes(gradients: list[Tensor | None]) -> list[float | None]:
     """Like `magnitude` for each, in one operation where it can be; an ordinary result may be the 2-norm instead."""
-    first = gradients[0] if len(gradients) > 2 else None
+    first = gradients[0] if gradients else None
     if first is None or (not first.is_cpu and values_of(first) is None) or private.intercepted(first):
         return list(map(magnitude, gradients))
     dtype, device = first.dtype, first.get_device()
@@ -145,7 +162,7 @@ def magnitudes(gradients: list[Tensor | None]) -> list[float | None]:
         for gradient in gradients
         if type(gradient) is Tensor
         and gradient.dtype is dtype
-        and gradient.layout is torch.strided
+        and gradient.layout is strided
         and not (gradient.requires_grad or gradient.is_nested or gradient.is_meta)
         and gradient.get_device() == device
         and gradient.data_ptr()  # FSDP frees the memory of tensors that live on
@@ -161,6 +178,11 @@ def free_number(tensor: object) -> float | None:
         number = tensor.item()
         return number if type(number) is float else None
     return None
+
+
+def is_zero(gradient: Tensor | None) -> bool:
+    """Whether there is no gradient, or one of zeros."""
+    return gradient is None or magnitudes([gradient])[0] == 0
 
 
 def is_bad(size: float | None) -> bool:

@@ -16,7 +16,7 @@ _SOFTMAXES = ("softmax", "log_softmax", "logsumexp")
 
 
 def examine(name: str, result: Tensor, arguments: Sequence[Tensor], numbers: Sequence[object]) -> Trouble | None:
-    size = tensors.magnitude(result)
+    size = tensors.result_size(result)
     if size is None or math.isfinite(size):
         return None
     nan, name = math.isnan(size), name.strip("_")

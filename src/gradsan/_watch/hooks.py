@@ -1,0 +1,154 @@
+"""What runs in every training step: the wrapper round the engine's door, and the optimizers' hooks.
+
+Between watched turns this is gradsan's whole cost. Code that runs once in a step finds the processor's caches cold, so
+each further function or object that it touches costs about a microsecond. The way of a habitual pass or update is
+therefore written out in one piece, and calls no other Python function.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from sys import _getframe
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
+
+from gradsan._watch import private, relay
+from gradsan._watch.evidence import Pass
+from gradsan._watch.ledger import MOST_JOTS
+from gradsan._watch.look import Look
+from gradsan._watch.monitor import Monitor, monitors
+from gradsan._watch.private import dispatch_modes, mode_count, sequence_nr, tracing, transforming
+from gradsan._watch.recorder import Recorder
+
+Function = Callable[..., Any]
+
+
+def engine(original: Function) -> Function:
+    def run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if not monitors:
+            return original(outputs, *args, **kwargs)
+        monitor = monitors[-1]
+        recorder, habit, run, look = monitor.local.recorder, None, None, None
+        if recorder is not None and recorder.leeway > 0 and not recorder.depth:
+            try:
+                habit, seq, loss, finite = recorder.expected, sequence_nr(), outputs[0], False
+                if habit is not None and (habit.built is None or habit.built == seq - habit.end):
+                    for depth, code, offset in habit.marks:
+                        frame = _getframe(depth)
+                        if frame.f_lasti != offset or frame.f_code is not code:
+                            habit = None
+                else:
+                    habit = None
+                # As in `tensors.free_number`.
+                if (
+                    type(loss) is Tensor
+                    and not (mode_count() or dispatch_modes() or tracing() or transforming())
+                    and loss.is_cpu
+                    and not loss.dim()
+                ):
+                    number = loss.item()
+                    finite = number - number == 0.0
+                    habit = habit if finite else None
+                if habit is not None:
+                    recorder.jots.append((habit.loop, seq, args[1], args[2], kwargs["accumulate_grad"], finite))
+                    recorder.leeway -= 1
+                    recorder.habit, recorder.expected = habit, habit.next
+            except Exception:  # the stack is not as deep as the marks, say
+                habit = None
+        if habit is None or recorder is None:
+            begun = monitor.guarded(_pass_starts, monitor, _getframe(1), outputs, args, kwargs)
+            if begun is None:
+                return original(outputs, *args, **kwargs)
+            recorder, run, look = begun
+        outer, monitor.in_backward = monitor.in_backward, recorder
+        recorder.depth += 1
+        try:
+            results = original(outputs, *args, **kwargs)
+        except BaseException as error:
+            monitor.guarded(recorder.fail_pass, run, look, outputs, args[3], error)
+            error.__traceback__ = relay.without_our_frames(error.__traceback__)
+            raise
+        finally:
+            recorder.depth -= 1
+            monitor.in_backward = outer
+        if habit is not None:
+            habit.end = end = sequence_nr()
+            recorder.jots.append(end)
+        elif run is not None:
+            run.end = sequence_nr()
+            monitor.guarded(recorder.end_pass, run, look, results, _getframe(1))
+        return results
+
+    return run_backward
+
+
+def _pass_starts(
+    monitor: Monitor, frame: FrameType, outputs: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Recorder, Pass, Look | None]:
+    recorder = monitor.local.recorder or monitor.recorder()
+    run = recorder.note_pass(frame, outputs, args[1], args[2], kwargs["accumulate_grad"])
+    return recorder, run, recorder.begin_pass(run, outputs, args[3])
+
+
+def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if is_dynamo_compiling() or not monitors:
+        return
+    recorder = monitors[-1].local.recorder
+    if recorder is not None and recorder.watching:
+        has_closure = (len(args) > 1 or bool(kwargs)) and any(map(callable, (*args[1:], *kwargs.values())))
+        monitors[-1].guarded(recorder.step_starts, optimizer, has_closure)
+
+
+def after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if is_dynamo_compiling() or not monitors:
+        return
+    recorder = monitors[-1].local.recorder
+    if recorder is not None and not recorder.depth and len(recorder.jots) < MOST_JOTS:
+        habit = recorder.step_habits.get(id(optimizer))
+        if habit is not None:
+            try:
+                for depth, code, offset in habit.marks:
+                    frame = _getframe(depth)
+                    if frame.f_lasti != offset or frame.f_code is not code:
+                        break
+                else:
+                    recorder.jots.append((habit, sequence_nr()))
+                    return
+            except ValueError:  # the stack is not as deep as the marks
+                pass
+    monitors[-1].guarded(_stepped, monitors[-1], optimizer, _getframe(1))
+
+
+def _stepped(monitor: Monitor, optimizer: Optimizer, frame: FrameType) -> None:
+    monitor.recorder().stepped(optimizer, frame)
+
+
+def off_tape(original: Function) -> Function:
+    """For `zero_grad()` and the profiler's marks, which tell the tape nothing and would each meet the mode many times.
+
+    A false argument asks `zero_grad` to write zeros, which the tape must see.
+    """
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        recorder = monitors[-1].local.recorder if not is_dynamo_compiling() and monitors else None
+        mode = recorder.mode if recorder is not None and recorder.observing else None
+        plain = not (kwargs or len(args) == 2) or kwargs.get("set_to_none") is True
+        lifted = mode is not None and plain and mode.lift()
+        try:
+            return original(*args, **kwargs)
+        except BaseException as error:
+            error.__traceback__ = relay.without_our_frames(error.__traceback__)
+            raise
+        finally:
+            if mode is not None and lifted:
+                mode.put_back()
+
+    return method
+
+
+for _hook in (before_step, after_step):
+    private.hide_from_compiler(_hook.__code__)
