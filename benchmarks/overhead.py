@@ -1,115 +1,99 @@
-"""The time of a training step under gradsan, as a ratio to plain PyTorch.
+"""The time of a training step under `gradsan run`, as a ratio to plain PyTorch.
 
     python benchmarks/overhead.py [--rounds N] [WORKLOAD ...]
 
-Each way of running is a process of its own, which has done its first 50 iterations before timing
-starts. The processes then take turns, a few iterations at a time, so that drift in the machine's speed
-falls on all alike. A round is 199 iterations: one whole period of the sampled watch. Times are CPU time.
-A process can be a few percent faster than its twin all its life, so new ones are started every few rounds.
+Each way of running is a process of its own, which has done its first 50 iterations before timing starts. The
+processes then take turns, a few iterations at a time, so that drift in the machine's speed falls on all alike.
+
+A round of the sampled watch is 199 iterations: one whole period. --every-step and detect_anomaly differ by far more
+than the noise, so they get shorter rounds and fewer. The layout of its memory can make a process a few percent slower
+than its twin all its life, so new ones are started every few rounds.
 """
 
 import argparse
-import contextlib
-import multiprocessing
 import os
 import statistics
-import time
+import subprocess
+import sys
+from pathlib import Path
 
-os.environ["OMP_NUM_THREADS"] = "1"
+import torch
+from workloads import WORKLOADS
 
-WARM_UP, PERIOD, SLICE, ROUNDS_PER_PROCESS = 50, 199, 5, 2
-WAYS = ("plain", "gradsan", "every step", "detect_anomaly")
-
-
-def _context(way):
-    import torch
-
-    import gradsan
-
-    if way == "detect_anomaly":
-        return torch.autograd.set_detect_anomaly(True)
-    return contextlib.nullcontext() if way == "plain" else gradsan.watch(way == "every step", quiet=True)
-
-
-def _serve(name, way, pipe):
-    """Run as many iterations as the pipe asks for, and answer with the time."""
-    import torch
-    from workloads import WORKLOADS
-
-    torch.manual_seed(0)
-    remaining, start = 0, None
-
-    def between_steps():
-        nonlocal remaining, start
-        if not remaining:
-            if start is not None:
-                pipe.send(time.process_time() - start)
-            remaining, start = pipe.recv(), time.process_time()
-        remaining -= 1
-
-    with _context(way):
-        train = WORKLOADS[name]()
-        if getattr(train, "owns_loop", False):
-            train(between_steps)
-        while True:
-            between_steps()
-            train(1)
+WARM_UP, SLICE = 50, 5
+PERIOD, SHORT_ROUND = 199, 40
+STEPPER = str(Path(__file__).with_name("stepper.py"))
+WAYS = {
+    "plain": lambda name: [STEPPER, name],
+    "gradsan": lambda name: ["-m", "gradsan", "run", STEPPER, name],
+    "every step": lambda name: ["-m", "gradsan", "run", "--every-step", STEPPER, name],
+    "detect_anomaly": lambda name: [STEPPER, name, "anomaly"],
+}
 
 
-def measure(name, rounds, ways):
-    """Seconds for each round, by way of running."""
-    pipes, processes = {}, []
-    for way in ways:
-        pipes[way], far = multiprocessing.Pipe()
-        processes.append(multiprocessing.get_context("fork").Process(target=_serve, args=(name, way, far)))
-        processes[-1].start()
-        far.close()
+def _start(way, name):
+    """A fault in gradsan must end the benchmark, and not leave the program to run on unwatched."""
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GRADSAN_RAISE": "1"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    process = subprocess.Popen([sys.executable, *WAYS[way](name)], env=environment, text=True, bufsize=1, **pipes)
+    print(WARM_UP, file=process.stdin)
+    return process
 
-    def run(way, count):
-        pipes[way].send(count)
-        return pipes[way].recv()
 
+def _rounds(name, ways, rounds, iterations):
+    """The seconds of each round, by way of running, from one set of processes."""
+    processes = {way: _start(way, name) for way in ways}
     try:
-        for way in ways:
-            run(way, WARM_UP)
-        times = {way: [0.0] * rounds for way in ways}
-        for index in range(rounds):
-            for turn, done in enumerate(range(0, PERIOD, SLICE)):
+        for process in processes.values():
+            float(process.stdout.readline())
+            if hasattr(os, "sched_setaffinity"):  # cores can differ in speed
+                os.sched_setaffinity(process.pid, {max(os.sched_getaffinity(0))})
+        for _ in range(rounds):
+            seconds = dict.fromkeys(ways, 0.0)
+            for turn, done in enumerate(range(0, iterations, SLICE)):
                 for way in ways[turn % len(ways) :] + ways[: turn % len(ways)]:
-                    times[way][index] += run(way, min(SLICE, PERIOD - done))
-        return times
+                    print(min(SLICE, iterations - done), file=processes[way].stdin)
+                    seconds[way] += float(processes[way].stdout.readline())
+            yield seconds
     finally:
-        for process in processes:
+        for process in processes.values():
             process.kill()
+            process.wait()
 
 
-def _ratio(times, way, base):
-    ratios = [mine / theirs for mine, theirs in zip(times[way], times[base], strict=True)]
-    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
+def measure(name, ways, rounds, per_process, iterations):
+    sets = (min(per_process, rounds - done) for done in range(0, rounds, per_process))
+    return [seconds for count in sets for seconds in _rounds(name, ways, count, iterations)]
+
+
+def _ratio(rounds, way, base, digits=2):
+    low, middle, high = statistics.quantiles([seconds[way] / seconds[base] for seconds in rounds], method="inclusive")
+    return f"{middle:.{digits}f} ({low:.2f}-{high:.2f})"
 
 
 def main():
-    import torch._dynamo
-    from workloads import WORKLOADS
-
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="*", help="parts of the names of the workloads to run")
-    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--rounds", type=int, default=24, help="of the sampled watch; the others get half as many")
     arguments = parser.parse_args()
-    if hasattr(os, "sched_setaffinity"):  # cores can differ in speed
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
-    print(f"torch {torch.__version__}; median of {arguments.rounds} rounds (lowest-highest)\n")
+    if arguments.rounds < 4:
+        parser.error("--rounds must be at least 4")
+    print(f"torch {torch.__version__}; the median of the rounds, and the range of their middle half\n")
     print("| workload | plain step | gradsan | --every-step | detect_anomaly | --every-step / detect_anomaly |")
     print("| --- | --- | --- | --- | --- | --- |")
     for name in WORKLOADS:
         if not arguments.workloads or any(part in name for part in arguments.workloads):
-            times = {way: [] for way in WAYS}
-            for done in range(0, arguments.rounds, ROUNDS_PER_PROCESS):
-                for way, seconds in measure(name, min(ROUNDS_PER_PROCESS, arguments.rounds - done), WAYS).items():
-                    times[way] += seconds
-            step = f"{statistics.median(times['plain']) / PERIOD * 1000:.2f} ms"
-            ratios = [_ratio(times, way, "plain") for way in WAYS[1:]] + [_ratio(times, *WAYS[2:])]
-            print("|", " | ".join([name, step, *ratios]), "|", flush=True)
+            sampled = measure(name, ["plain", "gradsan"], arguments.rounds, 2, PERIOD)
+            close = measure(name, ["plain", "every step", "detect_anomaly"], arguments.rounds // 2, 4, SHORT_ROUND)
+            row = [
+                name,
+                f"{statistics.median(seconds['plain'] for seconds in sampled) / PERIOD * 1000:.2f} ms",
+                _ratio(sampled, "gradsan", "plain", digits=3),
+                _ratio(close, "every step", "plain"),
+                _ratio(close, "detect_anomaly", "plain"),
+                _ratio(close, "every step", "detect_anomaly"),
+            ]
+            print("|", " | ".join(row), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from gradsan._report.files import ReportFiles
 from gradsan._rules.docket import Docket, Entry
 from gradsan._watch import imports
 from gradsan._watch.source import Source
-from gradsan._words import counted, listed
+from gradsan._words import STEPS_OPTION, counted, listed
 
 if TYPE_CHECKING:
     from gradsan._adapters.adapter import Adapter
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from gradsan._watch.recorder import Recorder
 
 NOTE_MARK = "\ngradsan:"  # how our note on an exception begins
-_CLOSER_FLAGS = re.compile(r"`--(?:steps [\d:]+|every-step)`")
+_CLOSER_FLAGS = re.compile(f"{STEPS_OPTION.pattern}|`--every-step`")
 _open: list[Session] = []
 
 

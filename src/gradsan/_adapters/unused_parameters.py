@@ -24,7 +24,7 @@ from gradsan._watch.look import Look
 from gradsan._watch.recorder import Recorder
 from gradsan._watch.sites import Site, is_library
 from gradsan._watch.source import FUNCTIONS
-from gradsan._words import counted, quoted
+from gradsan._words import counted, quoted, steps_option
 
 _ERROR = "Expected to have finished reduction"
 _INDICES = re.compile(r"Parameter indices which did not receive grad for rank \d+:([\d ]+)")
@@ -133,7 +133,7 @@ class UnusedParameters(Adapter):
             unused = "no operation of that iteration's forward pass built a graph from them"
         else:
             unused, turn = "", self.recorder.turn
-            note = f"that iteration was not watched closely; `--steps {max(1, turn - 1)}:{turn}` may tell more"
+            note = f"that iteration was not watched closely; {steps_option(turn - 1, turn)} may tell more"
             finding = replace(finding, notes=(*finding.notes, note))
         if searches:
             why = "`find_unused_parameters=True` passes over only what the model's outputs do not depend on"

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gradsan._repair.trial.record import Answer, Plan, Question, Run
 from gradsan._repair.trial.runner import Runner
+from gradsan._words import STEPS_OPTION
 
 Sources = Mapping[str, bytes]
 
 _ONWARD_SECONDS = 10.0
-_STEPS = re.compile(r"`--steps (\d+):(\d+)`")
 
 
 @dataclass(frozen=True)
@@ -73,5 +72,5 @@ class Bench:
 def _asked_for(run: Run) -> range:
     """The iterations that the gravest finding would have the user watch, and a few more for the trials."""
     texts = (text for one in run.findings[:1] for text in (*one.notes, one.fix.action if one.fix else ""))
-    match = next(filter(None, map(_STEPS.search, texts)), None)
+    match = next(filter(None, map(STEPS_OPTION.search, texts)), None)
     return range(int(match[1]), int(match[2]) + 4) if match else range(0)

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from gradsan._watch.census import paths_of
 from gradsan._watch.evidence import Pass
 from gradsan._watch.look import Look
+from gradsan._words import steps_option
 
 
 class Dating:
@@ -113,7 +114,7 @@ class Dating:
         if self.look.seen_origin(node) is not None:
             return []
         iteration = self.iteration_of(node)
-        again = f"`--steps {max(1, turn - 2)}:{turn}`" if (turn := self.look.recorder.turn) else ""
+        again = steps_option(turn - 2, turn) if (turn := self.look.recorder.turn) else ""
         subject = f"iteration {iteration:,}" if iteration else "the building of this graph"
         basis = "an iteration that was" if node in self.look.inferred else "the live tensors and the source"
         rerun = again if iteration and self.look.run.iteration - iteration < 3 else "`--every-step`"

@@ -18,7 +18,7 @@ from gradsan._watch.look import Look
 from gradsan._watch.recorder import Recorder
 from gradsan._watch.sites import Site
 from gradsan._watch.source import LOOPS
-from gradsan._words import counted
+from gradsan._words import counted, steps_option
 
 # How errors begin that autograd itself raises outside a backward pass.
 _FORWARD_ERRORS = ("a leaf Variable that requires grad", "a view of a leaf Variable that requires grad")
@@ -86,7 +86,7 @@ class Failures(Rule):
             f"{counted(self.recorder.pass_count - 1, 'backward pass', 'backward passes')} "
             f"and {counted(run.updates, 'update')} came before it"
         )
-        steps = f"`--steps {max(1, self.recorder.turn - 1)}:{self.recorder.turn}`"
+        steps = steps_option(self.recorder.turn - 1, self.recorder.turn)
         unwatched = [f"this iteration was not watched closely; {steps} may tell more"] * (look.freed_before is None)
         return Finding(
             kind="unexplained-error",

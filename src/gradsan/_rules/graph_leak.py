@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from torch import Tensor
@@ -39,11 +40,11 @@ class _Suspect:
     """A graph that grows, and that a backward may yet be meant for."""
 
     finding: Finding
-    sites: list[Site]
     wire: Tripwire
     turn: int
-    leaves: list[Leaf]
-    seq: int
+    leaves: Sequence[Leaf] = ()  # its weights; none where the finding has been reported already
+    seq: int = 0  # of its oldest result
+    sites: Sequence[Site] = ()  # a backward through any other graph of theirs acquits it
     keyed: bool = False  # held in slots that may be written again, which would end the growth
 
     def is_overdue(self, turn: int) -> bool:
@@ -102,7 +103,7 @@ class GraphLeak(Rule):
             for finding, graph in leftovers(self.recorder, final):
                 self.docket.add(finding)
                 if not final:  # to be withdrawn if a backward comes after all
-                    self._suspects.append(_Suspect(finding, [], graph.tripwire(graph.roots), self.recorder.turn, [], 0))
+                    self._suspects.append(_Suspect(finding, graph.tripwire(graph.roots), self.recorder.turn))
 
     def _outlives(self, group: list[tuple[Tensor, Op]], newest: Op) -> bool:
         """At the start of a window: whether the site's tensors already hold on to what came before."""
@@ -157,18 +158,16 @@ class GraphLeak(Rule):
         store = named[0].store
         keyed = not idle and store is not None and store.is_keyed() and not store.feeds_itself()
         freed = any(stamp.freed_by for node, stamp in graph.stamps.items() if node in history and graph.saves(node))
-        if freed and keyed:
-            wire, turn = graph.tripwire([oldest]), self.recorder.turn
-            self._suspects.append(_Suspect(finding, [], wire, turn, upstream, graph.seq[oldest], keyed=True))
-        elif freed and not idle:
+        if freed and not keyed and not idle:
             self.docket.add(finding)  # no backward can ever use it
+            return
+        unwalked = [node for node in graph.inner if node not in graph.stamps][:2000] if idle else [oldest]
+        suspect = _Suspect(finding, graph.tripwire(unwalked), self.recorder.turn, upstream, graph.seq[oldest])
+        self._suspects.append(suspect)
+        if freed and keyed:
+            suspect.keyed = True
         else:
-            unwalked = [node for node in graph.inner if node not in graph.stamps] if idle else [oldest]
-            self._suspects.append(
-                _Suspect(
-                    finding, sites, graph.tripwire(unwalked[:2000]), self.recorder.turn, upstream, graph.seq[oldest]
-                )
-            )
+            suspect.sites = sites
             if finding.measures["bytes_per_iteration"] * 8 > _URGENT:
                 self.docket.add(finding)
 

@@ -5,15 +5,18 @@ from __future__ import annotations
 import ast
 import re
 
+from torch import Tensor
 from torch.nn import Parameter
 
 from gradsan._findings import Finding, Fix, Place
 from gradsan._rules.naming import Naming, events, in_iteration, line_of
 from gradsan._rules.stores import Store, stores_in
 from gradsan._watch import tensors
+from gradsan._watch.census import Path
 from gradsan._watch.evidence import Leaf, Write
 from gradsan._watch.look import Look
 from gradsan._watch.sites import Site
+from gradsan._words import steps_option
 
 
 def findings(
@@ -23,7 +26,9 @@ def findings(
     names, run = Naming(look.recorder), look.run
     saver = look.origin(node) if node is not None else None
     store = _store_at(names, write.op.site) if write else None
-    name = _name(look, names, node, address, write, store)
+    holder = store.holder() if store else None
+    sharing, paths = ([], []) if holder else _sharing(look, address)
+    name = names.source.text(holder) if holder else _name(look, names, node, paths, write)
     location, notes = names.inner_place(write.op.site) if write else None, []
     if write is None:
         word = re.split(r"[\[(]", name or "")[0].rpartition(".")[2]
@@ -35,7 +40,7 @@ def findings(
         how = "this line comes from the source" if location else "the writer is unknown"
         turn = look.recorder.turn
         if look.freed_before is None or look.recorder.tape.seen_from > (look.previous.end if look.previous else 0):
-            notes.append(f"the write was not watched, so {how}; `--steps {max(1, turn - 1)}:{turn}` watches it")
+            notes.append(f"the write was not watched, so {how}; {steps_option(turn - 1, turn)} watches it")
         else:
             notes.append(f"the write did not come from a torch function of this thread, so {how}")
     if name is None and location is None:
@@ -50,7 +55,7 @@ def findings(
     notes.append("writing through `.data` would silence the error, and give wrong gradients")
     caller = names.place(write.op.site) if write else None
     fix = _fix(names, store, write, name)
-    if write is None and store is None and parameter_at(look, address) is not None:
+    if write is None and store is None and any(isinstance(tensor, Parameter) for tensor in sharing):
         why = "it is a parameter, so the write is most likely an update, an average or a reload"
         fix = Fix("reorder", why, "to finish with the graph first, change it only after backward")
     return [
@@ -75,10 +80,15 @@ def findings(
 
 
 def parameter_at(look: Look, address: int | None) -> Leaf | None:
-    for tensor in look.recorder.search().tensors if address else ():
-        if isinstance(tensor, Parameter) and tensors.address(tensor) == address:
-            return look.recorder.tape.leaf(tensor)
-    return None
+    sharing = _sharing(look, address)[0] if address else []
+    return next((look.recorder.tape.leaf(tensor) for tensor in sharing if isinstance(tensor, Parameter)), None)
+
+
+def _sharing(look: Look, address: int | None) -> tuple[list[Tensor], list[Path]]:
+    """The program's tensors on that memory, and their names."""
+    census = look.recorder.search()
+    found = [tensor for tensor in census.tensors if address and tensors.address(tensor) == address]
+    return found, [path for tensor in found for path in census.holders.paths(id(tensor))]
 
 
 def _unseen_writes(look: Look, names: Naming, node: int) -> list[tuple[Store, Place]]:
@@ -143,14 +153,7 @@ def _store_at(names: Naming, site: Site) -> Store | None:
     return None
 
 
-def _name(
-    look: Look, names: Naming, node: int | None, address: int | None, write: Write | None, store: Store | None
-) -> str | None:
-    if store is not None and (holder := store.holder()) is not None:
-        return names.source.text(holder)
-    census = look.recorder.search()
-    sharing = [tensor for tensor in census.tensors if address and tensors.address(tensor) == address]
-    paths = [path for tensor in sharing for path in census.holders.paths(id(tensor))]
+def _name(look: Look, names: Naming, node: int | None, paths: list[Path], write: Write | None) -> str | None:
     maker = write.op.inputs[0] if write and write.op.inputs else None
     made = names.assigned(maker.site, exact=True) if maker else None
     if made is not None and made.store is not None:

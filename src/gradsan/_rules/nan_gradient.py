@@ -16,7 +16,7 @@ from gradsan._watch import private, tensors
 from gradsan._watch.evidence import Leaf, Op, Trainer, Trouble, Update
 from gradsan._watch.look import Look
 from gradsan._watch.recorder import Recorder
-from gradsan._words import quoted
+from gradsan._words import quoted, steps_option
 
 _AT_ZERO = "keep its argument away from 0, with `.clamp_min(1e-12)` or a small added constant"
 _AT_ONE = "keep its argument inside the range, with `.clamp(-1 + 1e-6, 1 - 1e-6)`"
@@ -142,7 +142,7 @@ class NanGradient(Rule):
             )
         else:
             when = f"between iterations {first:,} and {last:,}, which were not watched closely"
-            action = f"to find the operation, run again with `--steps {first}:{last}`"
+            action = f"to find the operation, run again with {steps_option(first, last)}"
         return Finding(
             kind="nan-gradient",
             severity="warning",
@@ -157,9 +157,9 @@ class NanGradient(Rule):
     def _forward(self, look: Look, leaves: list[Leaf]) -> Finding:
         word = "NaN" if look.loss_size is None or math.isnan(look.loss_size) else "infinite"
         first = _first_on_tape(look) if look.loss_ops else _first_in_graph(look, self._saved_nan)
-        steps = f"--steps {self.recorder.turn}:{self.recorder.turn}"
+        steps = steps_option(self.recorder.turn, self.recorder.turn)
         if first is None:
-            why, action = "the operations that made it were not watched", f"run again with `{steps}`"
+            why, action = "the operations that made it were not watched", f"run again with {steps}"
             return self._finding(look, None, f"the loss is {word}", "", leaves, why, action)
         name, trouble = first.name.strip("_"), first.trouble
         if trouble is not None and not trouble.inherited:
@@ -178,7 +178,7 @@ class NanGradient(Rule):
             "check what enters here with `torch.isfinite(x).all()`; if the loss grew first, lower the learning rate"
         )
         if not look.loss_ops:
-            why, action = "this forward pass was not watched", f"to find the operation, run again with `{steps}`"
+            why, action = "this forward pass was not watched", f"to find the operation, run again with {steps}"
         message = f"the loss is {word}: values that are not finite first show at `{name}`"
         return self._finding(look, first, message, "not finite here", leaves, why, action)
 

@@ -51,9 +51,7 @@ def _swapped_method(scene: Scene, node: ast.AST) -> Iterator[Candidate]:
     if (owner := method(node, "sample")) is not None and isinstance(node, ast.Call):
         edit = scene.edit().replace(node.func, f"{quote(owner)}.rsample")
         yield Candidate(f"draw with `rsample` in {scene.line(node)}", edit)
-    if isinstance(node, ast.Call) and (library := method(node, *_MATH)) is not None and text(library) == "math":
-        edit = scene.edit()
-        edit.replace(library, edit.module(node, "torch"))
+    if isinstance(node, ast.Call) and _use_torch(edit := scene.edit(), node, "math"):
         yield Candidate(f"use torch's `{last_word(node.func)}` in {scene.line(node)}", edit)
     if (owner := method(node, "state_dict")) is not None:
         outer = scene.project.parent(scene.project.parent(node) or node)
@@ -64,6 +62,15 @@ def _swapped_method(scene: Scene, node: ast.AST) -> Iterator[Candidate]:
         else:
             edit.replace(node, f"dict({quote(owner)}.named_parameters())")
         yield Candidate(f"use the parameters themselves in {scene.line(node)}, not `state_dict()`", edit)
+
+
+def _use_torch(edit: Edit, node: ast.AST, *libraries: str) -> bool:
+    """If the node calls a function of one of these libraries that torch has too, call torch's."""
+    library = method(node, *_MATH)
+    if library is None or text(library) not in libraries:
+        return False
+    edit.replace(library, edit.module(node, "torch"))
+    return True
 
 
 def _kept(node: ast.AST) -> ast.expr | None:
@@ -90,9 +97,7 @@ def _unwrapped(scene: Scene, node: ast.AST) -> Iterator[Candidate]:
             kept = inner
         edit.replace(node, quote(kept))
         for outer in scene.project.outwards(node):
-            library = method(outer, *_MATH)
-            if isinstance(outer, ast.Call) and library is not None and text(library) in ("math", "np", "numpy"):
-                edit.replace(library, edit.module(node, "torch"))
+            _use_torch(edit, outer, "math", "np", "numpy")
     # What was made from the numbers further on is now made from tensors.
     made = writes(scene.statement)
     for statement in (one for one in scene.project.statements(scope) if one.lineno >= scene.statement.lineno):
