@@ -5,9 +5,9 @@
 Each way of running is a process of its own, which has done its first 50 iterations before timing starts. The
 processes then take turns, a few iterations at a time, so that drift in the machine's speed falls on all alike.
 
-A round of the sampled watch is 199 iterations: one whole period. --every-step and detect_anomaly differ by far more
-than the noise, so they get shorter rounds and fewer. The layout of its memory can make a process a few percent slower
-than its twin all its life, so new ones are started every few rounds.
+A round is 199 iterations: one whole period of the sampled watch, and long enough to hold its share of garbage
+collection. The layout of its memory can make a process a few percent slower than its twin all its life, so new ones
+are started every few rounds. --every-step and detect_anomaly cost far more than the noise, and get fewer rounds.
 """
 
 import argparse
@@ -20,8 +20,7 @@ from pathlib import Path
 import torch
 from workloads import WORKLOADS
 
-WARM_UP, SLICE = 50, 5
-PERIOD, SHORT_ROUND = 199, 40
+WARM_UP, PERIOD, SLICE, ROUNDS_PER_PROCESS = 50, 199, 5, 2
 STEPPER = str(Path(__file__).with_name("stepper.py"))
 WAYS = {
     "plain": lambda name: [STEPPER, name],
@@ -40,7 +39,7 @@ def _start(way, name):
     return process
 
 
-def _rounds(name, ways, rounds, iterations):
+def _rounds(name, ways, rounds):
     """The seconds of each round, by way of running, from one set of processes."""
     processes = {way: _start(way, name) for way in ways}
     try:
@@ -50,9 +49,9 @@ def _rounds(name, ways, rounds, iterations):
                 os.sched_setaffinity(process.pid, {max(os.sched_getaffinity(0))})
         for _ in range(rounds):
             seconds = dict.fromkeys(ways, 0.0)
-            for turn, done in enumerate(range(0, iterations, SLICE)):
+            for turn, done in enumerate(range(0, PERIOD, SLICE)):
                 for way in ways[turn % len(ways) :] + ways[: turn % len(ways)]:
-                    print(min(SLICE, iterations - done), file=processes[way].stdin)
+                    print(min(SLICE, PERIOD - done), file=processes[way].stdin)
                     seconds[way] += float(processes[way].stdout.readline())
             yield seconds
     finally:
@@ -61,9 +60,9 @@ def _rounds(name, ways, rounds, iterations):
             process.wait()
 
 
-def measure(name, ways, rounds, per_process, iterations):
-    sets = (min(per_process, rounds - done) for done in range(0, rounds, per_process))
-    return [seconds for count in sets for seconds in _rounds(name, ways, count, iterations)]
+def measure(name, ways, rounds):
+    sets = (min(ROUNDS_PER_PROCESS, rounds - done) for done in range(0, rounds, ROUNDS_PER_PROCESS))
+    return [seconds for count in sets for seconds in _rounds(name, ways, count)]
 
 
 def _ratio(rounds, way, base, digits=2):
@@ -74,17 +73,17 @@ def _ratio(rounds, way, base, digits=2):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="*", help="parts of the names of the workloads to run")
-    parser.add_argument("--rounds", type=int, default=24, help="of the sampled watch; the others get half as many")
+    parser.add_argument("--rounds", type=int, default=20, help="of the sampled watch; the others get a fifth as many")
     arguments = parser.parse_args()
-    if arguments.rounds < 4:
-        parser.error("--rounds must be at least 4")
+    if arguments.rounds < 2:
+        parser.error("--rounds must be at least 2")
     print(f"torch {torch.__version__}; the median of the rounds, and the range of their middle half\n")
     print("| workload | plain step | gradsan | --every-step | detect_anomaly | --every-step / detect_anomaly |")
     print("| --- | --- | --- | --- | --- | --- |")
     for name in WORKLOADS:
         if not arguments.workloads or any(part in name for part in arguments.workloads):
-            sampled = measure(name, ["plain", "gradsan"], arguments.rounds, 2, PERIOD)
-            close = measure(name, ["plain", "every step", "detect_anomaly"], arguments.rounds // 2, 4, SHORT_ROUND)
+            sampled = measure(name, ["plain", "gradsan"], arguments.rounds)
+            close = measure(name, ["plain", "every step", "detect_anomaly"], max(2, arguments.rounds // 5))
             row = [
                 name,
                 f"{statistics.median(seconds['plain'] for seconds in sampled) / PERIOD * 1000:.2f} ms",

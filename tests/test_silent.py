@@ -159,3 +159,18 @@ def test_a_lasting_fault_is_found_at_the_next_watched_step(diagnose):
     source = loop(steps=420).replace("optimizer.zero_grad()", "if step < 210: optimizer.zero_grad()")
     finding = diagnose(source).only("uncleared-grad")
     assert 210 < finding["events"][-1]["iteration"] <= 410
+
+
+@pytest.mark.parametrize("options", [[], ["--every-step"]], ids=["sampled", "every-step"])
+@pytest.mark.parametrize(
+    "clearing",
+    [
+        "optimizer.zero_grad()",
+        "optimizer.zero_grad(False)",
+        "optimizer.zero_grad(set_to_none=False)",
+        "[p.grad.data.zero_() for p in model.parameters()]",
+    ],
+)
+def test_a_gradient_cleared_before_the_update(diagnose, clearing, options):
+    source = loop().replace("optimizer.zero_grad()", "").replace("loss.backward()", f"loss.backward(); {clearing}")
+    assert "is cleared before the update" in diagnose(source, *options).only("cut-graph", fix="reorder")["message"]

@@ -2,7 +2,7 @@
 
 Between watched turns this is gradsan's whole cost. Code that runs once in a step finds the processor's caches cold, so
 each further function or object that it touches costs about a microsecond. The way of a habitual pass or update is
-therefore written out in one piece, and calls no other Python function.
+therefore written out in one piece, and calls no other function of ours.
 """
 
 from __future__ import annotations

@@ -28,7 +28,7 @@ class Mode(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self._waiting = 0
-        self.lifted = False
+        self.lifted = False  # off the stack by `lift`, so that nobody else is holding it aside
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None

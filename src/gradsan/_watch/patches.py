@@ -33,12 +33,9 @@ def attach(monitor: Monitor) -> None:
     else:
         _install()
         if monitor.every_step:  # between watched turns these wrappers would cost more than they save in them
-            for owner, name in (
-                (Optimizer, "zero_grad"),
-                (record_function, "__enter__"),
-                (record_function, "__exit__"),
-            ):
-                patch(owner, name, hooks.off_tape)
+            patch(Optimizer, "zero_grad", hooks.off_tape)
+            patch(record_function, "__enter__", hooks.off_tape)
+            patch(record_function, "__exit__", hooks.off_tape)
     monitors.append(monitor)
     monitor.guarded(lambda: monitor.recorder().set_watching(True))
 

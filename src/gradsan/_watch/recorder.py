@@ -239,7 +239,7 @@ class Recorder(Ledger):
         if has_closure:
             self._stepping = self.trainer(optimizer, refresh=False), self.pass_count
         else:
-            if self.mode.lift():
+            if self.mode.lift():  # quicker than `sync`, which must search the frames
                 self.observing = False
             self.pause("step", True)
             self.tell("update_starts", self.trainer(optimizer, refresh=False))
