@@ -52,6 +52,10 @@ LOOPS = {
             optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         loss_of().backward(); update(); optimizer.zero_grad()
     """,
+    "a closure": """
+    for step in range(430):
+        optimizer.step(lambda: (optimizer.zero_grad(), loss_of().backward())[1])
+    """,
     "passes inside passes": """
     from torch.utils.checkpoint import checkpoint
     for step in range(430):
@@ -97,3 +101,51 @@ def test_a_late_phase_with_the_same_graph_counts_its_own_iterations(diagnose):
     """
     (finding,) = diagnose(SETUP + source).alarms
     assert {event["iteration"] for event in finding["events"] if event["role"] == "freed"} == {5}
+
+
+@pytest.mark.parametrize(
+    ("step", "keeping"),
+    [
+        ("optimizer.step(closure)", "log.append(loss)"),
+        ("closure(); update()", "log.append(loss)"),
+        ("closure(); update()", "log[0] = log[0] + loss"),
+    ],
+)
+def test_a_late_leak_is_found_at_the_next_watched_iteration(diagnose, step, keeping):
+    source = f"""
+    log = [0]
+    def closure():
+        optimizer.zero_grad()
+        loss = loss_of()
+        loss.backward()
+        if step > 100: {keeping}
+    for step in range(260):
+        {step}
+    log.clear()
+    """
+    diagnose(SETUP + source).only("graph-leak", at=keeping)
+
+
+def test_a_late_log_of_aliases_is_found_at_the_next_watched_iteration(diagnose):
+    source = """
+    log = []
+    for step in range(260):
+        optimizer.zero_grad(); loss_of().backward(); update()
+        if step > 100: log.append(model[0].weight.detach())
+    """
+    diagnose(SETUP + source).only("aliased-snapshot", "log")
+
+
+def test_what_is_kept_and_replaced_is_no_fault_and_costs_few_iterations(diagnose):
+    source = """
+    for step in range(1, 1100):
+        optimizer.zero_grad()
+        loss = loss_of()
+        loss.backward()
+        update()
+        before = model[0].weight.detach()
+        if step % 199 == 0: latest = loss
+    """
+    done = diagnose(SETUP + source)
+    assert done.findings == []
+    assert done.report["summary"]["watched_iterations"] < 70

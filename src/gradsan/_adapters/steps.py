@@ -132,7 +132,7 @@ class TrainerSteps(Adapter):
 
 def _read(framework: _Framework) -> Numbers | None:
     frame = sys._getframe()
-    while not framework.runs(frame.f_code) or is_ours(frame.f_code):
+    while frame.f_code.co_name != framework.method or not framework.runs(frame.f_code) or is_ours(frame.f_code):
         if frame.f_back is None:
             return None
         frame = frame.f_back

@@ -75,6 +75,8 @@ class AliasedSnapshot(Rule):
         alive = [(count, ref) for count, ref in earlier if ref() is not None and count != self.recorder.update_count]
         kind: Any = Ref if tensors.is_tensor(result) else weakref.ref
         self._windows[op.site, leaf] = [*alive[-3:], (self.recorder.update_count, kind(result))]
+        if 0 < len(alive) == len(earlier) < 3:  # none has been let go
+            self.recorder.watch_on()
         if len(alive) == 3 and self.recorder.schedule.is_rare((op.site, "windows"), 1):
             oldest = alive[0][1]()
             named = self.names.stored(self.recorder.search().holders.paths(id(oldest)), op.site)
@@ -83,7 +85,12 @@ class AliasedSnapshot(Rule):
                 self._report(named, leaf.update, None, "all its entries are the latest values", how)
 
     def window_closed(self) -> None:
-        self._windows.clear()
+        self._windows = {key: kept for key, kept in self._windows.items() if kept[-1][1]() is not None}
+
+    def window_passed(self) -> None:
+        self.window_closed()
+        if any(len(kept) < 4 for kept in self._windows.values()):
+            self.recorder.watch_again("values held")
 
     def compared(self, op: Op, first: Tensor, second: Tensor) -> None:
         count, last = self._sightings.get(op.site, (0, 0))

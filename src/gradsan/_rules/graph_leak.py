@@ -59,6 +59,7 @@ class GraphLeak(Rule):
     def __init__(self, recorder: Recorder, docket: Docket) -> None:
         super().__init__(recorder, docket)
         self._growing: dict[Site, _Growth] = {}
+        self._spans: dict[Site, int] = {}  # the most ticks that a site's live tensors have covered in this window
         self._settled: set[Site] = set()
         self._suspects: list[_Suspect] = []
 
@@ -76,7 +77,8 @@ class GraphLeak(Rule):
         for site, group in groups.items():
             newest = max((op for _, op in group), key=lambda op: op.seq)
             span = max(len({op.tick for _, op in group}), newest.tick - newest.since + 1)
-            if not idle and newest.tick >= tick - 1 and site not in self._growing and self._outlives(group, newest):
+            if not idle and newest.tick >= tick - 1 and site not in self._growing and span > self._spans.get(site, 1):
+                self._spans[site] = span  # its tensors hold on to what came before, and to more than they did
                 self.recorder.watch_on()
             if span >= _SPAN and newest.tick >= tick - 1 and self._grows(site, group, newest, idle):
                 ripe[site] = group
@@ -86,6 +88,7 @@ class GraphLeak(Rule):
     def window_closed(self) -> None:
         self._settle(final=False)
         self._growing.clear()
+        self._spans.clear()
         # What is gathered only now and then grows too slowly for one window, and may be gone when the program ends.
         ticks: dict[Site, set[int]] = {}
         for _, op in self.recorder.live_results():
@@ -93,6 +96,12 @@ class GraphLeak(Rule):
                 ticks.setdefault(op.site, set()).add(op.tick)
         if any(len(kept) >= _SPAN for kept in ticks.values()) and self.recorder.schedule.is_rare("leftovers", 4):
             self._report_leftovers(final=False)
+
+    def window_passed(self) -> None:
+        """One watched turn cannot show growth. If its graph is still held, a second can."""
+        start = self.tape.seen_from
+        if any(op.seq >= start and op.site not in self._settled for _, op in self.recorder.live_results()):
+            self.recorder.watch_again("graph held")
 
     def concluded(self, error: BaseException | None) -> None:
         self._settle(final=True)
@@ -104,10 +113,6 @@ class GraphLeak(Rule):
                 self.docket.add(finding)
                 if not final:  # to be withdrawn if a backward comes after all
                     self._suspects.append(_Suspect(finding, graph.tripwire(graph.roots), self.recorder.turn))
-
-    def _outlives(self, group: list[tuple[Tensor, Op]], newest: Op) -> bool:
-        """At the start of a window: whether the site's tensors already hold on to what came before."""
-        return len({op.tick for _, op in group}) > 1 or newest.since < newest.tick
 
     def _grows(self, site: Site, group: list[tuple[Tensor, Op]], newest: Op, idle: bool) -> bool:
         growth = self._growing.setdefault(site, _Growth())

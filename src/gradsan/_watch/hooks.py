@@ -98,9 +98,11 @@ def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
     if is_dynamo_compiling() or not monitors:
         return
     recorder = monitors[-1].local.recorder
-    if recorder is not None and recorder.watching:
-        has_closure = (len(args) > 1 or bool(kwargs)) and any(map(callable, (*args[1:], *kwargs.values())))
-        monitors[-1].guarded(recorder.step_starts, optimizer, has_closure)
+    if recorder is not None and (recorder.watching or recorder.leeway <= 0):  # a window may open inside a closure
+        if (len(args) > 1 or kwargs) and any(map(callable, (*args[1:], *kwargs.values()))):
+            monitors[-1].guarded(recorder.closure_step_starts, optimizer)
+        elif recorder.watching:
+            monitors[-1].guarded(recorder.step_starts, optimizer)
 
 
 def after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

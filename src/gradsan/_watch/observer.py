@@ -61,5 +61,8 @@ class Observer:
     def window_closed(self) -> None:
         """Close watching stops for now. With every step watched, this still comes from time to time."""
 
+    def window_passed(self) -> None:
+        """Two turns after a window: names that are bound afresh in each turn have let go of its tensors."""
+
     def concluded(self, error: BaseException | None) -> None:
         """Watching is over, perhaps because `error` ended the program."""

@@ -48,6 +48,7 @@ class Recorder(Ledger):
         self._compiled_from = 0
         self._searched_at = -1
         self._pin = True
+        self._closed_in: int | None = None  # the turn of the last window's end, until `window_passed` is told
         self._failed_inside = -1  # the count of passes when one inside another raised, and was explained
 
     @property
@@ -80,7 +81,7 @@ class Recorder(Ledger):
                 self.tick += 1
                 self.tape.open()
             else:
-                self._stepping = None
+                self._stepping, self._closed_in = None, self.turn
                 self.tell("window_closed")
                 self.tape.close()
                 relay.forget()
@@ -103,6 +104,11 @@ class Recorder(Ledger):
     def watch_on(self) -> None:
         """A rule has a suspicion, and needs the next turn too."""
         self.schedule.extend(self.turn)
+
+    def watch_again(self, occasion: object) -> None:
+        """After a window: a rule needs one more turn, unless it asks for that all the time."""
+        if self.schedule.is_rare(occasion, 4):
+            self.schedule.open(self.turn + 1, 1)
 
     def notice(self, occasion: object, free: int, turns: int, stretch_ops: int = schedule.STRETCH_OPS) -> None:
         """Something new is starting: watch it, unless the program does this all the time."""
@@ -168,8 +174,13 @@ class Recorder(Ledger):
             return
         plan = self.schedule
         if not self.watching:
+            # That turn's first pass is never jotted down, since a habit takes two turns to learn.
+            if self._closed_in is not None and self.turn >= self._closed_in + 2:
+                self._closed_in = None
+                self.tell("window_passed")
             if plan.wants(self.turn + 1):
                 plan.stretch_ops = schedule.STRETCH_OPS
+                self._pause_after_closure()
                 self.set_watching(True)
             else:
                 self.expect_pass(run, frame, plan.next_due(self.turn + 1) - self.turn - 2)
@@ -177,9 +188,7 @@ class Recorder(Ledger):
         if self.loops_seen == 1 and not run.creates:
             self.tell("ticked", False)
             self.tick += 1
-        self._pauses.discard("step")
-        if self._stepping is not None and self.pass_count - self._stepping[1] == self._stepping[0].passes:
-            self._pauses.add("step")  # the closure is done, and the rest of the step is the optimizer's own
+        self._pause_after_closure()
         if plan.every_step and self.turn % schedule.FIRST_TURNS == 0 and self.loops_seen == 1:
             self.tell("window_closed")
         self.set_watching(plan.wants(self.turn + 1) or plan.wants(self.turn))
@@ -234,15 +243,22 @@ class Recorder(Ledger):
         if trainer is not None and trainer.last is not None and not self.watching:
             self.monitor.guarded(self.tell, "trainer_ended", trainer)
 
-    def step_starts(self, optimizer: Optimizer, has_closure: bool) -> None:
-        """An optimizer's own operations are many and tell nothing. A closure, though, runs the program's forward."""
-        if has_closure:
-            self._stepping = self.trainer(optimizer, refresh=False), self.pass_count
-        else:
-            if self.mode.lift():  # quicker than `sync`, which must search the frames
-                self.observing = False
-            self.pause("step", True)
-            self.tell("update_starts", self.trainer(optimizer, refresh=False))
+    def step_starts(self, optimizer: Optimizer) -> None:
+        """An optimizer's own operations are many and tell nothing."""
+        if self.mode.lift():  # quicker than `sync`, which must search the frames
+            self.observing = False
+        self.pause("step", True)
+        self.tell("update_starts", self.trainer(optimizer, refresh=False))
+
+    def closure_step_starts(self, optimizer: Optimizer) -> None:
+        """A closure runs the program's forward pass, so taping goes on until it is done."""
+        self.catch_up()
+        self._stepping = self.trainer(optimizer, refresh=False), self.pass_count
+
+    def _pause_after_closure(self) -> None:
+        self._pauses.discard("step")
+        if self._stepping is not None and self.pass_count - self._stepping[1] == self._stepping[0].passes:
+            self._pauses.add("step")  # the rest of the step is the optimizer's own
 
     def stepped(self, optimizer: Optimizer, frame: FrameType) -> None:
         trainer = self.trainer(optimizer, refresh=self.watching)
