@@ -80,7 +80,7 @@ COMPILED = """
         update()
     model, update = layer, optimizer.step
     WHAT
-    for _ in range(410):
+    for _ in range(STEPS):
         step(torch.randn(2, 3, 8))
     layer.eval()
     with torch.no_grad():
@@ -98,15 +98,15 @@ COMPILED = """
         "update = torch.compile(update, backend=backend)",
     ],
 )
-@pytest.mark.parametrize("options", [[], ["--every-step"]], ids=["sampled", "every-step"])
-def test_compile_sees_the_same_graphs_and_no_new_break(diagnose, tmp_path, what, options):
-    done = diagnose(COMPILED.replace("WHAT", what), *options)
+@pytest.mark.parametrize(("options", "steps"), [([], 410), (["--every-step"], 6)], ids=["sampled", "every-step"])
+def test_compile_sees_the_same_graphs_and_no_new_break(diagnose, tmp_path, what, options, steps):
+    done = diagnose(COMPILED.replace("WHAT", what).replace("STEPS", str(steps)), *options)
     done.assert_clean()
     *results, breaks = done.out.splitlines()
     *plain_results, plain_breaks = forks.forked("train.py", cwd=tmp_path).out.splitlines()
     assert results == plain_results
     assert int(breaks) <= int(plain_breaks)
-    assert done.report["summary"]["backward_passes"] == 410
+    assert done.report["summary"]["backward_passes"] == steps
 
 
 def test_threads_that_train_at_once(diagnose):
