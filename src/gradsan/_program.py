@@ -43,7 +43,9 @@ class Program:
     def load(self) -> tuple[CodeType, ModuleType]:
         """Compile the program, and make it `__main__`. For a module this runs its packages' code."""
         main = ModuleType("__main__")
-        vars(main).update(__annotations__={}, __builtins__=builtins, __cached__=None)
+        vars(main).update(__builtins__=builtins, __cached__=None)
+        if sys.version_info < (3, 14):  # later, annotations are computed on demand, unless the module has this entry
+            vars(main).update(__annotations__={})
         try:
             code = self._load_module(main) if self.is_module or self._is_archive() else self._load_script(main)
         except SyntaxError as error:
@@ -69,8 +71,8 @@ class Program:
         vars(main).update(__file__=path, __loader__=importlib.machinery.SourceFileLoader("__main__", path))
         try:
             return compile(text, path, "exec", dont_inherit=True)
-        except ValueError as error:
-            raise UsageError(f"{self.target} is not valid Python: {error}") from None
+        except (ValueError, RecursionError, MemoryError) as error:  # null bytes, or nested too deeply
+            raise UsageError(f"{self.target} is not valid Python: {str(error) or 'it is nested too deeply'}") from None
 
     def _load_module(self, main: ModuleType) -> CodeType:
         if self.is_module:

@@ -21,7 +21,7 @@ from gradsan._findings import Finding, Place, Report
 from gradsan._report import terminal
 from gradsan._report.files import ReportFiles
 from gradsan._rules.docket import Docket, Entry
-from gradsan._watch import imports
+from gradsan._watch import blame, imports
 from gradsan._watch.source import Source
 from gradsan._words import STEPS_OPTION, counted, listed
 
@@ -196,6 +196,7 @@ class Session:
             ddp.attach(self.monitor)
             self._undo.callback(ddp.detach, self.monitor)
         except Exception as fault:
+            blame.pass_on_if_the_programs(fault)
             if os.environ.get("GRADSAN_RAISE"):
                 raise
             self._remarks.append(f"could not start with torch {torch.__version__} ({type(fault).__name__}: {fault})")
@@ -288,8 +289,10 @@ class Session:
         # The process's own stream, unless it is a notebook's: a program that redirects sys.stderr must not capture us.
         stream = sys.stderr if "ipykernel" in sys.modules or self.files is None else sys.__stderr__
         if stream is not None:
-            with contextlib.suppress(OSError, ValueError):
+            try:
                 terminal.show(lines, stream)
+            except (OSError, ValueError) as error:  # the program has closed the stream
+                blame.pass_on_if_the_programs(error)
 
     def _write(self, final: bool) -> None:
         if self.files is None:
@@ -300,6 +303,8 @@ class Session:
         try:
             self.files.write(replace(report, summary={**report.summary, "complete": final}), final=final)
         except UsageError as error:
+            if error.__context__ is not None:
+                blame.pass_on_if_the_programs(error.__context__)
             if final:
                 self._say([[("gradsan: ", "bold"), (str(error), "")]])
 

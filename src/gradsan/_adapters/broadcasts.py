@@ -23,7 +23,7 @@ from gradsan._rules.overwrites import parse_complaint
 from gradsan._watch import tensors
 from gradsan._watch.evidence import Op, Write
 from gradsan._watch.look import Look
-from gradsan._watch.private import intercepted, overwritten, version
+from gradsan._watch.private import overwritten, version
 from gradsan._watch.recorder import Recorder
 from gradsan._words import quoted
 
@@ -160,7 +160,6 @@ def _complaint(text: str) -> tuple[int, int] | None:
 
 
 def _checksum(buffer: Tensor) -> int | None:
-    if intercepted(buffer) or buffer.is_complex() or buffer.is_quantized or buffer.is_meta:
+    if not tensors.is_readable(buffer) or buffer.is_complex() or buffer.is_quantized:
         return None
-    values = buffer.detach()
-    return int(values.view(torch.uint8).sum()) if values.element_size() == 1 else tensors.checksum(values)
+    return tensors.checksum(buffer.detach())

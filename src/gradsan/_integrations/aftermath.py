@@ -19,7 +19,6 @@ from gradsan._rules.naming import Naming, events
 from gradsan._rules.overwrites import lookalike, parse_complaint
 from gradsan._watch import tensors
 from gradsan._watch.census import Census, Path, Step
-from gradsan._watch.graph import Graph
 from gradsan._watch.private import overwritten
 from gradsan._watch.recorder import FULL_SEARCH, Recorder
 from gradsan._watch.sites import is_hidden, is_library
@@ -63,7 +62,7 @@ class _Aftermath:
         self.site = recorder.sites.raised_at(trace)
         self.needed = self.names.place(self.site)
         self.outputs = outputs
-        self.graph = graph = Graph(map(tensors.node_of, [*outputs, *census.tensors]))
+        self.graph = graph = recorder.tape.dates.graph(map(tensors.node_of, [*outputs, *census.tensors]))
         self.losses = [graph.index[raw] for raw in map(tensors.node_of, outputs) if raw is not None]
         self.walked = graph.below(self.losses)
         outermost = self.site.spots[-1] if self.site.spots else None

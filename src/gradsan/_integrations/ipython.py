@@ -158,9 +158,7 @@ class _NotebookSession(Session):
             self.monitor.guarded(self._watch_cell, self.monitor.recorder(), run)
 
     def _watch_cell(self, recorder: Recorder, run: CellRun) -> None:
-        from gradsan._watch.private import sequence_nr
-
-        run.seq, run.moment = sequence_nr(), recorder.moment
+        run.seq, run.moment = recorder.clock.now(), recorder.moment
         recorder.schedule.occasions.clear()  # however often it has happened before, each run starts something new
         recorder.notice("cell", 1, schedule.NEW_TURNS)
 

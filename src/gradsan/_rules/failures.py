@@ -22,7 +22,6 @@ from gradsan._words import counted, steps_option
 
 # How errors begin that autograd itself raises outside a backward pass.
 _FORWARD_ERRORS = ("a leaf Variable that requires grad", "a view of a leaf Variable that requires grad")
-_NOT_AUTOGRAD = ("out of memory", "can't allocate memory", "CUDA error", "NCCL", "gloo")
 
 
 class Failures(Rule):
@@ -34,8 +33,6 @@ class Failures(Rule):
 
     def pass_failed(self, look: Look, error: RuntimeError) -> None:
         text = str(error)
-        if any(words in text for words in _NOT_AUTOGRAD):
-            return
         self._went_on()
         key = look.run.loop, text[:40]
         if key not in self._known or self.recorder.schedule.is_rare(key, 2):

@@ -151,7 +151,7 @@ class GraphLeak(Rule):
         tops = {site: [graph.index[self.tape.node_of(tensor)] for tensor, _ in ripe[site]] for site in sites}
         derived = [site for site in sites if len(tops[site]) == 1 and _contains_another(graph, tops, site)]
         sites = [site for site in sites if site not in derived] or sites
-        graph = Graph(graph.raw[node] for site in sites for node in tops[site])
+        graph = self.tape.dates.graph(graph.raw[node] for site in sites for node in tops[site])
         named = [held[site][0] for site in sites]
         finding = self._finding(sites[0], named, held[sites[0]][1], graph, idle)
         finding = pictures.with_growth(finding, self._growing[sites[0]].samples)

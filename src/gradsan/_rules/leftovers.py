@@ -24,7 +24,7 @@ def leftovers(recorder: Recorder, final: bool) -> Iterator[tuple[Finding, Graph]
     passes = [run for run in recorder.passes if not run.creates]
     ends = [run.end for run in passes]
     for path, members in _holders(recorder).items():
-        graph = Graph(map(tape.node_of, members))
+        graph = tape.dates.graph(map(tape.node_of, members))
         entries = graph.roots if len(members) > 1 else _summands(graph)
         if len(entries) < _FEWEST:
             continue

@@ -139,7 +139,7 @@ class Lifetimes:
         expected = {run.seq - (after.seq - graph.seq[node])} if after else set()
         expected |= {previous.end + graph.seq[node] - before.end} if before and previous else set()
         nodes = map(self.recorder.tape.node_of, self._live)
-        live = {raw: private.node_sequence_nr(raw) for raw in nodes if type(raw) is type(graph.raw[node])}
+        live = {raw: self.recorder.tape.dates.of(raw) for raw in nodes if type(raw) is type(graph.raw[node])}
         alike = [
             raw for raw, seq in live.items() if seq >= self.start and private.output_shapes(raw) == graph.shapes(node)
         ]

@@ -26,7 +26,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from gradsan._watch import private, tensors
+from gradsan._watch import blame, private, tensors
 from gradsan._watch.sites import is_hidden, is_library
 
 _CACHE = type(functools.cache(id))
@@ -138,8 +138,8 @@ class Census:
                 for step, value in () if id(holder) in spared else self._contents(holder):
                     budget -= 1
                     self._add(None if step.kind == "root" else id(holder), step, value)
-            except RuntimeError:
-                continue  # another thread changed the container meanwhile
+            except RuntimeError as error:  # another thread changed the container meanwhile
+                blame.pass_on_if_the_programs(error)
         self._queue.clear()
         self._seen.clear()
 

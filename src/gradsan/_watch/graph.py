@@ -68,6 +68,10 @@ def node_paths(node: RawNode) -> list[Path]:
     return paths_of((holders, key) for key, seen in names.items() for holders in seen)
 
 
+def is_stamped(node: RawNode) -> bool:
+    return _STAMP in node.metadata
+
+
 def has_names(node: RawNode) -> bool:
     return _NAMES in node.metadata
 
@@ -110,7 +114,9 @@ class Graph:
         self._last_below: tuple[frozenset[int], set[int]] | None = None
         self.raw, self.index, self.children, self.leaves = raw, index, children, leaves
         self.inner = inner  # the nodes of operations: all but the leaves'
-        self.seq = list(map(private.node_sequence_nr, raw))  # a leaf's node has no date, and counts as the newest
+        # PyTorch's numbers, which `Dates.graph` turns into dates. A leaf's node has none, and counts as the newest.
+        self.seq = list(map(private.node_sequence_nr, raw))
+        self.foreign: set[int] = set()  # the nodes that a thread of the program's is known to have built for this one
         self.oldest = min(self.seq) if raw else _NEWEST
 
     def __len__(self) -> int:

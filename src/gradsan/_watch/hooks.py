@@ -16,12 +16,12 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
-from gradsan._watch import private, relay
+from gradsan._watch import blame, private, relay
 from gradsan._watch.evidence import Pass
 from gradsan._watch.ledger import MOST_JOTS
 from gradsan._watch.look import Look
 from gradsan._watch.monitor import Monitor, monitors
-from gradsan._watch.private import dispatch_modes, mode_count, sequence_nr, tracing, transforming
+from gradsan._watch.private import dispatch_modes, is_batched, mode_count, sequence_nr, tracing, transforming
 from gradsan._watch.recorder import Recorder
 
 Function = Callable[..., Any]
@@ -35,7 +35,8 @@ def engine(original: Function) -> Function:
         recorder, habit, run, look = monitor.local.recorder, None, None, None
         if recorder is not None and recorder.leeway > 0 and not recorder.depth:
             try:
-                habit, seq, loss, finite = recorder.expected, sequence_nr(), outputs[0], False
+                habit, loss, finite = recorder.expected, outputs[0], False
+                seq = sequence_nr() + recorder.clock.offset
                 if habit is not None and (habit.built is None or habit.built == seq - habit.end):
                     for depth, code, offset in habit.marks:
                         frame = _getframe(depth)
@@ -49,6 +50,7 @@ def engine(original: Function) -> Function:
                     and not (mode_count() or dispatch_modes() or tracing() or transforming())
                     and loss.is_cpu
                     and not loss.dim()
+                    and not is_batched(loss)
                 ):
                     number = loss.item()
                     finite = number - number == 0.0
@@ -57,7 +59,8 @@ def engine(original: Function) -> Function:
                     recorder.jots.append((habit.loop, seq, args[1], args[2], kwargs["accumulate_grad"], finite))
                     recorder.leeway -= 1
                     recorder.habit, recorder.expected = habit, habit.next
-            except Exception:  # the stack is not as deep as the marks, say
+            except Exception as error:  # the stack is not as deep as the marks, say
+                blame.pass_on_if_the_programs(error)
                 habit = None
         if habit is None or recorder is None:
             begun = monitor.guarded(_pass_starts, monitor, _getframe(1), outputs, args, kwargs)
@@ -75,11 +78,13 @@ def engine(original: Function) -> Function:
         finally:
             recorder.depth -= 1
             monitor.in_backward = outer
+        if args[2]:  # create_graph
+            monitor.guarded(recorder.derivatives_built, look, outputs, results, kwargs["accumulate_grad"])
         if habit is not None:
-            habit.end = end = sequence_nr()
+            habit.end = end = sequence_nr() + recorder.clock.offset
             recorder.jots.append(end)
         elif run is not None:
-            run.end = sequence_nr()
+            run.end = recorder.clock.now()
             monitor.guarded(recorder.end_pass, run, look, results, _getframe(1))
         return results
 
@@ -91,6 +96,8 @@ def _pass_starts(
 ) -> tuple[Recorder, Pass, Look | None]:
     recorder = monitor.local.recorder or monitor.recorder()
     run = recorder.note_pass(frame, outputs, args[1], args[2], kwargs["accumulate_grad"])
+    if not recorder.clock.is_local():
+        recorder.tape.dates.recomputed(outputs)
     return recorder, run, recorder.begin_pass(run, outputs, args[3])
 
 
@@ -118,10 +125,10 @@ def after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, An
                     if frame.f_lasti != offset or frame.f_code is not code:
                         break
                 else:
-                    recorder.jots.append((habit, sequence_nr()))
+                    recorder.jots.append((habit, sequence_nr() + recorder.clock.offset))
                     return
-            except ValueError:  # the stack is not as deep as the marks
-                pass
+            except ValueError as error:  # the stack is not as deep as the marks
+                blame.pass_on_if_the_programs(error)
     monitors[-1].guarded(_stepped, monitors[-1], optimizer, _getframe(1))
 
 
@@ -137,10 +144,11 @@ def off_tape(original: Function) -> Function:
 
     def method(*args: Any, **kwargs: Any) -> Any:
         recorder = monitors[-1].local.recorder if not is_dynamo_compiling() and monitors else None
-        mode = recorder.mode if recorder is not None and recorder.observing else None
+        mode = recorder.mode if recorder is not None and recorder.mode.wanted else None
         plain = not (kwargs or len(args) == 2) or kwargs.get("set_to_none") is True
-        lifted = mode is not None and plain and mode.lift()
+        lifted = False
         try:
+            lifted = mode is not None and plain and mode.lift()
             return original(*args, **kwargs)
         except BaseException as error:
             error.__traceback__ = relay.without_our_frames(error.__traceback__)

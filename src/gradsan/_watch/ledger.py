@@ -11,9 +11,9 @@ from types import FrameType
 from typing import Any
 
 from gradsan._watch import tensors
+from gradsan._watch.clock import Clock
 from gradsan._watch.evidence import Loop, Pass, Trainer, Update
 from gradsan._watch.habits import Habit, StepHabit, marks_of
-from gradsan._watch.private import sequence_nr
 from gradsan._watch.schedule import NEW_TURNS, Schedule
 from gradsan._watch.sites import Site, Sites, is_hidden, is_ours
 
@@ -29,11 +29,9 @@ Jot = tuple[Loop, int, bool, bool, bool, bool] | int | tuple[StepHabit, int]
 
 
 class Ledger:
-    # What `hooks` reads in every step lies together.
-    __slots__ = ("__dict__", "__weakref__", "depth", "expected", "habit", "jots", "leeway", "step_habits", "watching")
-
     def __init__(self, sites: Sites, schedule: Schedule) -> None:
         self.sites, self.schedule = sites, schedule
+        self.clock = Clock()
         self.passes: deque[Pass] = deque(maxlen=512)
         self.updates: deque[Update] = deque(maxlen=64)
         self.loops: dict[Site, Loop] = {}
@@ -46,7 +44,7 @@ class Ledger:
         self.finite_loss_in = 0  # the last unwatched turn whose loss is known to be finite
         self.closings = 0  # updates, and passes that end an iteration
         self.loops_seen = self.loops_expected = 0  # in this turn, and in the one before
-        self.jots: list[Jot] = []
+        self.jots: deque[Jot] = deque()
         self.leeway = 0  # how many more passes may be jotted down before anything can be due
         self._habits: dict[Loop, Habit] = {}
         self.habit: Habit | None = None  # of the latest pass
@@ -54,8 +52,9 @@ class Ledger:
         self.step_habits: dict[int, StepHabit] = {}  # by the optimizer's id
 
     def catch_up(self) -> None:
-        jots, self.jots = self.jots, []
-        for jot in jots:
+        jots = self.jots
+        while jots:  # one at a time, so that an interruption loses no more than one
+            jot = jots.popleft()
             if isinstance(jot, int):
                 self.passes[-1].end = jot
             elif len(jot) == 2:
@@ -63,6 +62,7 @@ class Ledger:
                 habit.trainer.last = self._enter_update(habit.site, habit.trainer, seq, False)
             else:
                 loop, seq, retains, creates, fills_grad, finite = jot
+                self.clock.latest = max(self.clock.latest, seq)
                 if self._enter_pass(loop, seq, retains, creates, fills_grad) and finite:
                     self.finite_loss_in = self.turn
 
@@ -90,7 +90,7 @@ class Ledger:
     def note_pass(self, frame: FrameType, outputs: Any, retains: bool, creates: bool, fills_grad: bool) -> Pass:
         if self.jots:
             self.catch_up()
-        seq = sequence_nr()
+        seq = self.clock.now()
         if self.depth and self.passes:
             self.moment += 1
             self.pass_count += 1
@@ -112,7 +112,7 @@ class Ledger:
 
     def note_update(self, site: Site, trainer: Trainer | None) -> Update:
         self.catch_up()
-        return self._enter_update(site, trainer, sequence_nr(), self.depth > 0)
+        return self._enter_update(site, trainer, self.clock.now(), self.depth > 0)
 
     def _enter_pass(self, loop: Loop, seq: int, retains: bool, creates: bool, fills_grad: bool) -> bool:
         """Returns whether the pass closes an iteration."""

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from gradsan._watch import private, tensors
 from gradsan._watch.evidence import Leaf, Op, Pass, Stamp
-from gradsan._watch.graph import Graph
 from gradsan._watch.lazy import lazy
 
 if TYPE_CHECKING:
@@ -37,8 +36,10 @@ class Look:
                 self.outputs.append(output)
                 if (op := tape.op_of(output)) is not None:
                     self.loss_ops.append(op)
+                elif (root := _node(output)) is not None:
+                    tape.dates.met(output, root)
             roots.append(_node(output))
-        self.graph = graph = Graph(roots)
+        self.graph = graph = tape.dates.graph(roots)
         self.leaves: dict[int, Leaf] = dict(zip(graph.leaves, tape.leaves_of(graph.leaves.values()), strict=True))
         self.targets: list[int | None] = []  # the node of each of the inputs, or None where the graph lacks it
         self.ran = set(range(len(graph.raw)))  # the nodes that the pass runs
@@ -50,6 +51,8 @@ class Look:
             if earlier.iteration < run.iteration:
                 self.previous = earlier
                 break
+        if self.previous is None or graph.oldest < self.previous.end:
+            tape.dates.mend(graph)
         self.freed_before: set[int] | None = None  # by passes that left no stamp; None if this one is unwatched
         self.inferred: set[int] = set()  # nodes whose origin was not seen, but matched to a watched iteration
         self._handles: list[Any] = []
@@ -89,6 +92,8 @@ class Look:
         return next(filter(tensors.is_bad, sizes), max(sizes, default=None))
 
     def seen_origin(self, node: int) -> Op | None:
+        if node in self.graph.foreign:
+            return None
         seq = self.graph.seq[node]
         op = self.recorder.tape.origins.find(seq)
         if op is not None and seq == op.end - 1 and op.node_kind not in (None, type(self.graph.raw[node])):
@@ -119,7 +124,7 @@ class Look:
     def _inferred_origin(self, node: int) -> Op | None:
         model, seq, kind = self.run.loop.model, self.graph.seq[node], type(self.graph.raw[node])
         before, after = self.interval(seq)
-        if model is None or after is None or seq >= after.seq:
+        if model is None or after is None or seq >= after.seq or node in self.graph.foreign:
             return None
         alike = before is not None and after.seq - before.end == model[1] - model[0]
         guesses = [model[1] - (after.seq - seq)] + ([model[0] + seq - before.end] if before else [])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 import threading
@@ -11,7 +10,7 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, TypeVar
 
-from gradsan._watch import private, relay
+from gradsan._watch import blame, private, relay
 from gradsan._watch.observer import Observer
 from gradsan._watch.recorder import Recorder
 from gradsan._watch.sites import Sites, is_hidden
@@ -78,22 +77,33 @@ class Monitor:
         try:
             with private.unobserved():
                 return function(*args)
-        except Exception as fault:
-            self.step_aside(fault)
+        except BaseException as error:
+            self.caught(error)
             return None
         finally:
             private.set_frame_compiler(compiler)
 
-    def step_aside(self, fault: Exception) -> None:
+    def caught(self, error: BaseException) -> None:
+        """An exception has cut our code short. The program's own goes on its way, and ours ends the watch."""
+        if not blame.is_the_programs(error):
+            self.step_aside(error)
+            return
+        if (recorder := self.local.recorder) is not None:
+            recorder.interrupted()
+        raise error
+
+    def step_aside(self, fault: BaseException) -> None:
         if os.environ.get("GRADSAN_RAISE"):
             raise fault
         if self.active:
             where = traceback.extract_tb(fault.__traceback__)[-1]
             self.fault = f"{type(fault).__name__}: {fault}, at {os.path.basename(where.filename)}:{where.lineno}"
             self.stop()
-            with contextlib.suppress(Exception):  # not `warnings.warn`, which the program may have made an error
-                message = f"gradsan: warning: a fault in gradsan ({self.fault}); the program goes on unwatched"
-                print(message, file=sys.stderr)
+            message = f"gradsan: warning: a fault in gradsan ({self.fault}); the program goes on unwatched"
+            try:
+                print(message, file=sys.stderr)  # not `warnings.warn`, which the program may have made an error
+            except Exception as error:
+                blame.pass_on_if_the_programs(error)
 
     def conclude(self, error: BaseException | None, frames: list[FrameType]) -> None:
         """Let the rules draw their last conclusions. `frames` are those that still run."""
@@ -109,10 +119,10 @@ class Monitor:
         """Other threads drop their modes at their next operation."""
         self.active = False
         for recorder in self.recorders:
-            recorder.watching = recorder.observing = False
+            recorder.watching = recorder.mode.wanted = False
             recorder.forget_habits()
         if (own := self.local_recorder()) is not None:
-            own.mode.leave_now()
+            own.mode.sync_without_waiting()
             own.mode.sync()
         relay.forget()
 

@@ -17,8 +17,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from gradsan import _deep
-from gradsan._watch import hooks, imports, private, relay, schedule, tensors
-from gradsan._watch.mode import only_ours_override
+from gradsan._watch import finalizers, hooks, imports, private, relay, schedule, tensors
+from gradsan._watch.mode_stack import only_ours_override, without_our_modes
 from gradsan._watch.monitor import Monitor, monitors
 
 Function = Callable[..., Any]
@@ -85,6 +85,7 @@ def _install() -> None:
     patch(torch.autograd, private.ENGINE_DOOR, hooks.engine)
     patch(torch.overrides, "has_torch_function", _has_torch_function)
     patch(torch.utils, "weakref", _weakref_module)
+    patch(sys, "unraisablehook", finalizers.unraisable_hook)
     patch(Optimizer, "add_param_group", _add_param_group)
     patch(torch.nn.Module, "eval", functools.partial(_announced, _evaluating))
     patch(torch.nn.Module, "load_state_dict", functools.partial(_announced, _restoring))
@@ -93,6 +94,7 @@ def _install() -> None:
         patch(torch.autograd.graph.saved_tensors_hooks, "__enter__", _packing)
     _undo.callback(register_optimizer_step_pre_hook(hooks.before_step).remove)
     _undo.callback(register_optimizer_step_post_hook(hooks.after_step).remove)
+    _undo.callback(imports.when_imported(private.DEFAULT_DEVICE_MODULE, _patch_default_device))
     _undo.callback(imports.when_imported(private.COMPILER_MODULE, _patch_compiler))
 
 
@@ -172,7 +174,7 @@ def _state_dict(original: Function) -> Function:
 def _exported(monitor: Monitor, frame: FrameType, state: object) -> None:
     """Date the tensors of a state dict, which may be taken between watched turns and loaded much later."""
     recorder = monitor.local_recorder()
-    if recorder is not None and not recorder.observing and issubclass(type(state), dict):
+    if recorder is not None and not recorder.mode.wanted and issubclass(type(state), dict):
         op = recorder.tape.new_op("state_dict", monitor.sites.here(frame))
         op.cut = "detach"
         recorder.tape.recent.pop()
@@ -213,6 +215,11 @@ def _packing(original: Function) -> Function:
         return original(self)
 
     return enter
+
+
+def _patch_default_device(module: ModuleType) -> None:
+    for method in ("__enter__", "__exit__"):
+        patch(getattr(module, private.DEFAULT_DEVICE_MODE, None), method, without_our_modes)
 
 
 def _patch_compiler(module: ModuleType) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator
@@ -10,6 +11,8 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+
+from gradsan._watch import blame
 
 RawNode = Any  # a node of PyTorch's graph; they share no Python base class
 
@@ -49,14 +52,18 @@ push_mode = _find("_C._push_on_torch_function_stack", OPERATIONS)
 pop_mode = _find("_C._pop_torch_function_stack", OPERATIONS)
 _forward_grad_enabled = _find("_C._is_fwd_grad_enabled", OPERATIONS)
 _graph_task = _find("_C._current_graph_task_id", "backward passes inside others", lambda: -1)
+uses_device_threads: Callable[[], bool] = _find("_C._is_multithreading_enabled", "a device's threads", lambda: True)
 transforming: Callable[[], bool] = _find("_C._are_functorch_transforms_active", "values", lambda: True)
 _wrapped = _find("_C._functorch.is_functorch_wrapped_tensor", "values", lambda tensor: True)
-_legacy_batched = _find("_C._functorch.is_legacy_batchedtensor", "values", lambda tensor: True)
+_unwrap = _find("_C._functorch.get_unwrapped", "values")
+is_batched = _find("_C._functorch.is_legacy_batchedtensor", "values", lambda tensor: True)
 dispatch_modes = _find("_C._len_torch_dispatch_stack", "values", lambda: 1)
 tracing = _find("_C._get_tracing_state", "values", lambda: True)
 _eval_frame = _find("_C._dynamo.eval_frame", "programs under torch.compile")
 _foreach_norm = getattr(torch, "_foreach_norm", None)
 
+DEFAULT_DEVICE_MODULE = "torch.utils._device"
+DEFAULT_DEVICE_MODE = "DeviceContext"  # there: the mode behind `torch.set_default_device`
 COMPILER_MODULE = "torch._dynamo.eval_frame"
 COMPILER_DOOR = "_maybe_set_eval_frame"  # there: called with a callback on entering compiled code, and on leaving
 COMPILER_ORDER = "OptimizeContext"  # there too: made for each function or module that is to be compiled
@@ -78,7 +85,14 @@ def inside_custom_forward() -> bool:
 
 def intercepted(tensor: Tensor) -> bool:
     """Whether an operation of ours on this tensor would be recorded, transformed or counted by someone."""
-    return bool(dispatch_modes() or tracing() or transforming() or _wrapped(tensor) or _legacy_batched(tensor))
+    return bool(dispatch_modes() or tracing() or transforming() or _wrapped(tensor) or is_batched(tensor))
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The ordinary tensor inside the wrappers of `torch.func`."""
+    while _unwrap is not None and _wrapped(tensor):
+        tensor = _unwrap(tensor)
+    return tensor
 
 
 def anyone_intercepts() -> bool:
@@ -91,21 +105,21 @@ def norms(tensors: list[Tensor]) -> list[float]:
     return list(map(Tensor.item, parts)) if parts[0].is_cpu else torch.stack(parts).tolist()
 
 
+def cuda_sync_debug_mode() -> int:
+    """Not 0 if the program has asked for a warning, or an error, at each wait for a CUDA device."""
+    return int(getattr(torch._C, "_cuda_get_sync_debug_mode", int)())
+
+
 def modes() -> list[object]:
     """This thread's function modes, the outermost first."""
     return [mode_at(index) for index in range(mode_count())]
 
 
 def set_modes(stack: list[object]) -> None:
-    for _ in range(mode_count()):
-        pop_mode()
-    for mode in stack:
-        push_mode(mode)
-
-
-def is_device_mode(mode: object) -> bool:
-    """`with torch.device(...)` and `set_default_device` insist on the bottom of the stack."""
-    return type(mode).__name__ == "DeviceContext"
+    """Replace the stack within one call into C, so that no signal handler can run while it is half built."""
+    pops = [pop_mode] * mode_count()
+    pushes = [functools.partial(push_mode, mode) for mode in stack]
+    list(map(operator.call, pops + pushes))
 
 
 def script_as(function: Callable[..., object], builtin: str) -> None:
@@ -161,7 +175,8 @@ def output_shapes(node: RawNode) -> list[tuple[int, ...]]:
     """The shapes of the tensors that this node's operation made."""
     try:
         return [tuple(metadata.shape) for metadata in node._input_metadata]
-    except (AttributeError, RuntimeError, TypeError):
+    except (AttributeError, RuntimeError, TypeError) as error:
+        blame.pass_on_if_the_programs(error)
         return []
 
 
@@ -229,7 +244,11 @@ def saved(node: RawNode) -> Iterator[Saved]:
                 values = _unpack(node, slot)
             yield from (("held", value) for value in values if value is not None)
         except RuntimeError as error:
-            yield ("freed" if "second time" in str(error) or "been freed" in str(error) else "held"), None
+            if "second time" in str(error) or "been freed" in str(error):
+                yield "freed", None
+            else:
+                blame.pass_on_if_the_programs(error)
+                yield "held", None
 
 
 def overwritten(node: RawNode) -> Iterator[tuple[Tensor | None, str]]:
@@ -244,3 +263,5 @@ def overwritten(node: RawNode) -> Iterator[tuple[Tensor | None, str]]:
             if "modified by an inplace" in str(error):
                 tensors = [getattr(holder, "data", None) for holder in holders]
                 yield from ((tensor, str(error)) for tensor in tensors)
+            else:
+                blame.pass_on_if_the_programs(error)

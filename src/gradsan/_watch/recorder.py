@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from types import FrameType
@@ -15,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from gradsan._watch import graph, private, relay, schedule, tensors
+from gradsan._watch import blame, graph, private, relay, schedule, tensors
 from gradsan._watch.census import Census
 from gradsan._watch.evidence import Leaf, Op, Pass, Trainer, Update
 from gradsan._watch.ledger import Ledger
@@ -38,7 +37,6 @@ class Recorder(Ledger):
         self.tape, self.mode = Tape(self), Mode(self)
         self.observers = ()
         self.tick = 0
-        self.observing = False  # whether, in an open window, operations are being taped
         self.awaits_forward = False
         self.compiled_by: int | None = None  # the id of the frame that entered compiled code, while it runs
         self.final_frames: list[FrameType] | None = None  # stand in for the running ones once the program has ended
@@ -96,9 +94,9 @@ class Recorder(Ledger):
         self._resume()
 
     def _resume(self) -> None:
-        observing = self.watching and not self._pauses and not private.absent().get(private.OPERATIONS)
-        if observing != self.observing:
-            self.observing = observing
+        taping = self.watching and not self._pauses and not private.absent().get(private.OPERATIONS)
+        if taping != self.mode.wanted or self.mode.overdue:
+            self.mode.wanted = taping
             self.mode.sync()
 
     def watch_on(self) -> None:
@@ -131,6 +129,8 @@ class Recorder(Ledger):
                 run.loop.model = history[-2].end, run.seq
         self.schedule.note_watched(self.turn)
         look = Look(self, run, outputs, inputs)
+        if not run.nested:
+            run.seq = run.end = self.clock.now()  # a date may have been reserved for another thread's graph
         self._inspect(look)
         return look
 
@@ -164,6 +164,13 @@ class Recorder(Ledger):
             unstamped = [node for node in walked.inner if walked.seq[node] < boundary and node not in walked.stamps]
             look.freed_before = walked.freed(unstamped)
         self.tell("pass_starts", look)
+
+    def derivatives_built(self, look: Look | None, outputs: Any, results: Any, fills_grad: bool) -> None:
+        if fills_grad:
+            leaves = look.leaves if look is not None else self.tape.leaves
+            results = [leaf.ref.grad() for leaf in list(leaves.values())]
+        differentiated = look.graph if look is not None else None
+        self.tape.dates.derivatives_built(outputs, tensors.tensors_in(results), differentiated)
 
     def end_pass(self, run: Pass, look: Look | None, results: Any, frame: FrameType) -> None:
         if look is not None:
@@ -214,14 +221,30 @@ class Recorder(Ledger):
         """`run` is None for a pass that was only jotted down."""
         self.catch_up()
         run, self.leeway = run or self.passes[-1], 0
-        run.end = private.sequence_nr()
+        run.end = self.clock.now()
         if look is not None:
             look.release()
         explained = self._failed_inside == self.pass_count
         self._failed_inside = self.pass_count if run.nested else -1
-        if type(error) is RuntimeError and not explained:
-            with _collector_paused():
-                self.tell("pass_failed", look or Look(self, run, outputs, inputs), error)
+        if type(error) is not RuntimeError or explained:
+            return
+        if blame.is_below_autograd(error) or blame.was_raised_by_a_handler(error):
+            return
+        # Walking a large graph makes enough objects to set off several collections of the program's whole heap.
+        collecting = gc.isenabled()
+        try:
+            gc.disable()
+            self.tell("pass_failed", look or Look(self, run, outputs, inputs), error)
+        finally:
+            if collecting:
+                gc.enable()
+
+    def interrupted(self) -> None:
+        """An exception of the program's has cut our code short, at any point."""
+        self.forget_habits()
+        self.tape.forget_gradients()
+        self.mode.overdue = True
+        self.pause("step", False)
 
     def trainer(self, optimizer: Optimizer, refresh: bool = True) -> Trainer:
         trainer = self.trainers.get(id(optimizer))
@@ -246,7 +269,7 @@ class Recorder(Ledger):
     def step_starts(self, optimizer: Optimizer) -> None:
         """An optimizer's own operations are many and tell nothing."""
         if self.mode.lift():  # quicker than `sync`, which must search the frames
-            self.observing = False
+            self.mode.wanted = False
         self.pause("step", True)
         self.tell("update_starts", self.trainer(optimizer, refresh=False))
 
@@ -277,7 +300,7 @@ class Recorder(Ledger):
         turn_is_over = self.loops_seen >= self.loops_expected
         watching = not turn_is_over or self.schedule.wants(self.turn + 1)
         if watching and self.mode.lifted and not self._pauses and not update.nested:
-            self.observing = True
+            self.mode.wanted = True
             self.mode.put_back()
         else:
             self.set_watching(watching)
@@ -318,10 +341,10 @@ class Recorder(Ledger):
     def compiler_switched(self, entering: bool, frame: FrameType) -> None:
         """Compiled code never meets our mode, so it is traced, guarded and cached just as without us."""
         if entering and self.compiled_by is None:
-            self.compiled_by, self._compiled_from = id(frame), private.sequence_nr()
+            self.compiled_by, self._compiled_from = id(frame), self.clock.now()
             self.has_compiled = True
             self.pause("compiled", True)
-            self.mode.leave_now()
+            self.mode.sync_without_waiting()
         elif not entering and self.compiled_by == id(frame):
             self.compiled_by = None
             if self.watching:
@@ -354,19 +377,6 @@ class Recorder(Ledger):
         """The live tensors that taped operations gave a graph."""
         values = [value for value in list(self.tape.values.values()) if value.op.live]
         return [(tensor, value.op) for value in values if (tensor := value.get()) is not None and tensor.requires_grad]
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Walking a large graph makes enough objects to set off several collections of the program's whole heap."""
-    if not gc.isenabled():
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
 
 
 private.hide_from_compiler(Recorder._trainer_ended.__code__)

@@ -19,8 +19,7 @@ _relays: dict[tuple[int, int], tuple[Relay, CodeType]] = {}
 
 def relay(frame: FrameType) -> Relay:
     """A forwarder that bears the frame's file, line and globals, which is where a warning then points."""
-    tracer = sys.gettrace()
-    if tracer is not None and str(getattr(tracer, "__module__", "")).startswith(_DEBUGGERS):
+    if _is_debugging():
         return direct  # a breakpoint on the caller's line would stop twice
     code = frame.f_code
     known = _relays.get((id(code), frame.f_lasti))
@@ -33,6 +32,14 @@ def relay(frame: FrameType) -> Relay:
         )
         known = _relays[id(code), frame.f_lasti] = FunctionType(twin, frame.f_globals), code
     return known[0]
+
+
+def _is_debugging() -> bool:
+    """A debugger works through a trace function or, from Python 3.12 on, may register with `sys.monitoring`."""
+    if sys.version_info >= (3, 12) and sys.monitoring.get_tool(sys.monitoring.DEBUGGER_ID) is not None:
+        return True
+    tracer = sys.gettrace()
+    return tracer is not None and str(getattr(tracer, "__module__", "")).startswith(_DEBUGGERS)
 
 
 def call_as(frame: FrameType, levels: int, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

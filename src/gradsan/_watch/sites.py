@@ -5,13 +5,12 @@ from __future__ import annotations
 import linecache
 import os
 import sys
-import sysconfig
 from dataclasses import dataclass
 from types import CodeType, FrameType, TracebackType
 
 RELAY_MARK = "<gradsan relay>"  # the qualified name of code that only bears a caller's file and line
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_STDLIB = os.path.dirname(linecache.__file__) + os.sep  # spelled as in code objects, which `sysconfig` may not do
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _DEEPEST = 160  # numbers in a key: two for each frame
 _MOST_SITES = 50_000

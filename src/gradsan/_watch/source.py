@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator
 
 from gradsan._findings import Place
+from gradsan._watch import blame
 from gradsan._watch.sites import Site, Spot
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
@@ -115,10 +116,11 @@ def _parse(text: str) -> ast.Module | None:
     # Parsing repeats the file's warnings. `catch_warnings` would make the program repeat its own.
     quiet = ("ignore", None, Warning, None, 0)
     filters: list[object] = warnings.filters  # type: ignore[assignment]
-    filters.insert(0, quiet)
     try:
+        filters.insert(0, quiet)
         return ast.parse(text) if text else None
-    except (SyntaxError, ValueError, RecursionError):
+    except (SyntaxError, ValueError, RecursionError) as error:
+        blame.pass_on_if_the_programs(error)
         return None
     finally:
         if quiet in filters:

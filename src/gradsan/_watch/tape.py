@@ -14,7 +14,9 @@ from torch import Tensor, is_grad_enabled
 
 from gradsan import _deep
 from gradsan._watch import graph, private, tensors, trouble
+from gradsan._watch.dates import Dates
 from gradsan._watch.evidence import Leaf, Op, Pass, Value, Write
+from gradsan._watch.mode_stack import caller_of_modes
 from gradsan._watch.origins import Origins
 from gradsan._watch.private import sequence_nr
 from gradsan._watch.roles import Role
@@ -31,7 +33,9 @@ _IDLE_TICKS = 12  # how many turns of a loop without backward are offered to the
 class Tape:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
+        self._clock = recorder.clock
         self.origins = Origins()
+        self.dates = Dates(self._clock, self.origins)
         self.values: dict[int, Value] = {}
         self._forget = self.values.pop
         self.leaves: dict[int, Leaf] = {}
@@ -48,8 +52,12 @@ class Tape:
         self._uses: dict[tuple[Site, Leaf], tuple[int, int]] = {}  # how often since the last pass, and in which tick
 
     def open(self) -> None:
-        self.seen_from = self._last_end = sequence_nr()
+        self.seen_from = self._last_end = self._clock.now()
         self.origins.open_window()
+        self.forget_gradients()
+
+    def forget_gradients(self) -> None:
+        """Drop what is known of where each `.grad` came from, since something may have been missed."""
         for leaf in list(self.leaves.values()):
             leaf.pending, leaf.applied = [], None
 
@@ -62,7 +70,7 @@ class Tape:
         self._uses.clear()
 
     def pass_ended(self) -> None:
-        self._last_end = sequence_nr()
+        self._last_end = self._clock.now()
         self._uses.clear()
 
     def op_of(self, tensor: Tensor) -> Op | None:
@@ -104,7 +112,7 @@ class Tape:
         self._leaf_at.update(zip(map(tensors.address, given), leaves, strict=True))
 
     def new_op(self, name: str, site: Site, inputs: tuple[Op, ...] = ()) -> Op:
-        recorder, seq = self._recorder, sequence_nr()
+        recorder, seq = self._recorder, self._clock.now()
         op = Op(name, site, seq, seq, recorder.moment, recorder.tick, inputs, recorder.tick)
         self.recent.append(op)
         if len(self.recent) > _MOST_RECENT:
@@ -113,7 +121,7 @@ class Tape:
 
     def credit(self, name: str, site: Site, seq: int) -> None:
         """The nodes from number `seq` on were built at this site, by operations that were not taped one by one."""
-        if (end := sequence_nr()) > seq and self.origins.find(end - 1) is None:
+        if (end := self._clock.now()) > seq and self.origins.find(end - 1) is None:
             self.origins.add(Op(name, site, seq, end, self._recorder.moment, self._recorder.tick, live=True))
 
     def name_result(self, tensor: Tensor, op: Op) -> None:
@@ -171,7 +179,9 @@ class Tape:
                     source = self.op_of(tensor)
                 elif (node := tensors.node_of(tensor)) is not None:
                     op.cuts_history = True
-                    if private.node_sequence_nr(node) < recorder.boundary:
+                    self.dates.met(tensor, node)
+                    op.seq = op.end = self._clock.now()  # a date may have been reserved for the argument
+                    if self.dates.of(node) < recorder.boundary:
                         op.since = min(op.since, op.tick - 1)
                         crossing = tensor
             elif source is None:
@@ -209,7 +219,7 @@ class Tape:
         frame: FrameType,
     ) -> None:
         """Note what the operation made or overwrote."""
-        op.end = sequence_nr()
+        op.end = sequence_nr() + self._clock.offset
         if (
             role.ordinary
             and op.end > op.seq
@@ -287,7 +297,7 @@ class Tape:
                 self._custom_function(op, frame)
         elif tracked or role.cut == "escape":
             op.cut, op.switch = role.cut or "no-grad", self.grad_switch
-        if op.cut == "detach" and frame.f_code.co_name == "_save_to_state_dict":
+        if op.cut == "detach" and caller_of_modes(frame).f_code.co_name == "_save_to_state_dict":
             op.name = "state_dict"
         self._last_end = op.end
 

@@ -12,12 +12,12 @@ from torch import Tensor, strided
 from torch.nn import Parameter
 
 from gradsan import _deep
-from gradsan._watch import private
+from gradsan._watch import blame, private
 from gradsan._watch.private import RawNode
 
 PLAIN = (Tensor, Parameter)
 _SUMMABLE = (torch.float32, torch.float64)
-_EAGER_DEVICES = ("cuda", "mps", "xpu")
+_EAGER_DEVICES = ("cuda", "mps", "xpu")  # on a lazy device, such as XLA's, a read would change what is compiled
 requires_grad = operator.attrgetter("requires_grad")
 
 
@@ -86,7 +86,8 @@ def address(tensor: Tensor) -> int | None:
         return None
     try:
         return private.storage_address(tensor) or None
-    except (RuntimeError, NotImplementedError):
+    except RuntimeError as error:  # a tensor with no memory of its own
+        blame.pass_on_if_the_programs(error)
         return None
 
 
@@ -111,16 +112,30 @@ def stored_bytes(tensor: Tensor) -> int:
     return tensor.untyped_storage().nbytes() if address(tensor) else 0
 
 
-def values_of(tensor: Tensor) -> Tensor | None:
-    """The tensor's real numbers without history, or None where reading them could be noticed or fail."""
+def is_readable(tensor: Tensor) -> bool:
+    """Whether the tensor's values can be read without anyone noticing, and without failing."""
     if type(tensor) not in PLAIN or private.intercepted(tensor) or tensor.is_nested:
+        return False
+    if not tensor.is_cpu and not _may_wait_for(tensor.device.type):
+        return False
+    # FSDP frees the memory of tensors that live on.
+    return not (tensor.layout is strided and tensor.numel() and not tensor.untyped_storage().nbytes())
+
+
+def _may_wait_for(device_type: str) -> bool:
+    """A wait breaks the capture of a graph of kernels, and a program can ask to be warned of every wait."""
+    if device_type not in _EAGER_DEVICES:
+        return False
+    if device_type == "cuda" and private.cuda_sync_debug_mode():
+        return False
+    is_capturing = getattr(torch.get_device_module(device_type), "is_current_stream_capturing", None)
+    return is_capturing is None or not is_capturing()
+
+
+def values_of(tensor: Tensor) -> Tensor | None:
+    """The tensor's real numbers without history, or None where they are not readable."""
+    if not is_readable(tensor):
         return None
-    if not tensor.is_cpu and (
-        tensor.device.type not in _EAGER_DEVICES or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
-    ):
-        return None
-    if tensor.layout is strided and tensor.numel() and not tensor.untyped_storage().nbytes():
-        return None  # FSDP frees the memory of tensors that live on
     values = tensor.detach()
     if values.is_sparse:
         values = private.sparse_values(values)
@@ -174,10 +189,12 @@ def magnitudes(gradients: list[Tensor | None]) -> list[float | None]:
 
 def free_number(tensor: object) -> float | None:
     """A single number on the CPU, which can be read without waiting for a device or copying a tensor."""
-    if type(tensor) is Tensor and not private.anyone_intercepts() and tensor.is_cpu and not tensor.dim():
-        number = tensor.item()
-        return number if type(number) is float else None
-    return None
+    if type(tensor) is not Tensor or private.anyone_intercepts() or private.is_batched(tensor):
+        return None
+    if not tensor.is_cpu or tensor.dim():
+        return None
+    number = tensor.item()
+    return number if type(number) is float else None
 
 
 def is_zero(gradient: Tensor | None) -> bool:
@@ -197,5 +214,5 @@ def equal(first: Tensor, second: Tensor) -> bool:
 
 def checksum(values: Tensor) -> int:
     """Changes when any bit of the values does, but for a rare coincidence."""
-    whole = {2: torch.int16, 4: torch.int32, 8: torch.int64}[values.element_size()]
+    whole = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[values.element_size()]
     return int(values.contiguous().view(whole).sum(dtype=torch.int64))

@@ -6,7 +6,7 @@ import functools
 import math
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +16,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from gradsan._repair.trial.record import Gradient, Pass, Run, Stack, Track
 from gradsan._watch import private, tensors
+from gradsan._watch.clock import Clock
+from gradsan._watch.dates import Dates
 from gradsan._watch.graph import Graph
+from gradsan._watch.origins import Origins
 from gradsan._watch.sites import Site, Sites
 
 _SAMPLE = 4096
@@ -33,6 +36,8 @@ class Probe:
         self._stacks: dict[Site, Stack] = {}
         self._depth = self._closings = self._turn_start = 0
         self._closed_at: dict[Site, int] = {}
+        self._clock = Clock()
+        self._dates = Dates(self._clock, Origins())
         self._horizon: dict[Site, int] = {}  # the node count at its last pass in an earlier iteration
 
     def install(self) -> None:
@@ -70,22 +75,28 @@ class Probe:
         if self._depth or private.transforming():
             self._run.transformed |= not self._depth
             return engine(outputs, *args, **kwargs)
-        fills_grad = bool(kwargs.get("accumulate_grad", True))
+        creates, fills_grad = bool(args[2]), bool(kwargs.get("accumulate_grad", True))
         with private.unobserved():
-            leaves = self._begin(outputs, partial=bool(args[2]) and not fills_grad, everything=not args[3])
+            roots = tensors.tensors_in(outputs)
+            graph = self._dates.graph(root.grad_fn for root in roots)
+            self._dates.mend(graph)
+            leaves = self._begin(roots, graph, partial=creates and not fills_grad, everything=not args[3])
         self._depth += 1
         try:
             results = engine(outputs, *args, **kwargs)
         finally:
             self._depth -= 1
         with private.unobserved():
+            if creates:
+                derivatives = [leaf.grad for leaf in graph.leaves.values()] if fills_grad else results
+                self._dates.derivatives_built(outputs, tensors.tensors_in(derivatives), graph)
             if fills_grad:
                 self._filled(leaves)
             else:
                 self._run.derivatives += filter(None, (measure(one, len(self._run.passes)) for one in results))
         return results
 
-    def _begin(self, outputs: Iterable[Any], partial: bool, everything: bool) -> list[tuple[Tensor, Track]]:
+    def _begin(self, roots: list[Tensor], graph: Graph, partial: bool, everything: bool) -> list[tuple[Tensor, Track]]:
         run, site = self._run, self._sites.here(sys._getframe())
         turn, seq = self._last.get(site, (-1, -1))
         # Derivatives taken one after another for one loss belong to one iteration.
@@ -95,12 +106,10 @@ class Probe:
         if new_turn:
             run.turns, self._turn_start = run.turns + 1, len(run.passes)
         self._closings += not partial
-        self._closed_at[site], self._last[site] = self._closings, (run.turns, private.sequence_nr())
+        self._closed_at[site], self._last[site] = self._closings, (run.turns, self._clock.now())
         seq = self._horizon[site] = self._horizon[site] if continues else seq
-        roots = [output for output in outputs if tensors.is_tensor(output)]
-        graph = Graph(root.grad_fn for root in roots)
         values = [values for root in roots if (values := tensors.values_of(root)) is not None]
-        loss = sum(float(value.double().sum()) for value in values)
+        loss = sum(float(value.cpu().double().sum()) for value in values)  # not every device has float64
         old = any(graph.seq[node] < seq for node in graph.inner)
         leaves = [(leaf, track) for leaf in graph.leaves.values() if (track := self.track_of(leaf))]
         for _, track in leaves if everything else ():

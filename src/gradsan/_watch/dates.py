@@ -1,0 +1,194 @@
+"""Date the nodes that other threads have built.
+
+Each thread numbers its nodes from 0, and a node does not say which thread built it. Two sorts of thread build nodes for
+the one that trains:
+
+- The engine runs a pass on a thread of the device's. The nodes of a derivative (`create_graph=True`) are built there,
+  and so is the graph that a reentrant checkpoint recomputes. They are dated by the pass that built them.
+- The program may run a forward pass in other threads, as `nn.DataParallel` does. Such nodes give themselves away by
+  numbers that cannot be this thread's, and are dated by when this thread first met them.
+
+Either way the date is left in the node's `metadata`. Renumbering is no option: the engine orders its work by number.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from gradsan import _deep
+from gradsan._watch import private, tensors
+from gradsan._watch.clock import Clock
+from gradsan._watch.graph import VIEWS, Graph, is_stamped
+from gradsan._watch.origins import Origins
+from gradsan._watch.private import AccumulateGrad, RawNode, node_sequence_nr
+
+_ANY_NUMBER = range(2**63 - 1)
+_serial_numbers = itertools.count()
+
+
+@dataclass(frozen=True, slots=True)
+class _Mark:
+    date: int
+    by_pass: bool  # whether a pass built the node; otherwise no operation is known to have
+    # If set, nodes beneath this one that bear such a number were built along with it, and are not marked yet.
+    numbers: range | None = None
+
+
+class Dates:
+    def __init__(self, clock: Clock, origins: Origins) -> None:
+        self._clock, self._origins = clock, origins
+        self._key = f"gradsan.date.{next(_serial_numbers)}"  # a date means something on one clock only
+        self._marked = False
+        self._next_numbers: dict[torch.device, int] = {}  # the least number that each device's thread can give next
+
+    def graph(self, roots: Iterable[RawNode | None]) -> Graph:
+        """The graph beneath the roots, with dates in place of numbers."""
+        graph = Graph(roots)
+        if self._marked:
+            self._apply_marks(graph)
+        return graph
+
+    def of(self, node: RawNode) -> int:
+        if not self._marked:
+            return node_sequence_nr(node)
+        mark: _Mark | None = node.metadata.get(self._key)
+        return self._clock.date_of(node_sequence_nr(node)) if mark is None else mark.date
+
+    def derivatives_built(self, outputs: Iterable[object], results: list[Tensor], differentiated: Graph | None) -> None:
+        """A pass with `create_graph=True` has run, perhaps on a device's thread. Call this before its end is dated.
+
+        Where the graph that was `differentiated` has been walked, the new nodes are known exactly. Otherwise only the
+        results are marked, and the nodes beneath them are told by their numbers, if anyone ever asks.
+        """
+        involved = [*tensors.tensors_in(outputs), *results]
+        if differentiated is not None:
+            involved += differentiated.leaves.values()
+        if all(tensor.is_cpu or tensor.is_meta for tensor in involved) or not private.uses_device_threads():
+            return
+        date = self._reserve()
+        roots: dict[torch.device, list[RawNode]] = {}
+        for result in map(private.unwrapped, results):
+            if (node := tensors.node_of(result)) is not None:
+                roots.setdefault(result.device, []).append(node)
+        for device, nodes in roots.items():
+            numbers = range(self._next_numbers.get(device, 0), max(map(node_sequence_nr, nodes)) + 1)
+            self._next_numbers[device] = numbers.stop
+            if differentiated is not None:
+                self._spread(nodes, _Mark(date, True), _ANY_NUMBER, differentiated.index)
+                continue
+            for node in nodes:
+                node.metadata.setdefault(self._key, _Mark(date, True, numbers))
+
+    def recomputed(self, outputs: Iterable[object]) -> None:
+        """On a device's thread: a pass is starting inside another, perhaps through a graph that was just built here."""
+        date, count = self._reserve(), private.sequence_nr()
+        given = tensors.tensors_in(outputs)
+        for output in given:
+            node, numbers = tensors.node_of(output), range(self._next_numbers.get(output.device, 0), count)
+            if node is not None and node_sequence_nr(node) in numbers and not self._is_local(node):
+                node.metadata.setdefault(self._key, _Mark(date, True, numbers))
+        for output in given:
+            self._next_numbers[output.device] = count
+
+    def met(self, tensor: Tensor, node: RawNode) -> None:
+        """This thread is using a tensor that no watched operation has returned. It may be another thread's."""
+        if self._marked and self._key in node.metadata:
+            return
+        number = node_sequence_nr(node)
+        date = self._clock.date_of(number)
+        if date < self._clock.now():
+            # If the number belongs to a watched operation, that one's result would be known.
+            op = self._origins.find(date)
+            if op is None or op.node_kind is None or private.base(tensor) is not None or self._is_local(node):
+                return
+        self._spread([node], _Mark(self._reserve(), False), range(number + 1))
+
+    def mend(self, graph: Graph) -> None:
+        """Find the nodes whose dates contradict the graph itself, and give each the date of its first use."""
+        seq, now = graph.seq, self._clock.now()
+        foreign = {node for node in graph.inner if seq[node] >= now}
+        foreign |= self._older_than_their_arguments(graph, foreign)
+        if not foreign:
+            return
+        first_uses = [
+            (seq[parent], node) for node in foreign for parent in graph.parents[node] if parent not in foreign
+        ]
+        first_uses += [(now - 1, root) for root in graph.roots if root in foreign]
+        self._marked = True
+        for date, top in sorted(first_uses):
+            stack, mark = [top], _Mark(date, False)
+            while stack:
+                node = stack.pop()
+                if node in foreign:
+                    foreign.remove(node)
+                    graph.raw[node].metadata[self._key] = mark
+                    stack += graph.children[node]
+        self._apply_marks(graph)
+
+    def _older_than_their_arguments(self, graph: Graph, undated: set[int]) -> set[int]:
+        """A view's node is left out as an argument, since it is rebuilt on use once its base has changed."""
+        seq, leaves = graph.seq, graph.leaves
+        stack = [
+            (node, seq[child])
+            for node in graph.inner
+            for child in graph.children[node]
+            if seq[child] > seq[node] and child not in leaves and child not in undated
+            if graph.operation(child) not in VIEWS
+        ]
+        found: set[int] = set()
+        while stack:
+            node, earliest = stack.pop()
+            if seq[node] < earliest and node not in found and self._key not in graph.raw[node].metadata:
+                found.add(node)
+                stack += [(parent, earliest) for parent in graph.parents[node]]
+        return found
+
+    def _reserve(self) -> int:
+        self._marked = True
+        return self._clock.reserve()
+
+    def _apply_marks(self, graph: Graph) -> None:
+        for node in graph.inner:  # a node comes before those that can only be reached through it
+            raw = graph.raw[node]
+            mark = raw.metadata.get(self._key)
+            if mark is not None and mark.numbers is not None:
+                del raw.metadata[self._key]
+                self._spread([raw], replace(mark, numbers=None), mark.numbers)
+        for node in graph.inner:
+            raw = graph.raw[node]
+            mark = raw.metadata.get(self._key)
+            if mark is None:
+                graph.seq[node] = self._clock.date_of(node_sequence_nr(raw))
+            else:
+                graph.seq[node] = mark.date
+                if not mark.by_pass:
+                    graph.foreign.add(node)
+        graph.oldest = min(graph.seq, default=graph.oldest)
+
+    def _spread(self, roots: list[RawNode], mark: _Mark, numbers: range, known: Container[RawNode] = ()) -> None:
+        """Mark the roots, and what was built along with them: nodes with such numbers that are not `known`."""
+        stack, marked = list(roots), []
+        while stack:
+            node = stack.pop()
+            if node is None or type(node) is AccumulateGrad or node in known:
+                continue
+            if self._key in node.metadata or node_sequence_nr(node) not in numbers or self._is_local(node):
+                continue
+            node.metadata[self._key] = mark
+            marked.append(node)
+            stack += [child for child, _ in node.next_functions]
+        for node in marked:
+            _deep.seen(node)
+
+    def _is_local(self, node: RawNode) -> bool:
+        """Whether an unmarked node is known to be this thread's: a watched pass ran it, or an operation returned it."""
+        if is_stamped(node):
+            return True
+        op = self._origins.find(self._clock.date_of(node_sequence_nr(node)))
+        result = op.result.get() if op is not None and op.result is not None else None
+        return result is not None and tensors.node_of(result) is node
