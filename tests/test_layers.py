@@ -6,7 +6,7 @@ from pathlib import Path
 import gradsan
 
 ROOT = Path(gradsan.__file__).parent
-BASE = {"_findings", "_errors", "_words", "_settings", "_notebook", "_folding", "_deep"}
+BASE = {"_findings", "_errors", "_words", "_settings", "_notebook", "_folding", "_deep", "_reading"}
 WATCHED = {"_watch", "_rules", "_adapters", "_report"}
 MAY_IMPORT = {
     "_primitives": set(),

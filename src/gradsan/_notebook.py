@@ -14,9 +14,9 @@ from gradsan._errors import UsageError
 # Cell magics whose body is Python, run in the notebook's own namespace.
 _PYTHON_CELLS = ("time", "timeit", "capture", "prun", "debug", "px")
 _CELL_MAGIC = re.compile(r"\s*%%(\w+)")
-_TIMED = re.compile(r"(\s*)([^=%!#'\"]+=\s*)?(%time\s+)(?![\s-])")
+_TIMED = re.compile(r"(\s*+)([^=%!#'\"]+=\s*)?(%time\s+)(?![\s-])")
 _ESCAPE = re.compile(r"\s*(?:[%!?]|[\w.*\[\]]+\?\??\s*$)")
-_ASSIGNED_ESCAPE = re.compile(r"\s*[\w., \[\]()]+=\s*(?=[%!])")
+_ASSIGNED_ESCAPE = re.compile(r"\s*+[\w., \[\]()]+=\s*(?=[%!])")
 _AUTOMAGIC = re.compile(r"\s*(?:pip|conda|cd|ls|cat|mkdir|rm|cp|mv|env|run|load_ext|matplotlib|autoreload)\s+[^\s=(]")
 _TOKENS = re.compile(r"""\\.|\"\"\"|'''|["'#()\[\]{}]""")
 
@@ -41,19 +41,23 @@ class Cell:
         return "\n".join(_without_escapes(lines))
 
 
+def is_notebook(path: str) -> bool:
+    return path.lower().endswith(".ipynb")
+
+
 def read_cells(data: bytes, origin: str) -> list[Cell]:
     """The code cells of a notebook. One for another language has none."""
     try:
         document = json.loads(data)
     except RecursionError:
-        raise UsageError(f"{origin}: not a notebook: its JSON is nested too deeply") from None
+        raise UsageError(f"{origin}: not a notebook: its JSON is nested too deeply for Python's parser") from None
     except json.JSONDecodeError as error:
         raise UsageError(f"{origin}:{error.lineno}:{error.colno}: not a notebook: invalid JSON: {error.msg}") from None
     except ValueError as error:
         raise UsageError(f"{origin}: not a notebook: it is not JSON in UTF-8 ({error})") from None
     try:
         return _cells(document) if _language(document).lower().startswith(("python", "ipython")) else []
-    except (AttributeError, KeyError, TypeError):
+    except (AttributeError, KeyError, TypeError, RecursionError):
         raise UsageError(f"{origin}: not a notebook: it has no list of cells with a type and a source") from None
 
 

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import codecs
 import io
+import os
 import re
 import tokenize
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from gradsan import _reading
 from gradsan._errors import UsageError
 from gradsan._findings import KINDS, Finding, Place
 
+LARGEST = 5 * _reading.MB  # bytes in a pyproject.toml or .gitignore: hundreds of times what a large project has
+
 _KEYS = ("select", "ignore", "exclude", "every-step")
 _COMMENT = re.compile(r"#\s*gradsan:\s*ignore(?:\s*\[([^\]]*)\]|(?![\w-]))")
+# A key such as `a.b.c` costs tomllib the square of its length in memory, so one that is too deep is found beforehand.
+_KEY_PART = rb"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
+_DEEP_KEY = rb"(?m)(?:^|[\[{,])(?:[ \t]*+%b[ \t]*+\.){%d}" % (_KEY_PART, _reading.DEEPEST)
 
 
 @dataclass(frozen=True)
@@ -49,8 +57,10 @@ def load(start: Path) -> Settings:
     start = start.absolute()
     for folder in (start, *start.parents):
         path = folder / "pyproject.toml"
+        if not os.path.isfile(path):  # opening a pipe would wait for ever
+            continue
         try:
-            data = path.read_bytes()
+            data = _reading.read_file(path, LARGEST, str(path))
         except OSError:
             continue
         if b"gradsan" in data and (table := _table(data, path)) is not None:
@@ -61,10 +71,16 @@ def load(start: Path) -> Settings:
 def _table(data: bytes, path: Path) -> dict[str, object] | None:
     import tomllib
 
+    if re.search(_DEEP_KEY, data.removeprefix(codecs.BOM_UTF8)):
+        raise _reading.too_deep(str(path))
     try:
-        tools = tomllib.loads(data.decode("utf-8-sig")).get("tool")
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        document = tomllib.loads(data.decode("utf-8-sig"))
+    except RecursionError:
+        raise _reading.too_deep(str(path)) from None
+    except ValueError as error:
         raise UsageError(f"{path} is not valid TOML in UTF-8: {error}") from None
+    _reading.check_nesting(document, str(path))
+    tools = document.get("tool")
     table = tools.get("gradsan") if isinstance(tools, dict) else None
     if table is not None and not isinstance(table, dict):
         raise UsageError(f"{path}: tool.gradsan must be a table")

@@ -6,7 +6,7 @@
     pytorch/                      what PyTorch's operations, modules and optimizers do to a graph
     graph, tape                   the modelled graph, and the record of what happened to it
     rules/                        the record in, findings out
-    checker                       all of that for many files
+    checker, timer                all of that for many files, each within a limit on time
 
 Nothing here imports torch or runs the user's code.
 """

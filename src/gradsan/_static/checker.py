@@ -13,13 +13,16 @@ from dataclasses import dataclass, field
 from gradsan import _settings
 from gradsan._errors import UsageError
 from gradsan._findings import Finding, Place
-from gradsan._static import entries, rules, sources
+from gradsan._reading import MB
+from gradsan._static import entries, rules, sources, timer
 from gradsan._static.flow import expressions, statements  # noqa: F401  they fill the machine's tables
 from gradsan._static.project import Project
 from gradsan._static.sources import Source
 
 _BYTES_PER_WORKER = 1_000_000  # less than this is done before a process has started
 _RECURSION_LIMIT = 5000
+# The processor time for one file: over five times what the slowest files of torch and transformers take.
+_SECONDS, _SECONDS_PER_MB = 30, 20
 
 Function = tuple[str, int]  # a file, and the line of a def in it
 
@@ -35,6 +38,7 @@ class Outcome:
     notes: list[str] = field(default_factory=list)
     files: int = 0
     training: int = 0  # the files in which a backward pass was followed
+    cut_short: bool = False  # some entry point was not followed to its end
 
     def add(self, other: Outcome) -> None:
         self.found += other.found
@@ -43,6 +47,7 @@ class Outcome:
         self.notes += other.notes
         self.files += other.files
         self.training += other.training
+        self.cut_short |= other.cut_short
 
     def findings(self) -> list[Finding]:
         """In the order of their places. What a function's real caller shows counts, and not what was assumed of it."""
@@ -129,21 +134,28 @@ def _check_batch(paths: Sequence[str]) -> Outcome:
 def _check(project: Project, path: str, data: bytes | None, outcome: Outcome) -> bool:
     """Add one file's results to the outcome. Tells whether any of its code was followed."""
     followed, shown = False, sources.display(path)
+    size = _size(path) if data is None else len(data)
+    seconds = _SECONDS + _SECONDS_PER_MB * min(size, sources.LARGEST) // MB
     try:
-        source = project.source(path) if data is None else sources.parse(path, data, fragment=True)
-        outcome.problems += source.problems
-        outcome.notes += _comments(source)[1]
-        trains = False
-        for run in entries.follow(project, source):
-            followed = True
-            trains |= bool(run.machine.tape.passes)
-            _gather(run, source, outcome)
+        with timer.limited_to(seconds):
+            source = project.source(path) if data is None else sources.parse(path, data, fragment=True)
+            outcome.problems += source.problems
+            outcome.notes += _comments(source)[1]
+            trains = False
+            for run in entries.follow(project, source):
+                followed = True
+                trains |= bool(run.machine.tape.passes)
+                _gather(run, source, outcome)
         outcome.files += 1
         outcome.training += trains
     except UsageError as error:
         outcome.problems.append(str(error))
     except RecursionError:
         outcome.problems.append(f"{shown}: {sources.TOO_DEEP}")
+    except timer.OutOfTime:
+        outcome.problems.append(f"{shown}: checking it takes more than the limit of {seconds} s of processor time")
+    except MemoryError:
+        outcome.problems.append(f"{shown}: there is not enough memory to check it")
     except Exception as error:
         if os.environ.get("GRADSAN_RAISE"):
             raise
@@ -153,9 +165,10 @@ def _check(project: Project, path: str, data: bytes | None, outcome: Outcome) ->
 
 def _gather(run: entries.Run, source: Source, outcome: Outcome) -> None:
     m, entry = run.machine, run.entry
-    if not run.finished:
+    if run.cut_short:
+        outcome.cut_short = True
         what = f"`{entry.name}`" if entry else "the top level"
-        outcome.notes.append(f"{sources.display(source.path)}: {what} calls too much code to be followed to its end")
+        outcome.notes.append(f"{sources.display(source.path)}: {what} {run.cut_short}")
     involved = {sources.display(path): frame.source for path, frame in m.modules.items()}
 
     def comments_of(place: Place) -> dict[int, frozenset[str]]:
@@ -166,7 +179,7 @@ def _gather(run: entries.Run, source: Source, outcome: Outcome) -> None:
     for finding in rules.findings(m.tape):
         if not _settings.is_silenced(finding, comments_of):
             outcome.found.append((finding, (source.path, entry.lineno) if entry else None))
-    if run.finished and m.tape.passes:
+    if not run.cut_short and m.tape.passes:
         called = ((home.path, node) for node, home in m.followed.items() if home.path != source.path)
         outcome.called |= {(path, node.lineno) for path, node in called if isinstance(node, ast.stmt)}
 

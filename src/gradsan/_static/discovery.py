@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from gradsan import _settings
+from gradsan import _reading, _settings
 from gradsan._errors import UsageError
+from gradsan._static import timer
 from gradsan._static.sources import display
 
 if TYPE_CHECKING:
@@ -18,6 +22,8 @@ _SUFFIXES = (".py", ".ipynb")
 _NEVER = {".git", ".hg", ".svn", ".venv", "venv", ".tox", ".nox", ".eggs", "node_modules", "site-packages"}
 _NEVER |= {".ipynb_checkpoints", ".mypy_cache", ".ruff_cache", ".pytest_cache", "__pycache__", "__pypackages__"}
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+# Matching a path takes microseconds, but pathspec needs years for some patterns with many stars, such as `*a*a*a*b`.
+_MATCH_SECONDS = 2
 
 Rules = list[tuple[str, "GitIgnoreSpec"]]  # each with the folder that it applies below, innermost last
 
@@ -28,7 +34,7 @@ def find(paths: Iterable[str], problems: list[str], *, force_exclude: bool = Fal
     for named in paths:
         path = os.path.abspath(named)
         if os.path.isdir(path):
-            ignores = _inherited(path)
+            ignores = _inherited(path, problems)
             excludes = _excludes(path)
             # A folder that is named is searched even if it is itself ignored, like an installed package.
             found += _search(path, [] if _matches(ignores, path + "/") else ignores, excludes, problems)
@@ -42,33 +48,37 @@ def find(paths: Iterable[str], problems: list[str], *, force_exclude: bool = Fal
 def _spec(lines: Iterable[str]) -> GitIgnoreSpec:
     from pathspec import GitIgnoreSpec
 
-    valid = []
-    for line in lines:
-        try:
-            GitIgnoreSpec.from_lines([line])
-        except ValueError:
-            continue  # as git does
-        valid.append(line)
-    return GitIgnoreSpec.from_lines(valid)
+    patterns: list[Any] = []
+    with warnings.catch_warnings(action="ignore"):  # `re` warns of patterns such as `[[a]`, which git takes
+        for line in lines:
+            with contextlib.suppress(ValueError, re.error):  # git passes over a pattern that is not valid, too
+                patterns += GitIgnoreSpec.from_lines([line]).patterns
+    return GitIgnoreSpec(patterns)
 
 
-def _read_rules(folder: str, name: str) -> Rules:
+def _read_rules(folder: str, name: str, problems: list[str]) -> Rules:
+    path = os.path.join(folder, name)
+    if not os.path.isfile(path):  # opening a pipe would wait for ever
+        return []
     try:
-        with open(os.path.join(folder, name), encoding="utf-8-sig", errors="replace") as file:
-            return [(os.path.join(folder, ""), _spec(file.read().splitlines()))]
+        data = _reading.read_file(path, _settings.LARGEST, display(path))
     except OSError:
         return []
+    except UsageError as error:
+        problems.append(str(error))
+        return []
+    return [(os.path.join(folder, ""), _spec(data.decode("utf-8-sig", "replace").splitlines()))]
 
 
-def _inherited(folder: str) -> Rules:
+def _inherited(folder: str, problems: list[str]) -> Rules:
     """The rules of the folders above this one, as far as the root of its repository."""
     rules: Rules = []
     while not os.path.exists(os.path.join(folder, ".git")):
         if os.path.dirname(folder) == folder:
             return []
         folder = os.path.dirname(folder)
-        rules = _read_rules(folder, ".gitignore") + rules
-    return _read_rules(folder, os.path.join(".git", "info", "exclude")) + rules
+        rules = _read_rules(folder, ".gitignore", problems) + rules
+    return _read_rules(folder, os.path.join(".git", "info", "exclude"), problems) + rules
 
 
 def _excludes(folder: str) -> Rules:
@@ -78,7 +88,14 @@ def _excludes(folder: str) -> Rules:
 
 def _matches(rules: Rules, path: str) -> bool:
     for folder, spec in reversed(rules):
-        verdict = spec.check_file(path.removeprefix(folder)).include
+        try:
+            with timer.limited_to(_MATCH_SECONDS):
+                verdict = spec.check_file(path.removeprefix(folder)).include
+        except timer.OutOfTime:
+            raise UsageError(
+                f"{display(path)}: matching it against the .gitignore or `exclude` patterns of "
+                f"{display(folder) or 'the working folder'} takes more than the limit of {_MATCH_SECONDS} s"
+            ) from None
         if verdict is not None:
             return verdict
     return False
@@ -97,7 +114,7 @@ def _search(root: str, ignores: Rules, excludes: Rules, problems: list[str]) -> 
         if folder != root and any(mark in entries for mark in _ENVIRONMENT_MARKS):
             continue
         if ".gitignore" in entries:
-            ignores = ignores + _read_rules(folder, ".gitignore")
+            ignores = ignores + _read_rules(folder, ".gitignore", problems)
         if "pyproject.toml" in entries and folder != root:
             try:
                 excludes = _excludes(folder)

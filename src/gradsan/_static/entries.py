@@ -18,7 +18,8 @@ from gradsan._errors import UsageError
 from gradsan._static import sources
 from gradsan._static.flow import calls, loops, names
 from gradsan._static.flow.guards import Value
-from gradsan._static.flow.machine import Machine, OutOfSteps
+from gradsan._static.flow.limits import LimitReached
+from gradsan._static.flow.machine import Machine
 from gradsan._static.flow.values import Call, Instance, contents, given, histories, is_constant
 from gradsan._static.project import Project
 from gradsan._static.pytorch import frameworks
@@ -27,7 +28,6 @@ from gradsan._static.sources import Source
 _FRAMEWORK_STEPS = ("training_step", "compute_loss")
 _ANY_MENTION = re.compile(r"\b(\w+)([(,)])")
 _NOT_CALLED_BY_NAME = ("forward", "backward", "apply")
-_STEPS, _STEPS_PER_LINE = 20_000, 20
 
 
 class Function(NamedTuple):
@@ -42,7 +42,7 @@ class Run(NamedTuple):
 
     machine: Machine
     entry: ast.FunctionDef | ast.AsyncFunctionDef | None
-    finished: bool
+    cut_short: str | None  # why it was not followed to its end
 
 
 def follow(project: Project, source: Source) -> Iterator[Run]:
@@ -159,15 +159,15 @@ def _run(
     action: Callable[[Machine], None],
 ) -> Run:
     lines = (entry.end_lineno or 0) - entry.lineno if entry else source.text.count("\n")
-    m = Machine(project, source, _STEPS + _STEPS_PER_LINE * lines)
+    m = Machine(project, source, lines)
     m.frame.lazy = entry is not None
     m.tape.complete = not source.problems
     try:
         action(m)
-    except OutOfSteps:
+    except LimitReached as limit:
         m.tape.complete = False
-        return Run(m, entry, False)
-    return Run(m, entry, True)
+        return Run(m, entry, str(limit))
+    return Run(m, entry, None)
 
 
 def _top_level(m: Machine, source: Source) -> None:

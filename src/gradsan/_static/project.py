@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from pathlib import Path
 
 from gradsan._errors import UsageError
 from gradsan._static import sources
@@ -58,9 +59,11 @@ class Project:
             return None
 
     def file_of(self, path: str) -> str:
-        if path.endswith(".py"):
-            return path
-        return os.path.join(path, "__init__.py") if self.is_package(path) else ""
+        if not path.endswith(".py"):
+            if not self.is_package(path):
+                return ""
+            path = os.path.join(path, "__init__.py")
+        return path if os.path.isfile(path) else ""  # opening a pipe would wait for ever
 
     def listing(self, folder: str) -> frozenset[str]:
         if folder not in self._listings:
@@ -106,15 +109,21 @@ class Project:
     def _search_path(self, folder: str) -> list[str]:
         """The folder, and those above it as far as the project's root or the working folder."""
         if folder not in self._roots:
-            roots, here, inside = [], folder, os.path.join(os.getcwd(), "")
+            roots, here = [], folder
             while True:
                 roots.append(here)
                 if "src" in self.listing(here):
                     roots.append(os.path.join(here, "src"))
                 above = os.path.dirname(here)
-                within = self.is_package(here) or here.startswith(inside)
+                within = self.is_package(here) or _is_below_working_folder(here)
                 if above == here or not within or not self.listing(here).isdisjoint(_MARKERS):
                     break
                 here = above
             self._roots[folder] = roots
         return self._roots[folder]
+
+
+def _is_below_working_folder(folder: str) -> bool:
+    """The folder may be named through a link, as anything under /tmp or /var is on macOS."""
+    working = Path.cwd()
+    return working in Path(folder).parents or working.resolve() in Path(os.path.realpath(folder)).parents

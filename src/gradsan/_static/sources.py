@@ -15,10 +15,12 @@ from functools import cached_property
 
 from gradsan._errors import UsageError
 from gradsan._findings import Place
+from gradsan._notebook import is_notebook, read_cells
+from gradsan._reading import MB, check_size, read_file
 
-LARGEST = 10_000_000  # bytes of code in one file
-LARGEST_NOTEBOOK = 200_000_000  # with its outputs
-TOO_DEEP = "its code is nested too deeply to be followed"
+LARGEST = 10 * MB  # bytes of code in one file, whose syntax tree takes a hundred times as much memory
+LARGEST_NOTEBOOK = 200 * MB  # with its outputs, which are read but not parsed as code
+TOO_DEEP = "its code is nested too deeply to be followed (1,000 levels of operators are fine)"
 
 _MODULE_USE = re.compile(r"\.(?:parameters|named_parameters|train|eval|zero_grad|state_dict)\(\)")
 _DOTTED_END = re.compile(r"[\w.]+$")
@@ -175,18 +177,11 @@ def display(path: str) -> str:
 
 
 def read(path: str) -> bytes:
-    limit = LARGEST_NOTEBOOK if path.lower().endswith(".ipynb") else LARGEST
+    limit = LARGEST_NOTEBOOK if is_notebook(path) else LARGEST
     try:
-        with open(path, "rb") as file:
-            _check_size(path, os.fstat(file.fileno()).st_size, limit)
-            return file.read()
+        return read_file(path, limit, display(path))
     except OSError as error:
         raise UsageError(f"{display(path)}: cannot be read: {error.strerror}") from None
-
-
-def _check_size(path: str, size: int, limit: int) -> None:
-    if size > limit:
-        raise UsageError(f"{display(path)}: it is larger than the limit of {limit // 1_000_000} MB")
 
 
 def parse(path: str, data: bytes, *, fragment: bool = False) -> Source:
@@ -194,9 +189,9 @@ def parse(path: str, data: bytes, *, fragment: bool = False) -> Source:
 
     A fragment may be indented as a whole, and may be a notebook whatever its name.
     """
-    if path.lower().endswith(".ipynb") or (fragment and data.lstrip()[:1] == b"{" and b'"nbformat"' in data):
+    if is_notebook(path) or (fragment and data.lstrip()[:1] == b"{" and b'"nbformat"' in data):
         return _notebook(path, data)
-    _check_size(path, len(data), LARGEST)
+    check_size(len(data), LARGEST, display(path))
     text = _decoded(path, data)
     if fragment:  # as copied from a web page
         text = _FENCE.sub("", text.replace("\xa0", " "))
@@ -243,10 +238,8 @@ def _tree(text: str, path: str, cell: str, before: int) -> ast.Module:
 
 
 def _notebook(path: str, data: bytes) -> Source:
-    from gradsan._notebook import read_cells
-
     cells = read_cells(data, display(path))
-    _check_size(path, sum(len(cell.source) for cell in cells), LARGEST)
+    check_size(sum(len(cell.source) for cell in cells), LARGEST, display(path))
     source = Source(path, "", ast.Module([], []))
     texts, before = [], 1
     for cell in cells:

@@ -49,6 +49,7 @@ def call(m: Machine, callee: Value, call_: Call) -> Value:
     if kind is Function:
         return _function(m, callee, call_)
     if kind is Partial:
+        m.count_values(len(callee.arguments))
         arguments, keywords = [*callee.arguments, *call_.arguments], callee.keywords | call_.keywords
         return call(m, callee.function, Call(call_.at, arguments, keywords, call_.loose))
     if kind is Instance:
@@ -343,7 +344,7 @@ def _enter(m: Machine, function: Function, frame: Frame) -> Value:
     m.frame, m.exits, frame.guard = frame, [], m.guard
     m.active.append(node)
     m.followed[node] = frame.source
-    m.steps -= 1
+    m.count_steps(1)
     if isinstance(node, ast.Lambda):
         result = m.eval(node.body)
     else:

@@ -146,6 +146,7 @@ def _contains(m: Machine, item: Value, whole: Value, key: tuple[Value, ...], at:
     if type(whole) is Seq:
         if whole.exact and is_constant(item) and all(map(is_constant, whole.items)):
             return item in whole.items
+        m.count_values(len(whole.items))
         return _unknown(m, (ast.In, item, *whole.items), at)
     return _unknown(m, key, at)
 

@@ -64,6 +64,7 @@ def collected(m: Machine, value: Value, kind: str, at: ast.AST) -> Seq:
     """A new sequence with the items of any iterable."""
     value = settled(value, m.guard.facts)
     if type(value) is Seq:
+        m.count_values(len(value.items))
         return Seq(list(value.items), kind, value.exact, m.guard, m.turns)
     result = Seq([], kind, True, m.guard, m.turns)
 
@@ -90,6 +91,7 @@ def unpack(m: Machine, value: Value, count: int, star: int | None, at: ast.AST) 
     if found.exact and star is None and len(items) == count:
         return items
     if found.exact and star is not None and len(items) >= count - 1:
+        m.count_values(len(items))
         end = len(items) - (count - star - 1)
         return [*items[:star], Seq(items[star:end], "list", True, m.guard, m.turns), *items[end:]]
     return [_sample(m, found, position, at) if position != star else found for position in range(count)]
@@ -128,6 +130,7 @@ def get_item(m: Machine, value: Value, index: Value, at: ast.AST) -> Value:
     if kind is Special and value.kind in ("pieces", "Subset"):
         return get_item(m, value.parts[0], index, at)
     if kind is Special and value.kind == "TensorDataset":
+        m.count_values(len(value.parts))
         return Seq([get_item(m, part, Tensor(None), at) for part in value.parts], "tuple")
     return number() if is_constant(value) else m.opaque(at, [value])
 
@@ -142,6 +145,7 @@ def _from_sequence(m: Machine, sequence: Seq, index: Value, at: ast.AST) -> Valu
     if type(index) is int:
         return _sample(m, sequence, index, at)
     if type(index) is Special and index.kind == "slice":
+        m.count_values(len(sequence.items))
         bounds = index.parts
         if sequence.exact and all(bound is None or type(bound) is int for bound in bounds) and bounds[2:] != (0,):
             return Seq(sequence.items[slice(*bounds or [None])], sequence.kind, True, m.guard, m.turns)
@@ -195,6 +199,7 @@ def _blur(m: Machine, new: Value, old: Value, at: ast.AST) -> Value:
 def put(m: Machine, table: Map, key: Value, value: Value, written: ast.AST) -> None:
     table.snapshot = None
     if key not in table.entries and not is_constant(key):
+        m.count_values(len(table.entries))
         for other, held in table.entries.items():
             if other not in table.stores or table.stores[other].at is not written:
                 table.entries[other] = _blur(m, value, held, written)
@@ -294,7 +299,7 @@ def joined(m: Machine, op: type, left: Value, right: Value, at: ast.AST) -> Valu
         items, exact = first.items + second.items, first.exact and second.exact
     elif op is ast.Mult:
         exact = sequence.exact and type(other) is int and other <= 8
-        items = sequence.items * (other if exact else 2)
+        items = sequence.items * (max(other, 0) if exact else 2)
     else:
         return number() if op is ast.Mod else m.opaque(at, [left, right])
     m.tape.complete &= len(items) <= _LONGEST or all(map(is_constant, items))
@@ -338,6 +343,7 @@ def sequence_method(m: Machine, sequence: Seq, name: str, call: Call) -> Value:
 def merge(m: Machine, table: Map, other: Value, at: ast.AST) -> None:
     """`table.update(other)`."""
     if type(other) is Map:
+        m.count_values(len(other.entries))
         for key, value in other.entries.items():
             present = presence(value, at)
             old = table.entries.get(key, ABSENT)
@@ -366,6 +372,7 @@ def dictionary(m: Machine, call: Call) -> Map:
 def mapping_method(m: Machine, table: Map, name: str, call: Call) -> Value:
     at, key = call.at, call.get(0)
     if name in ("keys", "values", "items"):
+        m.count_values(len(table.entries))
         entries = {key: value for key, value in table.entries.items() if value is not ABSENT}
         pairs = [_only_if(value, Seq([key, value], "tuple"), at) for key, value in entries.items()]
         items = pairs if name == "items" else keys(table) if name == "keys" else list(entries.values())

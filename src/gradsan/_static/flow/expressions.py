@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from gradsan._static.flow import attributes, calls, conditions, containers, loops, names, statements
 from gradsan._static.flow.guards import ABSENT, Literal, Phi, Value, arms, either, negated, settled
+from gradsan._static.flow.limits import LONGEST_TEXT
 from gradsan._static.flow.machine import EXPRESSIONS, Machine
 from gradsan._static.flow.values import Call, Library, Map, Seq, Special, Tensor, Unknown, is_constant, number
 from gradsan._static.graph import OUTSIDE
@@ -101,6 +102,7 @@ def _call(m: Machine, node: ast.Call) -> Value:
         if word.arg:
             call.keywords[word.arg] = value
         elif type(value) is Map and value.exact:
+            m.count_values(len(value.entries))
             call.keywords |= {key: item for key, item in value.entries.items() if type(key) is str}
         else:
             call.loose, call.keywords["**"] = True, value
@@ -131,7 +133,8 @@ def binary(m: Machine, op: type, left: Value, right: Value, at: ast.AST) -> Valu
     if Seq in kinds and Tensor not in kinds:
         return containers.joined(m, op, left, right, at)
     if kinds[0] is str:
-        return left + right if op is ast.Add and kinds[1] is str and len(left) < 200 else number()
+        joins = op is ast.Add and kinds[1] is str
+        return left + right if joins and max(len(left), len(right)) < LONGEST_TEXT else number()
     if is_constant(left) and is_constant(right):
         # In a loop, a number that changes takes many values that are not followed.
         if op in _FOLDED and not m.turns and all(kind in (int, float) for kind in kinds) and right:
@@ -223,8 +226,8 @@ def _conditional(m: Machine, node: ast.IfExp) -> Value:
 
 def _formatted(m: Machine, node: ast.JoinedStr) -> Value:
     parts = [m.eval(part.value if isinstance(part, ast.FormattedValue) else part) for part in node.values]
-    if all(type(part) is str for part in parts):
-        return "".join(parts)[:200]
+    if all(type(part) is str for part in parts) and sum(map(len, parts)) <= LONGEST_TEXT:
+        return "".join(parts)
     return m.known.setdefault(("text", *parts), number())
 
 

@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from gradsan._static.flow.limits import CONDITIONS, LimitReached
+
 Value = Any  # a constant of Python's, a Phi, or one of the classes in values.py
 ABSENT: Any = object()  # no value: an unset variable, or an entry that is not in its container
 
@@ -42,12 +44,16 @@ class Guard:
         self.chain = chain
 
     def also(self, literal: Literal, *, assumed: bool = False) -> Guard:
+        if len(self.facts) > CONDITIONS:
+            raise LimitReached("depends on too many unknown conditions", CONDITIONS, "at once")
         facts = dict(self.facts)
         pending = [literal]
+        expanded = set()  # conditions share their parts, so there may be very many ways to one of them
         while pending:
             cond, outcome = pending.pop()
             facts[cond] = outcome
-            if cond.implies and cond.implies[0] == outcome:
+            if cond.implies and cond.implies[0] == outcome and cond not in expanded:
+                expanded.add(cond)
                 pending += cond.implies[1]
         return Guard(facts, self.chain if assumed else (*self.chain, literal))
 

@@ -59,6 +59,7 @@ def stream(m: Machine, value: Value, at: ast.AST) -> Stream:
         return stream(m, value.children, at)
     if kind is Seq or kind is Map:
         items = list(value.items) if kind is Seq else containers.keys(value)
+        m.count_values(len(items))
         if not items and not value.exact:
             return Stream(lambda position, last: Unknown())
         if len(items) > _MOST_CONSTANTS and all(type(item) in (int, float) for item in items):
@@ -93,6 +94,7 @@ def _element(m: Machine, whole: Unknown, at: ast.AST) -> Unknown:
 
 def _special_stream(m: Machine, value: Special, at: ast.AST) -> Stream:
     kind, parts = value.kind, value.parts
+    m.count_values(len(parts))
     if kind == "range":
         start = 0 if len(parts) == 1 else parts[0] if type(parts[0]) is int and len(parts) < 4 else None
         if all(type(part) is int for part in parts) and 0 < len(parts) < 4 and parts[2:] != (0,):
@@ -183,7 +185,7 @@ class Iterations:
     def run(self, body: Callable[[], bool]) -> None:
         m = self.m
         self.count += 1
-        m.steps -= 1
+        m.count_steps(1)
         m.turns = (*self.before[1], Turn(self.loop, self.count))
         m.repeating = self.before[2] or (self.count > 1 and not self.loop.exact)
         start, mark = m.guard, len(m.exits)

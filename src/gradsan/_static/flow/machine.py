@@ -6,6 +6,7 @@ import ast
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from gradsan._static.flow import limits
 from gradsan._static.flow.guards import (
     ABSENT,
     ALWAYS,
@@ -36,14 +37,12 @@ _MOST_ALTERNATIVES = 8
 _UNUSABLE = (None, ABSENT)
 
 
-class OutOfSteps(Exception):
-    """Following this entry point has cost more than the size of its source allows."""
-
-
 class Machine:
-    def __init__(self, project: Project, source: Source, steps: int) -> None:
+    def __init__(self, project: Project, source: Source, lines: int) -> None:
+        """`lines` is the length of the entry point. A longer one is allowed more work."""
         self.project = project
-        self.steps = steps
+        self._steps, self._most_steps = 0, limits.STEPS + limits.STEPS_PER_LINE * lines
+        self._values, self._most_values = 0, limits.VALUES + limits.VALUES_PER_LINE * lines
         self.time = 0
         self.guard = ALWAYS
         self.turns: tuple[Turn, ...] = ()
@@ -60,14 +59,23 @@ class Machine:
         self.followed: dict[ast.AST, Source] = {}  # the functions that have been called
         self.known: dict[tuple[Value, ...], Value] = {}  # so that equal computations on unknowns are one value
 
+    def count_steps(self, count: int) -> None:
+        self._steps += count
+        if self._steps > self._most_steps:
+            raise limits.LimitReached("calls too much code", self._most_steps, "steps")
+
+    def count_values(self, count: int) -> None:
+        """Call this before making or visiting values whose number the length of one statement does not bound."""
+        self._values += count
+        if self._values > self._most_values:
+            raise limits.LimitReached("makes too many values", self._most_values, "values")
+
     def eval(self, node: ast.AST) -> Value:
         return EXPRESSIONS[type(node)](self, node)
 
     def run(self, body: list[ast.stmt]) -> bool:
         """Follow the statements. True if no path comes out at their end."""
-        self.steps -= len(body)
-        if self.steps < 0:
-            raise OutOfSteps
+        self.count_steps(len(body))
         for statement in body:  # noqa: SIM110  a generator costs more, here where it counts
             if STATEMENTS[type(statement)](self, statement):
                 return True
@@ -92,6 +100,7 @@ class Machine:
         value = settled(value, self.guard.facts)
         if type(value) is not Phi:
             return Unknown() if value is ABSENT else action(value)
+        self.count_values(value.size)
         before, results = self.guard, []
         options = [(outcome, arm) for outcome, arm in ((True, value.yes), (False, value.no)) if arm not in _UNUSABLE]
         for outcome, arm in options:

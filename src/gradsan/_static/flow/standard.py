@@ -75,6 +75,7 @@ def call(m: Machine, name: str, call_: Call) -> Value:
 
 
 def _samples(m: Machine, sequence: Seq) -> Seq:
+    m.count_values(len(sequence.items))
     return Seq(list(sequence.items), "list", False, m.guard, m.turns)
 
 
@@ -203,6 +204,7 @@ def _transposed(m: Machine, rows: Value, at: ast.AST) -> Value:
     ):
         return m.opaque(at, [rows])
     columns = range(len(shapes[0].items))
+    m.count_values(len(columns) * len(rows.items))
     picked = [[containers.get_item(m, row, i, at) for row in rows.items if type(row) is Seq] for i in columns]
     rest = [m.opaque(at, [rows])] * any(type(row) is not Seq for row in rows.items)
     return Seq([Seq(column + rest, "tuple", False) for column in picked], "list")

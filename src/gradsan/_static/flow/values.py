@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from gradsan._static.flow.guards import ALWAYS, Guard, Literal, Phi, Value
+from gradsan._static.flow.limits import LONGEST_TEXT
 from gradsan._static.graph import OUTSIDE, Moment, Node, Storage, Turn, Weight
 
 if TYPE_CHECKING:
@@ -159,7 +160,7 @@ class Class:
         inherited = [ancestor for base in bases if type(base) is Class for ancestor in base.lineage]
         self.lineage: list[Class] = [self, *reversed(dict.fromkeys(reversed(inherited)))]
         # The bases whose source is not followed, by dotted name.
-        self.foreign: list[str] = [name for ancestor in inherited for name in ancestor.foreign]
+        self.foreign: list[str] = list(dict.fromkeys(name for ancestor in inherited for name in ancestor.foreign))
         self.is_module: bool = any(ancestor.is_module for ancestor in inherited)
         self.open: bool = any(ancestor.open for ancestor in inherited)  # it has members that cannot be seen
 
@@ -203,7 +204,7 @@ class Library:
     __slots__ = ("name",)
 
     def __init__(self, name: str) -> None:
-        self.name = name
+        self.name = name[:LONGEST_TEXT]  # `a = a.b`, again and again, would lengthen it without end
 
 
 class Special:

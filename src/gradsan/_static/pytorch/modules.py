@@ -49,7 +49,9 @@ def layer(m: Machine, name: str, call: Call) -> Value:
         first = call.get(0)
         items = list(first.entries.values()) if type(first) is Map else []
         for value in [] if items else call.arguments:
-            items += value.items if type(value) is Seq else [value]
+            layers = value.items if type(value) is Seq else [value]
+            m.count_values(len(layers))
+            items += layers
         result.children = Seq(items, "modules", not call.loose, m.guard, m.turns)
     elif name in ops.WEIGHTED_LAYERS:
         if call.keywords.get("affine", True) is True and call.keywords.get("elementwise_affine", True) is True:
@@ -68,6 +70,7 @@ def parameter(m: Machine, at: ast.AST, tensor: Tensor) -> Tensor:
 def call_layer(m: Machine, module: Layer, call: Call) -> Value:
     at, name, first = call.at, module.name, call.get(0, "input")
     if module.children is not None:
+        m.count_values(len(module.children.items))
         for child in module.children.items:
             if type(child) is Phi:  # a layer that may not be there leaves its input as it is
                 applied = calls.call(m, child, Call(at, [first], {}))
@@ -113,6 +116,7 @@ def call_layer(m: Machine, module: Layer, call: Call) -> Value:
 
 
 def hooked(m: Machine, module: Layer | Instance, call: Call, output: Value) -> Value:
+    m.count_values(len(module.hooks))
     for hook in module.hooks:
         replaced = calls.call(m, hook, Call(call.at, [module, Seq(call.arguments, "tuple"), output], {}))
         output = (
@@ -306,6 +310,7 @@ def _listed(m: Machine, module: Value, name: str, at: ast.AST) -> Value:
 
 def copied(m: Machine, value: Value, at: ast.AST, copies: dict[int, Value]) -> Value:
     """What copy.deepcopy gives."""
+    m.count_values(1)
     if id(value) in copies:
         return copies[id(value)]
     kind, result = type(value), value

@@ -47,7 +47,9 @@ def operands(m: Machine, values: list[Value], at: ast.AST, depth: int = 0) -> li
             value = settled(value, m.guard.facts)
             nodes += operands(m, [m.merged(value, at) if type(value) is Phi else value], at, depth)
         elif (kind is Seq or kind is Map) and depth < 4:
-            nodes += operands(m, value.items if kind is Seq else list(value.entries.values()), at, depth + 1)
+            items = value.items if kind is Seq else list(value.entries.values())
+            m.count_values(len(items))
+            nodes += operands(m, items, at, depth + 1)
         elif kind is Special and value.kind in ("pieces", "distribution"):
             nodes += operands(m, list(value.parts), at, depth)
     return nodes

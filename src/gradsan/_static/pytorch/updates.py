@@ -26,6 +26,7 @@ def optimizer(m: Machine, call: Call) -> Optimizer:
 
 
 def _collect(m: Machine, made: Optimizer, value: Value, certain: bool, depth: int) -> None:
+    m.count_values(1)
     if depth > 12:
         made.complete = False
     elif type(value) is Phi:
@@ -37,9 +38,11 @@ def _collect(m: Machine, made: Optimizer, value: Value, certain: bool, depth: in
     elif type(value) is Map:
         _collect(m, made, value.entries.get("params", Unknown()), certain, depth + 1)
     elif isinstance(value, Tensor) and (weights := weights_of(value)):
+        m.count_values(len(weights))
         (made.weights if certain else made.possible).extend(weights)
         for weight in weights:
-            weight.optimizers += (made,)
+            if made not in weight.optimizers:
+                weight.optimizers += (made,)
     elif type(value) is Tensor and value.node and tensors.is_non_leaf(value):
         if not value.retains and m.catching is None:
             m.tape.non_leaves.append(NonLeaf("optimizer", made.made, value.node, None))
