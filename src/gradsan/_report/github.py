@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
+
 from gradsan._findings import Finding, Report
+from gradsan._report.repository import Repository
 from gradsan._report.terminal import visible, where
 
 _COMMANDS = {"error": "error", "warning": "warning", "advice": "notice"}
@@ -13,14 +16,16 @@ def render(report: Report) -> str:
     unchecked = (
         [_command("error", {"title": "gradsan"}, [text]) for text in problems] if isinstance(problems, list) else []
     )
-    return "".join([*map(_annotation, report.findings), *unchecked])
+    repository = Repository(report)
+    annotations = [_annotation(finding, repository) for finding in report.findings]
+    return "".join([*annotations, *unchecked])
 
 
-def _annotation(finding: Finding) -> str:
+def _annotation(finding: Finding, repository: Repository) -> str:
     properties: dict[str, object] = {"title": f"gradsan ({finding.kind})"}
     place = finding.location
     if place:
-        properties["file"] = place.file
+        properties["file"] = repository.from_root(place.file) or repository.outside(place.file).replace(os.sep, "/")
     if place and place.cell is None:  # GitHub counts the lines of a notebook's JSON, not of its cells
         properties |= {"line": place.line, "endLine": place.end_line}
         if place.end_line in (None, place.line):  # it refuses columns on a span of several lines

@@ -5,23 +5,31 @@ from __future__ import annotations
 import json
 import os
 import re
+import textwrap
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import gradsan
 from gradsan._findings import KINDS, Finding, Place, Report
+from gradsan._report.pages import page_of
+from gradsan._report.repository import Repository
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 _LEVELS = {"error": "error", "warning": "warning", "advice": "note"}
+_LONGEST_DESCRIPTION = 1024  # characters: GitHub's limit for a rule's short and full description
+_ROOT = "%SRCROOT%"  # the customary name for the root of the source tree
 
 
-def render(report: Report) -> str:
+def render(report: Report, folder: str | None = None) -> str:
+    """The report's relative paths start from `folder`, which by default is the working folder."""
+    repository = Repository(report, folder)
     kinds = list(dict.fromkeys(finding.kind for finding in report.findings))
+    rule_numbers = {kind: number for number, kind in enumerate(kinds)}
     listed = report.summary.get("problems")
     problems = listed if isinstance(listed, list) else []
     notices = [("error", text) for text in problems] + [("note", text) for text in report.notes]
-    run = {
+    run: dict[str, Any] = {
         "tool": {"driver": {"name": "gradsan", "version": gradsan.__version__, "rules": [*map(_rule, kinds)]}},
         "columnKind": "unicodeCodePoints",
         "invocations": [
@@ -30,16 +38,25 @@ def render(report: Report) -> str:
                 "toolExecutionNotifications": [{"level": level, "message": _message(text)} for level, text in notices],
             }
         ],
-        "results": [_result(finding, kinds.index(finding.kind)) for finding in report.findings],
+        "results": [_result(finding, rule_numbers[finding.kind], repository) for finding in report.findings],
     }
+    if repository.root is not None:  # an editor needs this to find the files
+        run["originalUriBaseIds"] = {_ROOT: {"uri": repository.root.as_uri().removesuffix("/") + "/"}}
     return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
 
 
 def _rule(kind: str) -> dict[str, Any]:
+    """GitHub requires both descriptions and the help text, and none of them may be empty."""
+    if kind in KINDS:
+        page = page_of(kind)
+        _title, definition, *_sections = page.split("\n\n")
+    else:
+        page = definition = "A kind of fault that this release of gradsan does not know."
     return {
         "id": kind,
-        "shortDescription": {"text": KINDS.get(kind, kind)},
-        "help": {"text": f"Run `gradsan explain {kind}`."},
+        "shortDescription": {"text": textwrap.shorten(KINDS.get(kind, definition), _LONGEST_DESCRIPTION)},
+        "fullDescription": {"text": textwrap.shorten(definition, _LONGEST_DESCRIPTION)},
+        "help": {"text": page, "markdown": page},
     }
 
 
@@ -48,8 +65,10 @@ def _message(text: str) -> dict[str, str]:
     return {"text": re.sub(r"[\\\[\]]", r"\\\g<0>", text).replace("{", "{{").replace("}", "}}")}
 
 
-def _result(finding: Finding, rule: int) -> dict[str, Any]:
+def _result(finding: Finding, rule: int, repository: Repository) -> dict[str, Any]:
     place, fix = finding.location, finding.fix
+    if place is None and finding.events:  # GitHub shows only results that have a location
+        place = finding.events[-1].place
     lines = [_in_cell(place) + finding.message, *(f"note: {note}" for note in finding.notes)]
     lines += [f"help: {fix.action or fix.kind}", f"why: {fix.why}"] if fix else []
     properties = {"name": finding.name, "fix": fix.kind if fix else None, "ranks": list(finding.ranks) or None}
@@ -58,11 +77,11 @@ def _result(finding: Finding, rule: int) -> dict[str, Any]:
         "ruleIndex": rule,
         "level": _LEVELS[finding.severity],
         "message": _message("\n".join(lines)),
-        "locations": [_location(place)] if place else [],
+        "locations": [_location(place, repository)] if place else [],
         "relatedLocations": [
             {
                 "id": index,
-                **_location(event.place),
+                **_location(event.place, repository),
                 "message": _message(_in_cell(event.place) + (event.label or event.role)),
             }
             for index, event in enumerate(finding.events)
@@ -76,12 +95,23 @@ def _in_cell(place: Place | None) -> str:
     return f"cell {place.cell}, line {place.line}: " if place and place.cell is not None else ""
 
 
-def _location(place: Place) -> dict[str, Any]:
-    absolute = os.path.isabs(place.file)
-    uri = Path(place.file).as_uri() if absolute else quote(os.fsencode(place.file.replace(os.sep, "/")))
+def _artifact(file: str, repository: Repository) -> dict[str, str]:
+    if (path := repository.from_root(file)) is not None:
+        return {"uri": quote(os.fsencode(path)), "uriBaseId": _ROOT}
+    name = repository.outside(file)
+    try:
+        if Path(name).is_absolute():
+            return {"uri": Path(name).as_uri()}
+        return {"uri": quote(os.fsencode(name.replace(os.sep, "/")))}
+    except UnicodeEncodeError:  # a stored report names a file that this system could not have
+        return {"uri": quote(name, errors="backslashreplace")}
+
+
+def _location(place: Place, repository: Repository) -> dict[str, Any]:
+    artifact = _artifact(place.file, repository)
     if place.cell is not None:  # a region would count the lines of the notebook's JSON
         return {
-            "physicalLocation": {"artifactLocation": {"uri": uri}, "region": {"startLine": 1}},
+            "physicalLocation": {"artifactLocation": artifact, "region": {"startLine": 1}},
             "properties": {"cell": place.cell, "line": place.line, "column": place.column},
         }
     region = {
@@ -90,5 +120,5 @@ def _location(place: Place) -> dict[str, Any]:
         "endLine": place.end_line,
         "endColumn": place.end_column,
     }
-    physical: dict[str, Any] = {"artifactLocation": {"uri": uri}, "region": {k: v for k, v in region.items() if v}}
+    physical: dict[str, Any] = {"artifactLocation": artifact, "region": {k: v for k, v in region.items() if v}}
     return {"physicalLocation": physical}
