@@ -13,6 +13,7 @@ _LAUNCHERS = (
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
 _JOB = ("TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE", "SLURM_JOB_ID", "SLURM_STEP_ID")
+_MOST_DIGITS = 7  # no job has ten million ranks, and each rank looks for the report of every other
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def current_rank() -> int | None:
 
 def _number(name: str) -> int | None:
     text = os.environ.get(name, "")
-    return int(text) if text.isascii() and text.isdigit() else None
+    return int(text) if text.isascii() and text.isdigit() and len(text) <= _MOST_DIGITS else None
 
 
 def _agent() -> str | None:

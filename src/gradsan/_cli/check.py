@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import importlib
 import os
 import sys
 from functools import cache
 from pathlib import Path
 
-from gradsan._cli import options
+from gradsan import _reading
+from gradsan._cli import options, output
 from gradsan._errors import UsageError
 from gradsan._findings import Finding, Report
 from gradsan._report import terminal
-from gradsan._static import checker, discovery
+from gradsan._static import checker, discovery, sources
 from gradsan._words import counted
 
 # Each format but the first, and the module whose `render(report)` gives its text.
@@ -51,26 +51,33 @@ def execute(arguments: argparse.Namespace) -> int:
         settings_in(path if os.path.isdir(path) else os.path.dirname(path))
     outcome = checker.check_files(files)
     if "-" in paths:
-        if sys.stdin is None:
-            raise UsageError("standard input is closed")
-        outcome.add(checker.check_text(os.path.abspath(arguments.stdin_filename or _STDIN), sys.stdin.buffer.read()))
+        outcome.add(_check_stdin(arguments.stdin_filename or _STDIN))
     problems += outcome.problems
     findings = tuple(filter(wanted, outcome.findings()))
     summary = {"files": outcome.files, "files_with_backward": outcome.training, "problems": problems}
     report = Report(findings, (*outcome.notes, _coverage(outcome, bool(findings))), summary)
-    try:
+    with output.closed_pipe_ignored():
         _print(report, arguments.output_format, problems)
-    except BrokenPipeError:  # as under `| head`
-        with contextlib.suppress(OSError):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     reports.write(report)
     return 2 if problems else int(report.alarming)
+
+
+def _check_stdin(name: str) -> checker.Outcome:
+    if sys.stdin is None:
+        raise UsageError("standard input is closed")
+    try:
+        data = _reading.read_stream(sys.stdin.buffer, sources.LARGEST_NOTEBOOK, name)  # it may be a notebook
+    except UsageError as error:
+        return checker.Outcome(problems=[str(error)])
+    return checker.check_text(os.path.abspath(name), data)
 
 
 def _coverage(outcome: checker.Outcome, found: bool) -> str:
     if not outcome.files:
         return "no Python file or notebook was checked"
     read = f"checked {counted(outcome.files, 'file')}"
+    if outcome.cut_short:
+        return f"{read}, but could not follow all of the code"
     if not outcome.training:
         return f"{read}, and found no backward pass to follow"
     return read + f", {outcome.training:,} with a backward pass" * (outcome.files > 1) + ": no findings" * (not found)
@@ -81,8 +88,9 @@ def _print(report: Report, form: str, problems: list[str]) -> None:
         terminal.show(terminal.report_lines(report), sys.stdout)
     else:
         text = importlib.import_module(f"gradsan._report.{_FORMATS[form]}").render(report)
-        encoding = sys.stdout.encoding or "utf-8"
-        sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        # GitHub's runner reads UTF-8, also on Windows, where Python gives a pipe the local code page.
+        encoding = "utf-8" if form == "github" else sys.stdout.encoding
+        sys.stdout.buffer.write(text.encode(encoding, "backslashreplace"))
         sys.stdout.flush()
     if form in ("concise", "github"):
         terminal.show(terminal.summary_lines(report), sys.stderr)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import argparse
 import sys
-from importlib import resources
 
+from gradsan._cli import output
 from gradsan._findings import KINDS
+from gradsan._report.pages import page_of
 from gradsan._settings import parse_kinds
 
 
@@ -16,12 +17,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     kinds = parse_kinds([arguments.kind or ""], "explain")
+    with output.closed_pipe_ignored():
+        _print(kinds)
+    return 0
+
+
+def _print(kinds: frozenset[str]) -> None:
     if not kinds:
         for kind, cause in KINDS.items():
             print(f"{kind:<19}{cause}")
         print("\nFor one kind's page, run `gradsan explain KIND`.")
     for kind in sorted(kinds):
-        page = (resources.files("gradsan") / "_rules" / f"{kind.replace('-', '_')}.md").read_text("utf-8")
+        page = page_of(kind)
         if sys.stdout.isatty():
             from rich.console import Console
             from rich.markdown import Markdown
@@ -29,4 +36,3 @@ def execute(arguments: argparse.Namespace) -> int:
             Console().print(Markdown(page), width=100)
         else:
             print(page, end="")
-    return 0

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from gradsan._cli import options
 from gradsan._errors import UsageError
 from gradsan._findings import Report
+from gradsan._notebook import is_notebook
 from gradsan._program import Program
 from gradsan._report import terminal
 from gradsan._words import counted, listed
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from gradsan._repair.trial.record import Run
 
 _STOPS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+_OUTPUT_LINES = 12  # enough for the end of a traceback
 _UNCONTAINED = (
     "the program is run several times; the files that it writes go to scratch space, "
     "but what it does through the network or through child processes cannot be contained"
@@ -56,7 +58,7 @@ def execute(arguments: argparse.Namespace) -> int:
         raise UsageError("`gradsan fix` needs fork(), which this system lacks; on Windows, use WSL")
     if not program.is_module and not os.path.exists(program.target):
         raise UsageError(f"cannot open {program.target}: there is no such file")
-    if program.target.endswith(".ipynb"):
+    if is_notebook(program.target):
         raise UsageError("`gradsan fix` edits scripts and modules; for a notebook, use `gradsan run`")
     for number in _STOPS:
         if number == signal.SIGINT or signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
@@ -117,10 +119,7 @@ def _require_diagnosis(run: Run, seconds: float) -> None:
     if run.ending in ("raised", "died"):
         if run.error.startswith("cannot ") or " is not valid Python" in run.error:
             raise UsageError(run.error)
-        output = "".join(f"\n    {terminal.visible(line)}" for line in run.output.splitlines()[-12:])
-        raise UsageError(
-            f"the program ends with an error that is not autograd's: {terminal.visible(run.error)}{output}"
-        )
+        raise UsageError(_foreign_error(run))
     if not run.passes and run.transformed:
         raise UsageError(
             "every backward pass runs inside `torch.func`, where a repair cannot be checked; use `gradsan run`"
@@ -132,6 +131,15 @@ def _require_diagnosis(run: Run, seconds: float) -> None:
             else "(child processes are not watched)"
         )
         raise UsageError(f"no backward pass was seen {when}")
+
+
+def _foreign_error(run: Run) -> str:
+    message = f"the program ends with an error that is not autograd's: {terminal.visible(run.error)}"
+    if run.ending == "died" and sys.platform == "darwin":
+        message += "; trials are forked, which macOS's own libraries may not survive, so try `gradsan run`"
+    if lines := run.output.splitlines()[-_OUTPUT_LINES:]:
+        message += "; its last output:" + "".join(f"\n    {line}" for line in lines)
+    return message
 
 
 def _require_choices(outcome: Outcome, choices: list[int]) -> None:

@@ -6,9 +6,12 @@ import argparse
 import importlib
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 import gradsan
+from gradsan._cli import output
 from gradsan._errors import UsageError
+from gradsan._report import terminal
 
 # Each names a module beside this one, with `add_arguments(parser)` and `execute(arguments) -> status`.
 _COMMANDS = {
@@ -20,9 +23,15 @@ _COMMANDS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """argparse repeats the arguments that it does not know, and a shell's `*` can put any file name among them."""
+        super().error(terminal.log_line(message).rstrip())
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="gradsan", description="A sanitizer for PyTorch's autograd.")
+    parser = _Parser(prog="gradsan", description="A sanitizer for PyTorch's autograd.")
     parser.add_argument("--version", action="version", version=f"gradsan {gradsan.__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, purpose in _COMMANDS.items():
@@ -36,5 +45,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(importlib.import_module(f"gradsan._cli.{arguments.command}").execute(arguments))
     except UsageError as error:
-        print(f"gradsan: {error}", file=sys.stderr)
+        output.show_error(error)
         return 2

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from types import FrameType
 
-from gradsan import _program
+from gradsan import _notebook, _program
 from gradsan._adapters import launch
 from gradsan._cli import options
 from gradsan._errors import UsageError
@@ -85,7 +85,7 @@ def _session(
         session = RankSession(settings, floor, steps=steps, files=files, job=job)
     else:
         session = Session(settings, floor, steps=steps, files=files)
-    if program.is_module or not program.target.endswith(".ipynb"):
+    if program.is_module or not _notebook.is_notebook(program.target):
         return session, None
     from gradsan._integrations.ipynb import Notebook
 

@@ -10,14 +10,16 @@ import inspect
 import os
 import sys
 import traceback
-from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from gradsan import _notebook, _program
+from gradsan import _notebook, _program, _reading
 from gradsan._errors import UsageError
 from gradsan._integrations.cells import CellCompiler, remember
 from gradsan._session import Session
+
+# Bytes in a notebook. `check` reads many and takes less; here the user has named this one, whatever its outputs weigh.
+_LARGEST = 1000 * _reading.MB
 
 
 class Notebook:
@@ -25,9 +27,11 @@ class Notebook:
         """Refuses a notebook that cannot run to its end, before any of it has run."""
         self._path, self._session = os.path.abspath(path), session
         try:
-            cells = _notebook.read_cells(Path(path).read_bytes(), path)
+            cells = _notebook.read_cells(_reading.read_file(path, _LARGEST, path), path)
         except OSError as error:
             raise UsageError(f"cannot open {path}: {error.strerror}") from None
+        except MemoryError:
+            raise UsageError(f"{path}: there is not enough memory to read it") from None
         if not cells:
             raise UsageError(f"{path} has no cell of Python code")
         self._has_ipython = importlib.util.find_spec("IPython") is not None
@@ -61,6 +65,8 @@ class Notebook:
         file, flags = f"{self._path}:cell {cell.number}", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
         try:
             return compile(text, file, "exec", flags, dont_inherit=True), text
+        except (RecursionError, MemoryError):
+            raise UsageError(f"{path}: cell {cell.number} is nested too deeply for Python's parser") from None
         except (SyntaxError, ValueError) as error:
             if cell.python() != cell.source and not self._has_ipython:
                 raise UsageError(f"{path}: cell {cell.number} has a magic, which needs `pip install ipython`") from None

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from gradsan._errors import UsageError
 from gradsan._findings import SEVERITIES, Finding, Report
+from gradsan._report import json_format
 from gradsan._words import listed
 
 Record = dict[str, Any]  # one rank's own summary, with its `rank` and `notes`
@@ -27,27 +29,24 @@ def records(report: Report) -> list[Record]:
     return found if isinstance(found, list) else []
 
 
-def check(report: Report, origin: str) -> Report:
-    """Refuse a stored report that `merge` could not use."""
-
-    def is_list(value: object, kind: type) -> bool:
-        return isinstance(value, list | tuple) and all(type(item) is kind for item in value)
-
-    summary = report.summary
-    if not (
-        isinstance(summary, dict)
-        and is_list(report.notes, str)
-        and is_list(summary.get("ranks", []), dict)
-        and all(type(record.get("rank")) is int and is_list(record.get("notes"), str) for record in records(report))
-        and all(
-            type(part.get(key, 0)) is int
-            for part in (summary, *records(report))
-            for key in (*_SUMMED, *_LARGEST, "world_size")
-        )
-        and all(is_list(finding.ranks, int) and is_list(finding.names, str) for finding in report.findings)
-    ):
-        raise UsageError(f"{origin} is not a gradsan report: its summary, notes or ranks have the wrong form")
+def read(path: str) -> Report:
+    """A stored report. One whose summary `merge` could not use is refused."""
+    report = json_format.read(path)
+    ranked = report.summary.get("ranks", [])
+    if not (_has_counts(report.summary) and isinstance(ranked, list) and all(map(_is_record, ranked))):
+        raise UsageError(f"{path} is not a gradsan report: its summary has the wrong form")
     return report
+
+
+def _has_counts(summary: Record) -> bool:
+    return all(json_format.is_count(summary.get(key, 0)) for key in (*_SUMMED, *_LARGEST, "world_size"))
+
+
+def _is_record(record: object) -> bool:
+    if not isinstance(record, dict) or not json_format.is_count(record.get("rank")):
+        return False
+    notes = record.get("notes")
+    return _has_counts(record) and isinstance(notes, list) and all(isinstance(note, str) for note in notes)
 
 
 def identity(finding: Finding) -> object:
@@ -60,46 +59,62 @@ def merge(reports: Sequence[Report]) -> Report:
     sizes = sorted({size for report in reports if isinstance(size := report.summary.get("world_size"), int)})
     if len(sizes) > 1:
         raise UsageError(f"these reports are of different jobs: they had {listed(list(map(str, sizes)))} ranks")
-    findings: dict[object, Finding] = {}
+    sightings: dict[object, list[Finding]] = {}
     for finding in (finding for report in reports for finding in report.findings):
-        known = findings.get(identity(finding), finding)
-        graver = min(known, finding, key=lambda one: (SEVERITIES.index(one.severity), -len(one.names)))
-        ranks = tuple(sorted({*known.ranks, *finding.ranks}))
-        findings[identity(finding)] = replace(graver, ranks=ranks, count=max(known.count, finding.count))
+        sightings.setdefault(identity(finding), []).append(finding)
     everyone = [record for report in reports for record in records(report)]
     ranked = {
         record["rank"]: record for record in sorted(everyone, key=lambda one: (one["rank"], bool(one.get("complete"))))
     }
     loose = [report for report in reports if not records(report)]
     parts = [*ranked.values(), *(report.summary for report in loose)]
-    absent = [rank for rank in range(sizes[0] if sizes else 0) if rank not in ranked]
+    absent = _absent(ranked, sizes[0] if sizes else 0)
     summary: dict[str, object] = {key: sum(part.get(key, 0) for part in parts) for key in _SUMMED}
     summary |= {key: max((part.get(key, 0) for part in parts), default=0) for key in _LARGEST}
     summary["complete"] = not absent and all(part.get("complete", True) for part in parts)
     if sizes:
         summary |= {"world_size": sizes[0], "ranks": list(ranked.values())}
     notes = [*_notes(ranked.values(), absent), *(note for report in loose for note in report.notes)]
-    return Report(tuple(findings.values()), tuple(dict.fromkeys(notes)), summary)
+    return Report(tuple(map(_joined, sightings.values())), tuple(dict.fromkeys(notes)), summary)
 
 
-def _notes(ranked: Iterable[Record], absent: list[int]) -> list[str]:
+def _joined(sightings: list[Finding]) -> Finding:
+    """The gravest and fullest account of one fault, with all the ranks that saw it."""
+    gravest = min(sightings, key=lambda one: (SEVERITIES.index(one.severity), -len(one.names)))
+    ranks = sorted({rank for one in sightings for rank in one.ranks})
+    return replace(gravest, ranks=tuple(ranks), count=max(one.count for one in sightings))
+
+
+def _absent(present: Iterable[int], size: int) -> list[range]:
+    """The runs of ranks that have no report. `size` comes from a file, so they are never listed one by one."""
+    bounds = [-1, *sorted(rank for rank in present if 0 <= rank < size), size]
+    return [range(before + 1, after) for before, after in pairwise(bounds) if before + 1 < after]
+
+
+def _notes(ranked: Iterable[Record], absent: list[range]) -> list[str]:
     unfinished = "killed, or still running; what had been found there by then is included"
     said: dict[str, list[int]] = {}
     for record in ranked:
         for note in record["notes"] if record.get("complete") else [unfinished]:
             said.setdefault(note, []).append(record["rank"])
+    notes = [f"{named(ranks)}: {note}" for note, ranks in said.items()]
     if absent:
-        said["no report here; `gradsan merge` joins the reports of several machines"] = absent
-    return [f"{named(ranks)}: {note}" for note, ranks in said.items()]
+        notes.append(f"{_named_runs(absent)}: no report here; `gradsan merge` joins the reports of several machines")
+    return notes
 
 
 def named(ranks: Sequence[int]) -> str:
     """`rank 3`, `ranks 0 and 1`, or `ranks 0-7 and 12`."""
-    runs: list[list[int]] = []
+    runs: list[range] = []
     for rank in ranks:
-        if runs and runs[-1][-1] == rank - 1:
-            runs[-1].append(rank)
+        if runs and runs[-1].stop == rank:
+            runs[-1] = range(runs[-1].start, rank + 1)
         else:
-            runs.append([rank])
+            runs.append(range(rank, rank + 1))
+    return _named_runs(runs)
+
+
+def _named_runs(runs: list[range]) -> str:
     words = [word for run in runs for word in ([f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run))]
-    return f"rank{'s' * (len(ranks) > 1)} {listed(words, 16)}"
+    noun = "ranks" if sum(map(len, runs)) > 1 else "rank"
+    return f"{noun} {listed(words, 16)}"

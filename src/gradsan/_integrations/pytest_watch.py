@@ -23,7 +23,7 @@ class Watching:
         try:
             self._settings = _settings.load(config.rootpath)
         except UsageError as error:
-            raise pytest.UsageError(f"gradsan: {error}") from None
+            raise pytest.UsageError(terminal.visible(f"gradsan: {error}")) from None
         self._everywhere = bool(config.getoption("gradsan"))
         self._session: Session | None = None
 

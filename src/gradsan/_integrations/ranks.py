@@ -139,9 +139,10 @@ class RankSession(Session):
 
     def _write_streams(self) -> None:
         """A pipe or a device gets one report, from the rank that closes."""
-        streams = {form: path for form, path in self._files.paths.items() if is_stream(path)}
         try:
-            ReportFiles(streams).write(self._merged)
+            for form, path in self._files.paths.items():
+                if is_stream(path):
+                    self._files.write_format(form, self._merged)
         except UsageError as error:
             self._say([[("gradsan: ", "bold"), (str(error), "")]])
 
@@ -158,8 +159,8 @@ class RankSession(Session):
         if self._folder is None:
             return None
         try:
-            share = merging.check(json_format.parse(self._share_path(rank).read_bytes(), ""), "")
-        except (OSError, UsageError):
+            share = merging.read(str(self._share_path(rank)))
+        except UsageError:
             return None
         job, origin = self._job, share.summary.get("launch")
         if not isinstance(origin, dict) or (origin.get("job"), share.summary.get("world_size")) != (job.job, job.size):

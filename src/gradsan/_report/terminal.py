@@ -19,7 +19,9 @@ _WIDTH = 100
 _LONGEST_SOURCE = 160
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "advice": "bold cyan"}
 _GUTTER = "bold blue"
-_CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]")
+_CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# GitHub Actions obeys a line of the log that starts with `::name`, and `##[name]` anywhere in a line.
+_WORKFLOW_COMMAND = re.compile(r"^(\s*)::(?=\w)")
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ def render_finding(finding: Finding) -> str:
 def show(lines: list[Line], stream: TextIO) -> None:
     """Write the lines, in colour where the stream is a terminal."""
     text = _plain(lines)
-    if stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb":
+    if _shows_colour(stream):
         from rich.style import Style
 
         painted = ([Style.parse(style or "none").render(visible(piece)) for piece, style in line] for line in lines)
@@ -50,9 +52,23 @@ def show(lines: list[Line], stream: TextIO) -> None:
     stream.flush()
 
 
+def _shows_colour(stream: TextIO) -> bool:
+    if not stream.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+        return False
+    from rich.console import detect_legacy_windows
+
+    return not detect_legacy_windows()  # the old console of Windows would print the escape codes
+
+
 def visible(text: str) -> str:
-    """Users' text with the characters that would steer a terminal spelled out."""
+    """Users' text, with undecodable bytes and the characters that would steer a terminal spelled out."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def log_line(text: str) -> str:
+    """A whole line of output, which neither a terminal nor GitHub Actions takes for a command."""
+    line = visible(text).replace("##[", r"##\x5b")
+    return _WORKFLOW_COMMAND.sub(r"\1:\\x3a", line).rstrip() + "\n"
 
 
 def where(place: Place) -> str:
@@ -82,8 +98,10 @@ def finding_lines(finding: Finding) -> Iterator[Line]:
     yield [(f"{finding.severity}[{finding.kind}]", colour), (f": {finding.message}", "bold")]
     marks = _marks(finding)
     margin = " " * max((len(str(mark.place.line)) for mark in marks), default=1)
-    for index, unit in enumerate(dict.fromkeys((mark.place.file, mark.place.cell) for mark in marks)):
-        here = [mark for mark in marks if (mark.place.file, mark.place.cell) == unit]
+    units: dict[tuple[str, int | None], list[_Mark]] = {}
+    for mark in marks:
+        units.setdefault((mark.place.file, mark.place.cell), []).append(mark)
+    for index, here in enumerate(units.values()):
         yield [(f"{margin}{':::' if index else '-->'} ", _GUTTER), (where(here[0].place), "")]
         yield [(f"{margin} |", _GUTTER)]
         yield from _excerpt(here, margin, colour)
@@ -112,9 +130,11 @@ def _marks(finding: Finding) -> list[_Mark]:
 
 
 def _excerpt(marks: list[_Mark], margin: str, colour: str) -> Iterator[Line]:
+    by_line: dict[int, list[_Mark]] = {}
+    for mark in dict.fromkeys(marks):
+        by_line.setdefault(mark.place.line, []).append(mark)
     previous = None
-    for number in sorted({mark.place.line for mark in marks}):
-        here = list(dict.fromkeys(mark for mark in marks if mark.place.line == number))
+    for number, here in sorted(by_line.items()):
         if previous is not None and number > previous + 1:
             yield [("...", _GUTTER)]
         previous = number
@@ -161,4 +181,4 @@ def _paragraph(title: str, style: str, text: str) -> Iterator[Line]:
 
 
 def _plain(lines: list[Line]) -> str:
-    return "".join(visible("".join(piece for piece, _ in line)).rstrip() + "\n" for line in lines)
+    return "".join(log_line("".join(piece for piece, _ in line)) for line in lines)

@@ -13,15 +13,30 @@ from gradsan._report.html.parts import Level, Row
 from gradsan._report.terminal import where
 from gradsan._words import counted
 
+# gradsan writes at most 56 cells or steps in a picture. Laying one out costs the square of their number.
+_MOST_PARTS = 500
+_MOST_EDGES = 5000  # more than there are pairs of 56 cells
+
 
 def drawing(finding: Finding) -> Markup | None:
     picture = finding.picture
     if isinstance(picture, dict) and picture.get("version") == VERSION:
+        if _is_too_large(picture):
+            limits = f"{_MOST_PARTS:,} parts and {_MOST_EDGES:,} edges"
+            return tag("p", "hint", f"The drawing is left out: it is larger than the limit of {limits}.")
         # A stored report may have been edited.
         with contextlib.suppress(LookupError, TypeError, ValueError, ArithmeticError, AttributeError):
             return {"graph": _graph, "growth": _growth, "flow": _flow}[picture["type"]](finding, picture)
     chart = timeline.chart(finding, None)
     return _framed("What happens where", grid.figure(chart, "the events, by line")) if chart.boxes else None
+
+
+def _is_too_large(picture: dict[str, Any]) -> bool:
+    for name, parts in picture.items():
+        limit = _MOST_EDGES if name == "edges" else _MOST_PARTS
+        if isinstance(parts, list) and len(parts) > limit:
+            return True
+    return False
 
 
 def _framed(caption: str, figure: Markup) -> Markup:

@@ -12,7 +12,7 @@ from importlib import resources
 from gradsan._report.terminal import visible
 
 CHARACTER = 7.3  # the width of one in a drawing's 12px monospace type
-_UNWRITABLE = re.compile("[\ud800-\udfff\ufffe\uffff]")
+_UNWRITABLE = re.compile("[\ufffe\uffff]")
 
 
 class Markup(str):
