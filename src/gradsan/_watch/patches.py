@@ -61,7 +61,8 @@ def _leave_child() -> None:
         detach(monitor)
 
 
-os.register_at_fork(after_in_child=_leave_child)
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(after_in_child=_leave_child)
 
 
 def patch(owner: object, name: str, make: Callable[[Any], Any], undo: contextlib.ExitStack = _undo) -> None:

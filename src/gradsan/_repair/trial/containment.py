@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import errno
+import fcntl
 import functools
 import glob
 import io
@@ -38,6 +39,7 @@ _COMPILED = (
 # Audited calls that change a file, with the positions of their paths.
 _CHANGES = {"os.remove": (0,), "os.rmdir": (0,), "os.mkdir": (0,), "os.truncate": (0,), "os.rename": (0, 1)}
 _STARTS = frozenset({"subprocess.Popen", "os.system", "os.posix_spawn", "os.exec", "os.spawn"})
+_LONGEST_MACOS_PATH = 1024  # MAXPATHLEN: the size of the buffer that F_GETPATH fills
 
 
 class Containment:
@@ -76,7 +78,17 @@ class Containment:
             for name in ("scandir", "lstat"):  # Python 3.13's pathlib goes through a class that took them on import
                 if getattr(kind, name, None) is getattr(os, name).__wrapped__:
                     setattr(kind, name, staticmethod(getattr(os, name)))
+        imports.when_imported("multiprocessing.spawn", self._note_spawning)
         sys.addaudithook(self._audit)
+
+    def _note_spawning(self, spawn: ModuleType) -> None:
+        """A forked worker inherits the overlay. A spawned one, as on macOS, does not, and raises no audit event."""
+
+        def handler(real: Function, name: str) -> Any:
+            self.escapes.add("started other programs")
+            return real(name)
+
+        self._patch(spawn, "get_preparation_data", handler)
 
     def _patch(self, owner: object, name: str, handler: Function) -> None:
         if (real := getattr(owner, name, None)) is None:
@@ -123,7 +135,7 @@ class Containment:
         if not path:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
         if not os.path.isabs(path):
-            base = os.getcwd() if folder is None else self._folders.get(folder) or os.readlink(f"/dev/fd/{folder}")
+            base = os.getcwd() if folder is None else self._folders.get(folder) or _folder_of(folder)
             path = os.path.join(base, path)
         return self._overlay.resolve(path, follow)
 
@@ -208,6 +220,13 @@ class Containment:
                 if caller.f_code is Containment._open.__code__:
                     continue  # with an opener of the program's, whose `os.open` is redirected
                 raise PermissionError(errno.EACCES, "gradsan cannot redirect this write to scratch space", path)
+
+
+def _folder_of(descriptor: int) -> str:
+    """The path of an open folder. On macOS the entries of /dev/fd are not links, so the kernel is asked."""
+    if (get_path := getattr(fcntl, "F_GETPATH", None)) is not None:
+        return os.fsdecode(fcntl.fcntl(descriptor, get_path, bytes(_LONGEST_MACOS_PATH)).partition(b"\0")[0])
+    return os.readlink(f"/dev/fd/{descriptor}")
 
 
 class _Entry:
