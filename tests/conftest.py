@@ -10,6 +10,14 @@ os.environ["GRADSAN_RAISE"] = "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch  # the tests of `check` need not wait for it
+
+        if not torch.cuda.is_available():
+            pytest.skip("this process has no CUDA device: test_on_device.py runs the test in one that has")
+
+
 @dataclass
 class Diagnosis(forks.Outcome):
     report: dict
@@ -49,11 +57,12 @@ def write(tmp_path):
 
 @pytest.fixture
 def diagnose(tmp_path, write):
-    """Run a program, which begins with the prelude, under `gradsan run`."""
+    """Run a program, which begins with the prelude, under `gradsan run`. For `device`, see forks.py."""
 
-    def diagnose(source, *options, **env):
+    def diagnose(source, *options, device="cpu", **env):
         path = write(source)
-        done = forks.forked("-m", "gradsan", "run", "--json", "report.json", *options, path.name, cwd=tmp_path, **env)
+        command = ["-m", "gradsan", "run", "--json", "report.json", *options, path.name]
+        done = forks.forked(*command, cwd=tmp_path, device=device, **env)
         report = json.loads((tmp_path / "report.json").read_text())
         assert "src/gradsan/_" not in done.err.replace("gradsan/_primitives", ""), done.err
         return Diagnosis(done.status, done.out, done.err, report, path.read_text().splitlines())

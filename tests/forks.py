@@ -2,6 +2,9 @@
 
 Importing torch takes seconds and a small program a tenth of one. Tests of start-up itself use a real
 subprocess instead.
+
+`device` says what the program finds: "cpu" adds nothing, "cuda" is a GPU if there is one and the simulated device
+otherwise, and "simulated" is always the simulated device. The program must still put its tensors there.
 """
 
 import atexit
@@ -18,6 +21,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 TIME_LIMIT_S = 240
+# Where this variable is 1, as in CI, a test that can get no device fails instead of skipping.
+REQUIRE_DEVICE = "GRADSAN_REQUIRE_DEVICE"
 PRELUDE = "import torch; from torch import nn; import torch.nn.functional as F; torch.manual_seed(0)\n"
 
 
@@ -28,16 +33,25 @@ class Outcome:
     err: str
 
 
-def environment(**extra):
+def environment(device="cpu", **extra):
     """In our own tests a fault in gradsan raises."""
-    return {**os.environ, "GRADSAN_RAISE": "1", "OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": "1", **extra}
+    variables = {**os.environ, "GRADSAN_RAISE": "1", "OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": "1", **extra}
+    if _is_simulated(device):
+        import simcuda
+
+        _require_simulation()
+        folders = [str(simcuda.SITE)]
+        if variables.get("PYTHONPATH"):
+            folders.append(variables["PYTHONPATH"])
+        variables["PYTHONPATH"] = os.pathsep.join(folders)
+    return variables
 
 
-def fresh(*argv, cwd, **env):
+def fresh(*argv, cwd, device="cpu", **env):
     done = subprocess.run(
         [sys.executable, *map(str, argv)],
         cwd=cwd,
-        env=environment(**env),
+        env=environment(device, **env),
         capture_output=True,
         text=True,
         timeout=TIME_LIMIT_S,
@@ -45,18 +59,55 @@ def fresh(*argv, cwd, **env):
     return Outcome(done.returncode, done.stdout, done.stderr)
 
 
-def forked(*argv, cwd, **env):
-    server = _server()
+def forked(*argv, cwd, device="cpu", **env):
+    # The plain server never initialises CUDA, so its forks can use a real GPU.
+    server = _server("simulated" if _is_simulated(device) else "cpu")
     with tempfile.TemporaryDirectory() as scratch:
         print(json.dumps([list(map(str, argv)), str(cwd), env, scratch]), file=server.stdin, flush=True)
         status = int(server.stdout.readline())
         return Outcome(status, *(Path(scratch, name).read_text(errors="replace") for name in ("out", "err")))
 
 
+# This file is also the server, whose modules every program inherits. So what only the tests need is imported late.
+
+
+def _is_simulated(device):
+    if device == "cuda":
+        import torch
+
+        return not torch.cuda.is_available()
+    if device not in ("cpu", "simulated"):
+        raise ValueError(f"device must be 'cpu', 'cuda' or 'simulated', not {device!r}")
+    return device == "simulated"
+
+
+def _require_simulation():
+    import pytest
+
+    obstacle = _obstacle_to_simulation()
+    if obstacle is None:
+        return
+    if os.environ.get(REQUIRE_DEVICE) == "1":
+        pytest.fail(f"{REQUIRE_DEVICE} is set, but {obstacle}", pytrace=False)
+    pytest.skip(obstacle)
+
+
 @functools.cache
-def _server():
+def _obstacle_to_simulation():
+    """Why there can be no simulated device, or None. It is cached so that a build that fails is tried only once."""
+    from simcuda import build
+
+    try:
+        build.library()
+    except build.Unavailable as obstacle:
+        return str(obstacle)
+    return None
+
+
+@functools.cache
+def _server(device):
     pipe = subprocess.PIPE
-    server = subprocess.Popen([sys.executable, __file__], stdin=pipe, stdout=pipe, text=True, env=environment())
+    server = subprocess.Popen([sys.executable, __file__], stdin=pipe, stdout=pipe, text=True, env=environment(device))
     atexit.register(server.communicate)
     return server
 
