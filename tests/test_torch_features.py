@@ -2,7 +2,6 @@
 
 import forks
 import pytest
-import torch
 
 # `state` is carried from step to step, with its graph unless CUT detaches it.
 PROGRAM = """
@@ -39,7 +38,7 @@ FEATURES = {
     "torch.func": {"FORWARD": "vmap(grad(lambda x: functional_call(layer, dict(layer.named_parameters()), x).sum()))"},
     "threads": {"START": THREADS},
 }
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+DEVICES = ["cpu", "cuda"]
 
 
 def program(feature, device, cut):
@@ -53,15 +52,16 @@ def program(feature, device, cut):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("feature", FEATURES)
 def test_faulty(diagnose, feature, device):
-    diagnose(program(feature, device, "")).only("carried-state", "state", "detach", at="state = forward")
+    done = diagnose(program(feature, device, ""), device=device)
+    done.only("carried-state", "state", "detach", at="state = forward")
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("feature", FEATURES)
 def test_correct(diagnose, tmp_path, feature, device):
-    done = diagnose(program(feature, device, ".detach()"))
+    done = diagnose(program(feature, device, ".detach()"), device=device)
     done.assert_clean()
-    assert done.out == forks.forked("train.py", cwd=tmp_path).out != ""
+    assert done.out == forks.forked("train.py", cwd=tmp_path, device=device).out != ""
 
 
 COMPILED = """
@@ -144,7 +144,6 @@ def test_forward_in_one_thread_and_backward_in_another(diagnose):
     assert diagnose(source).findings == []
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_no_synchronisation_between_watched_steps(diagnose):
     source = """
         model, x = nn.Linear(3, 1).cuda(), torch.ones(3, device="cuda")
@@ -155,7 +154,26 @@ def test_no_synchronisation_between_watched_steps(diagnose):
             model(x).square().sum().backward()
             optimizer.step()
     """
-    diagnose(source).assert_clean()
+    diagnose(source, device="cuda").assert_clean()
+
+
+def test_between_watched_steps_the_device_does_the_programs_work_only(diagnose, tmp_path):
+    source = """
+        import simcuda
+        model, x = nn.Linear(3, 1).cuda(), torch.ones(3, device="cuda")
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(180):
+            if step == 60:
+                syncs, kernels = simcuda.syncs(), simcuda.kernels()
+            optimizer.zero_grad()
+            model(x).square().sum().backward()
+            optimizer.step()
+        print(simcuda.syncs() - syncs, "waits,", simcuda.kernels() - kernels, "kernels")
+    """
+    done = diagnose(source, device="simulated")
+    done.assert_clean()
+    assert done.out.startswith("0 waits")
+    assert done.out == forks.forked("train.py", cwd=tmp_path, device="simulated").out
 
 
 def test_between_watched_steps_no_operation_is_added(diagnose, tmp_path):

@@ -7,7 +7,8 @@ import random
 import pytest
 import torch
 
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+# In a process without a device, tests/conftest.py leaves these tests to test_on_device.py.
+cuda = pytest.mark.cuda
 
 OPERATIONS = [
     lambda a, b: a * b,
