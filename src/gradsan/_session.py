@@ -196,7 +196,8 @@ class Session:
             ddp.attach(self.monitor)
             self._undo.callback(ddp.detach, self.monitor)
         except Exception as fault:
-            blame.pass_on_if_the_programs(fault)
+            if blame.is_the_programs(fault):
+                raise
             if os.environ.get("GRADSAN_RAISE"):
                 raise
             self._remarks.append(f"could not start with torch {torch.__version__} ({type(fault).__name__}: {fault})")
@@ -292,7 +293,8 @@ class Session:
             try:
                 terminal.show(lines, stream)
             except (OSError, ValueError) as error:  # the program has closed the stream
-                blame.pass_on_if_the_programs(error)
+                if blame.is_the_programs(error):
+                    raise
 
     def _write(self, final: bool) -> None:
         if self.files is None:
@@ -303,8 +305,8 @@ class Session:
         try:
             self.files.write(replace(report, summary={**report.summary, "complete": final}), final=final)
         except UsageError as error:
-            if error.__context__ is not None:
-                blame.pass_on_if_the_programs(error.__context__)
+            if error.__context__ is not None and blame.is_the_programs(error.__context__):
+                raise error.__context__ from None  # a TimeoutError is an OSError, and was taken for the disk's
             if final:
                 self._say([[("gradsan: ", "bold"), (str(error), "")]])
 

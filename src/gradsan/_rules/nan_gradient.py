@@ -194,6 +194,10 @@ class NanGradient(Rule):
             if not tensors.is_bad(entering) and tensors.is_bad(largest(onward)):
                 break
         else:
+            if private.compiles_backward():
+                why = "compiled autograd runs the whole pass as one operation"
+                action = "to find the operation, run once without compiled autograd"
+                return self._finding(look, None, "the gradient stops being finite in backward", "", leaves, why, action)
             why = "the loss is finite, and no operation with an infinite derivative was involved"
             return self._finding(
                 look,

@@ -47,13 +47,8 @@ _LIBRARY_ERRORS = (
 
 
 def is_the_programs(error: BaseException) -> bool:
+    """Ask this in each `except` of code that runs within the program, since an interruption can be of any class."""
     return is_interruption(error) or is_device_failure(error)
-
-
-def pass_on_if_the_programs(error: BaseException) -> None:
-    """Due in each `except` of code that runs within the program, since an interruption can be of any class."""
-    if is_the_programs(error):
-        raise error
 
 
 def is_interruption(error: BaseException) -> bool:

@@ -139,7 +139,8 @@ class Census:
                     budget -= 1
                     self._add(None if step.kind == "root" else id(holder), step, value)
             except RuntimeError as error:  # another thread changed the container meanwhile
-                blame.pass_on_if_the_programs(error)
+                if blame.is_the_programs(error):
+                    raise
         self._queue.clear()
         self._seen.clear()
 

@@ -6,7 +6,7 @@ import operator
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -79,12 +79,30 @@ def has_names(node: RawNode) -> bool:
 class Tripwire:
     """Tells whether any pass, watched or not, has run some nodes, and whether they still exist."""
 
-    tripped = False
-    hook: Callable[[], object]
+    _armed: ClassVar[weakref.WeakSet[Tripwire]] = weakref.WeakSet()
+
+    def __init__(self, nodes: Iterable[RawNode]) -> None:
+        def trip(gradients: object) -> None:
+            self.tripped = True
+
+        private.hide_from_compiler(trip.__code__)
+        self.tripped = False
+        self._hook = weakref.ref(trip)
+        self._handles = [node.register_prehook(trip) for node in nodes]
+        self._armed.add(self)
 
     @property
     def alive(self) -> bool:
-        return self.hook() is not None
+        return self._hook() is not None
+
+    @classmethod
+    def remove_all(cls) -> None:
+        """Take the hooks away before a pass that would compile them. That pass may then run any of their nodes."""
+        for wire in list(cls._armed):
+            wire.tripped = True
+            for handle in wire._handles:
+                handle.remove()
+        cls._armed.clear()
 
 
 class Graph:
@@ -228,16 +246,7 @@ class Graph:
         return bool((first & last) - self.leaves.keys())
 
     def tripwire(self, nodes: Iterable[int]) -> Tripwire:
-        wire = Tripwire()
-
-        def trip(gradients: object) -> None:
-            wire.tripped = True
-
-        private.hide_from_compiler(trip.__code__)
-        wire.hook = weakref.ref(trip)
-        for node in nodes:
-            self.raw[node].register_prehook(trip)
-        return wire
+        return Tripwire(self.raw[node] for node in nodes)
 
 
 def _sampled(test: Callable[[int], bool], nodes: Sequence[int]) -> set[int]:

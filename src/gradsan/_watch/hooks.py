@@ -60,7 +60,8 @@ def engine(original: Function) -> Function:
                     recorder.leeway -= 1
                     recorder.habit, recorder.expected = habit, habit.next
             except Exception as error:  # the stack is not as deep as the marks, say
-                blame.pass_on_if_the_programs(error)
+                if blame.is_the_programs(error):
+                    raise
                 habit = None
         if habit is None or recorder is None:
             begun = monitor.guarded(_pass_starts, monitor, _getframe(1), outputs, args, kwargs)
@@ -128,7 +129,8 @@ def after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, An
                     recorder.jots.append((habit, sequence_nr() + recorder.clock.offset))
                     return
             except ValueError as error:  # the stack is not as deep as the marks
-                blame.pass_on_if_the_programs(error)
+                if blame.is_the_programs(error):
+                    raise
     monitors[-1].guarded(_stepped, monitors[-1], optimizer, _getframe(1))
 
 

@@ -138,8 +138,10 @@ class Look:
     def probe(self, nodes: Iterable[int], listener: Callable[[int, Sizes, Sizes], None]) -> None:
         """Have the pass report, as it runs each node, the magnitudes of the gradients that enter and leave it.
 
-        Those that leave are in the order of the node's children.
+        Those that leave are in the order of the node's children. A pass under compiled autograd reports nothing.
         """
+        if private.compiles_backward():
+            return
         guarded = self.recorder.monitor.guarded
 
         def measure(node: int, wired: list[bool], leaving: Sequence[Any], entering: Sequence[Any]) -> None:

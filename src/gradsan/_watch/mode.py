@@ -49,7 +49,8 @@ class Mode(BottomMode):
                     with unobserved():
                         op, given = recorder.tape.begin(role, (*args, *kwargs.values()) if kwargs else args, frame)
         except BaseException as error:
-            recorder.monitor.caught(error)
+            if not recorder.monitor.absorbs(error):
+                raise
         try:
             if silent:
                 return func(*args, **kwargs)
@@ -70,7 +71,8 @@ class Mode(BottomMode):
                     if plan.stretch_ops <= 0 and not plan.every_step:
                         recorder.set_watching(False)
             except BaseException as error:
-                recorder.monitor.caught(error)
+                if not recorder.monitor.absorbs(error):
+                    raise
         elif transformed is not None:
             recorder.monitor.guarded(recorder.credit, role.name, frame, transformed)
         return result

@@ -78,19 +78,20 @@ class Monitor:
             with private.unobserved():
                 return function(*args)
         except BaseException as error:
-            self.caught(error)
+            if not self.absorbs(error):
+                raise
             return None
         finally:
             private.set_frame_compiler(compiler)
 
-    def caught(self, error: BaseException) -> None:
-        """An exception has cut our code short. The program's own goes on its way, and ours ends the watch."""
+    def absorbs(self, error: BaseException) -> bool:
+        """An exception has cut our code short. One of ours ends the watch; the program's must be raised on."""
         if not blame.is_the_programs(error):
             self.step_aside(error)
-            return
+            return True
         if (recorder := self.local.recorder) is not None:
             recorder.interrupted()
-        raise error
+        return False
 
     def step_aside(self, fault: BaseException) -> None:
         if os.environ.get("GRADSAN_RAISE"):
@@ -103,7 +104,8 @@ class Monitor:
             try:
                 print(message, file=sys.stderr)  # not `warnings.warn`, which the program may have made an error
             except Exception as error:
-                blame.pass_on_if_the_programs(error)
+                if blame.is_the_programs(error):
+                    raise
 
     def conclude(self, error: BaseException | None, frames: list[FrameType]) -> None:
         """Let the rules draw their last conclusions. `frames` are those that still run."""

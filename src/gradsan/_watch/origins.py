@@ -3,35 +3,35 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
+from operator import attrgetter
 
 from gradsan._watch.evidence import Op
 
 _MOST_PINNED = 100_000
 _MOST_LOOSE = 100_000
+_start = attrgetter("seq")
 
 
 class Origins:
     """Set-up and first iterations are kept, since a stale graph dates from them; later windows are let go."""
 
     def __init__(self) -> None:
-        self._starts: list[int] = []
         self._ops: list[Op] = []
         self._pinned = 0
         self._window = 0  # where the latest window starts
 
     def add(self, op: Op) -> None:
-        self._starts.append(op.seq)
         self._ops.append(op)
         if len(self._ops) > _MOST_PINNED + _MOST_LOOSE:
             self._pinned = _MOST_PINNED
             self._drop(len(self._ops) - _MOST_LOOSE // 2)
 
     def find(self, seq: int) -> Op | None:
-        position = bisect_right(self._starts, seq) - 1
+        position = bisect_right(self._ops, seq, key=_start) - 1
         return self._ops[position] if position >= 0 and seq < self._ops[position].end else None
 
     def since(self, seq: int) -> list[Op]:
-        return self._ops[bisect_left(self._starts, seq) :]
+        return self._ops[bisect_left(self._ops, seq, key=_start) :]
 
     def pin(self) -> None:
         self._pinned = min(len(self._ops), _MOST_PINNED)
@@ -42,5 +42,5 @@ class Origins:
 
     def _drop(self, stop: int) -> None:
         if stop > self._pinned:
-            del self._starts[self._pinned : stop], self._ops[self._pinned : stop]
+            del self._ops[self._pinned : stop]
             self._window = max(self._pinned, self._window - (stop - self._pinned))

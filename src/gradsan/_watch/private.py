@@ -74,6 +74,11 @@ def has_compiled(compiler: ModuleType) -> bool:
     return any(backend is not None for backend in list(getattr(compiler, "cached_backends", {0: True}).values()))
 
 
+def compiles_backward() -> bool:
+    """Whether compiled autograd is on. It traces every hook on the graph's nodes into the code that it compiles."""
+    return bool(getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False))
+
+
 def inside_backward() -> bool:
     return bool(_graph_task() != -1)
 
@@ -176,7 +181,8 @@ def output_shapes(node: RawNode) -> list[tuple[int, ...]]:
     try:
         return [tuple(metadata.shape) for metadata in node._input_metadata]
     except (AttributeError, RuntimeError, TypeError) as error:
-        blame.pass_on_if_the_programs(error)
+        if blame.is_the_programs(error):
+            raise
         return []
 
 
@@ -246,8 +252,9 @@ def saved(node: RawNode) -> Iterator[Saved]:
         except RuntimeError as error:
             if "second time" in str(error) or "been freed" in str(error):
                 yield "freed", None
+            elif blame.is_the_programs(error):
+                raise
             else:
-                blame.pass_on_if_the_programs(error)
                 yield "held", None
 
 
@@ -263,5 +270,5 @@ def overwritten(node: RawNode) -> Iterator[tuple[Tensor | None, str]]:
             if "modified by an inplace" in str(error):
                 tensors = [getattr(holder, "data", None) for holder in holders]
                 yield from ((tensor, str(error)) for tensor in tensors)
-            else:
-                blame.pass_on_if_the_programs(error)
+            elif blame.is_the_programs(error):
+                raise

@@ -117,6 +117,8 @@ class Recorder(Ledger):
             self.set_watching(True)
 
     def begin_pass(self, run: Pass, outputs: Any, inputs: Any) -> Look | None:
+        if private.compiles_backward():
+            graph.Tripwire.remove_all()
         if self.news is not None:
             news, self.news = self.news, None
             self.notice(*news)

@@ -120,7 +120,8 @@ def _parse(text: str) -> ast.Module | None:
         filters.insert(0, quiet)
         return ast.parse(text) if text else None
     except (SyntaxError, ValueError, RecursionError) as error:
-        blame.pass_on_if_the_programs(error)
+        if blame.is_the_programs(error):
+            raise
         return None
     finally:
         if quiet in filters:

@@ -126,8 +126,9 @@ class Tape:
 
     def name_result(self, tensor: Tensor, op: Op) -> None:
         key = id(tensor)
-        value = self.values[key] = Value(tensor, MethodType(self._forget, key))  # the lightest `partial`
+        value = Value(tensor, MethodType(self._forget, key))  # the lightest `partial`
         value.op, value.version = op, private.version(tensor) if op.live else -2
+        self.values[key] = value
         if op.result is None:
             op.result = value
 

@@ -87,7 +87,8 @@ def address(tensor: Tensor) -> int | None:
     try:
         return private.storage_address(tensor) or None
     except RuntimeError as error:  # a tensor with no memory of its own
-        blame.pass_on_if_the_programs(error)
+        if blame.is_the_programs(error):
+            raise
         return None
 
 
