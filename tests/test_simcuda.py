@@ -198,6 +198,16 @@ def test_layers_compute_what_they_do_on_the_cpu(printed, layer):
     assert on_device == pytest.approx(on_cpu, abs=1e-10)
 
 
+def test_losses_give_no_warning_of_a_resized_output(printed):
+    source = """
+        import warnings
+        warnings.simplefilter("error")
+        x = torch.ones(3, device="cuda")
+        print((F.mse_loss(x, 3 * x).item(), F.smooth_l1_loss(x, 3 * x).item()))
+    """
+    assert printed(source) == [(4.0, 1.5)]
+
+
 def test_tensors_can_be_copied_saved_and_loaded(printed):
     source = """
         x = torch.arange(3, device="cuda:1")

@@ -20,8 +20,16 @@ namespace simcuda {
 
 // The host must wait for these, because it needs their value, or the size of their result.
 inline const std::unordered_set<std::string> OPERATIONS_THAT_WAIT = {
-    "aten::_local_scalar_dense", "aten::equal",    "aten::nonzero",    "aten::masked_select",      "aten::bincount",
-    "aten::_unique",             "aten::_unique2", "aten::unique_dim", "aten::unique_consecutive", "aten::repeat_interleave",
+    "aten::_local_scalar_dense",  // item()
+    "aten::_unique",
+    "aten::_unique2",
+    "aten::bincount",
+    "aten::equal",
+    "aten::masked_select",
+    "aten::nonzero",
+    "aten::repeat_interleave",
+    "aten::unique_consecutive",
+    "aten::unique_dim",
 };
 
 // Applies `convert` to a tensor, or to each tensor of a list. Any other value stays as it is.
@@ -59,7 +67,8 @@ class HostCall {
       if (view.sizes() != original.sizes() || view.strides() != original.strides()) {
         original.unsafeGetTensorImpl()->set_sizes_and_strides(view.sizes(), view.strides());
       }
-      if (view.storage().data() != original.storage().data() && view.storage().nbytes() > original.storage().nbytes()) {
+      bool outgrew_device_memory = view.storage().nbytes() > original.storage().nbytes();
+      if (outgrew_device_memory) {
         grow_storage_to_fit(original);
         host_view(original).copy_(view);
       }

@@ -56,11 +56,16 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   library.impl("_thnn_fused_gru_cell", gru_cell);
   library.impl("_thnn_fused_gru_cell_backward", gru_cell_backward);
 
-  // These have a generic version, which torch would prefer to the fallback. A real device does not use it, and it
-  // either rounds differently from the CPU's kernel or calls kernels that only CUDA has.
-  for (auto name : {"native_layer_norm", "native_group_norm", "convolution", "convolution_backward"}) {
-    library.impl(name, cpu_kernel());
-  }
+  // These have generic versions, which torch would prefer to the fallback.
+  // The generic normalisations are chains of other kernels, which a real device does not run.
+  library.impl("native_layer_norm", cpu_kernel());
+  library.impl("native_group_norm", cpu_kernel());
+  // The generic convolution can choose kernels that only CUDA has.
+  library.impl("convolution", cpu_kernel());
+  library.impl("convolution_backward", cpu_kernel());
+  // The generic losses warn that their output was resized.
+  library.impl("mse_loss", cpu_kernel());
+  library.impl("smooth_l1_loss", cpu_kernel());
 }
 
 }  // namespace simcuda
