@@ -1,5 +1,7 @@
 """Every program in cases/ gets its known answer, and no correct one gets an error or a warning.
 
+Each also runs on the simulated device, where it must get the same findings as on the CPU.
+
 The text that people read is kept in snapshots/. To renew it, run with UPDATE_SNAPSHOTS=1 and read the diff.
 """
 
@@ -28,6 +30,37 @@ SHOWN = {name for name, answer in ANSWERS.items() if answer.get("founding")} | {
 # An unwatched write to one of two tensors of like version and shape: only a torch that shows saved tensors can tell.
 TWINS = {"latent-diffusion-teacher-averaged-too-soon"}
 
+# Put before a command, this makes the simulated device the default.
+ON_DEVICE = ("-m", "simcuda")
+NO_NUMPY = "can't convert cuda:0 device type tensor to numpy"
+MIXED_DEVICES = "Expected all tensors to be on the same device"
+# Programs that fail on the device without gradsan too, each with its error. Only the last would run on a GPU.
+CANNOT_RUN_ON_DEVICE = {
+    ("encoder-detached-after-schedule-flag-flips", "bug.py"): NO_NUMPY,
+    ("ok-gradcheck-of-custom-function", "ok.py"): NO_NUMPY,
+    ("ok-split-learning-relays-gradients", "ok.py"): NO_NUMPY,
+    ("spectrum-computed-in-numpy", "bug.py"): NO_NUMPY,
+    ("environment-reuses-numpy-observation", "bug.py"): MIXED_DEVICES,
+    ("environment-reuses-numpy-observation", "fixed.py"): MIXED_DEVICES,
+    ("predictions-collected-with-their-graphs", "bug.py"): MIXED_DEVICES,
+    ("predictions-collected-with-their-graphs", "fixed.py"): MIXED_DEVICES,
+    ("ok-sparse-embedding-and-layer-drop", "ok.py"): "with arguments from the 'SparseCUDA' backend",
+}
+# `.cpu()` returns the tensor itself on the CPU and a copy from a device, so there this program has no fault.
+CORRECT_ON_DEVICE = {("trajectory-logged-as-numpy-views", "bug.py")}
+NO_BACKWARD_ON_DEVICE = {
+    # These raise before their first backward pass.
+    ("argmax-before-dice-loss", "bug.py"),
+    ("optimizer-given-transformed-tensor", "bug.py"),
+    ("temperature-scaled-after-requires-grad", "bug.py"),
+    # These only predict.
+    ("forecast-rollout-without-no-grad", "bug.py"),
+    ("forecast-rollout-without-no-grad", "fixed.py"),
+    # These tell their trainer to move the model to the CPU.
+    ("ok-lightning-module", "ok.py"),
+    ("ok-transformers-trainer", "ok.py"),
+}
+
 
 def stem(name):
     """`model.state[0]`, `self.state(x)` and `state` are one name."""
@@ -35,10 +68,67 @@ def stem(name):
     return name.split(".")[-1] if shorter == name else stem(shorter)
 
 
-def run(folder, script):
-    done = forks.forked("-m", "gradsan", "run", "--json", "report.json", script, cwd=folder)
+def correct_scripts(name):
+    case = HERE / "cases" / name
+    return sorted(path.name for path in [*case.glob("ok.py"), *case.glob("fixed*.py")])
+
+
+def scripts(name):
+    if ANSWERS[name]["kind"]:
+        return ["bug.py", *correct_scripts(name)]
+    return correct_scripts(name)
+
+
+def run(folder, script, *launcher, device="cpu"):
+    report = folder / "report.json"
+    report.unlink(missing_ok=True)
+    done = forks.forked(*launcher, "-m", "gradsan", "run", "--json", report.name, script, cwd=folder, device=device)
     assert "src/gradsan/_" not in done.err, done.err
-    return done, json_format.parse((folder / "report.json").read_text(), script)
+    return done, json_format.parse(report.read_text(), script)
+
+
+def verdict(done, report):
+    """What must not depend on the device: how the program ends, and one line for each finding."""
+    lines = [f"exit status {done.status}"]
+    for finding in report.findings:
+        place = f"{finding.location.file}:{finding.location.line}" if finding.location else "no line"
+        repair = finding.fix.kind if finding.fix else "none"
+        names = f"`{finding.name}` of {sorted(finding.names)}"
+        lines.append(f"{finding.severity}[{finding.kind}] {names} at {place}, repair: {repair}")
+    return lines
+
+
+class CpuRuns:
+    """Runs programs on the CPU and keeps their verdicts, so that the comparison with the device need not run them."""
+
+    def __init__(self, store):
+        self.store = store
+
+    def run(self, name, folder, script):
+        done, report = run(folder, script)
+        # Another worker may be reading, so the file gets its name only when it is whole.
+        unfinished = self.store / f"{os.getpid()}.part"
+        unfinished.write_text(json.dumps(verdict(done, report)))
+        unfinished.replace(self._file(name, script))
+        return done, report
+
+    def verdict(self, name, folder, script):
+        if not self._file(name, script).exists():
+            self.run(name, folder, script)
+        return json.loads(self._file(name, script).read_text())
+
+    def _file(self, name, script):
+        return self.store / f"{name}.{script}.json"
+
+
+@pytest.fixture(scope="session")
+def cpu_runs(request, tmp_path_factory):
+    session_folder = tmp_path_factory.getbasetemp()
+    if hasattr(request.config, "workerinput"):
+        session_folder = session_folder.parent  # each worker of pytest-xdist has a folder inside the session's
+    store = session_folder / "cpu-verdicts"
+    store.mkdir(exist_ok=True)
+    return CpuRuns(store)
 
 
 @pytest.fixture
@@ -50,9 +140,9 @@ def folder(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", [name for name, answer in ANSWERS.items() if answer["kind"]])
-def test_first_finding_is_the_answer(name, folder):
+def test_first_finding_is_the_answer(name, folder, cpu_runs):
     answer = ANSWERS[name]
-    done, report = run(folder, "bug.py")
+    done, report = cpu_runs.run(name, folder, "bug.py")
     assert (done.status == 0) == (answer["symptom"] == "silent")
     if not PINNED and answer["kind"] == "nan-gradient" and not report.findings and "nan" not in done.out:
         pytest.skip("this release gives the operation a finite derivative")
@@ -75,10 +165,47 @@ def test_first_finding_is_the_answer(name, folder):
 
 
 @pytest.mark.parametrize("name", ANSWERS)
-def test_correct_programs_get_no_alarm(name, folder):
-    scripts = sorted([*folder.glob("ok.py"), *folder.glob("fixed*.py")])
-    assert scripts
-    for script in scripts:
-        done, report = run(folder, script.name)
+def test_correct_programs_get_no_alarm(name, folder, cpu_runs):
+    assert correct_scripts(name)
+    for script in correct_scripts(name):
+        done, report = cpu_runs.run(name, folder, script)
         assert done.status == 0, done.err
         assert not report.alarming, done.err
+
+
+def comparable_programs():
+    for name in ANSWERS:
+        for script in scripts(name):
+            if (name, script) not in CANNOT_RUN_ON_DEVICE and (name, script) not in CORRECT_ON_DEVICE:
+                yield name, script
+
+
+def run_plainly_on_device(folder, script):
+    return forks.forked(*ON_DEVICE, script, cwd=folder, device="simulated")
+
+
+@pytest.mark.parametrize(("name", "script"), list(comparable_programs()))
+def test_same_findings_on_the_device(name, script, folder, cpu_runs):
+    """A GPU would not do: it draws other random numbers, and some faults depend on them."""
+    done, report = run(folder, script, *ON_DEVICE, device="simulated")
+    assert verdict(done, report) == cpu_runs.verdict(name, folder, script), done.err
+    (backward_kernels,) = re.findall(r"^simcuda: .* (\d+) in backward", done.err, re.M)
+    if (name, script) in NO_BACKWARD_ON_DEVICE:
+        assert int(backward_kernels) == 0, done.err
+    else:
+        assert int(backward_kernels) > 0, done.err
+
+
+@pytest.mark.parametrize(("name", "script"), CANNOT_RUN_ON_DEVICE)
+def test_programs_left_out_fail_on_the_device_without_gradsan(name, script, folder):
+    done = run_plainly_on_device(folder, script)
+    assert done.status != 0
+    assert CANNOT_RUN_ON_DEVICE[name, script] in done.err
+
+
+@pytest.mark.parametrize(("name", "script"), sorted(CORRECT_ON_DEVICE))
+def test_a_fault_that_the_device_removes_is_not_reported(name, script, folder):
+    done, report = run(folder, script, *ON_DEVICE, device="simulated")
+    assert "RESULT" in done.out, done.err
+    assert done.out == run_plainly_on_device(folder, "fixed.py").out
+    assert not report.findings, done.err
