@@ -33,6 +33,10 @@ if TYPE_CHECKING:
 
 NOTE_MARK = "\ngradsan:"  # how our note on an exception begins
 _CLOSER_FLAGS = re.compile(f"{STEPS_OPTION.pattern}|`--every-step`")
+_SPLIT = (
+    "threads share the forward pass, backward and the update, "
+    "so cut graphs, reused graphs and uncleared gradients were not looked for"
+)
 _open: list[Session] = []
 
 
@@ -155,7 +159,10 @@ class Session:
             "watched_iterations": sum(recorder.schedule.watched_turns for recorder in recorders),
         }
         findings = tuple(entry.finding for entry in self.docket.entries())
-        return Report(findings, (*self._remarks, self._coverage(summary, bool(findings))), summary)
+        remarks = list(self._remarks)
+        if self.monitor is not None and self.monitor.is_split:
+            remarks.append(_SPLIT)
+        return Report(findings, (*remarks, self._coverage(summary, bool(findings))), summary)
 
     def _coverage(self, summary: dict[str, object], found: bool) -> str:
         """Say what was watched. Having watched nothing is never reported as clean."""

@@ -34,6 +34,8 @@ class _Suspect:
 
 
 class CutGraph(Rule):
+    needs_whole_iteration = True
+
     def __init__(self, recorder: Recorder, docket: Docket) -> None:
         super().__init__(recorder, docket)
         self._last_update: dict[Trainer, int] = {}

@@ -29,8 +29,11 @@ def downstream(tape: Tape, leaves: Collection[Leaf], ops: Collection[Op] = (), s
 
 def gravest(cuts: Iterable[Op]) -> Op | None:
     """The cut most likely meant to carry a gradient: of a graph rather than a leaf, and the last of its like."""
-    ranked = [((not op.cuts_history, op.cut == "discrete", _RANK.index(str(op.cut)), -op.seq), op) for op in cuts]
-    return min(ranked, key=lambda pair: pair[0])[1] if ranked else None
+
+    def rank(op: Op) -> tuple[int, ...]:
+        return not op.cuts_history, op.cut == "discrete", _RANK.index(str(op.cut)), -op.position
+
+    return min(cuts, key=rank, default=None)
 
 
 def escape_after(tape: Tape, cut: Op) -> Op | None:

@@ -22,6 +22,10 @@ from gradsan._words import counted, steps_option
 
 # How errors begin that autograd itself raises outside a backward pass.
 _FORWARD_ERRORS = ("a leaf Variable that requires grad", "a view of a leaf Variable that requires grad")
+_SPLIT = (
+    "threads share the forward pass, backward and the update here, and each is watched by itself; "
+    "with all three on one thread the cause can be traced"
+)
 
 
 class Failures(Rule):
@@ -36,7 +40,8 @@ class Failures(Rule):
         self._went_on()
         key = look.run.loop, text[:40]
         if key not in self._known or self.recorder.schedule.is_rare(key, 2):
-            found = _explain(look, error, text) or [self._unexplained(look, text)]
+            found = [] if self.recorder.monitor.is_split else _explain(look, error, text)
+            found = found or [self._unexplained(look, text)]
             self._known[key] = [pictures.with_graph(finding, look) for finding in found]
         self._open, self._open_site = self.docket.raised(self._known[key], error), look.run.loop.site
         self.recorder.notice((look.run.loop.site, "failed"), 2, 2)
@@ -85,6 +90,9 @@ class Failures(Rule):
         )
         steps = steps_option(self.recorder.turn - 1, self.recorder.turn)
         unwatched = [f"this iteration was not watched closely; {steps} may tell more"] * (look.freed_before is None)
+        notes = (facts, earlier, *unwatched)
+        if self.recorder.monitor.is_split:
+            notes = (_SPLIT,)
         return Finding(
             kind="unexplained-error",
             severity="error",
@@ -92,7 +100,7 @@ class Failures(Rule):
             name=None,
             location=place,
             events=events(("needed", place, run.iteration, "raised" + in_iteration(run.iteration))),
-            notes=(f"PyTorch said: {text.splitlines()[0][:300] if text else 'nothing'}", facts, earlier, *unwatched),
+            notes=(f"PyTorch said: {text.splitlines()[0][:300] if text else 'nothing'}", *notes),
         )
 
 

@@ -15,6 +15,8 @@ _MOST_TRIES = 3  # for one call and one way into the old graph
 
 
 class HiddenReuse(Rule):
+    needs_whole_iteration = True
+
     def __init__(self, recorder: Recorder, docket: Docket) -> None:
         super().__init__(recorder, docket)
         self._stepped: tuple[int, list[Leaf], Update] | None = None

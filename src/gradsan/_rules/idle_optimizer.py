@@ -20,6 +20,8 @@ _STREAK = 3  # updates in a row
 
 
 class IdleOptimizer(Rule):
+    needs_whole_iteration = True
+
     def __init__(self, recorder: Recorder, docket: Docket) -> None:
         super().__init__(recorder, docket)
         self._delivered: tuple[Pass, list[Leaf]] | None = None  # the last pass, and the leaves that it gave a gradient

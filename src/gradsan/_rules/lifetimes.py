@@ -69,7 +69,7 @@ class Lifetimes:
     def entries(self) -> list[Entry]:
         self._live = self.recorder.search().tensors
         stride = -(-len(self.boundary) // _MOST_ENTRIES) or 1
-        entries = [self._entry(node) for node in reversed(self.boundary[::stride])]
+        entries = [entry for node in reversed(self.boundary[::stride]) for entry in self._entries_at(node)]
         self._live = []
         return entries
 
@@ -110,12 +110,20 @@ class Lifetimes:
     def _above_starved(self) -> set[int]:
         return self.graph.above(self._wanted - self._fresh)
 
-    def _entry(self, node: int) -> Entry:
+    def _entries_at(self, node: int) -> list[Entry]:
+        """One entry for each of the node's results that is used, as are both states of CUDA's fused LSTM cell."""
+        graph = self.graph
+        users = [parent for parent in graph.parents[node] if graph.seq[parent] >= self.start]
+        outputs = sorted(graph.outputs_used(node, users), reverse=True)
+        named = [paths for output in outputs if (paths := node_paths(graph.raw[node], output))]
+        if len(named) < 2:
+            named = [graph.paths(node) or self._paths_behind_views(node) or self._paths_of_successor(node)]
+        return [self._entry(node, users, paths) for paths in named]
+
+    def _entry(self, node: int, users: list[int], paths: list[Path]) -> Entry:
         graph = self.graph
         origin = self.look.origin(node)
-        users = [parent for parent in graph.parents[node] if graph.seq[parent] >= self.start]
         user = self.look.origin(min(users, key=graph.seq.__getitem__)) if users else None
-        paths = graph.paths(node) or self._paths_behind_views(node) or self._paths_of_successor(node)
         site, use = origin.site if origin else None, user.site if user else None
         entry = Entry(node, origin, use, paths, self.names.stored(paths, site, use))
         self._classify(entry)

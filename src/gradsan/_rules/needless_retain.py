@@ -34,6 +34,8 @@ class _Retaining:
 
 
 class NeedlessRetain(Rule):
+    needs_whole_iteration = True
+
     def __init__(self, recorder: Recorder, docket: Docket) -> None:
         super().__init__(recorder, docket)
         self._calls: dict[Loop, _Retaining] = {}

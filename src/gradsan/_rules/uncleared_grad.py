@@ -16,6 +16,8 @@ _REPEATS = 2  # once may be a warm-up pass
 
 
 class UnclearedGrad(Rule):
+    needs_whole_iteration = True
+
     def __init__(self, recorder: Recorder, docket: Docket) -> None:
         super().__init__(recorder, docket)
         self._repeats: dict[object, int] = {}

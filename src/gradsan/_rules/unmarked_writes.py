@@ -18,6 +18,8 @@ _LARGEST = 1 << 22  # elements
 
 
 class UnmarkedWrites(Rule):
+    needs_whole_iteration = True
+
     def __init__(self, recorder: Recorder, docket: Docket) -> None:
         super().__init__(recorder, docket)
         self._before: dict[tuple[int | None, int, int], tuple[Op, int]] = {}  # the first exposure, and a checksum

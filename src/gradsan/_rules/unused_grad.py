@@ -52,7 +52,8 @@ class UnusedGrad(Rule):
     def _check_stepped(self, trainer: Trainer) -> None:
         """An optimizer that was made, and whose parameters got gradients, in a program that never updated anything."""
         names = self.names.leaves(leaf for leaf in trainer.leaves if leaf.reached >= 0 > leaf.grad_read)
-        if names and not self.recorder.update_count and self.recorder.turn >= 4 * _ITERATIONS:
+        updated = any(recorder.update_count for recorder in self.recorder.monitor.counted())
+        if names and not updated and self.recorder.turn >= 4 * _ITERATIONS:
             why = f"none of {counted(self.recorder.turn, 'iteration')} called it"
             finding = Finding(
                 kind="unused-grad",
@@ -69,6 +70,8 @@ class UnusedGrad(Rule):
         suspects, self._suspects = self._suspects, []
         if not self.recorder.update_count or self.docket.has(*LIFETIME_KINDS, "cut-graph"):
             return  # nothing is trained yet, or the idle gradients follow from another fault
+        if self.recorder.monitor.is_split:
+            return  # another thread may be reading them
         for finding, leaves in suspects:
             if all(map(_is_idle, leaves)):
                 self.docket.add(finding)

@@ -35,6 +35,7 @@ class Op:
     tick: int
     inputs: tuple[Op, ...] = ()  # what made its arguments; emptied when the operation grows old
     since: int = 0  # the tick of the oldest operation in its result's graph
+    position: int = 0  # on the tape; operations that build no node share their `seq` with the next
     leaves: tuple[Leaf, ...] = ()
     live: bool = False  # whether its result has a graph
     scalar: bool = False  # whether its result is a single number

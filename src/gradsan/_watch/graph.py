@@ -55,17 +55,21 @@ def operation(node: RawNode) -> str:
     return _operations[kind]
 
 
-def remember_name(node: RawNode, holders: Holders, key: int) -> None:
+def remember_name(node: RawNode, holders: Holders, tensor: Tensor) -> None:
     """Note, for as long as the node lives, who held one of its tensors during a search."""
-    names = node.metadata.setdefault(_NAMES, {})
+    names, key = node.metadata.setdefault(_NAMES, {}), (id(tensor), tensor.output_nr)
     if key in names or len(names) < 8:
         names[key] = [*names.get(key, ())[:1], holders]
 
 
-def node_paths(node: RawNode) -> list[Path]:
-    """The names that the node's tensors had whenever a search met them."""
-    names: dict[int, list[Holders]] = node.metadata.get(_NAMES, {})
-    return paths_of((holders, key) for key, seen in names.items() for holders in seen)
+def node_paths(node: RawNode, output: int | None = None) -> list[Path]:
+    """The names that the node's tensors, or that one of its outputs, had whenever a search met them."""
+    names: dict[tuple[int, int], list[Holders]] = node.metadata.get(_NAMES, {})
+    sightings = []
+    for (key, position), searches in names.items():
+        if output in (None, position):
+            sightings += [(holders, key) for holders in searches]
+    return paths_of(sightings)
 
 
 def is_stamped(node: RawNode) -> bool:
@@ -197,6 +201,11 @@ class Graph:
 
     def paths(self, node: int) -> list[Path]:
         return node_paths(self.raw[node])
+
+    def outputs_used(self, node: int, users: Iterable[int]) -> set[int]:
+        """Which of the node's results these parents were given."""
+        edges = chain.from_iterable(self.raw[user].next_functions for user in users)
+        return {output for child, output in edges if child is self.raw[node]}
 
     def mark_target(self, node: int) -> None:
         self.raw[node].metadata[_TARGET] = True

@@ -41,6 +41,7 @@ class Monitor:
         self.in_backward: Recorder | None = None
         self.fault: str | None = None
         self.active = True
+        self.is_split = False  # whether threads have been seen to share the parts of one iteration
         self._observers_for = observers_for
         self.local = _Local()
 
@@ -51,7 +52,7 @@ class Monitor:
                 self.in_backward.catch_up()
                 return self.in_backward  # a device's thread, running part of another thread's pass
             recorder = self.local.recorder = Recorder(self)
-            recorder.observers = self._observers_for(recorder)
+            recorder.observers = self._fit(self._observers_for(recorder))
             self.recorders.append(recorder)
             if len(self.recorders) > _MOST_THREADS:
                 del self.recorders[1]
@@ -68,6 +69,19 @@ class Monitor:
         """All recorders, for their counts. Those of other threads that still train may lag by a period."""
         self.local_recorder()
         return self.recorders
+
+    def note_split(self) -> None:
+        """No thread's record tells the whole story of an iteration. Retire the observers that rely on that."""
+        if not self.is_split:
+            self.is_split = True
+            for recorder in list(self.recorders):
+                recorder.observers = self._fit(recorder.observers)
+
+    def _fit(self, observers: Sequence[Observer]) -> Sequence[Observer]:
+        return [observer for observer in observers if not (self.is_split and observer.needs_whole_iteration)]
+
+    def others(self, recorder: Recorder) -> list[Recorder]:
+        return [other for other in self.recorders if other is not recorder]
 
     def guarded(self, function: Callable[..., Result], *args: Any) -> Result | None:
         """Run our own code where neither the compiler nor a mode sees it, and where its faults stop."""

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 class Observer:
     """An observer may look at the tensors and graphs that it is given, and must keep none of them."""
 
+    # Whether it reasons from what did not happen, and so must see forward, backward and update on its own thread.
+    needs_whole_iteration = False
+
     def pass_starts(self, look: Look) -> None:
         """A watched backward pass is about to run."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from types import FrameType
@@ -130,11 +130,34 @@ class Recorder(Ledger):
             if self.tape.seen_from <= history[-2].end:
                 run.loop.model = history[-2].end, run.seq
         self.schedule.note_watched(self.turn)
-        look = Look(self, run, outputs, inputs)
+        look = self._look(run, outputs, inputs)
         if not run.nested:
             run.seq = run.end = self.clock.now()  # a date may have been reserved for another thread's graph
         self._inspect(look)
         return look
+
+    def _look(self, run: Pass, outputs: Any, inputs: Any) -> Look:
+        look = Look(self, run, outputs, inputs)
+        walked = look.graph
+        if walked.foreign and not run.nested:
+            loss_is_foreign = not walked.foreign.isdisjoint(walked.roots)
+            used_elsewhere = any(leaf.used >= 0 for leaf in self._twins(look.leaves.values()))
+            if loss_is_foreign or used_elsewhere:
+                self.monitor.note_split()
+        return look
+
+    def _twins(self, leaves: Iterable[Leaf]) -> list[Leaf]:
+        """What other threads know of the same tensors."""
+        tapes = [other.tape for other in self.monitor.others(self)]
+        keys = [id(leaf.ref()) for leaf in leaves] if tapes else []
+        return [twin for tape in tapes for key in keys if (twin := tape.leaves.get(key)) is not None]
+
+    def _check_for_split(self, updated: Iterable[Leaf]) -> None:
+        """An update may be applying gradients that only another thread's passes have computed."""
+        if len(self.monitor.recorders) > 1:
+            unreached = [leaf for leaf in updated if leaf.reached < 0 and leaf.ref.grad() is not None]
+            if any(twin.reached >= 0 for twin in self._twins(unreached)):
+                self.monitor.note_split()
 
     def _inspect(self, look: Look) -> None:
         run, tape = look.run, self.tape
@@ -236,7 +259,7 @@ class Recorder(Ledger):
         collecting = gc.isenabled()
         try:
             gc.disable()
-            self.tell("pass_failed", look or Look(self, run, outputs, inputs), error)
+            self.tell("pass_failed", look or self._look(run, outputs, inputs), error)
         finally:
             if collecting:
                 gc.enable()
@@ -288,6 +311,8 @@ class Recorder(Ledger):
     def stepped(self, optimizer: Optimizer, frame: FrameType) -> None:
         trainer = self.trainer(optimizer, refresh=self.watching)
         update = trainer.last = self.note_update(self.sites.here(frame), trainer)
+        if self.watching or not self.pass_count:
+            self._check_for_split(trainer.leaves)
         stepping, self._stepping = self._stepping, None
         self._pauses.discard("step")
         if not self.watching:
@@ -309,6 +334,8 @@ class Recorder(Ledger):
 
     def leaf_written(self, leaf: Leaf, op: Op) -> None:
         """A write that follows a read of the leaf's gradient is a hand-written update."""
+        if leaf.grad_read >= 0:
+            self._check_for_split([leaf])
         last = self.passes[-1] if self.passes else None
         by_grad = last is not None and not last.fills_grad and leaf in (last.leaves or ())
         if last is None or not (by_grad or leaf.grad_read >= max(leaf.reached, 0)):
@@ -366,7 +393,7 @@ class Recorder(Ledger):
         holders = census.holders
         for tensor in census.tensors:
             if (node := self.tape.node_of(tensor)) is not None:
-                graph.remember_name(node, holders, id(tensor))
+                graph.remember_name(node, holders, tensor)
             elif (tensor.requires_grad or id(tensor) in self.tape.leaves) and tensors.is_leaf(tensor):
                 leaf = self.tape.leaf(tensor)
                 leaf.sightings = [*leaf.sightings[:1], (holders, id(tensor))]

@@ -113,7 +113,7 @@ class Tape:
 
     def new_op(self, name: str, site: Site, inputs: tuple[Op, ...] = ()) -> Op:
         recorder, seq = self._recorder, self._clock.now()
-        op = Op(name, site, seq, seq, recorder.moment, recorder.tick, inputs, recorder.tick)
+        op = Op(name, site, seq, seq, recorder.moment, recorder.tick, inputs, recorder.tick, next(self._order))
         self.recent.append(op)
         if len(self.recent) > _MOST_RECENT:
             _strip(self.recent.popleft())
