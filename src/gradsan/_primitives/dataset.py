@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
-from gradsan._primitives import batches, engine, linear, memory, nests, storage
+from gradsan._primitives import batches, engine, files, linear, memory, nests, storage
 from gradsan._primitives.progress import tracking
 from gradsan._primitives.tables import Stack
 
@@ -95,11 +95,11 @@ class LinearizedDataset(Dataset[Any]):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the samples and their Jacobians. A file already at `path` survives a failure."""
-        storage.write(self._stored(), path)
+        files.write(self._stored(), path)
 
     @staticmethod
     def load(path: str | os.PathLike[str], device: torch.device | str | int = "cpu") -> LinearizedDataset:
-        """Read what `save` wrote. Nothing in the file is run."""
+        """Read what `save` wrote. Nothing in the file is run, and a damaged file raises ValueError."""
         stored = storage.read(path, torch.device(device))
         try:
             return _restored(stored)

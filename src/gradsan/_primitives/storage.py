@@ -10,18 +10,15 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import pickle
 import sys
-import uuid
 from collections import OrderedDict
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradsan._primitives import linear, nests
+from gradsan._primitives import files, linear, nests
 from gradsan._primitives.tables import Stack, Table
 
 FORMAT = "gradsan.linearize"
@@ -135,31 +132,11 @@ def _record(module: str, name: str, fields: dict[str, Any]) -> Any:
     )
 
 
-def write(stored: dict[str, Any], path: str | os.PathLike[str]) -> None:
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot save to {os.fspath(path)}: its folder does not exist")
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
-    try:
-        with draft.open("xb") as file:
-            torch.save(stored, file)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
 def read(path: str | os.PathLike[str], device: torch.device) -> dict[str, Any]:
-    foreign = f"{os.fspath(path)} is damaged, or was not written by LinearizedDataset.save"
-    torch.empty(0, device=device)  # so that a missing device is not taken for a damaged file
-    with open(path, "rb") as file:
-        try:
-            stored = torch.load(file, map_location=device, weights_only=True)
-        except torch.OutOfMemoryError:
-            raise
-        except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError) as error:
-            raise ValueError(foreign) from error
+    """The contents of a file of this format, ready for `unpacked`."""
+    stored = files.read(path, device)
     if not isinstance(stored, dict) or stored.get("format") != FORMAT:
-        raise ValueError(foreign)
+        raise files.unreadable(path)
     if stored.get("version") != VERSION:
         raise ValueError(
             f"{os.fspath(path)} has version {stored.get('version')} of the format, and this gradsan reads "
