@@ -15,9 +15,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.autograd.graph import Node
 
 _NEEDED = (
+    "_C._are_functorch_transforms_active",
     "_C._will_engine_execute_node",
     "_C._current_graph_task_id",
     "_C._current_autograd_node",
@@ -25,6 +27,8 @@ _NEEDED = (
     "_C._functorch.is_legacy_batchedtensor",
     "autograd._is_checkpoint_valid",
     "autograd.Variable._execution_engine.queue_callback",
+    "autograd.forward_ad._current_level",
+    "autograd.forward_ad._set_fwd_grad_enabled",
     "autograd.graph.Node._register_hook_dict",
     "Tensor._backward_hooks",
     "Tensor._version",
@@ -81,6 +85,21 @@ def _ignore(thing: object) -> None:
 def hold_during_pass(thing: object) -> None:
     """Keep `thing` alive until the running pass ends or fails."""
     torch.autograd.Variable._execution_engine.queue_callback(functools.partial(_ignore, thing))
+
+
+def in_transform() -> bool:
+    """Whether the caller runs inside a `torch.func` transform, such as `grad` or `vmap`."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors can have tangents now, as inside `dual_level` or `torch.func.jvp`."""
+    return forward_ad._current_level >= 0
+
+
+def ignoring_tangents() -> contextlib.AbstractContextManager[None]:
+    """What `torch.no_grad` is to backward, for forward mode."""
+    return forward_ad._set_fwd_grad_enabled(False)
 
 
 def is_batched(tensor: Tensor) -> bool:

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
-from gradsan._primitives import engine, graphs, nests, replicas
+from gradsan._primitives import engine, graphs, nests, replicas, tangents
 from gradsan._primitives.keep_pass import End, Gate, KeepGate, KeepOutput, Kept, Root
 from gradsan._primitives.stamps import Stamp
 
@@ -51,10 +51,33 @@ def keep(*tensors: Any) -> Any:
     found = nests.tensors(tensors)
     if not found:
         raise TypeError("gradsan.keep takes tensors or nests of them, and was given none")
-    old = [tensor for tensor in found if tensor.grad_fn is not None and not _kept_earlier(tensor.grad_fn)]
-    with torch.inference_mode(False), torch.enable_grad():
-        result = nests.replaced(tensors, old, _stand_ins(old) if old else [])
+    result = tensors
+    # The graph that a torch.func transform builds lasts as long as the transform needs it.
+    if not engine.in_transform():
+        with torch.inference_mode(False), torch.enable_grad():
+            old = [tensor for tensor in found if _needs_stand_in(tensor)]
+            result = nests.replaced(tensors, old, _stand_ins_with_tangents(old))
     return result[0] if len(result) == 1 else result
+
+
+def _needs_stand_in(tensor: Tensor) -> bool:
+    return tensor.grad_fn is not None and not _kept_earlier(tensor.grad_fn)
+
+
+def _stand_ins_with_tangents(tensors: list[Tensor]) -> list[Tensor]:
+    """A tangent has a graph of its own, which runs into that of its tensor, so the two are kept together."""
+    if not tensors:
+        return []
+    old_tangents = [tangents.of(tensor) for tensor in tensors]
+    with_graph = [tangent for tangent in old_tangents if tangent is not None and _needs_stand_in(tangent)]
+    everything = nests.tensors([tensors, with_graph])
+    stand_ins = dict(zip(map(id, everything), _stand_ins(everything), strict=True))
+    for tensor, tangent in zip(tensors, old_tangents, strict=True):
+        if tangent is not None:
+            blank_tangent = tangents.of(stand_ins[id(tensor)])
+            assert blank_tangent is not None
+            blank_tangent.copy_(stand_ins.get(id(tangent), tangent))
+    return [stand_ins[id(tensor)] for tensor in tensors]
 
 
 def _kept_earlier(node: Node) -> Root | None:
@@ -75,7 +98,8 @@ def _stand_ins(tensors: list[Tensor]) -> list[Tensor]:
 
     def add_gate(ends: list[End], mask: int) -> None:
         gate = Gate(kept, ends, blank)
-        token = KeepGate.apply(gate, *(end.outer for end in ends))  # type: ignore[no-untyped-call]
+        with engine.ignoring_tangents():
+            token = KeepGate.apply(gate, *(end.outer for end in ends))  # type: ignore[no-untyped-call]
         for index in graphs.bits(mask):
             roots[index].gates[gate] = token
 

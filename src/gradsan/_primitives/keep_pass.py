@@ -16,10 +16,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.autograd.graph import GradientEdge, Node
 from torch.utils.weak import TensorWeakRef
 
-from gradsan._primitives import engine, graphs, nests
+from gradsan._primitives import engine, graphs, nests, tangents
 from gradsan._primitives.replicas import Replica
 from gradsan._primitives.stamps import Stamp
 
@@ -110,10 +111,17 @@ class Root:
         """The tensor that stands for this one outside, made anew if it is gone."""
         output: Tensor | None = self._output() if self._output else None
         if output is None or getattr(output.grad_fn, "root", None) is not self:
-            output = KeepOutput.apply(self, *self.gates.values())  # type: ignore[no-untyped-call]
+            output = KeepOutput.apply(self, self._dual(), *self.gates.values())  # type: ignore[no-untyped-call]
             self._output = TensorWeakRef(output)
         assert output is not None
         return output
+
+    def _dual(self) -> Tensor | None:
+        """Some tensor with a tangent, if this one has a tangent: only then does torch call a Function's `jvp`."""
+        if tangents.of(self.tensor) is None:
+            return None
+        dual: Tensor = forward_ad.make_dual(torch.zeros((), device="cpu"), torch.zeros((), device="cpu"))
+        return dual
 
 
 class Job(NamedTuple):
@@ -253,6 +261,11 @@ def _differentiate(jobs: list[Job], targets: Sequence[Any]) -> Gradients:
     proxies = [pair for job in jobs for pair in job.proxies]
     proxies += [pair for pair in zip(seeds, gradients, strict=True) if pair[0].requires_grad]
     results = _grad(outputs, targets, seeds)
+    if tangents.on_any([*gradients, *results]):
+        raise RuntimeError(
+            "gradsan.keep cannot build the graph of a gradient that has a forward-mode tangent: leave out "
+            "create_graph=True, or recompute the kept tensors in place of keeping them"
+        )
     live = {index: result for index, result in enumerate(results) if result is not None and result.requires_grad}
     if live:
         roots = list(dict.fromkeys(root for job in jobs for root in job.roots))
@@ -265,10 +278,18 @@ def _differentiate(jobs: list[Job], targets: Sequence[Any]) -> Gradients:
 
 class KeepOutput(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, root: Root, *tokens: Tensor) -> Tensor:
+    def forward(ctx: Any, root: Root, dual: Tensor | None, *tokens: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.root = root
+        if dual is not None:
+            # A tangent is laid out like its tensor, and that of an expanded tensor could not be written to.
+            return root.tensor.clone()
         return root.tensor.detach()
+
+    @staticmethod
+    def jvp(ctx: Any, *ignored: Tensor | None) -> Tensor:
+        """A blank tangent. `keep` fills it later, since the true one may depend on this very output."""
+        return torch.zeros_like(ctx.root.tensor)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
@@ -278,7 +299,7 @@ class KeepOutput(torch.autograd.Function):
             state.check([root])
             with _lock:
                 state.jobs.append(Job([root], [root.tensor], [gradient], []))
-        return None, *(gate.blank for gate in root.gates)
+        return None, None, *(gate.blank for gate in root.gates)
 
 
 class KeepGate(torch.autograd.Function):

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from gradsan._primitives import engine, nests
+from gradsan._primitives import engine, nests, tangents
 from gradsan._primitives.stamps import Stamp
 from gradsan._primitives.tables import Stack, joined
 
@@ -44,11 +45,11 @@ class Link:
         parts = self.jacobian.transposed_times(gradient, [sum(sizes)]).split_with_sizes(sizes)
         return tuple(part.view(x.shape).to(x, copy=True) for part, x in zip(parts, self.inputs, strict=True))
 
-    def push(self, tangents: Sequence[Tensor]) -> Tensor:
+    def push(self, vectors: Sequence[Tensor]) -> Tensor:
         if self._simple:
-            result = self.jacobian.times(tangents[0].reshape(-1))
+            result = self.jacobian.times(vectors[0].reshape(-1))
         else:
-            result = self.jacobian.times(joined([part.reshape(-1).to(self._device, self._dtype) for part in tangents]))
+            result = self.jacobian.times(joined([part.reshape(-1).to(self._device, self._dtype) for part in vectors]))
         return result if result.shape == self._shape else result.view(self._shape)
 
 
@@ -93,17 +94,28 @@ def _withhold_second_derivative(link: Link, edges: Sequence[tuple[Any, int]]) ->
 
 
 def _pull(link: Link, gradient: Tensor) -> tuple[Tensor, ...]:
+    if tangents.of(gradient) is not None:
+        # The product is linear, so its tangent is the same product with the tangent.
+        primal, tangent = forward_ad.unpack_dual(gradient)
+        return tuple(map(forward_ad.make_dual, _pull(link, primal), _pull(link, tangent)))
     if not torch.is_grad_enabled():
         return link.pull(gradient)
     engine.refuse_batched("linearize", [gradient])
     return LinearPull.apply(link, gradient, *link.inputs)  # type: ignore[no-any-return, no-untyped-call]
 
 
-def _push(link: Link, tangents: Sequence[Tensor]) -> Tensor:
+def _push(link: Link, vectors: Sequence[Tensor]) -> Tensor:
+    if tangents.on_any(vectors):
+        duals = [forward_ad.unpack_dual(vector) for vector in vectors]
+        primal = _push(link, [dual.primal for dual in duals])
+        tangent = _push(
+            link, [torch.zeros_like(dual.primal) if dual.tangent is None else dual.tangent for dual in duals]
+        )
+        return forward_ad.make_dual(primal, tangent)  # type: ignore[no-any-return]
     if not torch.is_grad_enabled():
-        return link.push(tangents)
-    engine.refuse_batched("linearize", tangents)
-    return LinearPush.apply(link, *tangents, *link.inputs)  # type: ignore[no-any-return, no-untyped-call]
+        return link.push(vectors)
+    engine.refuse_batched("linearize", vectors)
+    return LinearPush.apply(link, *vectors, *link.inputs)  # type: ignore[no-any-return, no-untyped-call]
 
 
 class LinearValue(torch.autograd.Function):
@@ -131,15 +143,15 @@ class LinearPull(torch.autograd.Function):
         return link.pull(gradient)
 
     @staticmethod
-    def backward(ctx: Any, *tangents: Tensor) -> Any:
+    def backward(ctx: Any, *vectors: Tensor) -> Any:
         link: Link = ctx.link
         _withhold_second_derivative(link, ctx.next_functions[1:])
-        result = _push(link, tangents) if ctx.needs_input_grad[1] else None
+        result = _push(link, vectors) if ctx.needs_input_grad[1] else None
         return None, result, *(None for _ in link.inputs)
 
 
 class LinearPush(torch.autograd.Function):
-    """The Jacobian times a vector: takes a tangent for each input, then the inputs."""
+    """The Jacobian times a vector: takes a vector for each input, then the inputs."""
 
     @staticmethod
     def forward(ctx: Any, link: Link, *tensors: Tensor) -> Tensor:

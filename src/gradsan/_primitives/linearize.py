@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from gradsan._primitives import engine, graphs, jacobians, linear, memory, nests
+from gradsan._primitives import engine, graphs, jacobians, linear, memory, nests, tangents
 from gradsan._primitives.progress import tracking
 from gradsan._primitives.tables import Stack, Table
 
@@ -35,6 +35,10 @@ def linearize(
     if not callable(fn):
         raise TypeError(f"gradsan.linearize(fn, x) takes a function first, not a {type(fn).__name__}")
     memory.check_limit(max_bytes)
+    if engine.in_transform() or tangents.on_any(nests.tensors(x)):
+        # These may call for derivatives that no Jacobian holds, so the graph of `fn` is left in place.
+        return fn(x)
+
     inputs = [tensor for tensor in nests.tensors(x) if tensor.requires_grad]
     if not inputs:
         raise ValueError("gradsan.linearize: no tensor in `x` requires grad. Call `x.requires_grad_()` first")
@@ -45,6 +49,11 @@ def linearize(
         result = fn(nests.replaced(x, inputs, leaves))
         outputs = [tensor for tensor in nests.tensors(result) if tensor.requires_grad]
         _check_kinds(outputs)
+        if tangents.on_any(outputs):
+            raise ValueError(
+                "gradsan.linearize: `fn` uses a tensor that has a forward-mode tangent and is not its argument, and "
+                "that tangent would be lost. Pass the tensor in `x`"
+            )
         sources = _sources(outputs, leaves)
 
         groups = defaultdict(list)
