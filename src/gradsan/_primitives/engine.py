@@ -23,6 +23,7 @@ _NEEDED = (
     "_C._will_engine_execute_node",
     "_C._current_graph_task_id",
     "_C._current_autograd_node",
+    "_C._functions",
     "_C._functorch.is_batchedtensor",
     "_C._functorch.is_legacy_batchedtensor",
     "autograd._is_checkpoint_valid",
@@ -30,6 +31,7 @@ _NEEDED = (
     "autograd.forward_ad._current_level",
     "autograd.forward_ad._set_fwd_grad_enabled",
     "autograd.graph.Node._register_hook_dict",
+    "utils.hooks.RemovableHandle.next_id",
     "Tensor._backward_hooks",
     "Tensor._version",
 )
@@ -122,6 +124,18 @@ def metadata(node: Node) -> dict[str, Any]:
 
 def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def hooks_registered() -> int:
+    """How many hooks of any kind the process has registered so far. A node does not tell whether it has any."""
+    return torch.utils.hooks.RemovableHandle.next_id
+
+
+def is_built_in(node: Node) -> bool:
+    """Whether `node` is known to run one of PyTorch's own derivatives, and not the backward of a custom Function."""
+    if type(node).__name__ == "CopySlices":  # It hides an in-place operation on a view, which may be of either kind.
+        return False
+    return type(node) is getattr(torch._C._functions, type(node).__name__, None)
 
 
 def saves_tensors(node: Node) -> bool:

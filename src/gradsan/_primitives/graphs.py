@@ -72,6 +72,32 @@ def reach(roots: Sequence[Tensor], stop: Callable[[GradientEdge], bool] = lambda
     return Reach(dict(nodes), dict(ends))
 
 
+def leading_to(leaf: Tensor, roots: Sequence[Tensor]) -> set[Node]:
+    """The nodes upstream of `roots` from which a path leads to `leaf`."""
+    seen = {root.grad_fn for root in roots if root.grad_fn is not None}
+    users: dict[Node, list[Node]] = defaultdict(list)
+    stack = list(seen)
+    while stack:
+        node = stack.pop()
+        for child, _ in node.next_functions:
+            if child is None:
+                continue
+            users[child].append(node)
+            if child not in seen:
+                seen.add(child)
+                stack.append(child)
+    _deep.walked(seen)
+
+    found: set[Node] = set()
+    stack = [edge_of(leaf).node]
+    while stack:
+        node = stack.pop()
+        if node not in found:
+            found.add(node)
+            stack += users[node]
+    return found
+
+
 def bits(mask: int) -> Iterator[int]:
     while mask:
         lowest = mask & -mask

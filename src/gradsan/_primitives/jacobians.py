@@ -3,6 +3,9 @@
 With `g = grad(y, x, v, create_graph=True)`, `grad(g, v, e)` is a column. That needs every backward to be
 differentiable, and one that is not may lose its term without a word. So each way of reading the
 Jacobian is checked with a random product, and the next is tried: in the end rows, by plain backward.
+
+A graph is called custom if a hook or a custom Function may take part in its backward. Such a graph is also checked
+for a backward that is not linear, and for lost terms that are too small to show in that product.
 """
 
 from __future__ import annotations
@@ -13,8 +16,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
-from gradsan._primitives import graphs, memory, outer_products, probing
+from gradsan._primitives import flows, graphs, linearity, memory, outer_products, probing
 from gradsan._primitives.probing import Blocks, Probe
 from gradsan._primitives.progress import Progress
 from gradsan._primitives.tables import Stack, Table, block_bytes, joined
@@ -22,6 +26,8 @@ from gradsan._primitives.tables import Stack, Table, block_bytes, joined
 _LARGE = 400  # columns; with fewer, the search for a colouring costs more than it saves
 _MIX_FROM = 96
 _ROUNDING = 100  # how many times the precision a right answer may be off
+_LOOSEST = 0.05  # The careful check allows no more error than this, however low the precision.
+_UNLIKE_SIZES = 1000  # Outputs whose derivatives differ by more than this factor can hide each other in a check.
 
 
 def row_size(output: Tensor) -> int:
@@ -30,7 +36,14 @@ def row_size(output: Tensor) -> int:
 
 
 def _backward(output: Tensor, inputs: list[Tensor], vector: Tensor, record: bool = False) -> Tensor:
-    parts = torch.autograd.grad(output, inputs, vector, True, record, allow_unused=True)
+    parts = torch.autograd.grad(
+        output,
+        inputs,
+        vector.clone(),  # A hook may overwrite it.
+        retain_graph=True,
+        create_graph=record,
+        allow_unused=True,
+    )
     return joined(
         [
             output.new_zeros(tensor.numel()) if part is None else part.to_dense().reshape(-1).to(output)
@@ -43,10 +56,22 @@ def _column(gradient: Tensor, seed: Tensor, vector: Tensor) -> Tensor:
     return torch.autograd.grad(gradient, seed, vector, True)[0].contiguous()
 
 
+def _table_dtype(output: Tensor, inputs: list[Tensor]) -> torch.dtype:
+    """That of `output`, unless it is float16, whose range may not hold the derivatives by a wider input."""
+    if output.dtype == torch.float16 and any(tensor.dtype != torch.float16 for tensor in inputs):
+        return torch.float32
+    return output.dtype
+
+
 class _Reader:
-    def __init__(self, outputs: list[Tensor], inputs: list[Tensor], limit: float, progress: Progress) -> None:
+    def __init__(
+        self, outputs: list[Tensor], inputs: list[Tensor], custom_nodes: set[Node], limit: float, progress: Progress
+    ) -> None:
         self.row_size = row_size(outputs[0])
-        self.output = joined([output.reshape(-1) for output in outputs])
+        self.output = joined([output.reshape(-1) for output in outputs]).to(_table_dtype(outputs[0], inputs))
+        self.is_custom = bool(custom_nodes)
+        self.recorder = flows.Recorder(self.output, inputs, custom_nodes)
+        self.may_lose_small_terms = self.is_custom or self.output.dtype != outputs[0].dtype
         self.inputs = inputs
         # Not a method: a cycle through the probe would hold the graph until the garbage collector ran.
         self.backward = functools.partial(_backward, self.output, inputs)
@@ -54,10 +79,12 @@ class _Reader:
         self.samples = 16 if self.size >= _LARGE else 2  # read first, to choose the layout and foresee the size
         self.limit = limit
         self.progress = progress
-        self.eps = max(torch.finfo(tensor.dtype).eps for tensor in (self.output, *inputs))
+        self.eps = max(torch.finfo(tensor.dtype).eps for tensor in (outputs[0], *inputs))
+        # Dividing a gradient by less than this might overflow the graph, which may use float32 inside.
+        self.least_divisor = math.sqrt(max(torch.finfo(dtype).tiny for dtype in (torch.float32, outputs[0].dtype)))
         self.cost = functools.partial(block_bytes, dtype=self.output.dtype)
         self.rows = Probe(self.backward, len(self.output), self.output, progress)
-        self.weights = self.rows.random(len(self.output)).to(self.output)
+        self.weights = self.rows.random(len(self.output))
         self.expected = self.backward(self.weights)
 
     def admit(self, nbytes: float) -> None:
@@ -67,13 +94,15 @@ class _Reader:
         """A way to read columns, with the non-zero places of a few, unless the backward has no derivative."""
         seed = torch.zeros_like(self.output, requires_grad=True)
         try:
+            if self.is_custom and not self.recorder.are_differentiable(self.weights):
+                return None
             gradient = self.backward(seed, record=True)
             if not gradient.requires_grad or graphs.is_once_differentiable([gradient]):
                 return None
             outer_products.speed_up(gradient, self.output)
             probe = Probe(functools.partial(_column, gradient, seed), self.size, seed, self.progress)
             if self.size >= _LARGE:  # then it is worth a pass to learn early that a term is lost
-                vector = probe.random(self.size).to(seed)
+                vector = probe.random(self.size)
                 terms = torch.cat([probe(vector)[:, 0] * self.weights, -self.expected * vector])
                 if not terms.sum().abs() <= _ROUNDING * self.eps * terms.abs().sum():
                     return None
@@ -91,12 +120,56 @@ class _Reader:
             self.admit(count * self.cost(width))
         return pieces
 
-    def agrees(self, table: Table, tolerance: float, by_column: bool = False) -> bool:
+    def agrees(self, table: Table, by_column: bool = False) -> bool:
+        """Whether `table` gives the gradient that backward gives, to within the rounding of one column or of any."""
+        error, scale = self.compared(table, self.expected)
+        if not by_column:
+            scale = scale.max()
+        return bool((error <= _ROUNDING * self.eps * scale).all())
+
+    def compared(self, table: Table, expected: Tensor) -> tuple[Tensor, Tensor]:
+        """For each input element, the error of `table`'s product, and its size if nothing in it cancelled."""
         found = Stack([table]).transposed_times(self.weights, [self.size])
-        # The size that each element would have if nothing in it cancelled.
-        squares = torch.linalg.vector_norm(table.values, dim=1, dtype=torch.promote_types(found.dtype, torch.float32))
-        scale = squares.new_zeros(self.size).scatter_add_(0, table.columns, squares)
-        return bool(((found - self.expected).abs() <= tolerance * (scale if by_column else scale.max())).all())
+        sizes = table.largest_by_block().to(torch.promote_types(found.dtype, torch.float32))
+        scale = sizes.new_zeros(self.size).scatter_add_(0, table.columns, sizes)
+        return (found - expected).abs(), scale
+
+    def has_small_terms(self, table: Table) -> bool:
+        """The careful check: like `agrees`, with every output scaled to one size and each column judged alone."""
+        if not self.may_lose_small_terms:
+            return True
+        largest = table.largest_by_output()
+        is_small = largest < self.least_divisor
+        # Outputs too small to be scaled up fully are checked apart. Dividing by infinity leaves an output out.
+        if not self.agrees_when_divided(table, largest.masked_fill(is_small, math.inf)):
+            return False
+        if not is_small.any():
+            return True
+        return self.agrees_when_divided(
+            table, torch.full_like(largest, math.inf).masked_fill(is_small, self.least_divisor)
+        )
+
+    def agrees_when_divided(self, table: Table, divisors: Tensor) -> bool:
+        divided = Table(table.values / divisors[table.row_of_blocks()], table.columns, table.offsets)
+        weights = self.weights / divisors.view(-1)
+        expected = self.backward(weights)
+        error, scale = self.compared(divided, expected)
+        underflow = torch.finfo(table.values.dtype).tiny / self.least_divisor
+        tolerance = min(_ROUNDING * self.eps, _LOOSEST) * scale + underflow
+        if (error <= tolerance).all():
+            return True
+        # A derivative that cancels to zero is all rounding error, which the scaling has made as large as the rest.
+        again = self.backward(weights * linearity.ROUNDING_FACTOR) / linearity.ROUNDING_FACTOR
+        tolerance += linearity.ROUNDING_MARGIN * (again - expected).abs()
+        return bool((error <= tolerance).all() and error.isfinite().all())
+
+    def require_linear_small_outputs(self, table: Table) -> None:
+        """Where one custom Function gives outputs of unlike sizes, the large ones hide what it does to the small."""
+        largest = table.largest_by_output()
+        nonzero = largest[largest > 0]
+        if len(nonzero) and nonzero.max() > _UNLIKE_SIZES * nonzero.min():
+            divisors = largest.clamp(min=self.least_divisor).view(-1)
+            linearity.require(self.recorder, self.weights / divisors)
 
     def by_columns(self, probe: Probe, entries: list[Tensor]) -> Table | None:
         probe.width, room = probing.best_width(self.row_size, entries, self.cost)
@@ -114,7 +187,7 @@ class _Reader:
         for way, by_column in [*ways, (probing.one_by_one, False)]:
             if pieces := self.gathered(way(probe), probe.width):
                 table = Table.from_blocks(pieces, rows)
-                if self.agrees(table, _ROUNDING * self.eps, by_column):
+                if self.agrees(table, by_column) and self.has_small_terms(table):
                     return table
                 del table
         return None
@@ -125,19 +198,9 @@ class _Reader:
         self.admit(sum(counts) / len(counts) * probe.size * self.cost(1))
         if probe.size >= _LARGE and (pieces := self.gathered(probing.by_colouring(probe), 1)):
             table = self.transposed(pieces)
-            if self.agrees(table, _ROUNDING * self.eps):
+            if self.agrees(table):
                 return table
-        table = self.transposed(self.gathered(probing.one_by_one(probe), 1))
-        # The graph may use less precision inside, and a derivative that cancels to zero is all rounding error.
-        # Scaling by a power of two changes no rounding, so that test tells both from a backward that is not linear.
-        if self.agrees(table, _ROUNDING * self.eps):
-            return table
-        if (self.backward(self.weights * -4) / -4 - self.expected).abs().max() <= 0.001 * self.expected.abs().max():
-            return table
-        raise ValueError(
-            "gradsan.linearize: the backward of `fn` is not a fixed linear map, so no Jacobian can stand for it. "
-            "Look for a hook or a custom Function that clips gradients or adds noise to them"
-        )
+        return self.transposed(self.gathered(probing.one_by_one(probe), 1))
 
     def transposed(self, pieces: list[Blocks]) -> Table:
         """The table of entries that were read with rows and columns exchanged."""
@@ -151,18 +214,27 @@ class _Reader:
         return Table.from_blocks([(blocks % rows, blocks // rows, packed)], rows)
 
 
-def jacobian(outputs: Sequence[Tensor], inputs: Sequence[Tensor], limit: float, progress: Progress) -> Table:
+def jacobian(
+    outputs: Sequence[Tensor], inputs: Sequence[Tensor], custom_nodes: set[Node], limit: float, progress: Progress
+) -> Table:
     """The Jacobian of `outputs` by `inputs`, each flattened and joined. The outputs share a dtype and `row_size`."""
     rows = sum(map(Tensor.numel, outputs))
     if not rows or not any(map(Tensor.numel, inputs)):
         offsets = outputs[0].new_zeros(rows + 1, dtype=torch.int64)
         return Table(outputs[0].new_empty(0, 1), offsets.new_empty(0), offsets)
-    reader = _Reader(list(outputs), list(inputs), limit, progress)
+    reader = _Reader(list(outputs), list(inputs), custom_nodes, limit, progress)
     if not reader.expected.isfinite().all():
         raise ValueError(
             "gradsan.linearize: the derivative of `fn` is NaN or infinite at this `x`. A common cause is the "
             "square root of zero, as in the distance from an atom to itself"
         )
+    if reader.is_custom:
+        linearity.require(reader.recorder, reader.weights)
     few_outputs = reader.size > max(4 * len(reader.output), _MIX_FROM)
     columns = None if few_outputs else reader.columns()
-    return (columns and reader.by_columns(*columns)) or reader.by_rows()
+    table = None if columns is None else reader.by_columns(*columns)
+    if table is None:
+        table = reader.by_rows()
+    if reader.is_custom:
+        reader.require_linear_small_outputs(table)
+    return table

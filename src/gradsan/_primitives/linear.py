@@ -25,7 +25,9 @@ class Link:
         self.second_order_pass: int | None = None
         self._shape, self._dtype, self._device = value.shape, value.dtype, value.device
         self._stamps = [Stamp(tensor) for tensor in inputs]
-        self._simple = len(inputs) == 1 and (inputs[0].dtype, inputs[0].device) == (self._dtype, self._device)
+        self._table_dtype = jacobian.tables[0].values.dtype
+        same_dtypes = inputs[0].dtype == self._dtype == self._table_dtype
+        self._simple = len(inputs) == 1 and same_dtypes and inputs[0].device == self._device
 
     def check(self) -> None:
         for stamp in self._stamps:
@@ -42,14 +44,16 @@ class Link:
         if self._simple:
             return (self.jacobian.transposed_times(gradient, self.inputs[0].shape),)
         sizes = [tensor.numel() for tensor in self.inputs]
-        parts = self.jacobian.transposed_times(gradient, [sum(sizes)]).split_with_sizes(sizes)
+        whole = self.jacobian.transposed_times(gradient.to(self._table_dtype), [sum(sizes)])
+        parts = whole.split_with_sizes(sizes)
         return tuple(part.view(x.shape).to(x, copy=True) for part, x in zip(parts, self.inputs, strict=True))
 
     def push(self, vectors: Sequence[Tensor]) -> Tensor:
         if self._simple:
             result = self.jacobian.times(vectors[0].reshape(-1))
         else:
-            result = self.jacobian.times(joined([part.reshape(-1).to(self._device, self._dtype) for part in vectors]))
+            parts = [vector.reshape(-1).to(self._device, self._table_dtype) for vector in vectors]
+            result = self.jacobian.times(joined(parts)).to(self._dtype)
         return result if result.shape == self._shape else result.view(self._shape)
 
 

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from gradsan._primitives import engine, graphs, jacobians, linear, memory, nests, tangents
 from gradsan._primitives.progress import tracking
@@ -46,7 +47,9 @@ def linearize(
 
     with torch.inference_mode(False), torch.enable_grad(), tracking("passes", None, progress) as tracker:
         leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        hooks_before = engine.hooks_registered()
         result = fn(nests.replaced(x, inputs, leaves))
+        has_hooks = engine.hooks_registered() != hooks_before
         outputs = [tensor for tensor in nests.tensors(result) if tensor.requires_grad]
         _check_kinds(outputs)
         if tangents.on_any(outputs):
@@ -54,7 +57,9 @@ def linearize(
                 "gradsan.linearize: `fn` uses a tensor that has a forward-mode tangent and is not its argument, and "
                 "that tangent would be lost. Pass the tensor in `x`"
             )
-        sources = _sources(outputs, leaves)
+        graph = graphs.reach(outputs)
+        sources = _sources(graph, outputs, leaves)
+        custom_nodes = _custom_nodes(graph, has_hooks)
 
         groups = defaultdict(list)
         for index, output in enumerate(outputs):
@@ -66,7 +71,7 @@ def linearize(
             used = sorted({source for index in group for source in sources[index]})
             members = [outputs[index] for index in group]
             with torch.autocast(device.type, enabled=False):
-                table = jacobians.jacobian(members, [leaves[source] for source in used], limit, tracker)
+                table = jacobians.jacobian(members, [leaves[source] for source in used], custom_nodes, limit, tracker)
             sizes = {source: leaves[source].numel() for source in used}
             tables |= zip(group, _divided(table, members, [sources[index] for index in group], sizes), strict=True)
 
@@ -86,7 +91,14 @@ def _check_kinds(tensors: list[Tensor]) -> None:
             raise TypeError("gradsan.linearize takes and gives dense tensors, not sparse or nested ones")
 
 
-def _sources(outputs: list[Tensor], leaves: list[Tensor]) -> list[list[int]]:
+def _custom_nodes(graph: graphs.Reach, has_hooks: bool) -> set[Node]:
+    """The nodes at which backward may run code other than PyTorch's own derivatives."""
+    if has_hooks:  # They could be on any node.
+        return {*graph.nodes, *(edge.node for edge in graph.ends)}
+    return {node for node in graph.nodes if not engine.is_built_in(node)}
+
+
+def _sources(graph: graphs.Reach, outputs: list[Tensor], leaves: list[Tensor]) -> list[list[int]]:
     """For each output, which of `leaves` it is computed from."""
     if not outputs:
         raise ValueError(
@@ -95,7 +107,7 @@ def _sources(outputs: list[Tensor], leaves: list[Tensor]) -> list[list[int]]:
         )
     places = {id(leaf): index for index, leaf in enumerate(leaves)}
     sources: list[list[int]] = [[] for _ in outputs]
-    for edge, mask in graphs.reach(outputs).ends.items():
+    for edge, mask in graph.ends.items():
         leaf = graphs.leaf_of(edge.node)
         assert leaf is not None
         if id(leaf) not in places:

@@ -15,6 +15,11 @@ Blocks = tuple[Tensor, Tensor, Tensor]  # rows, columns, values
 _SEED = 0x5EED_CAFE  # unusual, so that no probe repeats data that the program drew from a seed
 _SPARE_EQUATIONS = 3  # keep the systems of `by_mixing` well conditioned
 
+# How often `by_colouring` probes a run for its rows. Among millions of sums some cancel by chance, and in 16 bits
+# about one in a few hundred does.
+_REPEATS = 2
+_REPEATS_IN_HALF_PRECISION = 5
+
 
 class Probe:
     """A matrix of `size` columns known by its `product`, whose result is read as rows of `width`."""
@@ -37,10 +42,15 @@ class Probe:
         return self(vector)
 
     def random(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._generator, dtype=torch.float64, device="cpu")
+        return _like(torch.randn(shape, generator=self._generator, dtype=torch.float64, device="cpu"), self.like)
 
     def some_columns(self, count: int) -> list[int]:
         return torch.randperm(self.size, generator=self._generator, device="cpu")[:count].tolist()
+
+
+def _like(values: Tensor, like: Tensor) -> Tensor:
+    """`values`, computed on the CPU, with the dtype and device of `like`."""
+    return values.to(like.dtype).to(like.device)  # In this order, because some devices have no float64.
 
 
 def _nonzero_rows(result: Tensor) -> Tensor:
@@ -74,18 +84,18 @@ def by_colouring(probe: Probe) -> Iterator[Blocks]:
     """
     length = math.isqrt(probe.size)
     starts = range(0, probe.size, length)
-    probe.progress.expect(2 * len(starts))
+    repeats = _REPEATS if probe.like.element_size() > 2 else _REPEATS_IN_HALF_PRECISION
+    probe.progress.expect(repeats * len(starts))
     colours: list[tuple[list[int], Tensor]] = []  # its runs, and the run that owns each row
     for start in starts:
         count = min(length, probe.size - start)
-        # Twice, since among millions of sums one will cancel by chance.
-        first, second = (probe.at(slice(start, start + count), probe.random(count).to(probe.like)) for _ in range(2))
-        rows = _nonzero_rows(first.abs() + second.abs())
+        sizes = torch.stack([probe.at(slice(start, start + count), probe.random(count)) for _ in range(repeats)]).abs()
+        rows = _nonzero_rows(sizes.amax(0))
         colour = next((colour for colour in colours if (colour[1][rows] < 0).all()), None)
         if colour is None:
             if 3 * len(colours) > len(starts):
                 return
-            colours.append(colour := ([], rows.new_full((len(first),), -1)))
+            colours.append(colour := ([], rows.new_full((sizes.shape[1],), -1)))
         colour[0].append(start)
         colour[1][rows] = start
 
@@ -111,9 +121,8 @@ def by_mixing(probe: Probe, group: int) -> Iterator[Blocks]:
     # A reflection, so its own inverse, whose first row has no small entry.
     normal = torch.arange(group, 2 * group, dtype=torch.float64, device="cpu").sqrt()
     normal[0] += normal.norm()
-    basis = (torch.eye(group, dtype=torch.float64, device="cpu") - 2 * normal.outer(normal) / normal.dot(normal)).to(
-        probe.like
-    )
+    identity = torch.eye(group, dtype=torch.float64, device="cpu")
+    basis = _like(identity - 2 * normal.outer(normal) / normal.dot(normal), probe.like)
     touched, leading = [], []
     for start in range(0, probe.size, group):
         result = probe.at(slice(start, start + group), basis[0])
@@ -130,7 +139,7 @@ def by_mixing(probe: Probe, group: int) -> Iterator[Blocks]:
     order = rows.argsort(stable=True)
     places = torch.empty_like(rows)  # each block's place among those of its row
     places[order] = torch.arange(len(rows), device=rows.device) - (counts.cumsum(0) - counts)[rows[order]]
-    amounts = probe.random(groups, equations).to(probe.like)
+    amounts = probe.random(groups, equations)
     solver = _solver(amounts, rows, places, owners, (len(counts), most))
 
     probe.progress.expect((group - 1) * equations)
@@ -153,4 +162,4 @@ def _solver(amounts: Tensor, rows: Tensor, places: Tensor, owners: Tensor, shape
     systems[:, :, :equations][at] = amounts[owners].cpu().double()
     orthogonal, triangular = torch.linalg.qr(systems.mT)
     inverse: Tensor = torch.linalg.solve_triangular(triangular, orthogonal[:, :equations].mT, upper=True)
-    return inverse.to(amounts)
+    return _like(inverse, amounts)

@@ -36,12 +36,30 @@ def packed(samples: list[tuple[Any, list[tuple[Tensor, linear.Link]]]]) -> dict[
         places = {id(tensor): place for place, tensor in enumerate(tensors)}
         rows = []
         for output, link in links:
-            table = link.jacobian.table()
+            table = _narrowed(link.jacobian.table(), output.dtype)
             inputs = [places[id(tensor)] for tensor in link.inputs]
             rows.append((places[id(output)], inputs, table.values, table.columns, table.offsets))
         plain = [(tensor.detach(), tensor.requires_grad) for tensor in tensors]
         stored.append({"tensors": plain, "links": rows, "nest": _encoded(sample, places)})
     return {"format": FORMAT, "version": VERSION, "samples": stored}
+
+
+def _narrowed(table: Table, dtype: torch.dtype) -> Table:
+    """A file holds a Jacobian in the dtype of its features. In memory, that of float16 features may be wider."""
+    if table.values.dtype == dtype:
+        return table
+    limits = torch.finfo(dtype)
+    by_block = table.largest_by_block()
+    by_input = by_block.new_zeros(int(table.columns.max()) + 1 if len(by_block) else 0)
+    by_input.scatter_reduce_(0, table.columns, by_block, "amax")
+    sizes = torch.cat([by_input, table.largest_by_output().view(-1)])
+    sizes = sizes[sizes > 0]
+    if (sizes > limits.max).any() or (sizes < limits.tiny * limits.eps).any():
+        raise ValueError(
+            f"cannot save features in {dtype}, since that cannot hold their derivatives: save "
+            "`dataset.to(torch.float32)`"
+        )
+    return table.to(None, dtype)
 
 
 def unpacked(stored: dict[str, Any]) -> list[Any]:

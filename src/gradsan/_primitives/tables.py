@@ -55,6 +55,19 @@ class Table:
     def nbytes(self) -> int:
         return self.values.shape[0] * block_bytes(self.values.shape[1], self.values.dtype) + self.offsets.nbytes
 
+    def row_of_blocks(self) -> Tensor:
+        """(blocks,) the row that each block belongs to."""
+        return torch.repeat_interleave(self.offsets.diff())
+
+    def largest_by_output(self) -> Tensor:
+        """(rows, width): the size of the largest derivative of each element of the output."""
+        rows = self.row_of_blocks()[:, None].expand_as(self.values)
+        return self.values.new_zeros(self.shape).scatter_reduce_(0, rows, self.values.abs(), "amax")
+
+    def largest_by_block(self) -> Tensor:
+        """(blocks,) the size of the largest derivative in each block."""
+        return torch.maximum(self.values.amax(1), -self.values.amin(1))
+
     def rows(self, start: int, stop: int) -> Table:
         first, last = self.offsets[start].item(), self.offsets[stop].item()
         return Table(self.values[first:last], self.columns[first:last], self.offsets[start : stop + 1] - first)
@@ -85,6 +98,8 @@ class Table:
 
     def weighted_sums(self, weights: Tensor) -> Tensor:
         """(rows, width): the sum of each row's blocks, with a weight for each block."""
+        if self.values.is_mps:  # It lacks embedding_bag in some versions of torch.
+            return self.values.new_zeros(self.shape).index_add_(0, self.row_of_blocks(), self.values * weights[:, None])
         offsets, blocks = self._indices
         return torch.embedding_bag(self.values, blocks, offsets, False, 0, False, weights, True)[0]
 
@@ -120,9 +135,7 @@ class Stack:
         pieces, row = [], 0
         for table, columns in zip(self.tables, self._columns.split_with_sizes(self._blocks), strict=True):
             cuts = table.values.shape[1] // width
-            rows = torch.repeat_interleave(table.offsets.diff())[:, None] * cuts + torch.arange(
-                cuts, device=columns.device
-            )
+            rows = table.row_of_blocks()[:, None] * cuts + torch.arange(cuts, device=columns.device)
             pieces.append((rows.view(-1) + row, columns.repeat_interleave(cuts), table.values.reshape(-1, width)))
             row += table.size // width
         return Table.from_blocks(pieces, row)
