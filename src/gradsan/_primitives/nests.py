@@ -27,6 +27,7 @@ _CLOSED = (
     torch.optim.Optimizer,
 )
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+PLAIN_CONTAINERS = (tuple, list, dict)
 
 
 def detach(nested: Nest) -> Nest:
@@ -60,15 +61,47 @@ def tensors(nested: object) -> list[Tensor]:
     return found
 
 
+def is_atom(item: object) -> bool:
+    return type(item) in _ATOMS
+
+
+def is_closed(item: object) -> bool:
+    """Whether `item` is a model, an optimizer, a function or the like, which is never entered or copied."""
+    return isinstance(item, _CLOSED)
+
+
+def objects(nested: object) -> list[Any]:
+    """The distinct parts that `mapped` leaves as they are, though they can change: arrays, sets, plain objects."""
+    found, seen, stack = [], set(), [nested]
+    while stack:
+        item = stack.pop()
+        if isinstance(item, Tensor) or is_atom(item) or id(item) in seen or is_closed(item):
+            continue
+        seen.add(id(item))
+        if type(item) in PLAIN_CONTAINERS or tensors(item):
+            stack.extend(parts(item))
+        else:
+            found.append(item)
+    return found
+
+
+def cloned(nested: Nest) -> Nest:
+    """`nested` with tensors and plain containers that can be overwritten freely. The tensors keep their history."""
+    return mapped(nested, Tensor.clone)
+
+
 def replaced(nested: Nest, old: list[Tensor], new: list[Tensor]) -> Nest:
     """`nested` with each tensor of `old` exchanged for its partner in `new`."""
     partners = dict(zip(map(id, old), new, strict=True))
     return mapped(nested, lambda tensor: partners.get(id(tensor), tensor))
 
 
-def mapped(nested: Nest, change: Callable[[Tensor], Tensor]) -> Nest:
-    """`nested` with `change` applied to each tensor. What appears twice in it appears twice in the result."""
-    result: Nest = _mapped(nested, change, {})
+def mapped(nested: Nest, change: Callable[[Tensor], Tensor], substitutes: dict[int, Any] | None = None) -> Nest:
+    """`nested` with `change` applied to each tensor. What appears twice in it appears twice in the result.
+
+    A part whose id is in `substitutes` is exchanged for the value given there.
+    """
+    result: Nest = _mapped(nested, change, dict(substitutes or {}))
     return result
 
 
@@ -81,7 +114,7 @@ def _mapped(item: Any, change: Callable[[Tensor], Tensor], done: dict[int, Any])
         return done[id(item)]
     if isinstance(item, Tensor):
         result = change(item)
-    elif type(item) in (tuple, list, dict) or tensors(item):
+    elif type(item) in PLAIN_CONTAINERS or tensors(item):
         done[id(item)] = None
         result = rebuilt(item, [_mapped(part, change, done) for part in parts(item)])
     else:
@@ -111,7 +144,7 @@ def _elements(item: object) -> list[Any]:
 
 def parts(item: object) -> list[Any]:
     """The elements of `item`, then its attributes."""
-    if type(item) in (tuple, list, dict):
+    if type(item) in PLAIN_CONTAINERS:
         return _elements(item)
     return [*_elements(item), *attributes(item).values()]
 

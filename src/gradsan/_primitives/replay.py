@@ -16,7 +16,16 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from gradsan._primitives import engine
 
-_LARGE_BUFFER = 2**16  # elements
+Step = Callable[[Any, Any], tuple[Any, Any]]
+
+_LARGE_BUFFER = 2**16  # From this many elements on, a buffer that seems unchanged is not stored with every piece.
+
+
+def run(step: Step, inputs: Any, state: Any) -> tuple[Any, Any]:
+    result = step(inputs, state)
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(f"`step` must return (outputs, state), and returned a {type(result).__name__}")
+    return result[0], result[1]
 
 
 class _Stream(NamedTuple):
@@ -101,6 +110,40 @@ def spare_buffers(step: object) -> Iterator[None]:
                 setattr(module, name, buffer)
 
 
+@contextlib.contextmanager
+def without_graph() -> Iterator[None]:
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        # Autocast would reuse the weights that it cast here, and in some versions of torch those have no history.
+        torch.clear_autocast_cache()
+
+
+@contextlib.contextmanager
+def rehearsal(step: object, devices: Iterable[torch.device], evaluate_layers: bool = False) -> Iterator[None]:
+    """Let `step` run without a graph, and then put back the random generators and the buffers.
+
+    With `evaluate_layers`, PyTorch's own layers leave training mode, so that neither dropout masks nor batch
+    statistics depend on the length of the chunk. The program's modules keep their mode.
+    """
+    with contextlib.ExitStack() as undo:
+
+        def visit(module: nn.Module) -> None:
+            if evaluate_layers and type(module).__module__.startswith("torch.nn.modules."):
+                undo.callback(setattr, module, "training", module.training)
+                module.training = False
+            for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+                if not nn.parameter.is_lazy(buffer):
+                    undo.callback(setattr, module, name, buffer)
+                    setattr(module, name, buffer.clone())
+
+        for stream in _streams(devices):
+            undo.callback(stream.set, stream.get())
+        with without_graph(), _visiting(step, visit):
+            yield
+
+
 class Conditions:
     """What a piece of a sequence started from, apart from its state and the weights."""
 
@@ -112,6 +155,10 @@ class Conditions:
     def matter(self) -> bool:
         """Whether there are any. If so, other cuts may give another result: other masks, other batch statistics."""
         return bool(self._random or self._buffers)
+
+    def are_random(self) -> bool:
+        """Whether the piece drew random numbers."""
+        return bool(self._random)
 
     @contextlib.contextmanager
     def recording(self, step: object, devices: Iterable[torch.device]) -> Iterator[None]:

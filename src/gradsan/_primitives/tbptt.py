@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import functools
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gradsan._primitives import engine, nests
-from gradsan._primitives.replay import Conditions, spare_buffers
+from gradsan._primitives import chunks, engine, nests, replay
+from gradsan._primitives.chunks import Cut
+from gradsan._primitives.planner import Planner
+from gradsan._primitives.replay import Conditions, Step
+from gradsan._primitives.snapshots import Snapshot
 from gradsan._primitives.stamps import Stamp
 
-Step = Callable[[Any, Any], tuple[Any, Any]]
+_ROUNDINGS = 16  # A piece run in two parts counts as unchanged if its state is within this many roundings.
 
 
 def tbptt(step: Step, k2: int, state: Any = None, *, batch_first: bool | None = None) -> Truncation:
@@ -58,23 +58,28 @@ class _Piece:
 
     start: int
     stop: int
-    inputs: Any
-    state: Any  # at `start`
+    inputs: Snapshot
+    state: Snapshot  # The state at `start`.
     conditions: Conditions
 
 
-def _copy(nest: Any) -> Any:
-    """A copy that neither `step` nor the program can overwrite. It has the history that `nest` has."""
-    return nests.mapped(nest, Tensor.clone)
+def _detached(state: Any) -> Snapshot:
+    return Snapshot(state, lambda tensor: tensor.detach().clone())
 
 
-def _stored(nest: Any) -> Any:
-    return nests.mapped(nest, lambda tensor: tensor.detach().clone())
+def _held(nest: Any) -> Snapshot:
+    """Like `_detached`, for what the program supplies: a tensor that wants a gradient must stay itself."""
+    return Snapshot(nest, lambda tensor: tensor if tensor.requires_grad else tensor.clone())
 
 
-def _held(nest: Any) -> Any:
-    """Like `_stored`, for what the program supplies: a tensor that wants a gradient must stay itself."""
-    return nests.mapped(nest, lambda tensor: tensor if tensor.requires_grad else tensor.clone())
+def _for_step(snapshot: Snapshot) -> Any:
+    """The nest in a form that `step` may overwrite."""
+    return nests.cloned(snapshot.restored())
+
+
+def _is_differentiating() -> bool:
+    """Forward mode goes on under `torch.no_grad`, and its tangents must come through the whole window too."""
+    return torch.is_grad_enabled() or engine.in_forward_mode()
 
 
 class Truncation:
@@ -86,72 +91,119 @@ class Truncation:
         self._batch_first = batch_first
         self._is_layer = is_layer
         self._initial = _held(state)
+        self._planner = Planner(step)
         self._plain_mode: tuple[bool, float] | None = None
         self.reset()
 
     @property
     def state(self) -> Any:
         """The state after the last chunk, detached."""
-        return _stored(self._state)
+        earlier = self._pieces[-1].state if self._pieces else self._state
+        state = self._state.copied(except_ids=earlier.constants())
+        return nests.mapped(state, lambda tensor: tensor.detach().clone())
 
     def reset(self, state: Any = None) -> None:
         """Start a new sequence from `state`, or else from the state first given to `tbptt`."""
-        self._state = self._initial if state is None else _held(state)
+        given = self._initial if state is None else _held(state)
+        self._state = _held(given.copied(except_ids=given.constants()))
         self._time = 0
-        self._k1 = 0  # the longest chunk so far
+        self._k1 = 0  # The length of the longest chunk so far.
         self._pieces: list[_Piece] = []
-        self._chunks: list[tuple[int, Stamp]] = []  # chunks that require grad, and where they stop
+        self._stamps: list[tuple[int, Stamp]] = []  # Each tensor of a chunk that requires grad, and where that stops.
 
     def __call__(self, chunk: Any) -> Any:
         """The outputs of `chunk`, with a graph that reaches `k2` steps back from its end."""
         dim, length = self._measure(chunk)
-        start, stop, k1 = self._time, self._time + length, max(self._k1, length)
-        fresh = [(stop, Stamp(tensor)) for tensor in nests.tensors(chunk) if tensor.requires_grad]
-        pieces = [piece for piece in self._pieces if piece.stop > stop - self._k2]
-        inputs, before = chunk, self._state
-        if not pieces or not torch.is_grad_enabled():
-            state = _copy(before)
+        start = self._time
+        stop = start + length
+        window_start = stop - self._k2
+        k1 = max(self._k1, length)
+        # The graph that a torch.func transform builds is not freed on the way, so a chunk may have a history there.
+        has_backward = torch.is_grad_enabled() and not engine.in_transform()
+        stamps = []
+        if not engine.in_transform():
+            stamps = [(stop, Stamp(tensor)) for tensor in nests.tensors(chunk) if tensor.requires_grad]
+
+        pieces = [piece for piece in self._pieces if piece.stop > window_start]
+        before = self._state
+        if not pieces or not _is_differentiating():
+            state = _for_step(before)
         else:
-            self._check_history(pieces, stop - self._k2)
-            if pieces[0].start < stop - self._k2:
-                pieces[0] = self._shortened(pieces[0], stop - self._k2, dim)
-            if self._is_plain() and not (fresh or self._chunks or any(p.conditions.matter() for p in pieces)):
+            if has_backward:
+                self._check_history(pieces, window_start)
+            for piece in pieces:
+                piece.inputs.require_repeatable()
+                piece.state.require_repeatable()
+            if pieces[0].start < window_start:
+                pieces[0] = self._shortened(pieces[0], window_start, dim)
+            are_plain = self._is_plain() and not any(piece.conditions.matter() for piece in pieces)
+            if are_plain and not stamps and not self._stamps:
                 # The layer takes the whole window as one chunk, in fewer calls.
-                inputs = torch.cat([*(piece.inputs for piece in pieces), chunk], dim)
-                start, before, pieces = pieces[0].start, pieces[0].state, []
-                state = _copy(before)
+                chunk = torch.cat([*(piece.inputs.restored() for piece in pieces), chunk], dim)
+                start = pieces[0].start
+                before = pieces[0].state
+                pieces = []
+                state = _for_step(before)
             else:
                 state = self._replayed(pieces)
-                before = _stored(state)
+                before = _detached(state)
 
         # Cut where a later window will start, if chunks keep their length.
         steps = stop - start
-        cut = (steps - self._k2) % k1 or k1
-        outputs = []
-        for first, last in [(0, cut), (cut, steps)] if cut < steps else [(0, steps)]:
-            part = _sliced(inputs, dim, first, last) if cut < steps else inputs
-            piece = _Piece(start + first, start + last, _held(part), before, Conditions())
-            with spare_buffers(self._step) if last < steps else contextlib.nullcontext():
-                output, state = self._record(piece, _copy(part) if cut < steps else part, state)
-            before = _stored(state)
-            pieces.append(piece)
-            outputs.append(output)
-        result = outputs[0] if len(outputs) == 1 else _concatenated(outputs, dim, cut)
+        cut = Cut(dim, head=(steps - self._k2) % k1 or k1, steps=steps)
+        # To cut more than tensors takes trials, which can wait until a gradient is wanted.
+        if cut.head < steps and (_is_differentiating() or not chunks.holds_data(chunk)):
+            outputs, state, new_pieces = self._run_in_two(chunk, state, before, start, cut)
+        else:
+            piece = _Piece(start, stop, _held(chunk), before, Conditions())
+            outputs, state = self._record(piece, chunk, state)
+            new_pieces = [piece]
         if steps > length:
-            result = result.narrow(dim, steps - length, length).clone()
+            outputs = outputs.narrow(dim, steps - length, length).clone()
 
-        self._chunks = [entry for entry in self._chunks if entry[0] > pieces[0].start] + fresh
-        self._pieces, self._state, self._time, self._k1 = pieces, before, stop, k1
-        return result
+        self._pieces = pieces + new_pieces
+        self._stamps = [(end, stamp) for end, stamp in self._stamps if end > self._pieces[0].start] + stamps
+        self._state = _detached(state)
+        self._time = stop
+        self._k1 = k1
+        return outputs
+
+    def _run_in_two(
+        self, chunk: Any, state: Any, before: Snapshot, start: int, cut: Cut
+    ) -> tuple[Any, Any, list[_Piece]]:
+        """The joined outputs, the new state, and the two pieces. `before` is a snapshot of `state`."""
+        uncut = Snapshot(chunk, lambda tensor: tensor)  # `step` is given clones, so the tensors stay as they are.
+        plan = self._planner.plan(uncut, before, cut)
+
+        parts = chunks.head(chunk, cut, plan), chunks.tail(chunk, cut, plan)
+        clones = [nests.cloned(part) for part in parts]
+
+        head = _Piece(start, start + cut.head, _held(parts[0]), before, Conditions())
+        with replay.spare_buffers(self._step):
+            first, state = self._record(head, clones[0], state)
+        # The tail is stored only now, since the head may have advanced something that they share, like a generator.
+        tail = _Piece(head.stop, start + cut.steps, _held(parts[1]), _detached(state), Conditions())
+        second, state = self._record(tail, clones[1], state)
+
+        if chunks.can_concatenate(first, second, cut):
+            return chunks.concatenated(first, second, cut), state, [head, tail]
+        # The outputs hold more than tensors, and only the uncut chunk shows what those should be.
+        uncut.require_repeatable()
+        before.require_repeatable()
+        devices = [tensor.device for tensor in uncut.tensors() + before.tensors()]
+        with head.conditions.restored(), replay.rehearsal(self._step, devices):
+            whole, _ = replay.run(self._step, nests.cloned(uncut.copied()), nests.cloned(before.copied()))
+        is_random = head.conditions.are_random() or tail.conditions.are_random()
+        return chunks.joined(first, second, whole, cut, is_random), state, [head, tail]
 
     def _replayed(self, pieces: list[_Piece]) -> Any:
         """The state after running `pieces` again. The later ones keep the newer state that they start from."""
-        state = _copy(pieces[0].state)
-        for index, piece in enumerate(pieces):
-            if index:
-                piece.state = _stored(state)
+        state = _for_step(pieces[0].state)
+        for piece in pieces:
+            if piece is not pieces[0]:
+                piece.state = _detached(state)
             with piece.conditions.restored():
-                _, state = self._run(_copy(piece.inputs), state)
+                _, state = replay.run(self._step, _for_step(piece.inputs), state)
         return state
 
     def _mode(self) -> tuple[bool, float] | None:
@@ -184,7 +236,7 @@ class Truncation:
 
     def _check_history(self, pieces: list[_Piece], start: int) -> None:
         """Refuse to run again what hangs on an earlier step's graph."""
-        for stamp in (stamp for stop, stamp in self._chunks if stop > start):
+        for stamp in (stamp for stop, stamp in self._stamps if stop > start):
             if not stamp.tensor.is_leaf:
                 raise RuntimeError(
                     "gradsan.tbptt must run an earlier chunk again, but that chunk was computed with a graph, which "
@@ -192,23 +244,20 @@ class Truncation:
                 )
             if change := stamp.change():
                 raise RuntimeError(f"gradsan.tbptt must run an earlier chunk again, but that chunk was {change}")
-        if pieces[0].start == 0 >= start and not all(tensor.is_leaf for tensor in nests.tensors(pieces[0].state)):
+        if pieces[0].start == 0 >= start and not all(tensor.is_leaf for tensor in pieces[0].state.tensors()):
             raise RuntimeError(
                 "gradsan.tbptt must start again from the initial state, but that was computed with a graph, which "
                 "serves one backward pass. Compute it inside `step` when the state is None, or detach it"
             )
 
-    def _run(self, inputs: Any, state: Any) -> tuple[Any, Any]:
-        result = self._step(inputs, state)
-        if not isinstance(result, tuple | list) or len(result) != 2:
-            raise TypeError(f"`step` must return (outputs, state), and returned a {type(result).__name__}")
-        return result[0], result[1]
-
     def _record(self, piece: _Piece, inputs: Any, state: Any) -> tuple[Any, Any]:
+        """Run `piece` for the first time, and note what is needed to run it again."""
         if self._is_plain():
-            return self._run(inputs, state)
-        with piece.conditions.recording(self._step, (tensor.device for tensor in nests.tensors((inputs, state)))):
-            result = self._run(inputs, state)
+            return replay.run(self._step, inputs, state)
+        devices = [tensor.device for tensor in nests.tensors((inputs, state))]
+        with piece.conditions.recording(self._step, devices):
+            result = replay.run(self._step, inputs, state)
+        piece.inputs.note_changes()
         if piece.conditions.batch_first and self._batch_first is None:
             raise ValueError(
                 "`step` calls a batch_first layer, so gradsan.tbptt cannot tell which dimension of a chunk is time: "
@@ -221,45 +270,35 @@ class Truncation:
     def _shortened(self, piece: _Piece, start: int, dim: int) -> _Piece:
         """`piece` from `start` on, for a window that starts where none was foreseen.
 
-        A piece that would give another result in two parts stays whole, and the window is that much longer.
+        A piece whose random numbers or batch statistics would differ in two parts stays whole, and the window is that
+        much longer.
         """
-        cut, length = start - piece.start, piece.stop - piece.start
-        tail = _Piece(start, piece.stop, _sliced(piece.inputs, dim, cut, length), None, Conditions())
-        doubtful = piece.conditions.matter()
-        with torch.no_grad():
+        cut = Cut(dim, head=start - piece.start, steps=piece.stop - piece.start)
+        with piece.conditions.restored():
+            plan = self._planner.plan(piece.inputs, piece.state, cut)
+        chunk = piece.inputs.restored()
+        may_differ = piece.conditions.matter()
+        with replay.without_graph():
             try:
                 with piece.conditions.restored():
-                    _, state = self._run(_copy(_sliced(piece.inputs, dim, 0, cut)), _copy(piece.state))
-                    tail.state = _stored(state)
-                    if not doubtful:
+                    _, state = replay.run(
+                        self._step, nests.cloned(chunks.head(chunk, cut, plan)), _for_step(piece.state)
+                    )
+                    inputs = chunks.tail(chunk, cut, plan)
+                    tail = _Piece(start, piece.stop, _held(inputs), _detached(state), Conditions())
+                    if not may_differ:
                         return tail
-                    _, in_parts = self._record(tail, _copy(tail.inputs), state)
+                    _, in_parts = self._record(tail, nests.cloned(inputs), state)
             except ValueError:
-                if not doubtful:
+                if not may_differ:
                     raise
-                return piece  # BatchNorm refuses a part with a single value
+                return piece  # BatchNorm refuses a part with a single value.
             with piece.conditions.restored():
-                _, whole = self._run(_copy(piece.inputs), _copy(piece.state))
+                _, whole = replay.run(self._step, _for_step(piece.inputs), _for_step(piece.state))
         return tail if all(map(_same, nests.tensors(in_parts), nests.tensors(whole))) else piece
 
 
 def _same(first: Tensor, second: Tensor) -> bool:
     if first.shape != second.shape or not first.is_floating_point() or not first.numel():
         return torch.equal(first, second)
-    return bool((first - second).abs().max() <= 16 * torch.finfo(first.dtype).eps * second.abs().max())
-
-
-def _sliced(nest: Any, dim: int, start: int, stop: int) -> Any:
-    with torch.enable_grad():  # a later window may want the gradient of what is stored now
-        return nests.mapped(nest, functools.partial(Tensor.narrow, dim=dim, start=start, length=stop - start))
-
-
-def _concatenated(outputs: list[Any], dim: int, cut: int) -> Any:
-    heads, tails = map(nests.tensors, outputs)
-    if len(heads) != len(tails) or any(head.dim() <= dim or head.shape[dim] != cut for head in heads):
-        shapes = ", ".join(str(tuple(head.shape)) for head in heads)
-        raise ValueError(
-            f"gradsan.tbptt runs this chunk in two parts, so each output of `step` must have time as dimension {dim}, "
-            f"but {cut} steps gave {shapes}. Return an output for each step, or make k2 a multiple of k1"
-        )
-    return nests.replaced(outputs[0], heads, [torch.cat(pair, dim) for pair in zip(heads, tails, strict=True)])
+    return bool((first - second).abs().max() <= _ROUNDINGS * torch.finfo(first.dtype).eps * second.abs().max())
