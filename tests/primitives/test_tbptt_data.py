@@ -3,6 +3,7 @@
 import array
 import copy
 import dataclasses
+import enum
 import functools
 import random
 import threading
@@ -65,6 +66,8 @@ class Notes:
     name: str = "abc"
 
 
+Gain = enum.Enum("Gain", {f"TIMES_{gain}": gain for gain in GAINS})
+
 # How the gains are packed, and how `step` reads them.
 PACKINGS = {
     "list": (list, list),
@@ -76,6 +79,9 @@ PACKINGS = {
     "UserList": (UserList, list),
     "string": (lambda gains: "".join(map(str, gains)), lambda text: map(int, text)),
     "iterator": (iter, lambda gains: gains),
+    "enums": (lambda gains: list(map(Gain, gains)), lambda members: [member.value for member in members]),
+    "functions": (lambda gains: [lambda g=gain: g for gain in gains], lambda getters: [get() for get in getters]),
+    "ragged lists": (lambda gains: [[None] * gain for gain in gains], lambda rows: map(len, rows)),
     "list of dicts": (lambda gains: [{"gain": gain} for gain in gains], lambda steps: [s["gain"] for s in steps]),
     "dict of lists": (lambda gains: {"gains": gains, "name": "ab"}, lambda notes: notes["gains"]),
     "dataclass": (Notes, lambda notes: notes.gains),
@@ -285,6 +291,12 @@ def test_data_that_refers_to_the_start_of_the_chunk_is_refused_if_that_must_be_c
     for chunk in feed[:-1]:
         expected, h = step(chunk, h)
         same(run(chunk), expected)
+
+
+def test_a_list_with_a_tensor_for_each_step_is_refused_if_it_must_be_cut(cell, x):
+    masks = list(torch.rand(3, 3, 1))
+    with pytest.raises(ValueError, match="stack those"):
+        gradsan.tbptt(lambda chunk, h: scan(cell, *chunk, h), 7)((x[:3], masks))
 
 
 def test_a_generator_is_refused_only_if_it_is_needed_again(cell, x):

@@ -77,16 +77,32 @@ def _walk(nest: Any) -> Iterator[tuple[Any, Path]]:
             queue += _children(item, path)
 
 
-def _data(nest: Any) -> Iterator[Any]:
-    """What `nest` holds besides tensors, None, models, and the containers around them."""
-    for item, _ in _walk(nest):
-        is_container = type(item) in nests.PLAIN_CONTAINERS or bool(nests.parts(item))
-        if item is not None and not nests.is_closed(item) and not is_container:
-            yield item
+def _data(nest: Any) -> list[Any]:
+    """The largest parts of `nest` that hold no tensor, leaving out None."""
+    found, seen, stack = [], set(), [nest]
+    while stack:
+        item = stack.pop()
+        if item is None or isinstance(item, Tensor) or id(item) in seen:
+            continue
+        if nests.tensors(item):
+            seen.add(id(item))
+            stack += nests.parts(item)
+        else:
+            found.append(item)
+    return found
 
 
-def holds_data(chunk: Any) -> bool:
-    return any(True for _ in _data(chunk))
+def needs_plan(chunk: Any, cut: Cut) -> bool:
+    """Whether it might not be enough to cut the tensors of `chunk`."""
+    if _data(chunk):
+        return True
+    # A list with a tensor for each step looks like any other nest if the batch is as long as the chunk.
+    for item, _ in _walk(chunk):
+        if type(item) is list and len(item) == cut.steps:
+            shapes = {tensor.shape for tensor in nests.tensors(item)}
+            if len(shapes) == 1:
+                return True
+    return False
 
 
 def plans(chunk: Any, cut: Cut) -> list[Plan]:
@@ -155,7 +171,7 @@ def can_concatenate(first: Any, second: Any, cut: Cut) -> bool:
     """Whether the outputs of a chunk's two parts differ in their tensors alone, whatever their lengths are."""
     if isinstance(first, Tensor):
         return True
-    labels = list(_data(first)), list(_data(second))
+    labels = _data(first), _data(second)
     if not all(type(label) is str for label in itertools.chain(*labels)) or labels[0] != labels[1]:
         return False
     sequences = [[item for item, _ in _walk(output) if type(item) in (list, str)] for output in (first, second)]

@@ -22,7 +22,8 @@ from gradsan._primitives.snapshots import Frozen, Snapshot
 _CANNOT_CUT = (
     "gradsan.tbptt must run this chunk in two parts, of {cut.head} and {cut.tail} steps, and that changes what `step` "
     "computes. If the chunk holds a value that refers to its start, such as a time, an index or a flag, give that an "
-    "entry for each step. Or give all chunks one length, and make k2 a multiple of it"
+    "entry for each step; if it holds a list with a tensor for each step, stack those. Or give all chunks one "
+    "length, and make k2 a multiple of it"
 )
 _CANNOT_CHECK = (
     "gradsan.tbptt must run each chunk in two parts, and cannot check how to cut what is not a tensor, since `step` "
@@ -49,7 +50,7 @@ class Planner:
 
     def plan(self, chunk: Snapshot, state: Snapshot, cut: Cut) -> Plan:
         nest = chunk.restored()
-        if not chunks.holds_data(nest):
+        if not chunks.needs_plan(nest, cut):
             return chunks.TENSORS_ONLY
         data = Frozen(nests.mapped(nest, lambda tensor: _PLACEHOLDER))
         if self._last is not None and self._last.cut == cut and self._last.data.equals(data):

@@ -152,7 +152,7 @@ class Truncation:
         steps = stop - start
         cut = Cut(dim, head=(steps - self._k2) % k1 or k1, steps=steps)
         # To cut more than tensors takes trials, which can wait until a gradient is wanted.
-        if cut.head < steps and (_is_differentiating() or not chunks.holds_data(chunk)):
+        if cut.head < steps and (_is_differentiating() or not chunks.needs_plan(chunk, cut)):
             outputs, state, new_pieces = self._run_in_two(chunk, state, before, start, cut)
         else:
             piece = _Piece(start, stop, _held(chunk), before, Conditions())
