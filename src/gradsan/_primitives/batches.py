@@ -43,8 +43,8 @@ def collated(samples: list[Any]) -> Any:
 
 class _Collation:
     def __init__(self) -> None:
-        self.made: dict[tuple[int, ...], Tensor] = {}  # by the ids of the tensors joined
-        self.placed: set[tuple[int, ...]] = set()  # those that have a place in the batch
+        self.made: dict[tuple[int, ...], Tensor] = {}  # The keys are the ids of the tensors that were joined.
+        self.placed: set[tuple[int, ...]] = set()  # The keys of those that have a place in the batch.
 
     def nest(self, items: Sequence[Any]) -> Any:
         first = items[0]
@@ -53,11 +53,7 @@ class _Collation:
             return self._tensor(items)
         if not any(map(nests.tensors, items)):
             return list(items)
-        if isinstance(first, dict):
-            alike = all(isinstance(item, dict) and item.keys() == first.keys() for item in items)
-            parts = [[*map(item.get, first), *nests.parts(item)[len(first) :]] for item in items if alike]
-        else:
-            parts = [nests.parts(item) for item in items if type(item) is type(first)]
+        parts = [_parts_in_order(item, first) for item in items if _are_alike(item, first)]
         if len(parts) < len(items) or len(set(map(len, parts))) > 1:
             raise ValueError(
                 "LinearizedDataset.collate joins samples that are nested alike, and these differ. To get a list of "
@@ -82,6 +78,20 @@ class _Collation:
             batch = linear.attached(batch, [self._tensor(source) for source in sources], _stacked(links, sources))
         self.made[key] = batch
         return batch
+
+
+def _are_alike(item: Any, first: Any) -> bool:
+    if isinstance(first, dict):
+        return isinstance(item, dict) and item.keys() == first.keys()
+    return type(item) is type(first)
+
+
+def _parts_in_order(item: Any, first: Any) -> list[Any]:
+    """The parts of `item`. The values of a dict come in the order of the keys of `first`."""
+    parts = nests.parts(item)
+    if isinstance(first, dict):
+        parts[: len(first)] = [item[key] for key in first]
+    return parts
 
 
 def _values(tensors: Sequence[Tensor]) -> Tensor:

@@ -14,7 +14,7 @@ from gradsan._primitives import batches, engine, files, linear, memory, nests, s
 from gradsan._primitives.progress import tracking
 from gradsan._primitives.tables import Stack
 
-_FORESEE_AFTER = 8  # samples
+_FORESEE_AFTER = 8  # After this many samples, their mean size is taken to hold for the rest.
 
 
 class LinearizedDataset(Dataset[Any]):
@@ -52,9 +52,9 @@ class LinearizedDataset(Dataset[Any]):
                 tables = [table for _, link in links for table in link.jacobian.tables]
                 nbytes += sum(table.nbytes for table in tables)
                 if limit is None:
-                    # Samples made beforehand have been paid for.
-                    made = prepare is None and total is not None
-                    limit = float("inf") if made else memory.available(tables[0].values.device)
+                    # Samples that were made beforehand are in memory already.
+                    are_made = prepare is None and total is not None
+                    limit = float("inf") if are_made else memory.available(tables[0].values.device)
                 expected = total if total and count >= _FORESEE_AFTER else count
                 memory.admit(f"the Jacobians of {expected:,} samples", nbytes / count * expected, limit)
                 self._samples.append(sample)
@@ -136,12 +136,10 @@ def _links(sample: Any) -> list[tuple[Tensor, linear.Link]]:
 def _moved(sample: Any, device: torch.device | None, dtype: torch.dtype | None) -> Any:
     links = _links(sample)
     old = nests.tensors(sample)
-    new = {
-        id(tensor): tensor.detach()
-        .to(device, dtype if tensor.is_floating_point() else None)
-        .requires_grad_(tensor.requires_grad)
-        for tensor in old
-    }
+    new = {}
+    for tensor in old:
+        moved = tensor.detach().to(device, dtype if tensor.is_floating_point() else None)
+        new[id(tensor)] = moved.requires_grad_(tensor.requires_grad)
     for tensor, link in links:
         inputs = [new[id(source)] for source in link.inputs]
         table = link.jacobian.table().to(device, dtype)

@@ -54,7 +54,7 @@ class Fate(enum.IntEnum):
 
     SKIPPED = 0
     REACHED = 1
-    RETURNED = 2  # a leaf whose gradient autograd.grad returns, in place of adding it to `.grad`
+    RETURNED = 2  # It is a leaf whose gradient autograd.grad returns, in place of adding it to `.grad`.
 
 
 def fate(node: Node) -> Fate:
@@ -151,7 +151,7 @@ def factors(node: Node) -> tuple[Tensor, Tensor] | None:
 
 
 def replace_second_factor(node: Any, value: Tensor) -> None:
-    with contextlib.suppress(RuntimeError):  # the program has hooks of its own on saved tensors
+    with contextlib.suppress(RuntimeError):  # The program may have hooks of its own on saved tensors.
         node._raw_saved_other.register_hooks(lambda _: value, lambda packed: packed)
 
 

@@ -38,6 +38,7 @@ def reach(roots: Sequence[Tensor], stop: Callable[[GradientEdge], bool] = lambda
         else:
             nodes[root.grad_fn] |= 1 << index
 
+    # First find each node's children, and count its parents.
     onward: dict[Node, tuple[list[Node], list[GradientEdge]]] = {}
     waiting: dict[Node, int] = defaultdict(int)
     stack = list(nodes)
@@ -45,7 +46,9 @@ def reach(roots: Sequence[Tensor], stop: Callable[[GradientEdge], bool] = lambda
         node = stack.pop()
         if node in onward:
             continue
-        onward[node] = inner, last = [], []
+        inner: list[Node] = []
+        last: list[GradientEdge] = []
+        onward[node] = inner, last
         for child, slot in node.next_functions:
             if child is None:
                 continue
@@ -58,6 +61,7 @@ def reach(roots: Sequence[Tensor], stop: Callable[[GradientEdge], bool] = lambda
         stack += inner
     _deep.walked(onward)
 
+    # Then pass the bits on, from each node once all its parents have given it theirs.
     stack = [node for node in nodes if not waiting[node]]
     while stack:
         node = stack.pop()
@@ -99,6 +103,7 @@ def leading_to(leaf: Tensor, roots: Sequence[Tensor]) -> set[Node]:
 
 
 def bits(mask: int) -> Iterator[int]:
+    """The positions of the bits that are set in `mask`."""
     while mask:
         lowest = mask & -mask
         yield lowest.bit_length() - 1

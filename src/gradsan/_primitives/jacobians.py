@@ -23,9 +23,18 @@ from gradsan._primitives.probing import Blocks, Probe
 from gradsan._primitives.progress import Progress
 from gradsan._primitives.tables import Stack, Table, block_bytes, joined
 
-_LARGE = 400  # columns; with fewer, the search for a colouring costs more than it saves
-_MIX_FROM = 96
-_ROUNDING = 100  # how many times the precision a right answer may be off
+_LARGE = 400  # With fewer columns than this, the search for a colouring costs more than it saves.
+_MIX_FROM = 96  # With fewer columns than this, reading them one by one is as quick as any other way.
+_COLOURING_DENSITY = 0.25  # In a denser Jacobian, too many columns share a row for colouring to pay.
+_MIXING_DENSITY = 0.6  # In a denser Jacobian, mixing needs nearly as many passes as there are columns.
+_MIXING_EPS = 1e-6  # Mixing solves linear systems, which takes float32 or better.
+_ROWS_ADVANTAGE = 4  # Rows are read if there are this many times fewer of them, since columns may be read together.
+
+# How many columns are read first, to choose the layout and foresee the size.
+_SAMPLES = 2
+_SAMPLES_IF_LARGE = 16
+
+_ROUNDING = 100  # A right answer may be off by this many times the precision.
 _LOOSEST = 0.05  # The careful check allows no more error than this, however low the precision.
 _UNLIKE_SIZES = 1000  # Outputs whose derivatives differ by more than this factor can hide each other in a check.
 
@@ -35,25 +44,27 @@ def row_size(output: Tensor) -> int:
     return math.prod(output.shape[1:]) if output.dim() > 1 else output.numel()
 
 
-def _backward(output: Tensor, inputs: list[Tensor], vector: Tensor, record: bool = False) -> Tensor:
+def _backward(output: Tensor, inputs: list[Tensor], vector: Tensor, create_graph: bool = False) -> Tensor:
+    """The gradients of `inputs`, flattened and joined, if `vector` is the gradient of `output`."""
     parts = torch.autograd.grad(
         output,
         inputs,
         vector.clone(),  # A hook may overwrite it.
         retain_graph=True,
-        create_graph=record,
+        create_graph=create_graph,
         allow_unused=True,
     )
-    return joined(
-        [
-            output.new_zeros(tensor.numel()) if part is None else part.to_dense().reshape(-1).to(output)
-            for part, tensor in zip(parts, inputs, strict=True)
-        ]
-    )
+    flat = []
+    for part, tensor in zip(parts, inputs, strict=True):
+        if part is None:
+            flat.append(output.new_zeros(tensor.numel()))
+        else:
+            flat.append(part.to_dense().reshape(-1).to(output))
+    return joined(flat)
 
 
 def _column(gradient: Tensor, seed: Tensor, vector: Tensor) -> Tensor:
-    return torch.autograd.grad(gradient, seed, vector, True)[0].contiguous()
+    return torch.autograd.grad(gradient, seed, vector, retain_graph=True)[0].contiguous()
 
 
 def _table_dtype(output: Tensor, inputs: list[Tensor]) -> torch.dtype:
@@ -64,6 +75,8 @@ def _table_dtype(output: Tensor, inputs: list[Tensor]) -> torch.dtype:
 
 
 class _Reader:
+    """The ways to read one Jacobian from a graph, and the checks of what was read."""
+
     def __init__(
         self, outputs: list[Tensor], inputs: list[Tensor], custom_nodes: set[Node], limit: float, progress: Progress
     ) -> None:
@@ -73,10 +86,10 @@ class _Reader:
         self.recorder = flows.Recorder(self.output, inputs, custom_nodes)
         self.may_lose_small_terms = self.is_custom or self.output.dtype != outputs[0].dtype
         self.inputs = inputs
-        # Not a method: a cycle through the probe would hold the graph until the garbage collector ran.
+        # As a method it would make a cycle through the probe, and hold the graph until the garbage collector ran.
         self.backward = functools.partial(_backward, self.output, inputs)
         self.size = sum(tensor.numel() for tensor in inputs)
-        self.samples = 16 if self.size >= _LARGE else 2  # read first, to choose the layout and foresee the size
+        self.samples = _SAMPLES_IF_LARGE if self.size >= _LARGE else _SAMPLES
         self.limit = limit
         self.progress = progress
         self.eps = max(torch.finfo(tensor.dtype).eps for tensor in (outputs[0], *inputs))
@@ -84,6 +97,7 @@ class _Reader:
         self.least_divisor = math.sqrt(max(torch.finfo(dtype).tiny for dtype in (torch.float32, outputs[0].dtype)))
         self.cost = functools.partial(block_bytes, dtype=self.output.dtype)
         self.rows = Probe(self.backward, len(self.output), self.output, progress)
+        # Every table is checked against this one product of the true backward.
         self.weights = self.rows.random(len(self.output))
         self.expected = self.backward(self.weights)
 
@@ -96,23 +110,28 @@ class _Reader:
         try:
             if self.is_custom and not self.recorder.are_differentiable(self.weights):
                 return None
-            gradient = self.backward(seed, record=True)
+            gradient = self.backward(seed, create_graph=True)
             if not gradient.requires_grad or graphs.is_once_differentiable([gradient]):
                 return None
             outer_products.speed_up(gradient, self.output)
             probe = Probe(functools.partial(_column, gradient, seed), self.size, seed, self.progress)
-            if self.size >= _LARGE:  # then it is worth a pass to learn early that a term is lost
-                vector = probe.random(self.size)
-                terms = torch.cat([probe(vector)[:, 0] * self.weights, -self.expected * vector])
-                if not terms.sum().abs() <= _ROUNDING * self.eps * terms.abs().sum():
-                    return None
+            # With many columns, it is worth a pass to learn early that a term is lost.
+            if self.size >= _LARGE and not self.passes_dot_product_test(probe):
+                return None
             return probe, [probe.at(column)[:, 0].nonzero()[:, 0] for column in probe.some_columns(self.samples)]
         except torch.OutOfMemoryError:
             raise
-        except RuntimeError:  # no second derivative, or NumPy refusing a tensor that requires grad
+        except RuntimeError:  # There is no second derivative, or NumPy refuses a tensor that requires grad.
             return None
 
+    def passes_dot_product_test(self, columns: Probe) -> bool:
+        """Whether `w · (J v)`, computed by columns, equals `(w J) · v`, computed by the true backward."""
+        vector = columns.random(self.size)
+        terms = torch.cat([columns(vector)[:, 0] * self.weights, -self.expected * vector])
+        return bool(terms.sum().abs() <= _ROUNDING * self.eps * terms.abs().sum())
+
     def gathered(self, blocks: Iterator[Blocks], width: int) -> list[Blocks]:
+        """All of `blocks`, unless they outgrow the limit on the way."""
         pieces, count = [], 0
         for piece in blocks:
             pieces.append(piece)
@@ -172,16 +191,19 @@ class _Reader:
             linearity.require(self.recorder, self.weights / divisors)
 
     def by_columns(self, probe: Probe, entries: list[Tensor]) -> Table | None:
+        """The table from the quickest way of reading columns that passes the checks, if any does."""
         probe.width, room = probing.best_width(self.row_size, entries, self.cost)
         self.admit(room * self.size)
         rows = len(self.output) // probe.width
         density = room / self.cost(probe.width) / rows
 
+        # Each way comes with whether its table must be checked column by column.
         ways: list[tuple[Callable[[Probe], Iterator[Blocks]], bool]] = []
-        if self.size >= _LARGE and density < 0.25:
+        if self.size >= _LARGE and density < _COLOURING_DENSITY:
             ways.append((probing.by_colouring, False))
         groups = {tensor.shape[-1] if tensor.dim() else 1 for tensor in self.inputs}
-        if self.size >= _MIX_FROM and density < 0.6 and self.eps < 1e-6 and groups in ({2}, {3}):
+        are_points = groups in ({2}, {3})  # The inputs are coordinates in the plane or in space.
+        if are_points and self.size >= _MIX_FROM and density < _MIXING_DENSITY and self.eps < _MIXING_EPS:
             # Mixing adds the rounding of large entries to small ones, so each column answers for itself.
             ways.append((functools.partial(probing.by_mixing, group=groups.pop()), True))
         for way, by_column in [*ways, (probing.one_by_one, False)]:
@@ -189,10 +211,11 @@ class _Reader:
                 table = Table.from_blocks(pieces, rows)
                 if self.agrees(table, by_column) and self.has_small_terms(table):
                     return table
-                del table
+                del table  # The next way needs its memory.
         return None
 
     def by_rows(self) -> Table:
+        """The table from plain backward passes, which need no second derivative."""
         probe = self.rows
         counts = [int(probe.at(row).count_nonzero()) for row in probe.some_columns(self.samples)]
         self.admit(sum(counts) / len(counts) * probe.size * self.cost(1))
@@ -230,7 +253,7 @@ def jacobian(
         )
     if reader.is_custom:
         linearity.require(reader.recorder, reader.weights)
-    few_outputs = reader.size > max(4 * len(reader.output), _MIX_FROM)
+    few_outputs = reader.size > max(_ROWS_ADVANTAGE * len(reader.output), _MIX_FROM)
     columns = None if few_outputs else reader.columns()
     table = None if columns is None else reader.by_columns(*columns)
     if table is None:

@@ -81,7 +81,11 @@ def _stand_ins_with_tangents(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _kept_earlier(node: Node) -> Root | None:
-    return node.root if type(node).__name__ == f"{KeepOutput.__name__}Backward" else None  # type: ignore[attr-defined]
+    """The kept tensor that `node` stands for, if an earlier call of `keep` made it."""
+    if type(node).__name__ != f"{KeepOutput.__name__}Backward":
+        return None
+    root: Root = node.root  # type: ignore[attr-defined]
+    return root
 
 
 def _stand_ins(tensors: list[Tensor]) -> list[Tensor]:
@@ -91,7 +95,8 @@ def _stand_ins(tensors: list[Tensor]) -> list[Tensor]:
         if type(node).__name__ in _REFUSED:
             raise RuntimeError(_REFUSED[type(node).__name__])
 
-    kept = Kept(any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in upstream.nodes))
+    has_custom_functions = any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in upstream.nodes)
+    kept = Kept(has_custom_functions)
     roots = [Root(kept, tensor) for tensor in tensors]
     _share_out_nodes(kept, upstream.nodes, roots)
     blank = torch.empty(0, dtype=torch.float32, device=tensors[0].device)
@@ -129,9 +134,10 @@ def _stand_ins(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _share_out_nodes(kept: Kept, nodes: dict[Node, int], roots: list[Root]) -> None:
+    """Guard the kept nodes, and tell each root which of them it leads to. `nodes` gives that as a bit for each root."""
     groups = defaultdict(list)
     for node, mask in nodes.items():
-        if type(node).__name__ != f"{KeepGate.__name__}Backward":  # a gate serves any number of passes
+        if type(node).__name__ != f"{KeepGate.__name__}Backward":  # A gate serves any number of passes.
             groups[mask].append(node)
     for mask, group in groups.items():
         kept.guard(group)

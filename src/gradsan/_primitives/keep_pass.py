@@ -26,7 +26,7 @@ from gradsan._primitives.stamps import Stamp
 
 Gradients = list[Tensor | None]
 
-_OWNERS = "gradsan.keep"  # key in a node's metadata
+_OWNERS = "gradsan.keep"  # Under this key, a node's metadata lists the calls of `keep` that hold it.
 _BYPASSED = (
     "gradsan.keep: this backward pass reaches a tensor inside a kept graph directly, where it would miss the "
     "gradient through the kept tensors or free their graph. Keep that tensor in the same call and use the "
@@ -91,9 +91,11 @@ class End:
 
 @dataclasses.dataclass(eq=False)
 class Gate:
+    """Ends that the same kept tensors lead to, and that one node of the outer graph serves."""
+
     kept: Kept
     ends: list[End]
-    blank: Tensor  # a token's value, and its gradient
+    blank: Tensor  # An empty tensor, which is a token's value and its gradient.
 
 
 class Root:
@@ -101,9 +103,10 @@ class Root:
 
     def __init__(self, kept: Kept, tensor: Tensor) -> None:
         self.kept = kept
-        self.tensor = tensor.view_as(tensor) if tensor.layout == torch.strided else tensor  # safe from detach_()
+        # A view keeps its history even if the program calls `detach_` on the original.
+        self.tensor = tensor.view_as(tensor) if tensor.layout == torch.strided else tensor
         self.stamp = Stamp(tensor)
-        self.gates: dict[Gate, Tensor] = {}  # with their tokens
+        self.gates: dict[Gate, Tensor] = {}  # Each gate comes with its token.
         self.nodes: list[list[Node]] = []
         self._output: TensorWeakRef | None = None
 
@@ -130,7 +133,7 @@ class Job(NamedTuple):
     roots: list[Root]
     outputs: list[Tensor]
     gradients: list[Tensor]
-    proxies: list[tuple[Tensor, Tensor]]  # leaves of a graph of derivatives, with the outer tensors they stand for
+    proxies: list[tuple[Tensor, Tensor]]  # Leaves of a graph of derivatives, each with the outer tensor it stands for.
 
 
 class Pass:
@@ -147,9 +150,7 @@ class Pass:
         ends = []
         for gate, token in _gates(roots).items():
             if gate not in self._wanted:
-                # Asking about a gate is cheaper than asking about a leaf, and often settles it.
-                reached = gate.ends if token.grad_fn and engine.fate(token.grad_fn) else []
-                self._wanted[gate] = reached if len(reached) == 1 else [end for end in reached if end.fate()]
+                self._wanted[gate] = _wanted_ends(gate, token)
             ends += self._wanted[gate]
         return ends
 
@@ -162,9 +163,7 @@ class Pass:
                 continue
             for group in root.nodes:
                 if self._first(id(group)):
-                    for node in filter(engine.fate, group):
-                        if engine.pass_has_targets() or engine.saves_tensors(node):
-                            raise RuntimeError(_BYPASSED)
+                    _refuse_direct_use(group)
             for gate in filter(self._first, root.gates):
                 for end in gate.ends:
                     if end.root:
@@ -180,6 +179,7 @@ class Pass:
                 )
 
     def _first(self, thing: object) -> bool:
+        """Whether this pass has not checked `thing` before. From now on it has."""
         new = thing not in self._checked
         self._checked.add(thing)
         return new
@@ -197,14 +197,33 @@ class Pass:
         return [self._results.pop(end, None) for end in gate.ends]
 
 
+def _wanted_ends(gate: Gate, token: Tensor) -> list[End]:
+    # Asking about a gate is cheaper than asking about a leaf, and often settles it.
+    if token.grad_fn is None or not engine.fate(token.grad_fn):
+        return []
+    if len(gate.ends) == 1:
+        return gate.ends
+    return [end for end in gate.ends if end.fate()]
+
+
+def _refuse_direct_use(nodes: list[Node]) -> None:
+    """Raise if the outer pass itself runs one of these kept nodes, where that would free it or miss a gradient."""
+    for node in nodes:
+        if engine.fate(node) and (engine.pass_has_targets() or engine.saves_tensors(node)):
+            raise RuntimeError(_BYPASSED)
+
+
 def _stale(end: End, change: str, wanted: bool) -> str:
-    advice = (
-        "This pass asks for its gradient: recompute the kept tensors after each update. If it is not meant to be "
-        "trained through them, detach them (gradsan.detach) in place of keeping them"
-        if wanted
-        else "Recompute the kept tensors after each update: detaching them would cut the gradient that this "
-        "pass asks for"
-    )
+    if wanted:
+        advice = (
+            "This pass asks for its gradient: recompute the kept tensors after each update. If it is not meant to be "
+            "trained through them, detach them (gradsan.detach) in place of keeping them"
+        )
+    else:
+        advice = (
+            "Recompute the kept tensors after each update: detaching them would cut the gradient that this pass "
+            "asks for"
+        )
     return f"gradsan.keep: the kept tensors came from {nests.described(end.inner)} that was {change} since. {advice}"
 
 
@@ -223,18 +242,21 @@ def _stopping_at(ends: list[End]) -> Iterator[None]:
         undo.enter_context(engine.muted(engine.hooks_of(end.inner) for end in ends))
         for end in ends:
             if end.root:
-                undo.callback(end.edge.node.register_prehook(functools.partial(_without, end.edge.output_nr)).remove)
+                handle = end.edge.node.register_prehook(functools.partial(_without, end.edge.output_nr))
+                undo.callback(handle.remove)
                 if end.inner.retains_grad:
                     undo.callback(setattr, end.inner, "grad", end.inner.grad)
         yield
 
 
 def _grad(outputs: list[Tensor], targets: Sequence[Any], gradients: list[Tensor]) -> Gradients:
-    # In one thread, which thus cannot take up another gate while this one is unfinished.
+    # The inner pass runs in this thread, so the thread cannot take up another gate while this one is unfinished.
     with _lock, engine.muted([_tripwire.hooks]), torch.autograd.set_multithreading_enabled(False):
         try:
-            record = torch.is_grad_enabled()
-            return list(torch.autograd.grad(outputs, targets, gradients, True, record, allow_unused=True))
+            results = torch.autograd.grad(
+                outputs, targets, gradients, retain_graph=True, create_graph=torch.is_grad_enabled(), allow_unused=True
+            )
+            return list(results)
         except RuntimeError as error:
             if "a second time" in str(error):
                 raise RuntimeError(
@@ -259,7 +281,7 @@ def _differentiate(jobs: list[Job], targets: Sequence[Any]) -> Gradients:
     engine.refuse_batched("keep", gradients)
     seeds = [gradient.detach().requires_grad_() if gradient.requires_grad else gradient for gradient in gradients]
     proxies = [pair for job in jobs for pair in job.proxies]
-    proxies += [pair for pair in zip(seeds, gradients, strict=True) if pair[0].requires_grad]
+    proxies += [(seed, gradient) for seed, gradient in zip(seeds, gradients, strict=True) if seed.requires_grad]
     results = _grad(outputs, targets, seeds)
     if tangents.on_any([*gradients, *results]):
         raise RuntimeError(
@@ -277,6 +299,8 @@ def _differentiate(jobs: list[Job], targets: Sequence[Any]) -> Gradients:
 
 
 class KeepOutput(torch.autograd.Function):
+    """Stands for a kept tensor. Its backward hands the gradient to the `Pass`, and sends blanks on to the gates."""
+
     @staticmethod
     def forward(ctx: Any, root: Root, dual: Tensor | None, *tokens: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
@@ -303,6 +327,8 @@ class KeepOutput(torch.autograd.Function):
 
 
 class KeepGate(torch.autograd.Function):
+    """Leads to a group of ends. Its backward takes the waiting gradients through the kept graph."""
+
     @staticmethod
     def forward(ctx: Any, gate: Gate, *ends: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
@@ -330,6 +356,7 @@ class KeepGradient(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
         roots: list[Root] = ctx.roots
         saved, count = ctx.saved_tensors, len(gradients)
+        # The outputs were saved first, and then each proxy followed by its outer tensor.
         proxies = list(zip(saved[count::2], saved[count + 1 :: 2], strict=True))
         used = {index: gradient for index, gradient in enumerate(gradients) if gradient is not None}
         job = Job(roots, [saved[index] for index in used], list(used.values()), proxies)

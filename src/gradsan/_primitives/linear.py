@@ -13,7 +13,7 @@ from gradsan._primitives import engine, nests, tangents
 from gradsan._primitives.stamps import Stamp
 from gradsan._primitives.tables import Stack, joined
 
-_GUARD = "gradsan.linearize"  # key in a node's metadata
+_GUARD = "gradsan.linearize"  # Under this key, the node of an input's leaf holds its `_Guard`.
 
 
 class Link:
@@ -49,6 +49,7 @@ class Link:
         return tuple(part.view(x.shape).to(x, copy=True) for part, x in zip(parts, self.inputs, strict=True))
 
     def push(self, vectors: Sequence[Tensor]) -> Tensor:
+        """The change in the features if each input changes by its vector."""
         if self._simple:
             result = self.jacobian.times(vectors[0].reshape(-1))
         else:
@@ -123,6 +124,8 @@ def _push(link: Link, vectors: Sequence[Tensor]) -> Tensor:
 
 
 class LinearValue(torch.autograd.Function):
+    """The features. Their backward is the product with the transposed Jacobian."""
+
     @staticmethod
     def forward(ctx: Any, link: Link, value: Tensor, *inputs: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)

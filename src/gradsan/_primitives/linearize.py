@@ -12,11 +12,13 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from gradsan._primitives import engine, graphs, jacobians, linear, memory, nests, tangents
-from gradsan._primitives.progress import tracking
+from gradsan._primitives.progress import Progress, tracking
 from gradsan._primitives.tables import Stack, Table
 
 Input = TypeVar("Input")
 Output = TypeVar("Output")
+
+_MEMORY_DIVISOR = 3  # A Jacobian gets a third of the free memory, since it is held twice while it is put together.
 
 
 def linearize(
@@ -61,24 +63,12 @@ def linearize(
         sources = _sources(graph, outputs, leaves)
         custom_nodes = _custom_nodes(graph, has_hooks)
 
-        groups = defaultdict(list)
-        for index, output in enumerate(outputs):
-            groups[jacobians.row_size(output), output.dtype, output.device].append(index)
-        tables: dict[int, Table] = {}
-        for (_, _, device), group in groups.items():
-            spent = sum(table.nbytes for table in tables.values())
-            limit = memory.available(device) / 3 if max_bytes is None else max_bytes - spent
-            used = sorted({source for index in group for source in sources[index]})
-            members = [outputs[index] for index in group]
-            with torch.autocast(device.type, enabled=False):
-                table = jacobians.jacobian(members, [leaves[source] for source in used], custom_nodes, limit, tracker)
-            sizes = {source: leaves[source].numel() for source in used}
-            tables |= zip(group, _divided(table, members, [sources[index] for index in group], sizes), strict=True)
+        tables = _tables(outputs, leaves, sources, custom_nodes, max_bytes, tracker)
 
     values = []
     for index, output in enumerate(outputs):
         own = [inputs[source] for source in sources[index]]
-        # A clone, as the output may be a view of an input.
+        # The value is cloned, as the output may be a view of an input.
         values.append(linear.attached(output.detach().clone(), own, Stack([tables[index]])))
     return nests.replaced(result, outputs, values)
 
@@ -121,6 +111,35 @@ def _sources(graph: graphs.Reach, outputs: list[Tensor], leaves: list[Tensor]) -
     return [sorted(found) for found in sources]
 
 
+def _tables(
+    outputs: list[Tensor],
+    leaves: list[Tensor],
+    sources: list[list[int]],
+    custom_nodes: set[Node],
+    max_bytes: float | None,
+    progress: Progress,
+) -> dict[int, Table]:
+    """The Jacobian of each output, by its index. Outputs that are alike are read in the same passes."""
+    groups = defaultdict(list)
+    for index, output in enumerate(outputs):
+        groups[jacobians.row_size(output), output.dtype, output.device].append(index)
+
+    tables: dict[int, Table] = {}
+    for (_, _, device), group in groups.items():
+        if max_bytes is None:
+            limit = memory.available(device) / _MEMORY_DIVISOR
+        else:
+            limit = max_bytes - sum(table.nbytes for table in tables.values())
+        members = [outputs[index] for index in group]
+        member_sources = [sources[index] for index in group]
+        used = sorted(set().union(*member_sources))
+        with torch.autocast(device.type, enabled=False):
+            table = jacobians.jacobian(members, [leaves[source] for source in used], custom_nodes, limit, progress)
+        sizes = {source: leaves[source].numel() for source in used}
+        tables.update(zip(group, _divided(table, members, member_sources, sizes), strict=True))
+    return tables
+
+
 def _divided(table: Table, outputs: list[Tensor], sources: list[list[int]], sizes: dict[int, int]) -> Iterator[Table]:
     """A table for each output, whose columns count only that output's sources."""
     if len(outputs) == 1:
@@ -129,7 +148,9 @@ def _divided(table: Table, outputs: list[Tensor], sources: list[list[int]], size
     starts = dict(zip(sizes, itertools.accumulate(sizes.values(), initial=0), strict=False))
     row = 0
     for output, own in zip(outputs, sources, strict=True):
-        part = table.rows(row, row := row + output.numel() // table.values.shape[1])
+        count = output.numel() // table.values.shape[1]
+        part = table.rows(row, row + count)
+        row += count
         device = table.columns.device
         kept = torch.cat(
             [torch.arange(starts[source], starts[source] + sizes[source], device=device) for source in own]

@@ -115,7 +115,7 @@ def _mapped(item: Any, change: Callable[[Tensor], Tensor], done: dict[int, Any])
     if isinstance(item, Tensor):
         result = change(item)
     elif type(item) in PLAIN_CONTAINERS or tensors(item):
-        done[id(item)] = None
+        done[id(item)] = None  # This marks it as under way, so that a cycle is noticed.
         result = rebuilt(item, [_mapped(part, change, done) for part in parts(item)])
     else:
         result = item
@@ -159,7 +159,7 @@ def rebuilt(item: Any, new: list[Any]) -> Any:
     names = list(attributes(item))
     elements = new[: len(new) - len(names)]
     result: Any
-    if isinstance(item, tuple) and not hasattr(kind, "n_fields"):  # torch.return_types have n_fields
+    if isinstance(item, tuple) and not hasattr(kind, "n_fields"):  # Only torch.return_types have n_fields.
         result = tuple.__new__(kind, elements)
     elif isinstance(item, tuple | set | frozenset):
         result = kind(elements)
@@ -168,7 +168,8 @@ def rebuilt(item: Any, new: list[Any]) -> Any:
         if result is item:
             raise TypeError(f"this {kind.__name__} holds tensors, but copy.copy does not copy it")
         if isinstance(item, dict | list | deque):
-            for key, element in zip(item if isinstance(item, dict) else range(len(item)), elements, strict=True):
+            keys = item if isinstance(item, dict) else range(len(item))
+            for key, element in zip(keys, elements, strict=True):
                 result[key] = element
     for name, value in zip(names, new[len(elements) :], strict=True):
         if name in getattr(item, "__dict__", ()):

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from gradsan._primitives import engine, graphs
 
-_SHORT = 64  # elements in the last two axes
-_WORTHWHILE = range(2**15, 2**22)  # elements in the product: above this, memory matters more
+_SHORT = 64  # With more elements in the last two axes, the kernel is fast as it is.
+_WORTHWHILE = range(2**15, 2**22)  # Smaller products take little time, and for larger ones memory matters more.
 
 
 def _written_out(tangents: tuple[Tensor | None, ...]) -> tuple[Tensor] | None:
+    """A pre-hook that writes out a gradient that is broadcast along its last axis but one."""
     (tangent,) = tangents
-    if tangent is None or tangent.stride(-2) or not tangent.stride(-1):
+    if tangent is None or tangent.stride(-2) != 0 or tangent.stride(-1) == 0:
         return None
     return (torch.cat([tangent[..., :1, :]] * tangent.shape[-2], -2),)
 

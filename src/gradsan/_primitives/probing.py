@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradsan._primitives.progress import Progress
 
-Blocks = tuple[Tensor, Tensor, Tensor]  # rows, columns, values
+Blocks = tuple[Tensor, Tensor, Tensor]  # The rows, the columns and the values of some blocks.
 
-_SEED = 0x5EED_CAFE  # unusual, so that no probe repeats data that the program drew from a seed
-_SPARE_EQUATIONS = 3  # keep the systems of `by_mixing` well conditioned
+_SEED = 0x5EED_CAFE  # It is unusual, so that no probe repeats data that the program drew from a seed
+_SPARE_EQUATIONS = 3  # These keep the systems of `by_mixing` well conditioned.
+_RUNS_PER_COLOUR = 3  # With fewer runs to a colour, `by_colouring` would hardly win back the passes of its search.
+_MIXING_WASTE = 4  # `by_mixing` gives up if its products hold this many times more blocks than the Jacobian does.
 
 # How often `by_colouring` probes a run for its rows. Among millions of sums some cancel by chance, and in 16 bits
 # about one in a few hundred does.
@@ -37,6 +40,7 @@ class Probe:
         return self._product(vector).view(-1, self.width)
 
     def at(self, columns: Tensor | slice | int, weights: Tensor | float = 1.0) -> Tensor:
+        """The sum of `columns`, with these weights."""
         vector = self.like.new_zeros(self.size)
         vector[columns] = weights
         return self(vector)
@@ -60,10 +64,11 @@ def _nonzero_rows(result: Tensor) -> Tensor:
 def best_width(size: int, entries: list[Tensor], cost: Callable[[int], int]) -> tuple[int, float]:
     """The divisor of `size` that stores columns with these non-zero `entries` in least room, and their mean room."""
     small = [width for width in range(1, math.isqrt(size) + 1) if size % width == 0]
-    rooms = {
-        width: sum(len((column // width).unique_consecutive()) for column in entries) * cost(width) / len(entries)
-        for width in sorted({*small, *(size // width for width in small)}, reverse=True)
-    }
+    large = [size // width for width in small]
+    rooms = {}
+    for width in sorted({*small, *large}, reverse=True):
+        blocks = sum(len((column // width).unique_consecutive()) for column in entries)
+        rooms[width] = blocks * cost(width) / len(entries)
     width = min(rooms, key=rooms.__getitem__)
     return width, rooms[width]
 
@@ -76,6 +81,13 @@ def one_by_one(probe: Probe) -> Iterator[Blocks]:
         yield rows, torch.full_like(rows, column), result.index_select(0, rows)
 
 
+class _Colour(NamedTuple):
+    """Runs of columns that share no row."""
+
+    starts: list[int]  # The first column of each run.
+    owners: Tensor  # For each row, the first column of the run that touches it, or -1.
+
+
 def by_colouring(probe: Probe) -> Iterator[Blocks]:
     """Read at once columns that share no row, as those of different samples in a batch do.
 
@@ -86,18 +98,19 @@ def by_colouring(probe: Probe) -> Iterator[Blocks]:
     starts = range(0, probe.size, length)
     repeats = _REPEATS if probe.like.element_size() > 2 else _REPEATS_IN_HALF_PRECISION
     probe.progress.expect(repeats * len(starts))
-    colours: list[tuple[list[int], Tensor]] = []  # its runs, and the run that owns each row
+    colours: list[_Colour] = []
     for start in starts:
         count = min(length, probe.size - start)
         sizes = torch.stack([probe.at(slice(start, start + count), probe.random(count)) for _ in range(repeats)]).abs()
         rows = _nonzero_rows(sizes.amax(0))
-        colour = next((colour for colour in colours if (colour[1][rows] < 0).all()), None)
+        colour = next((colour for colour in colours if (colour.owners[rows] < 0).all()), None)
         if colour is None:
-            if 3 * len(colours) > len(starts):
+            if _RUNS_PER_COLOUR * len(colours) > len(starts):
                 return
-            colours.append(colour := ([], rows.new_full((sizes.shape[1],), -1)))
-        colour[0].append(start)
-        colour[1][rows] = start
+            colour = _Colour([], rows.new_full((sizes.shape[1],), -1))
+            colours.append(colour)
+        colour.starts.append(start)
+        colour.owners[rows] = start
 
     probe.progress.expect(len(colours) * length)
     for runs, owners in colours:
@@ -118,11 +131,7 @@ def by_mixing(probe: Probe, group: int) -> Iterator[Blocks]:
     """
     groups = probe.size // group
     probe.progress.expect(groups)
-    # A reflection, so its own inverse, whose first row has no small entry.
-    normal = torch.arange(group, 2 * group, dtype=torch.float64, device="cpu").sqrt()
-    normal[0] += normal.norm()
-    identity = torch.eye(group, dtype=torch.float64, device="cpu")
-    basis = _like(identity - 2 * normal.outer(normal) / normal.dot(normal), probe.like)
+    basis = _like(_reflection(group), probe.like)
     touched, leading = [], []
     for start in range(0, probe.size, group):
         result = probe.at(slice(start, start + group), basis[0])
@@ -133,12 +142,13 @@ def by_mixing(probe: Probe, group: int) -> Iterator[Blocks]:
     counts = rows.bincount(minlength=len(result))
     most = int(counts.max())
     equations = most + _SPARE_EQUATIONS
-    if equations >= groups or equations * len(counts) > 4 * len(rows):
+    if equations >= groups or equations * len(counts) > _MIXING_WASTE * len(rows):
         return
 
     order = rows.argsort(stable=True)
-    places = torch.empty_like(rows)  # each block's place among those of its row
-    places[order] = torch.arange(len(rows), device=rows.device) - (counts.cumsum(0) - counts)[rows[order]]
+    row_starts = counts.cumsum(0) - counts
+    places = torch.empty_like(rows)  # Each block's place among those of its row.
+    places[order] = torch.arange(len(rows), device=rows.device) - row_starts[rows[order]]
     amounts = probe.random(groups, equations)
     solver = _solver(amounts, rows, places, owners, (len(counts), most))
 
@@ -148,8 +158,19 @@ def by_mixing(probe: Probe, group: int) -> Iterator[Blocks]:
         results = torch.stack([probe(amount.outer(direction).view(-1)) for amount in amounts.T], 1)
         along.append((solver @ results)[rows, places])
     for index in range(group):
-        values = sum((basis[turn, index] * part for turn, part in enumerate(along[1:], 1)), basis[0, index] * along[0])
+        # The derivatives along the directions are turned back into those along one coordinate.
+        values = basis[0, index] * along[0]
+        for turn in range(1, group):
+            values = values + basis[turn, index] * along[turn]
         yield rows, owners * group + index, values
+
+
+def _reflection(size: int) -> Tensor:
+    """A Householder matrix, which is its own inverse, whose first row has no small entry."""
+    normal = torch.arange(size, 2 * size, dtype=torch.float64, device="cpu").sqrt()
+    normal[0] += normal.norm()
+    identity = torch.eye(size, dtype=torch.float64, device="cpu")
+    return identity - 2 * normal.outer(normal) / normal.dot(normal)
 
 
 def _solver(amounts: Tensor, rows: Tensor, places: Tensor, owners: Tensor, shape: tuple[int, int]) -> Tensor:
@@ -158,7 +179,9 @@ def _solver(amounts: Tensor, rows: Tensor, places: Tensor, owners: Tensor, shape
     at = rows.cpu(), places.cpu()
     # A place that a row does not use gets an equation of its own, which sets it to zero.
     systems = torch.zeros(*shape, equations + shape[1], dtype=torch.float64, device="cpu")
-    systems[:, :, equations:].diagonal(dim1=1, dim2=2).fill_(1)[at] = 0
+    is_unused = systems[:, :, equations:].diagonal(dim1=1, dim2=2)
+    is_unused.fill_(1)
+    is_unused[at] = 0
     systems[:, :, :equations][at] = amounts[owners].cpu().double()
     orthogonal, triangular = torch.linalg.qr(systems.mT)
     inverse: Tensor = torch.linalg.solve_triangular(triangular, orthogonal[:, :equations].mT, upper=True)

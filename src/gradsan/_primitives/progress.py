@@ -11,13 +11,19 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import rich.progress
 
-QUIET_SECONDS = 2.0
-_SECONDS_BETWEEN_LINES = 30.0  # in a log, where a bar cannot be redrawn
+QUIET_SECONDS = 2.0  # Work that ends sooner prints nothing.
+_SECONDS_BETWEEN_LINES = 30.0  # In a log a bar cannot be redrawn, so a line is printed now and then.
 
 _outermost: contextvars.ContextVar[Callable[[], None] | None] = contextvars.ContextVar("progress", default=None)
 
 
+def _show_nothing() -> None:
+    pass
+
+
 class Progress:
+    """A count of work done. After each unit it calls `refresh`, or shows itself if that is None."""
+
     def __init__(self, unit: str, total: int | None, refresh: Callable[[], None] | None) -> None:
         self.total = total
         self._unit = unit
@@ -28,7 +34,10 @@ class Progress:
 
     def advance(self) -> None:
         self._done += 1
-        (self._refresh or self.show)()
+        if self._refresh is None:
+            self.show()
+        else:
+            self._refresh()
 
     def expect(self, more: int) -> None:
         self.total = self._done + more
@@ -62,8 +71,10 @@ class Progress:
 @contextlib.contextmanager
 def tracking(unit: str, total: int | None, shown: bool) -> Iterator[Progress]:
     """Count work. Where one piece of work is inside another, only the outer is shown."""
-    progress = Progress(unit, total, _outermost.get() if shown else lambda: None)
-    token = _outermost.set(_outermost.get() or (progress.show if shown else lambda: None))
+    outer = _outermost.get()
+    progress = Progress(unit, total, outer if shown else _show_nothing)
+    own = progress.show if shown else _show_nothing
+    token = _outermost.set(own if outer is None else outer)
     try:
         yield progress
     finally:

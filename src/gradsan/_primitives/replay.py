@@ -29,6 +29,8 @@ def run(step: Step, inputs: Any, state: Any) -> tuple[Any, Any]:
 
 
 class _Stream(NamedTuple):
+    """How to read, set and compare the state of a global random generator."""
+
     get: Callable[[], Any]
     set: Callable[[Any], object]
     same: Callable[[Any, Any], bool]
@@ -57,8 +59,9 @@ def _streams(devices: Iterable[torch.device]) -> list[_Stream]:
         others.add(torch.device("cuda", torch.cuda.current_device()))
     for device in others:
         backend = torch.get_device_module(device)
-        get, put = (functools.partial(call, device=device) for call in (backend.get_rng_state, backend.set_rng_state))
-        put(get())  # cuDNN seeds a recurrent layer's dropout anew when the state is set, as it will be in a replay
+        get = functools.partial(backend.get_rng_state, device=device)
+        put = functools.partial(backend.set_rng_state, device=device)
+        put(get())  # cuDNN reseeds a recurrent layer's dropout when the state is set, as it will be in a replay.
         streams.append(_Stream(get, put, torch.equal))
     return streams
 
@@ -96,7 +99,8 @@ def spare_buffers(step: object) -> Iterator[None]:
         if isinstance(model, nn.parallel.DistributedDataParallel):
             for module in model.modules():
                 for name, buffer in list(module.named_buffers(recurse=False)):
-                    setattr(module, name, spare := buffer.clone())
+                    spare = buffer.clone()
+                    setattr(module, name, spare)
                     spares.append((module, name, buffer, spare))
 
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
@@ -148,7 +152,7 @@ class Conditions:
     """What a piece of a sequence started from, apart from its state and the weights."""
 
     def __init__(self) -> None:
-        self.batch_first = False  # whether a recurrent layer that ran takes the batch first
+        self.batch_first = False  # Whether a recurrent layer that ran takes the batch first.
         self._random: list[tuple[_Stream, Any]] = []
         self._buffers: list[tuple[nn.Module, str, Tensor]] = []
 

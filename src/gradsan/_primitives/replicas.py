@@ -35,7 +35,7 @@ class Replica:
 
     def __init__(self, model: DistributedDataParallel) -> None:
         self._model = weakref.ref(model)
-        self._last: tuple[int, int] | None = None  # the last pass, and the count of forwards then
+        self._last: tuple[int, int] | None = None  # The last pass, and the count of forwards at that time.
         weakref.finalize(self, model.register_forward_pre_hook(_count_forward).remove)
 
     def admit(self) -> None:
@@ -43,10 +43,12 @@ class Replica:
         model = self._model()
         if model is None or not model.require_backward_grad_sync:
             return
-        now = engine.current_pass(), _forwards[model]
-        if self._last and self._last[0] != now[0] and self._last[1] == now[1]:
-            raise RuntimeError(KEPT_OUTPUT)
-        self._last = now
+        this_pass, forwards = engine.current_pass(), _forwards[model]
+        if self._last is not None:
+            last_pass, forwards_then = self._last
+            if last_pass != this_pass and forwards_then == forwards:
+                raise RuntimeError(KEPT_OUTPUT)
+        self._last = this_pass, forwards
 
 
 def replicas_of(leaves: Iterable[Tensor]) -> dict[int, Replica]:
@@ -55,7 +57,7 @@ def replicas_of(leaves: Iterable[Tensor]) -> dict[int, Replica]:
         return {}
     wanted = {id(leaf) for leaf in leaves if isinstance(leaf, torch.nn.Parameter)}
     if wanted - {id(parameter) for model in _forwards for parameter in model.parameters()}:
-        # Nothing leads from a parameter to its model.
+        # Nothing leads from a parameter to its model, so the heap is searched.
         for thing in gc.get_objects():
             if issubclass(type(thing), DistributedDataParallel) and "reducer" in vars(thing):
                 _forwards.setdefault(thing, 0)

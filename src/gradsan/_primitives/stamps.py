@@ -11,19 +11,19 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gradsan._primitives import engine
 
-_SAMPLE = 256  # values compared, to notice writes through `.data`
+_SAMPLE = 256  # About this many values are compared, to notice writes through `.data` at little cost.
 
 
 class _Steps:
     """The optimizer steps that one tensor has had. Fused optimizers leave its version as it was."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor  # so that its id stays its own
+        self.tensor = tensor  # Holding it keeps any other tensor from getting its id.
         self.count = 0
         self.optimizer = ""
 
 
-# By id: a weak reference to a parameter would make `swap_tensors` raise.
+# The keys are ids, since a weak reference to a parameter would make `swap_tensors` raise.
 _steps: weakref.WeakValueDictionary[int, _Steps] = weakref.WeakValueDictionary()
 
 
@@ -56,7 +56,9 @@ class Stamp:
             self._alias = tensor.detach()
             # On another device a comparison would stall every pass.
             if tensor.is_cpu and tensor.is_contiguous():
-                live = self._alias.view(-1)[:: tensor.numel() // _SAMPLE | 1]
+                # An odd stride does not keep to the same few columns when the rows have a length such as 64.
+                stride = (tensor.numel() // _SAMPLE) | 1
+                live = self._alias.view(-1)[::stride]
                 self._sample = live, live.clone()
 
     def change(self) -> str | None:
@@ -67,6 +69,11 @@ class Stamp:
             return "changed in place"
         if self._alias is not None and self._alias.data_ptr() != self.tensor.data_ptr():
             return "given new data"
-        if self._sample and not torch.equal(*self._sample) and not torch.allclose(*self._sample, 0, 0, equal_nan=True):
+        if self._sample is not None and not _identical(*self._sample):
             return "changed through .data or NumPy"
         return None
+
+
+def _identical(first: Tensor, second: Tensor) -> bool:
+    # The first test is much quicker, but takes NaN to differ from itself.
+    return torch.equal(first, second) or torch.allclose(first, second, rtol=0, atol=0, equal_nan=True)

@@ -13,10 +13,12 @@ from torch import Tensor
 
 from gradsan._primitives import engine
 
+_INDEX_BYTES = 12  # A block has a column in 64 bits, and its own number in 32 for the kernels.
+
 
 def block_bytes(width: int, dtype: torch.dtype) -> int:
     """The memory of one block, with its share of the indices and of the space for products."""
-    return (width + 1) * dtype.itemsize + 12
+    return (width + 1) * dtype.itemsize + _INDEX_BYTES
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,7 +42,8 @@ class Table:
         values = pieces[0][2].new_empty(len(order), pieces[0][2].shape[1])
         for place in reversed(places.split([len(piece[0]) for piece in pieces])):
             values.index_copy_(0, place, pieces.pop()[2])
-        return cls(values, columns, torch.nn.functional.pad(row_of.bincount(minlength=rows).cumsum(0), (1, 0)))
+        row_ends = row_of.bincount(minlength=rows).cumsum(0)
+        return cls(values, columns, torch.nn.functional.pad(row_ends, (1, 0)))
 
     @functools.cached_property
     def shape(self) -> tuple[int, int]:
@@ -87,7 +90,7 @@ class Table:
             return None
         shape = len(self.offsets) - 1, len(self.values)
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sparse")  # a notice that CSR is in beta
+            warnings.filterwarnings("ignore", "Sparse")  # PyTorch gives notice that CSR is in beta.
             return torch.sparse_csr_tensor(
                 *self._indices, self.values.new_zeros(shape[1]), shape, device="cpu", check_invariants=False
             )
@@ -101,7 +104,11 @@ class Table:
         if self.values.is_mps:  # It lacks embedding_bag in some versions of torch.
             return self.values.new_zeros(self.shape).index_add_(0, self.row_of_blocks(), self.values * weights[:, None])
         offsets, blocks = self._indices
-        return torch.embedding_bag(self.values, blocks, offsets, False, 0, False, weights, True)[0]
+        # The wrapper in torch.nn.functional adds checks, and this runs for each sample in each step.
+        results = torch.embedding_bag(
+            self.values, blocks, offsets, per_sample_weights=weights, include_last_offset=True
+        )
+        return results[0]
 
     def dots(self, rows: Tensor) -> Tensor:
         """The product of each block with its row of `rows`."""
@@ -125,7 +132,7 @@ class Stack:
         self._columns = joined([table.columns for table in tables]) if columns is None else columns
         self._blocks = [table.values.shape[0] for table in tables]
         widths = {table.shape[1] for table in tables}
-        self._width = widths.pop() if len(widths) == 1 else None
+        self._width = widths.pop() if len(widths) == 1 else None  # It is None if the tables differ in width.
 
     def table(self) -> Table:
         """The whole as one table, which is a copy if there are several."""
@@ -146,15 +153,18 @@ class Stack:
         if len(self.tables) == 1:
             return self.tables[0].weighted_sums(weights)
         sums = list(map(Table.weighted_sums, self.tables, weights.split_with_sizes(self._blocks)))
-        return torch.cat(sums if self._width else [part.view(-1) for part in sums])
+        if self._width is None:
+            sums = [part.view(-1) for part in sums]
+        return torch.cat(sums)
 
     def transposed_times(self, vector: Tensor, shape: Sequence[int]) -> Tensor:
         """The product of the transpose with `vector`, which may have any shape. The result has `shape`."""
         if len(self.tables) == 1:
             dots = self.tables[0].dots(vector)
         else:
-            rows = vector.reshape(-1, self._width or 1)
-            parts = rows.split_with_sizes([table.size // (self._width or 1) for table in self.tables])
+            width = 1 if self._width is None else self._width
+            rows = vector.reshape(-1, width)
+            parts = rows.split_with_sizes([table.size // width for table in self.tables])
             dots = torch.cat(list(map(Table.dots, self.tables, parts)))
         result = dots.new_zeros(shape)
         result.view(-1).scatter_add_(0, self._columns, dots)

@@ -207,8 +207,11 @@ class Truncation:
         return state
 
     def _mode(self) -> tuple[bool, float] | None:
+        """The settings that decide whether `step` draws random numbers, if it is one of PyTorch's layers."""
         step = self._step
-        return (step.training, step.dropout) if type(step) is nn.LSTM or type(step) is nn.GRU else None
+        if type(step) is nn.LSTM or type(step) is nn.GRU:
+            return step.training, step.dropout
+        return None
 
     def _is_plain(self) -> bool:
         """Whether `step` is one of PyTorch's layers, and has been seen to use no random numbers or buffers."""
@@ -221,7 +224,8 @@ class Truncation:
         tensors = nests.tensors(chunk)
         if not tensors:
             raise TypeError(f"a chunk is a tensor or a nest of tensors, and this {type(chunk).__name__} holds none")
-        dim = int(bool(self._batch_first) and not (self._is_layer and tensors[0].dim() == 2))
+        is_unbatched = self._is_layer and tensors[0].dim() == 2  # A layer then ignores its batch_first.
+        dim = 1 if self._batch_first and not is_unbatched else 0
         lengths = {tensor.shape[dim] if tensor.dim() > dim else 0 for tensor in tensors}
         if len(lengths) > 1 or 0 in lengths:
             shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors)
@@ -244,7 +248,8 @@ class Truncation:
                 )
             if change := stamp.change():
                 raise RuntimeError(f"gradsan.tbptt must run an earlier chunk again, but that chunk was {change}")
-        if pieces[0].start == 0 >= start and not all(tensor.is_leaf for tensor in pieces[0].state.tensors()):
+        starts_from_initial_state = pieces[0].start == 0 and start <= 0
+        if starts_from_initial_state and not all(tensor.is_leaf for tensor in pieces[0].state.tensors()):
             raise RuntimeError(
                 "gradsan.tbptt must start again from the initial state, but that was computed with a graph, which "
                 "serves one backward pass. Compute it inside `step` when the state is None, or detach it"
