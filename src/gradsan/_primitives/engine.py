@@ -15,17 +15,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.autograd.graph import Node
 
 _NEEDED = (
+    "_C._are_functorch_transforms_active",
     "_C._will_engine_execute_node",
     "_C._current_graph_task_id",
     "_C._current_autograd_node",
+    "_C._functions",
     "_C._functorch.is_batchedtensor",
     "_C._functorch.is_legacy_batchedtensor",
     "autograd._is_checkpoint_valid",
     "autograd.Variable._execution_engine.queue_callback",
+    "autograd.forward_ad._current_level",
+    "autograd.forward_ad._set_fwd_grad_enabled",
     "autograd.graph.Node._register_hook_dict",
+    "utils.hooks.RemovableHandle.next_id",
     "Tensor._backward_hooks",
     "Tensor._version",
 )
@@ -48,7 +54,7 @@ class Fate(enum.IntEnum):
 
     SKIPPED = 0
     REACHED = 1
-    RETURNED = 2  # a leaf whose gradient autograd.grad returns, in place of adding it to `.grad`
+    RETURNED = 2  # It is a leaf whose gradient autograd.grad returns, in place of adding it to `.grad`.
 
 
 def fate(node: Node) -> Fate:
@@ -83,6 +89,21 @@ def hold_during_pass(thing: object) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(functools.partial(_ignore, thing))
 
 
+def in_transform() -> bool:
+    """Whether the caller runs inside a `torch.func` transform, such as `grad` or `vmap`."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def in_forward_mode() -> bool:
+    """Whether tensors can have tangents now, as inside `dual_level` or `torch.func.jvp`."""
+    return forward_ad._current_level >= 0
+
+
+def ignoring_tangents() -> contextlib.AbstractContextManager[None]:
+    """What `torch.no_grad` is to backward, for forward mode."""
+    return forward_ad._set_fwd_grad_enabled(False)
+
+
 def is_batched(tensor: Tensor) -> bool:
     """Whether `tensor` is many gradients at once, as under vmap, `is_grads_batched` and `vectorize`."""
     return torch._C._functorch.is_legacy_batchedtensor(tensor) or torch._C._functorch.is_batchedtensor(tensor)
@@ -105,6 +126,18 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def hooks_registered() -> int:
+    """How many hooks of any kind the process has registered so far. A node does not tell whether it has any."""
+    return torch.utils.hooks.RemovableHandle.next_id
+
+
+def is_built_in(node: Node) -> bool:
+    """Whether `node` is known to run one of PyTorch's own derivatives, and not the backward of a custom Function."""
+    if type(node).__name__ == "CopySlices":  # It hides an in-place operation on a view, which may be of either kind.
+        return False
+    return type(node) is getattr(torch._C._functions, type(node).__name__, None)
+
+
 def saves_tensors(node: Node) -> bool:
     return "CopySlices" in node.name() or any(name.startswith("_raw_saved") for name in dir(node))
 
@@ -118,7 +151,7 @@ def factors(node: Node) -> tuple[Tensor, Tensor] | None:
 
 
 def replace_second_factor(node: Any, value: Tensor) -> None:
-    with contextlib.suppress(RuntimeError):  # the program has hooks of its own on saved tensors
+    with contextlib.suppress(RuntimeError):  # The program may have hooks of its own on saved tensors.
         node._raw_saved_other.register_hooks(lambda _: value, lambda packed: packed)
 
 

@@ -9,13 +9,16 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
-from gradsan._primitives import engine, graphs, jacobians, linear, memory, nests
-from gradsan._primitives.progress import tracking
+from gradsan._primitives import engine, graphs, jacobians, linear, memory, nests, tangents
+from gradsan._primitives.progress import Progress, tracking
 from gradsan._primitives.tables import Stack, Table
 
 Input = TypeVar("Input")
 Output = TypeVar("Output")
+
+_MEMORY_DIVISOR = 3  # A Jacobian gets a third of the free memory, since it is held twice while it is put together.
 
 
 def linearize(
@@ -35,6 +38,10 @@ def linearize(
     if not callable(fn):
         raise TypeError(f"gradsan.linearize(fn, x) takes a function first, not a {type(fn).__name__}")
     memory.check_limit(max_bytes)
+    if engine.in_transform() or tangents.on_any(nests.tensors(x)):
+        # These may call for derivatives that no Jacobian holds, so the graph of `fn` is left in place.
+        return fn(x)
+
     inputs = [tensor for tensor in nests.tensors(x) if tensor.requires_grad]
     if not inputs:
         raise ValueError("gradsan.linearize: no tensor in `x` requires grad. Call `x.requires_grad_()` first")
@@ -42,29 +49,26 @@ def linearize(
 
     with torch.inference_mode(False), torch.enable_grad(), tracking("passes", None, progress) as tracker:
         leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+        hooks_before = engine.hooks_registered()
         result = fn(nests.replaced(x, inputs, leaves))
+        has_hooks = engine.hooks_registered() != hooks_before
         outputs = [tensor for tensor in nests.tensors(result) if tensor.requires_grad]
         _check_kinds(outputs)
-        sources = _sources(outputs, leaves)
+        if tangents.on_any(outputs):
+            raise ValueError(
+                "gradsan.linearize: `fn` uses a tensor that has a forward-mode tangent and is not its argument, and "
+                "that tangent would be lost. Pass the tensor in `x`"
+            )
+        graph = graphs.reach(outputs)
+        sources = _sources(graph, outputs, leaves)
+        custom_nodes = _custom_nodes(graph, has_hooks)
 
-        groups = defaultdict(list)
-        for index, output in enumerate(outputs):
-            groups[jacobians.row_size(output), output.dtype, output.device].append(index)
-        tables: dict[int, Table] = {}
-        for (_, _, device), group in groups.items():
-            spent = sum(table.nbytes for table in tables.values())
-            limit = memory.available(device) / 3 if max_bytes is None else max_bytes - spent
-            used = sorted({source for index in group for source in sources[index]})
-            members = [outputs[index] for index in group]
-            with torch.autocast(device.type, enabled=False):
-                table = jacobians.jacobian(members, [leaves[source] for source in used], limit, tracker)
-            sizes = {source: leaves[source].numel() for source in used}
-            tables |= zip(group, _divided(table, members, [sources[index] for index in group], sizes), strict=True)
+        tables = _tables(outputs, leaves, sources, custom_nodes, max_bytes, tracker)
 
     values = []
     for index, output in enumerate(outputs):
         own = [inputs[source] for source in sources[index]]
-        # A clone, as the output may be a view of an input.
+        # The value is cloned, as the output may be a view of an input.
         values.append(linear.attached(output.detach().clone(), own, Stack([tables[index]])))
     return nests.replaced(result, outputs, values)
 
@@ -77,7 +81,14 @@ def _check_kinds(tensors: list[Tensor]) -> None:
             raise TypeError("gradsan.linearize takes and gives dense tensors, not sparse or nested ones")
 
 
-def _sources(outputs: list[Tensor], leaves: list[Tensor]) -> list[list[int]]:
+def _custom_nodes(graph: graphs.Reach, has_hooks: bool) -> set[Node]:
+    """The nodes at which backward may run code other than PyTorch's own derivatives."""
+    if has_hooks:  # They could be on any node.
+        return {*graph.nodes, *(edge.node for edge in graph.ends)}
+    return {node for node in graph.nodes if not engine.is_built_in(node)}
+
+
+def _sources(graph: graphs.Reach, outputs: list[Tensor], leaves: list[Tensor]) -> list[list[int]]:
     """For each output, which of `leaves` it is computed from."""
     if not outputs:
         raise ValueError(
@@ -86,7 +97,7 @@ def _sources(outputs: list[Tensor], leaves: list[Tensor]) -> list[list[int]]:
         )
     places = {id(leaf): index for index, leaf in enumerate(leaves)}
     sources: list[list[int]] = [[] for _ in outputs]
-    for edge, mask in graphs.reach(outputs).ends.items():
+    for edge, mask in graph.ends.items():
         leaf = graphs.leaf_of(edge.node)
         assert leaf is not None
         if id(leaf) not in places:
@@ -100,6 +111,35 @@ def _sources(outputs: list[Tensor], leaves: list[Tensor]) -> list[list[int]]:
     return [sorted(found) for found in sources]
 
 
+def _tables(
+    outputs: list[Tensor],
+    leaves: list[Tensor],
+    sources: list[list[int]],
+    custom_nodes: set[Node],
+    max_bytes: float | None,
+    progress: Progress,
+) -> dict[int, Table]:
+    """The Jacobian of each output, by its index. Outputs that are alike are read in the same passes."""
+    groups = defaultdict(list)
+    for index, output in enumerate(outputs):
+        groups[jacobians.row_size(output), output.dtype, output.device].append(index)
+
+    tables: dict[int, Table] = {}
+    for (_, _, device), group in groups.items():
+        if max_bytes is None:
+            limit = memory.available(device) / _MEMORY_DIVISOR
+        else:
+            limit = max_bytes - sum(table.nbytes for table in tables.values())
+        members = [outputs[index] for index in group]
+        member_sources = [sources[index] for index in group]
+        used = sorted(set().union(*member_sources))
+        with torch.autocast(device.type, enabled=False):
+            table = jacobians.jacobian(members, [leaves[source] for source in used], custom_nodes, limit, progress)
+        sizes = {source: leaves[source].numel() for source in used}
+        tables.update(zip(group, _divided(table, members, member_sources, sizes), strict=True))
+    return tables
+
+
 def _divided(table: Table, outputs: list[Tensor], sources: list[list[int]], sizes: dict[int, int]) -> Iterator[Table]:
     """A table for each output, whose columns count only that output's sources."""
     if len(outputs) == 1:
@@ -108,7 +148,9 @@ def _divided(table: Table, outputs: list[Tensor], sources: list[list[int]], size
     starts = dict(zip(sizes, itertools.accumulate(sizes.values(), initial=0), strict=False))
     row = 0
     for output, own in zip(outputs, sources, strict=True):
-        part = table.rows(row, row := row + output.numel() // table.values.shape[1])
+        count = output.numel() // table.values.shape[1]
+        part = table.rows(row, row + count)
+        row += count
         device = table.columns.device
         kept = torch.cat(
             [torch.arange(starts[source], starts[source] + sizes[source], device=device) for source in own]

@@ -10,18 +10,15 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import pickle
 import sys
-import uuid
 from collections import OrderedDict
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradsan._primitives import linear, nests
+from gradsan._primitives import files, linear, nests
 from gradsan._primitives.tables import Stack, Table
 
 FORMAT = "gradsan.linearize"
@@ -39,12 +36,30 @@ def packed(samples: list[tuple[Any, list[tuple[Tensor, linear.Link]]]]) -> dict[
         places = {id(tensor): place for place, tensor in enumerate(tensors)}
         rows = []
         for output, link in links:
-            table = link.jacobian.table()
+            table = _narrowed(link.jacobian.table(), output.dtype)
             inputs = [places[id(tensor)] for tensor in link.inputs]
             rows.append((places[id(output)], inputs, table.values, table.columns, table.offsets))
         plain = [(tensor.detach(), tensor.requires_grad) for tensor in tensors]
         stored.append({"tensors": plain, "links": rows, "nest": _encoded(sample, places)})
     return {"format": FORMAT, "version": VERSION, "samples": stored}
+
+
+def _narrowed(table: Table, dtype: torch.dtype) -> Table:
+    """A file holds a Jacobian in the dtype of its features. In memory, that of float16 features may be wider."""
+    if table.values.dtype == dtype:
+        return table
+    limits = torch.finfo(dtype)
+    by_block = table.largest_by_block()
+    by_input = by_block.new_zeros(int(table.columns.max()) + 1 if len(by_block) else 0)
+    by_input.scatter_reduce_(0, table.columns, by_block, "amax")
+    sizes = torch.cat([by_input, table.largest_by_output().view(-1)])
+    sizes = sizes[sizes > 0]
+    if (sizes > limits.max).any() or (sizes < limits.tiny * limits.eps).any():
+        raise ValueError(
+            f"cannot save features in {dtype}, since that cannot hold their derivatives: save "
+            "`dataset.to(torch.float32)`"
+        )
+    return table.to(None, dtype)
 
 
 def unpacked(stored: dict[str, Any]) -> list[Any]:
@@ -135,31 +150,11 @@ def _record(module: str, name: str, fields: dict[str, Any]) -> Any:
     )
 
 
-def write(stored: dict[str, Any], path: str | os.PathLike[str]) -> None:
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot save to {os.fspath(path)}: its folder does not exist")
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
-    try:
-        with draft.open("xb") as file:
-            torch.save(stored, file)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
 def read(path: str | os.PathLike[str], device: torch.device) -> dict[str, Any]:
-    foreign = f"{os.fspath(path)} is damaged, or was not written by LinearizedDataset.save"
-    torch.empty(0, device=device)  # so that a missing device is not taken for a damaged file
-    with open(path, "rb") as file:
-        try:
-            stored = torch.load(file, map_location=device, weights_only=True)
-        except torch.OutOfMemoryError:
-            raise
-        except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError) as error:
-            raise ValueError(foreign) from error
+    """The contents of a file of this format, ready for `unpacked`."""
+    stored = files.read(path, device)
     if not isinstance(stored, dict) or stored.get("format") != FORMAT:
-        raise ValueError(foreign)
+        raise files.unreadable(path)
     if stored.get("version") != VERSION:
         raise ValueError(
             f"{os.fspath(path)} has version {stored.get('version')} of the format, and this gradsan reads "
