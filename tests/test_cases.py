@@ -48,6 +48,11 @@ CANNOT_RUN_ON_DEVICE = {
 }
 # `.cpu()` returns the tensor itself on the CPU and a copy from a device, so there this program has no fault.
 CORRECT_ON_DEVICE = {("trajectory-logged-as-numpy-views", "bug.py")}
+# The loss is first NaN in an unwatched iteration. On the CPU that is seen at once; a device is not waited for.
+LATE_ON_DEVICE = {
+    ("class-missing-from-batch-at-step-300", "bug.py"),
+    ("sparse-policy-entropy-after-masking", "bug.py"),
+}
 NO_BACKWARD_ON_DEVICE = {
     # These raise before their first backward pass.
     ("argmax-before-dice-loss", "bug.py"),
@@ -79,10 +84,11 @@ def scripts(name):
     return correct_scripts(name)
 
 
-def run(folder, script, *launcher, device="cpu"):
+def run(folder, script, *launcher, device="cpu", options=()):
     report = folder / "report.json"
     report.unlink(missing_ok=True)
-    done = forks.forked(*launcher, "-m", "gradsan", "run", "--json", report.name, script, cwd=folder, device=device)
+    command = [*launcher, "-m", "gradsan", "run", *options, "--json", report.name, script]
+    done = forks.forked(*command, cwd=folder, device=device)
     assert "src/gradsan/_" not in done.err, done.err
     return done, json_format.parse(report.read_text(), script)
 
@@ -176,7 +182,7 @@ def test_correct_programs_get_no_alarm(name, folder, cpu_runs):
 def comparable_programs():
     for name in ANSWERS:
         for script in scripts(name):
-            if (name, script) not in CANNOT_RUN_ON_DEVICE and (name, script) not in CORRECT_ON_DEVICE:
+            if (name, script) not in {*CANNOT_RUN_ON_DEVICE, *CORRECT_ON_DEVICE, *LATE_ON_DEVICE}:
                 yield name, script
 
 
@@ -194,6 +200,15 @@ def test_same_findings_on_the_device(name, script, folder, cpu_runs):
         assert int(backward_kernels) == 0, done.err
     else:
         assert int(backward_kernels) > 0, done.err
+
+
+@pytest.mark.parametrize(("name", "script"), sorted(LATE_ON_DEVICE))
+def test_a_late_nan_on_the_device_names_the_steps_that_give_the_same_findings(name, script, folder, cpu_runs):
+    (finding,) = run(folder, script, *ON_DEVICE, device="simulated")[1].findings
+    assert finding.kind == "nan-gradient"
+    (steps,) = re.findall(r"--steps (\d+:\d+)", finding.fix.action)
+    again = run(folder, script, *ON_DEVICE, device="simulated", options=("--steps", steps))
+    assert verdict(*again) == cpu_runs.verdict(name, folder, script)
 
 
 @pytest.mark.parametrize(("name", "script"), CANNOT_RUN_ON_DEVICE)

@@ -15,6 +15,8 @@ RUN = ("-m", "gradsan", "run")
 PROBE = """
     import __main__, os, pickle, sys
     class Thing: pass
+    rate: float = 0.1
+    print(__main__.__annotations__)
     print(__name__, __file__, __package__, __spec__ and __spec__.name, type(__loader__).__name__, __doc__)
     print(sys.argv, sys.path[0], sorted(globals()), type(__builtins__), __main__.Thing is Thing)
     print(type(pickle.loads(pickle.dumps(Thing()))), "torch" in sys.modules)
@@ -138,6 +140,22 @@ def test_beside_pdb(tmp_path, write):
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("-> y = w.exp()") == 1
     assert "done 5" in done.stdout
+
+
+def test_stepping_in_pdb_stops_once_at_each_line(tmp_path, write):
+    write("w = torch.ones(2, requires_grad=True)\nbreakpoint()\ny = w * 2\nz = y.exp()\nprint('done')\n")
+    talk = {"cwd": tmp_path, "input": "break 5\nnext\nnext\n" + "continue\n" * 3, "capture_output": True, "text": True}
+    plain = subprocess.run([sys.executable, "train.py"], env=forks.environment(), **talk)
+    watched = subprocess.run([sys.executable, *RUN, "train.py"], env=forks.environment(), **talk)
+    assert "-> z = y.exp()" in plain.stdout
+    assert watched.stdout == plain.stdout
+
+
+def test_a_program_that_ends_with_an_exception_is_not_called_clean(diagnose):
+    done = diagnose("torch.ones(1, requires_grad=True).sum().backward(); 1 / 0")
+    assert done.report["notes"] == [
+        "saw 1 backward pass; stopped by ZeroDivisionError, for which gradsan has no explanation"
+    ]
 
 
 def test_beside_coverage(tmp_path, write):

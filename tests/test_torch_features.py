@@ -109,6 +109,66 @@ def test_compile_sees_the_same_graphs_and_no_new_break(diagnose, tmp_path, what,
     assert done.report["summary"]["backward_passes"] == steps
 
 
+COMPILED_AUTOGRAD = """
+    import sympy.core.random, torch._dynamo.compiled_autograd
+    from torch._dynamo.utils import counters
+    sympy.core.random.seed(0)  # it orders its checks at random, and the compiler counts its frames too
+    model, kept = nn.Linear(4, 1), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    def backward(loss):
+        loss.backward()
+    for _ in range(8):  # graphs that wait for their backward get a hook
+        kept.append(model(torch.randn(5, 4)).square().mean())
+    HOW
+    for step in range(3):
+        optimizer.zero_grad()
+        backward(model(torch.randn(5, 4)).square().mean().sqrt() + (sum(kept) if step == 0 else 0))
+        optimizer.step()
+    print(model.weight.tolist(), dict(counters["stats"]), dict(counters["compiled_autograd"]))
+    print(sum(counters["graph_break"].values()))
+"""
+WAYS_TO_COMPILE_BACKWARD = {
+    "config": "torch._dynamo.config.compiled_autograd = True; backward = torch.compile(backward, backend='eager')",
+    "block": "backward = torch._dynamo.compiled_autograd._enable(torch.compile(backend='eager'))(backward)",
+}
+
+
+@pytest.mark.parametrize("way", WAYS_TO_COMPILE_BACKWARD)
+def test_compiled_autograd_compiles_the_same_graphs(diagnose, tmp_path, way):
+    done = diagnose(COMPILED_AUTOGRAD.replace("HOW", WAYS_TO_COMPILE_BACKWARD[way]))
+    assert (done.status, done.findings) == (0, []), done.err
+    assert "'captures'" in done.out
+    assert done.out == forks.forked("train.py", cwd=tmp_path).out
+    assert "gradsan/" not in done.err and "set_eval_frame" not in done.err
+
+
+def test_a_nan_under_compiled_autograd_gets_no_guessed_cause(diagnose):
+    source = f"""
+        w = torch.zeros(3, requires_grad=True)
+        optimizer = torch.optim.SGD([w], lr=0.1)
+        def backward(loss):
+            loss.backward()
+        {WAYS_TO_COMPILE_BACKWARD["config"]}
+        backward((w * w).sum().sqrt())
+        optimizer.step()
+    """
+    assert "without compiled autograd" in diagnose(source).only("nan-gradient")["fix"]["action"]
+
+
+def test_batched_gradients_leave_the_watch_intact(diagnose):
+    source = """
+        x = torch.tensor(2.0, dtype=torch.float64, requires_grad=True)
+        torch.autograd.gradcheck(torch.sin, x, check_batched_grad=True)
+        torch.autograd.gradgradcheck(torch.sin, x, check_batched_grad=True)
+        for step in range(60):
+            torch.autograd.grad(x.sqrt(), x, torch.ones(3, dtype=torch.float64), is_grads_batched=True)
+        loss = x.exp()
+        loss.backward()
+        loss.backward()
+    """
+    diagnose(source).only("shared-forward", "loss")
+
+
 def test_threads_that_train_at_once(diagnose):
     source = """
         import threading

@@ -48,9 +48,9 @@ class Watcher:
         self._session = Session(self._settings, floor, quiet=self._quiet, closer="every_step=True")
         self._session.start()
 
-    def _stop(self, error: BaseException | None, frames: list[FrameType]) -> None:
+    def _stop(self, error: BaseException | None, frames: list[FrameType], at_exit: bool = False) -> None:
         if self._session is not None:
-            self._session.close(error, frames)
+            self._session.close(error, frames, at_exit=at_exit)
 
 
 _installed: list[Watcher] = []
@@ -73,5 +73,5 @@ def install(every_step: bool = False, *, quiet: bool = False) -> Watcher:
         if watcher._session is not None:
             watcher._session.namespaces.append(vars(sys.modules["__main__"]))
         _installed.append(watcher)
-        atexit.register(lambda: watcher._stop(getattr(sys, "last_value", None), []))
+        atexit.register(lambda: watcher._stop(getattr(sys, "last_value", None), [], at_exit=True))
     return _installed[0]

@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import FrameType, ModuleType
@@ -35,7 +36,7 @@ NOTE_MARK = "\ngradsan:"  # how our note on an exception begins
 _CLOSER_FLAGS = re.compile(f"{STEPS_OPTION.pattern}|`--every-step`")
 _SPLIT = (
     "threads share the forward pass, backward and the update, "
-    "so cut graphs, reused graphs and uncleared gradients were not looked for"
+    "so cut, reused and leaked graphs, and uncleared gradients, were not looked for"
 )
 _open: list[Session] = []
 
@@ -86,6 +87,7 @@ class Session:
         self._shown: list[Finding] = []
         self._remarks: list[str] = []
         self._inner_passes = 0
+        self._stopped_by: str | None = None  # the class of the exception that ended the watched code
         self._ended: Report | None = None
         self._process = os.getpid()
         self._undo = contextlib.ExitStack()
@@ -100,13 +102,31 @@ class Session:
         self._changed()
         self._undo.callback(imports.when_imported("torch", self._attach))
 
-    def finish(self, error: BaseException | None = None, frames: Sequence[FrameType] = ()) -> Report:
-        """Draw the last conclusions and stop. `error` is what ended the program, if anything did."""
-        if self._ended is None:
-            self.docket.escaped(error)
-            quiet, self.quiet = self.quiet, True
+    def finish(
+        self, error: BaseException | None = None, frames: Sequence[FrameType] = (), *, at_exit: bool = False
+    ) -> Report:
+        """Draw the last conclusions and stop. `error` is what ended the watched code, if anything did.
+
+        Unless the process is `at_exit`, an exception of the program's that cuts this short is raised to it.
+        """
+        if self._ended is not None:
+            return self._ended
+        if error is not None and not isinstance(error, SystemExit):
+            self._stopped_by = type(error).__name__
+        self.docket.escaped(error)
+        quiet, self.quiet = self.quiet, True
+        try:
             if self.monitor is not None and self.in_own_process:
                 self.monitor.conclude(error, list(frames))
+        except BaseException as late:
+            if not blame.is_the_programs(late):
+                raise
+            headline = traceback.format_exception_only(late)[0].splitlines()[0]
+            self._remarks.append(f"the last checks were cut short by {headline}")
+            repeated = error is not None and blame.is_device_failure(late)
+            if not (at_exit or repeated):
+                raise
+        finally:
             self.docket.escaped(error)
             self.quiet = quiet
             self._undo.close()
@@ -123,12 +143,14 @@ class Session:
             self._show(final=True)
             self._write(final=True)
 
-    def close(self, error: BaseException | None, frames: Sequence[FrameType]) -> None:
+    def close(self, error: BaseException | None, frames: Sequence[FrameType], *, at_exit: bool = False) -> None:
         """Finish and publish, where the exception goes on its way and shows its own note."""
-        self.finish(error, frames)
-        for entry in self.docket.entries():
-            entry.shown = entry.shown or entry.escaped
-        self.publish()
+        try:
+            self.finish(error, frames, at_exit=at_exit)
+        finally:
+            for entry in self.docket.entries():
+                entry.shown = entry.shown or entry.escaped
+            self.publish()
 
     def verdict(self, status: int) -> Report:
         """Publish, for a program that has ended with this status. Returns what `--strict` is to judge."""
@@ -182,7 +204,11 @@ class Session:
             watched = listed([*spans, *[f"{others:,} more"] * bool(others)], 4)
             which = f"iteration{'s' * (plan.watched_turns > 1)} {watched}" if watched else "no iteration"
             seen += f", and watched {which} of {busiest.turn:,} closely"
-        return seen if found else f"{seen}; found no fault"
+        if found:
+            return seen
+        if self._stopped_by is not None:
+            return f"{seen}; stopped by {self._stopped_by}, for which gradsan has no explanation"
+        return f"{seen}; found no fault"
 
     def _attach(self, torch: ModuleType) -> None:
         try:
@@ -282,10 +308,10 @@ class Session:
             )
         for entry in entries:
             if (final or raised_too or entry.note is None) and not entry.shown and entry.finding not in self._shown:
-                entry.shown = True
                 if self._is_news(entry.finding):
-                    self._shown.append(entry.finding)
                     self._say([[], *terminal.finding_lines(entry.finding)])
+                    self._shown.append(entry.finding)
+                entry.shown = True
         if final:
             self._say([*[[]] * bool(entries), *terminal.summary_lines(self.report())])
 
@@ -312,8 +338,7 @@ class Session:
         try:
             self.files.write(replace(report, summary={**report.summary, "complete": final}), final=final)
         except UsageError as error:
-            if error.__context__ is not None and blame.is_the_programs(error.__context__):
-                raise error.__context__ from None  # a TimeoutError is an OSError, and was taken for the disk's
+            blame.raise_if_mistaken(error)
             if final:
                 self._say([[("gradsan: ", "bold"), (str(error), "")]])
 

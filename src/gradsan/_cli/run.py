@@ -66,7 +66,7 @@ def execute(arguments: argparse.Namespace) -> int:
         _program.wind_down()
     with contextlib.suppress(Exception):
         sys.stdout.flush()
-    session.finish(error)
+    session.finish(error, at_exit=True)
     report = session.verdict(status)
     if isinstance(error, KeyboardInterrupt):  # Python then ends by the signal, as shells expect
         sys.excepthook = lambda *details: None

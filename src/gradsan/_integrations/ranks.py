@@ -24,6 +24,7 @@ from gradsan._integrations import merging
 from gradsan._report import concise, json_format, terminal
 from gradsan._report.files import ReportFiles, is_stream, replace_file
 from gradsan._session import Session
+from gradsan._watch import blame
 
 _PATIENCE_S = 3.0  # how long a rank that has failed waits for the others' reports
 _SAME_START_S = 60.0  # another machine's report from longer before our start is an earlier run's
@@ -106,6 +107,7 @@ class RankSession(Session):
         try:
             Path(self._job.agent, f"gradsan-said-{digest}").touch(exist_ok=False)
         except OSError as error:
+            blame.raise_if_mistaken(error)
             return not isinstance(error, FileExistsError)
         return True
 
@@ -124,6 +126,7 @@ class RankSession(Session):
                 replace_file(str(self._share_path(self._job.rank)), json_format.render(self._own_share(final)).encode())
             self._write_merged(final)
         except (OSError, UsageError) as error:
+            blame.raise_if_mistaken(error)
             if final:
                 self._say([[("gradsan: ", "bold"), (f"rank {self._job.rank}: {error}", "")]])
 
@@ -160,7 +163,8 @@ class RankSession(Session):
             return None
         try:
             share = merging.read(str(self._share_path(rank)))
-        except UsageError:
+        except UsageError as error:
+            blame.raise_if_mistaken(error)
             return None
         job, origin = self._job, share.summary.get("launch")
         if not isinstance(origin, dict) or (origin.get("job"), share.summary.get("world_size")) != (job.job, job.size):

@@ -56,6 +56,8 @@ class _Suspect:
 
 
 class GraphLeak(Rule):
+    needs_whole_iteration = True
+
     def __init__(self, recorder: Recorder, docket: Docket) -> None:
         super().__init__(recorder, docket)
         self._growing: dict[Site, _Growth] = {}

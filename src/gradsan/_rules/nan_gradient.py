@@ -119,6 +119,8 @@ class NanGradient(Rule):
             self.trainer_ended(trainer)
 
     def trainer_ended(self, trainer: Trainer) -> None:
+        if self.recorder.monitor.is_split:
+            return  # the thread that runs backward knows more
         if not self._done and trainer.last is not None and (spoiled := list(filter(_holds_nan, trainer.leaves))):
             self._report(self._unseen(spoiled, self.names.place(trainer.last.site)))
 

@@ -53,7 +53,8 @@ class UnusedGrad(Rule):
         """An optimizer that was made, and whose parameters got gradients, in a program that never updated anything."""
         names = self.names.leaves(leaf for leaf in trainer.leaves if leaf.reached >= 0 > leaf.grad_read)
         updated = any(recorder.update_count for recorder in self.recorder.monitor.counted())
-        if names and not updated and self.recorder.turn >= 4 * _ITERATIONS:
+        read_elsewhere = any(twin.grad_read >= 0 for twin in self.recorder.twins(trainer.leaves))
+        if names and not updated and not read_elsewhere and self.recorder.turn >= 4 * _ITERATIONS:
             why = f"none of {counted(self.recorder.turn, 'iteration')} called it"
             finding = Finding(
                 kind="unused-grad",

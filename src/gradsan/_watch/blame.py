@@ -15,6 +15,7 @@ import sys
 from traceback import walk_tb
 from types import CodeType, FrameType
 
+from gradsan._errors import UsageError
 from gradsan._watch.sites import is_ours
 
 # The packages that our code calls while the program runs. An exception of any other's class cannot be of our making.
@@ -49,6 +50,13 @@ _LIBRARY_ERRORS = (
 def is_the_programs(error: BaseException) -> bool:
     """Ask this in each `except` of code that runs within the program, since an interruption can be of any class."""
     return is_interruption(error) or is_device_failure(error)
+
+
+def raise_if_mistaken(complaint: OSError | UsageError) -> None:
+    """Raise the interruption, if our code for files has taken one for the disk's error: TimeoutError is an OSError."""
+    original = complaint.__context__ if isinstance(complaint, UsageError) else complaint
+    if isinstance(original, OSError) and is_interruption(original):
+        raise original from None
 
 
 def is_interruption(error: BaseException) -> bool:

@@ -14,7 +14,7 @@ Either way the date is left in the node's `metadata`. Renumbering is no option: 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import torch
@@ -27,7 +27,6 @@ from gradsan._watch.graph import VIEWS, Graph, is_stamped
 from gradsan._watch.origins import Origins
 from gradsan._watch.private import AccumulateGrad, RawNode, node_sequence_nr
 
-_ANY_NUMBER = range(2**63 - 1)
 _serial_numbers = itertools.count()
 
 
@@ -38,12 +37,16 @@ class _Mark:
     # If set, nodes beneath this one that bear such a number were built along with it, and are not marked yet.
     numbers: range | None = None
 
+    def covers(self, node: RawNode) -> bool:
+        return self.numbers is not None and node_sequence_nr(node) in self.numbers
+
 
 class Dates:
     def __init__(self, clock: Clock, origins: Origins) -> None:
         self._clock, self._origins = clock, origins
         self._key = f"gradsan.date.{next(_serial_numbers)}"  # a date means something on one clock only
         self._marked = False
+        self._has_met_others = False  # whether a thread of the program's has built nodes for this one
         self._next_numbers: dict[torch.device, int] = {}  # the least number that each device's thread can give next
 
     def graph(self, roots: Iterable[RawNode | None]) -> Graph:
@@ -79,7 +82,7 @@ class Dates:
             numbers = range(self._next_numbers.get(device, 0), max(map(node_sequence_nr, nodes)) + 1)
             self._next_numbers[device] = numbers.stop
             if differentiated is not None:
-                self._spread(nodes, _Mark(date, True), _ANY_NUMBER, differentiated.index)
+                self._spread(nodes, _Mark(date, True), lambda node: node not in differentiated.index)
                 continue
             for node in nodes:
                 node.metadata.setdefault(self._key, _Mark(date, True, numbers))
@@ -95,18 +98,23 @@ class Dates:
         for output in given:
             self._next_numbers[output.device] = count
 
-    def met(self, tensor: Tensor, node: RawNode) -> None:
-        """This thread is using a tensor that no watched operation has returned. It may be another thread's."""
+    def met(self, node: RawNode, watched_since: int = 0) -> None:
+        """This thread is using a tensor that no watched operation has returned. It may be another thread's.
+
+        `watched_since` is the end of the last pass, if every operation since then has been watched.
+        """
         if self._marked and self._key in node.metadata:
             return
-        number = node_sequence_nr(node)
-        date = self._clock.date_of(number)
-        if date < self._clock.now():
-            # If the number belongs to a watched operation, that one's result would be known.
-            op = self._origins.find(date)
-            if op is None or op.node_kind is None or private.base(tensor) is not None or self._is_local(node):
-                return
-        self._spread([node], _Mark(self._reserve(), False), range(number + 1))
+        date = self._clock.date_of(node_sequence_nr(node))
+        op = self._origins.find(date)
+        not_yet_given = date >= self._clock.now()
+        given_to_another = op is not None and op.node_kind is not None  # whose result would be known
+        # Once other threads are known to take part, they are the likelier source of an old number out of nowhere.
+        likely = self._has_met_others and date < watched_since
+        if (not_yet_given or given_to_another or likely) and not self._is_local(node):
+            self._has_met_others = True
+            mark = _Mark(self._reserve(), False)
+            self._spread([node], mark, lambda other: other is node or not self._fits_the_tape(other, watched_since))
 
     def mend(self, graph: Graph) -> None:
         """Find the nodes whose dates contradict the graph itself, and give each the date of its first use."""
@@ -119,7 +127,7 @@ class Dates:
             (seq[parent], node) for node in foreign for parent in graph.parents[node] if parent not in foreign
         ]
         first_uses += [(now - 1, root) for root in graph.roots if root in foreign]
-        self._marked = True
+        self._marked = self._has_met_others = True
         for date, top in sorted(first_uses):
             stack, mark = [top], _Mark(date, False)
             while stack:
@@ -158,7 +166,7 @@ class Dates:
             mark = raw.metadata.get(self._key)
             if mark is not None and mark.numbers is not None:
                 del raw.metadata[self._key]
-                self._spread([raw], replace(mark, numbers=None), mark.numbers)
+                self._spread([raw], replace(mark, numbers=None), mark.covers)
         for node in graph.inner:
             raw = graph.raw[node]
             mark = raw.metadata.get(self._key)
@@ -170,20 +178,22 @@ class Dates:
                     graph.foreign.add(node)
         graph.oldest = min(graph.seq, default=graph.oldest)
 
-    def _spread(self, roots: list[RawNode], mark: _Mark, numbers: range, known: Container[RawNode] = ()) -> None:
-        """Mark the roots, and what was built along with them: nodes with such numbers that are not `known`."""
-        stack, marked = list(roots), []
+    def _spread(self, roots: list[RawNode], mark: _Mark, belongs: Callable[[RawNode], bool]) -> None:
+        """Mark the roots, and the nodes beneath them for as long as they may have been built along with them."""
+        stack = list(roots)
         while stack:
             node = stack.pop()
-            if node is None or type(node) is AccumulateGrad or node in known:
+            if node is None or type(node) is AccumulateGrad or self._key in node.metadata:
                 continue
-            if self._key in node.metadata or node_sequence_nr(node) not in numbers or self._is_local(node):
-                continue
-            node.metadata[self._key] = mark
-            marked.append(node)
-            stack += [child for child, _ in node.next_functions]
-        for node in marked:
-            _deep.seen(node)
+            if belongs(node) and not self._is_local(node):
+                node.metadata[self._key] = mark
+                stack += [child for child, _ in _deep.seen(node).next_functions]
+
+    def _fits_the_tape(self, node: RawNode, since: int) -> bool:
+        """Whether an operation since that date has built a node with this number, and perhaps of this kind."""
+        date = self._clock.date_of(node_sequence_nr(node))
+        op = self._origins.find(date) if date >= since else None
+        return op is not None and (date < op.end - 1 or op.node_kind in (None, type(node)))
 
     def _is_local(self, node: RawNode) -> bool:
         """Whether an unmarked node is known to be this thread's: a watched pass ran it, or an operation returned it."""

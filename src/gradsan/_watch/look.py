@@ -37,7 +37,7 @@ class Look:
                 if (op := tape.op_of(output)) is not None:
                     self.loss_ops.append(op)
                 elif (root := _node(output)) is not None:
-                    tape.dates.met(output, root)
+                    tape.met_unknown(output, root)
             roots.append(_node(output))
         self.graph = graph = tape.dates.graph(roots)
         self.leaves: dict[int, Leaf] = dict(zip(graph.leaves, tape.leaves_of(graph.leaves.values()), strict=True))

@@ -141,12 +141,12 @@ class Recorder(Ledger):
         walked = look.graph
         if walked.foreign and not run.nested:
             loss_is_foreign = not walked.foreign.isdisjoint(walked.roots)
-            used_elsewhere = any(leaf.used >= 0 for leaf in self._twins(look.leaves.values()))
+            used_elsewhere = any(leaf.used >= 0 for leaf in self.twins(look.leaves.values()))
             if loss_is_foreign or used_elsewhere:
                 self.monitor.note_split()
         return look
 
-    def _twins(self, leaves: Iterable[Leaf]) -> list[Leaf]:
+    def twins(self, leaves: Iterable[Leaf]) -> list[Leaf]:
         """What other threads know of the same tensors."""
         tapes = [other.tape for other in self.monitor.others(self)]
         keys = [id(leaf.ref()) for leaf in leaves] if tapes else []
@@ -156,7 +156,7 @@ class Recorder(Ledger):
         """An update may be applying gradients that only another thread's passes have computed."""
         if len(self.monitor.recorders) > 1:
             unreached = [leaf for leaf in updated if leaf.reached < 0 and leaf.ref.grad() is not None]
-            if any(twin.reached >= 0 for twin in self._twins(unreached)):
+            if any(twin.reached >= 0 for twin in self.twins(unreached)):
                 self.monitor.note_split()
 
     def _inspect(self, look: Look) -> None:
@@ -214,6 +214,7 @@ class Recorder(Ledger):
                 plan.stretch_ops = schedule.STRETCH_OPS
                 self._pause_after_closure()
                 self.set_watching(True)
+                self.tape.pass_ended()
             else:
                 self.expect_pass(run, frame, plan.next_due(self.turn + 1) - self.turn - 2)
             return

@@ -47,12 +47,14 @@ class Tape:
         self.troubled = -2  # the last moment at which a result was not finite
         self._order = itertools.count()
         self._last_end = 0
+        self._last_pass_end = 0  # of a pass since which every operation has been seen
         self._makers: dict[int | None, Op] = {}  # by address, for tensors that reappear wrapped
         self._leaf_at: dict[int | None, Leaf] = {}
         self._uses: dict[tuple[Site, Leaf], tuple[int, int]] = {}  # how often since the last pass, and in which tick
 
     def open(self) -> None:
         self.seen_from = self._last_end = self._clock.now()
+        self._last_pass_end = 0
         self.origins.open_window()
         self.forget_gradients()
 
@@ -70,7 +72,7 @@ class Tape:
         self._uses.clear()
 
     def pass_ended(self) -> None:
-        self._last_end = self._clock.now()
+        self._last_end = self._last_pass_end = self._clock.now()
         self._uses.clear()
 
     def op_of(self, tensor: Tensor) -> Op | None:
@@ -132,6 +134,12 @@ class Tape:
         if op.result is None:
             op.result = value
 
+    def met_unknown(self, tensor: Tensor, node: private.RawNode) -> None:
+        """The program is using a tensor with a graph that is not on the tape."""
+        base = private.base(tensor)
+        if base is None or id(base) not in self.values:
+            self.dates.met(node, self._last_pass_end if self._recorder.watching else 0)
+
     def is_idle_since(self, run: Pass) -> bool:
         """Whether it is certain that no operation has run since the watched pass."""
         recorder, last = self._recorder, self.recent[-1].moment if self.recent else None
@@ -180,7 +188,7 @@ class Tape:
                     source = self.op_of(tensor)
                 elif (node := tensors.node_of(tensor)) is not None:
                     op.cuts_history = True
-                    self.dates.met(tensor, node)
+                    self.met_unknown(tensor, node)
                     op.seq = op.end = self._clock.now()  # a date may have been reserved for the argument
                     if self.dates.of(node) < recorder.boundary:
                         op.since = min(op.since, op.tick - 1)

@@ -208,7 +208,7 @@ class Child(Observer):
     def _conclude(self, session: Session, error: BaseException | None) -> None:
         run, monitor = self._run, session.monitor
         frames = session.sites.frames(sys._getframe())
-        report = session.finish(error, frames)
+        report = session.finish(error, frames, at_exit=True)
         run.findings = list(report.findings)
         run.found_after = [self._found.get(_identity(finding), (len(run.passes),))[0] for finding in run.findings]
         run.explained = error is not None and any(
