@@ -116,10 +116,16 @@ class Dates:
             mark = _Mark(self._reserve(), False)
             self._spread([node], mark, lambda other: other is node or not self._fits_the_tape(other, watched_since))
 
-    def mend(self, graph: Graph) -> None:
-        """Find the nodes whose dates contradict the graph itself, and give each the date of its first use."""
+    def mend(self, graph: Graph, unwatched_since: int = 0) -> None:
+        """Find the nodes whose dates contradict the graph itself, and give each the date of its first use.
+
+        `unwatched_since` is the start of the current iteration, if a window has opened too late to see all of it.
+        """
         seq, now = graph.seq, self._clock.now()
         foreign = {node for node in graph.inner if seq[node] >= now}
+        if self._has_met_others:  # `met` has had no chance to mark what they built for this iteration
+            old = (node for node in graph.inner if seq[node] < unwatched_since)
+            foreign |= {node for node in old if not self._is_dated(graph.raw[node])}
         foreign |= self._older_than_their_arguments(graph, foreign)
         if not foreign:
             return
@@ -194,6 +200,9 @@ class Dates:
         date = self._clock.date_of(node_sequence_nr(node))
         op = self._origins.find(date) if date >= since else None
         return op is not None and (date < op.end - 1 or op.node_kind in (None, type(node)))
+
+    def _is_dated(self, node: RawNode) -> bool:
+        return self._key in node.metadata or self._is_local(node)
 
     def _is_local(self, node: RawNode) -> bool:
         """Whether an unmarked node is known to be this thread's: a watched pass ran it, or an operation returned it."""

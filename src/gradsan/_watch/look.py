@@ -51,8 +51,11 @@ class Look:
             if earlier.iteration < run.iteration:
                 self.previous = earlier
                 break
-        if self.previous is None or graph.oldest < self.previous.end:
+        if self.previous is None:
             tape.dates.mend(graph)
+        elif graph.oldest < self.previous.end:
+            opened_late = recorder.watching and tape.seen_from > self.previous.end
+            tape.dates.mend(graph, self.previous.end if opened_late else 0)
         self.freed_before: set[int] | None = None  # by passes that left no stamp; None if this one is unwatched
         self.inferred: set[int] = set()  # nodes whose origin was not seen, but matched to a watched iteration
         self._handles: list[Any] = []
