@@ -1,12 +1,13 @@
-"""Imports follow the one-way flow of docs/architecture.md."""
+"""Imports follow the one-way flow of docs/architecture.md, and no files import each other in a circle."""
 
 import ast
+import graphlib
 from pathlib import Path
 
 import gradsan
 
 ROOT = Path(gradsan.__file__).parent
-BASE = {"_findings", "_errors", "_words", "_settings", "_notebook", "_folding", "_deep", "_reading"}
+BASE = {"_findings", "_kinds", "_errors", "_words", "_settings", "_notebook", "_folding", "_deep", "_reading"}
 WATCHED = {"_watch", "_rules", "_adapters", "_report"}
 MAY_IMPORT = {
     "_primitives": set(),
@@ -39,3 +40,26 @@ def test_no_part_imports_one_above_it():
             allowed = {part, "__version__", *BASE, *MAY_IMPORT[part]}
             wrong |= {(part, path.name, other) for other in imported(path) if other not in allowed}
     assert wrong == set()
+
+
+def module_name(path):
+    return ".".join(["gradsan", *path.relative_to(ROOT).with_suffix("").parts]).removesuffix(".__init__")
+
+
+def modules_imported(path, known):
+    """Imports for type checking, and those inside functions, count too."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names if alias.name in known)
+        elif isinstance(node, ast.ImportFrom) and node.module in known:
+            for alias in node.names:
+                member = f"{node.module}.{alias.name}"
+                yield member if member in known else node.module
+
+
+def test_no_files_import_each_other_in_a_circle():
+    paths = {module_name(path): path for path in ROOT.rglob("*.py")}
+    del paths["gradsan"]  # it offers the public names, and holds the version
+    graph = {name: set(modules_imported(path, {*paths, "gradsan"})) for name, path in paths.items()}
+    order = list(graphlib.TopologicalSorter(graph).static_order())  # raises CycleError, with the circle
+    assert set(order) >= set(paths)

@@ -21,7 +21,7 @@ from gradsan._errors import UsageError
 from gradsan._findings import Finding, Place, Report
 from gradsan._report import terminal
 from gradsan._report.files import ReportFiles
-from gradsan._rules.docket import Docket, Entry
+from gradsan._rules.docket import Docket, Entry, Subjects
 from gradsan._watch import blame, imports
 from gradsan._watch.source import Source
 from gradsan._words import STEPS_OPTION, counted, listed
@@ -51,12 +51,12 @@ class _RewordingDocket(Docket):
 
     reword: Callable[[list[Finding], bool], list[Finding]]
 
-    def add(self, finding: Finding) -> None:
+    def add(self, finding: Finding, subjects: Subjects = ()) -> None:
         for reworded in self.reword([finding], False):
-            super().add(reworded)
+            super().add(reworded, subjects)
 
-    def raised(self, findings: list[Finding], error: BaseException) -> list[Entry]:
-        return super().raised(self.reword(findings, True), error)
+    def raised(self, findings: list[Finding], error: BaseException, subjects: Subjects = ()) -> list[Entry]:
+        return super().raised(self.reword(findings, True), error, subjects)
 
 
 class Session:
@@ -182,8 +182,10 @@ class Session:
         }
         findings = tuple(entry.finding for entry in self.docket.entries())
         remarks = list(self._remarks)
-        if self.monitor is not None and self.monitor.is_split:
-            remarks.append(_SPLIT)
+        if self.monitor is not None:
+            remarks += self.monitor.broken_observers.values()
+            if self.monitor.is_split:
+                remarks.append(_SPLIT)
         return Report(findings, (*remarks, self._coverage(summary, bool(findings))), summary)
 
     def _coverage(self, summary: dict[str, object], found: bool) -> str:
@@ -208,6 +210,8 @@ class Session:
             return seen
         if self._stopped_by is not None:
             return f"{seen}; stopped by {self._stopped_by}, for which gradsan has no explanation"
+        if monitor is not None and monitor.broken_observers:
+            return f"{seen}; the other rules found no fault"
         return f"{seen}; found no fault"
 
     def _attach(self, torch: ModuleType) -> None:

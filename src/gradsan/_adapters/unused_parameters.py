@@ -66,7 +66,8 @@ class UnusedParameters(Adapter):
             ("needed", self.names.place(run.loop.site), run.iteration, "never reached" + in_iteration(run.iteration)),
             ("raised", self.names.place(site), None, "DDP raises at the next call"),
         )
-        self._open += self.docket.raised([self._finding(ddp, missing, run, story, "static_graph" in text)], error)
+        finding = self._finding(ddp, missing, run, story, "static_graph" in text)
+        self._open += self.docket.raised([finding], error, self.tape.leaves_of(missing.values()))
 
     def _finding(
         self, ddp: DistributedDataParallel, missing: dict[str, Tensor], run: Pass, story: tuple[Event, ...], fixed: bool
@@ -91,8 +92,6 @@ class UnusedParameters(Adapter):
         )
         if finding.location not in [event.place for event in story]:
             finding = replace(finding, label="defined here")
-        for leaf in leaves:
-            leaf.explained = True
         search = f"turn `static_graph` off and {_SEARCH}" if fixed else _SEARCH
         return self._with_cause(finding, leaves, run, search, ddp.find_unused_parameters)
 

@@ -29,6 +29,7 @@ _SCALING = frozenset({"mul", "mul_", "div", "div_", "neg", "__rmul__", "mean", "
 class _Suspect:
     finding: Finding
     leaves: list[Leaf]
+    subjects: list[Leaf]
     moment: int
     sure: bool
 
@@ -43,6 +44,7 @@ class CutGraph(Rule):
         self._losses: list[tuple[Pass, list[Op]]] = []
         self._since_derivative = 4  # passes since one that took a derivative without a graph, and retained
         self._suspects: list[_Suspect] = []
+        self._suspected: set[Leaf] = set()  # each is suspected once, or a phase that recurs would be blamed at last
         self._term_sightings: dict[Site, int] = {}
 
     def pass_ended(self, look: Look) -> None:
@@ -67,7 +69,9 @@ class CutGraph(Rule):
         if not unreached and not self._streaks:
             return
         starved = [
-            leaf for leaf in unreached if not leaf.explained and leaf.written < max(since, 1) and _lacks_grad(leaf)
+            leaf
+            for leaf in unreached
+            if leaf not in self._suspected and leaf.written < max(since, 1) and _lacks_grad(leaf)
         ]
         streaks = {leaf: self._streaks.pop(leaf, 0) + 1 for leaf in starved}
         for leaf in leaves if self._streaks else ():
@@ -82,7 +86,14 @@ class CutGraph(Rule):
         """A hand-written update finds no gradient."""
         leaf = self.tape.leaves.get(id(tensor))
         last = self._losses[-1][0] if self._losses else None
-        if leaf is None or last is None or leaf.trainers or leaf.explained or leaf.reached >= 0 or leaf.used < 0:
+        if (
+            leaf is None
+            or last is None
+            or leaf.trainers
+            or leaf in self._suspected
+            or leaf.reached >= 0
+            or leaf.used < 0
+        ):
             return
         if last.moment == op.moment and last.fills_grad and self.recorder.schedule.is_rare((op.site, "no grad"), 8):
             self._look_for_cut([leaf], 0, all_starved=True, sure=False)
@@ -132,7 +143,7 @@ class CutGraph(Rule):
             f"the forward pass uses {'it' if len(victims) == 1 else 'them'}, "
             f"but {counted(values, 'value')} got no gradient in the watched iterations"
         ]
-        chosen = cuts.is_conditional(self.names, cut) and not cuts.goes_to_numpy(self.tape, cut)
+        chosen = cuts.is_optional(self.names, cut) and not cuts.goes_to_numpy(self.tape, cut)
         frozen = cut.cut == "no-grad" and not cut.cuts_history and not all_starved
         if frozen or chosen:
             notes.append("if that is meant, `requires_grad_(False)` says so, and keeps them out of this report")
@@ -141,12 +152,12 @@ class CutGraph(Rule):
             self.names, self.tape, cut, victim, names, needed, notes, "advice" if frozen or chosen else "warning"
         )
         finding = replace(finding, measures={"untrained_values": values})
-        for leaf in victims:
-            leaf.explained = True
+        self._suspected.update(victims)
         flows = any(cut in self.tape.ancestors(ops) for _, ops in self._losses[-4:])
-        self._suspects.append(
-            _Suspect(finding, victims, self.recorder.moment, sure and not chosen and (flows or all_starved))
-        )
+        sure = sure and not chosen and (flows or all_starved)
+        # A leaf that is assigned the values of the cut graph takes the gradient that the victims lack.
+        subjects = [*victims, *cut.leaves]
+        self._suspects.append(_Suspect(finding, victims, subjects, self.recorder.moment, sure))
         self._settle(final=False)
 
     def _settle(self, final: bool) -> None:
@@ -155,7 +166,7 @@ class CutGraph(Rule):
                 self._suspects.remove(suspect)
                 self.docket.withdraw(suspect.finding)
             elif final or suspect.sure or self.recorder.moment > suspect.moment + _PATIENCE:
-                self.docket.add(suspect.finding)
+                self.docket.add(suspect.finding, suspect.subjects)
 
     def _check_terms(self, look: Look) -> None:
         """Look among the terms of the loss for one that is computed from trained tensors and has no graph."""
@@ -249,7 +260,7 @@ class CutGraph(Rule):
         needed = self.names.place(look.run.loop.site), look.run.iteration, "treats it as a constant"
         note = "the term changes the value of the loss, and none of its gradients"
         severity: Severity = (
-            "advice" if cuts.is_conditional(self.names, cut) and cut.cut in ("detach", "no-grad") else "warning"
+            "advice" if cuts.is_optional(self.names, cut) and cut.cut in ("detach", "no-grad") else "warning"
         )
         self.docket.add(
             cuts.finding(self.names, self.tape, cut, victim, [name] if name else [], needed, [note], severity)

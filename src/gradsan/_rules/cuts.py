@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Collection, Iterable
+from itertools import pairwise
 
 from gradsan._findings import Finding, Fix, Place, Severity
 from gradsan._rules.naming import Naming, events
@@ -70,19 +71,48 @@ def upstream_leaves(tape: Tape, op: Op) -> list[Leaf]:
     return list(dict.fromkeys(leaf for other in tape.recent if other in found for leaf in other.leaves))
 
 
-def is_conditional(names: Naming, cut: Op) -> bool:
-    """Whether the program chooses to cut, as it does in a warm-up or a frozen phase."""
+def is_optional(names: Naming, cut: Op) -> bool:
+    """Whether the program has a way round the cut, as it has for a warm-up or a frozen phase.
+
+    An `if` that merely surrounds the cut is none. The other branch must give the same variable a value too, or leave
+    it the one that it had.
+    """
     site = cut.switch if cut.cut == "no-grad" and cut.switch else cut.site
-    for spot in names.own_spots(site)[:1]:
-        chain = names.source.local_chain(spot)
-        branches = [node for node in chain if isinstance(node, ast.If | ast.IfExp)]
-        if any("__name__" not in ast.unparse(branch.test) for branch in branches):
+    spots = names.own_spots(site)
+    chain = names.source.local_chain(spots[0]) if spots else []
+    if not chain:
+        return False
+    statement = names.source.statement(spots[0])
+    for outer, inner in pairwise(chain):
+        if isinstance(outer, ast.IfExp) and inner is not outer.test:
             return True
-        items = chain[-1].items if chain and isinstance(chain[-1], ast.With) else []
-        text = ast.unparse(items[0] if items else chain[-1]) if chain else ""
-        if "set_grad_enabled(" in text and "set_grad_enabled(False)" not in text:
+        if isinstance(outer, ast.If) and statement is not None and _has_way_round(outer, inner, statement):
             return True
-    return False
+    return _switch_is_computed(chain[-1])
+
+
+def _has_way_round(branch: ast.If, taken: ast.AST, statement: ast.AST) -> bool:
+    arm, other = (branch.body, branch.orelse) if taken in branch.body else (branch.orelse, branch.body)
+    if taken is not statement:
+        return False  # the branch holds a whole loop or block, of which the cut is a part
+    if any(isinstance(node, ast.Return) for node in ast.walk(statement)):
+        return True  # the function gives its result in another way otherwise
+    assigned = _variables(statement, ast.Store)
+    if not assigned.isdisjoint(_variables(statement, ast.Load)):
+        return True  # `x = x.detach()`
+    assigned_in_arm = {variable for step in arm for variable in _variables(step, ast.Store)}
+    return any(not assigned_in_arm.isdisjoint(_variables(step, ast.Store)) for step in other)
+
+
+def _variables(node: ast.AST, use: type[ast.expr_context]) -> set[str]:
+    parts = (part for part in ast.walk(node) if isinstance(part, ast.Name | ast.Attribute | ast.Subscript))
+    return {ast.unparse(part) for part in parts if isinstance(part.ctx, use)}
+
+
+def _switch_is_computed(node: ast.AST) -> bool:
+    """`set_grad_enabled(flag)`, as opposed to `set_grad_enabled(False)`."""
+    text = ast.unparse(node.items[0] if isinstance(node, ast.With) else node)
+    return "set_grad_enabled(" in text and "set_grad_enabled(False)" not in text
 
 
 def place_of(names: Naming, cut: Op) -> Place | None:
@@ -162,7 +192,7 @@ def finding(
     """`victim` begins the message: who goes without a gradient."""
     subject, fix = describe(tape, cut, left_off)
     location = place_of(names, cut)
-    if cut.cut == "no-grad" and location is not None and ".sample(" in (location.source or ""):
+    if cut.cut == "no-grad" and cut.in_sample:
         why = "`sample()` draws without recording; `rsample()` writes the draw as a function of the parameters"
         subject, fix = "`sample()`", Fix("reconnect", why, "to keep the graph, use `rsample()`")
     return Finding(

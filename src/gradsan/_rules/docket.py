@@ -3,36 +3,22 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from gradsan._findings import SEVERITIES, Finding
+from gradsan._kinds import KINDS
 
-# Among findings of one severity, causes come before what tends to follow from them.
-_ORDER = [
-    "stale-graph",
-    "carried-state",
-    "rebound-leaf",
-    "shared-forward",
-    "stepped-weights",
-    "inplace-overwrite",
-    "nan-gradient",
-    "non-leaf-grad",
-    "cut-graph",
-    "zero-gradient",
-    "aliased-snapshot",
-    "uncleared-grad",
-    "graph-leak",
-    "needless-retain",
-    "unused-grad",
-    "unexplained-error",
-]
+Subjects = Collection[object]  # see subjects.py
+_ORDER = list(KINDS)
+# More findings than anyone reads; the limit keeps a program that makes new lines for ever from filling the memory.
 _MOST = 200
 
 
 @dataclass(eq=False)
 class Entry:
     finding: Finding
+    subjects: frozenset[object] = frozenset()
     shown: bool = False
     note: str | None = None  # what was added to the exception, if one was raised
     escaped: bool = False  # whether that exception ended the program, a thread or the watch
@@ -58,12 +44,14 @@ class Docket:
                 key=lambda entry: (SEVERITIES.index(entry.finding.severity), _ORDER.index(entry.finding.kind)),
             )
 
-    def add(self, finding: Finding) -> None:
+    def add(self, finding: Finding, subjects: Subjects = ()) -> None:
         with self._lock:
+            if self.is_explained(finding, subjects):
+                return
             known = self._entries.get(_key(finding))
             graver = known is None or SEVERITIES.index(finding.severity) < SEVERITIES.index(known.finding.severity)
             if graver and len(self._entries) < _MOST and self._wanted(finding):
-                self._entries[_key(finding)] = Entry(finding)
+                self._entries[_key(finding)] = Entry(finding, frozenset(subjects))
                 self._changed()
 
     def withdraw(self, finding: Finding) -> None:
@@ -72,7 +60,7 @@ class Docket:
             if self._entries.pop(_key(finding), None) is not None:
                 self._changed()
 
-    def raised(self, findings: list[Finding], error: BaseException) -> list[Entry]:
+    def raised(self, findings: list[Finding], error: BaseException, subjects: Subjects = ()) -> list[Entry]:
         """These findings explain the exception, which gains them as a note."""
         findings = [replace(finding, severity="error") for finding in findings if self._wanted(finding)]
         if not findings:
@@ -84,7 +72,7 @@ class Docket:
             for finding in findings:
                 known = self._entries.get(_key(finding))
                 count = known.finding.count + 1 if known and known.note else 1
-                entries.append(Entry(replace(finding, count=count), note=note))
+                entries.append(Entry(replace(finding, count=count), frozenset(subjects), note=note))
                 self._entries[_key(finding)] = entries[-1]
                 news = news or count & (count - 1) == 0
             if news:
@@ -109,5 +97,13 @@ class Docket:
             if any(entry.finding.count == 1 for entry in entries):
                 self._changed()
 
-    def has(self, *kinds: str) -> bool:
-        return any(entry.finding.kind in kinds and entry.finding.severity != "advice" for entry in self.entries())
+    def is_explained(self, finding: Finding, subjects: Subjects) -> bool:
+        """Whether the finding merely follows from an error or a warning about one of the same subjects."""
+        own = self._entries.get(_key(finding))
+        return any(entry is not own for entry in self.findings_about(subjects, KINDS[finding.kind].follows_from))
+
+    def findings_about(self, subjects: Subjects, kinds: Collection[str]) -> list[Entry]:
+        """The errors and warnings of these kinds that concern any of the subjects."""
+        with self._lock:
+            alarms = [entry for entry in self._entries.values() if entry.finding.severity != "advice"]
+        return [entry for entry in alarms if entry.finding.kind in kinds and not entry.subjects.isdisjoint(subjects)]

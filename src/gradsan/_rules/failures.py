@@ -6,7 +6,7 @@ import ast
 from itertools import pairwise
 
 from gradsan._findings import Finding
-from gradsan._rules import cut_errors, pictures
+from gradsan._rules import cut_errors, pictures, subjects
 from gradsan._rules.docket import Docket, Entry
 from gradsan._rules.inplace_overwrite import leaf_written
 from gradsan._rules.lifetimes import explain_freed
@@ -43,7 +43,8 @@ class Failures(Rule):
             found = [] if self.recorder.monitor.is_split else _explain(look, error, text)
             found = found or [self._unexplained(look, text)]
             self._known[key] = [pictures.with_graph(finding, look) for finding in found]
-        self._open, self._open_site = self.docket.raised(self._known[key], error), look.run.loop.site
+        self._open = self.docket.raised(self._known[key], error, subjects.of_pass(look))
+        self._open_site = look.run.loop.site
         self.recorder.notice((look.run.loop.site, "failed"), 2, 2)
 
     def pass_ended(self, look: Look) -> None:

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from gradsan._findings import Finding, Fix
-from gradsan._rules import pictures, rebound_leaf
+from gradsan._kinds import SPENT_GRAPH
+from gradsan._rules import pictures, rebound_leaf, subjects
 from gradsan._rules.docket import Docket
 from gradsan._rules.leftovers import leak_finding, leftovers
 from gradsan._rules.naming import Named
-from gradsan._rules.rule import LIFETIME_KINDS, Rule
+from gradsan._rules.rule import Rule
 from gradsan._watch.census import Census, Path
 from gradsan._watch.evidence import Leaf, Op
 from gradsan._watch.graph import Graph, Tripwire
@@ -40,6 +41,7 @@ class _Suspect:
     """A graph that grows, and that a backward may yet be meant for."""
 
     finding: Finding
+    subjects: set[object]
     wire: Tripwire
     turn: int
     leaves: Sequence[Leaf] = ()  # its weights; none where the finding has been reported already
@@ -110,11 +112,15 @@ class GraphLeak(Rule):
         self._report_leftovers(final=True)
 
     def _report_leftovers(self, final: bool) -> None:
-        if not self.docket.has("graph-leak", *LIFETIME_KINDS):
-            for finding, graph in leftovers(self.recorder, final):
-                self.docket.add(finding)
-                if not final:  # to be withdrawn if a backward comes after all
-                    self._suspects.append(_Suspect(finding, graph.tripwire(graph.roots), self.recorder.turn))
+        for finding, graph in leftovers(self.recorder, final):
+            about = self._subjects(finding, graph)
+            self.docket.add(finding, about)
+            if not final:  # to be withdrawn if a backward comes after all
+                self._suspects.append(_Suspect(finding, about, graph.tripwire(graph.roots), self.recorder.turn))
+
+    def _subjects(self, finding: Finding, graph: Graph) -> set[object]:
+        stores = [finding.location, *(event.place for event in finding.events if event.role == "stored")]
+        return {*filter(None, stores), *subjects.of_graph(self.tape, graph)}
 
     def _grows(self, site: Site, group: list[tuple[Tensor, Op]], newest: Op, idle: bool) -> bool:
         growth = self._growing.setdefault(site, _Growth())
@@ -147,7 +153,7 @@ class GraphLeak(Rule):
             sites = [site for site in held if self.tape.node_of(ripe[site][0][0]) not in reachable][-1:]
         sites = [site for site in sites if not (idle and self._is_model_code(site, held[site][1]))]
         graph = Graph(self.tape.node_of(tensor) for site in sites for tensor, _ in ripe[site])
-        if not sites or self.docket.has(*LIFETIME_KINDS):
+        if not sites:
             return
         # A lone tensor that is merely computed from another holder's graph grows with it, and is no cause.
         tops = {site: [graph.index[self.tape.node_of(tensor)] for tensor, _ in ripe[site]] for site in sites}
@@ -165,18 +171,23 @@ class GraphLeak(Rule):
         store = named[0].store
         keyed = not idle and store is not None and store.is_keyed() and not store.feeds_itself()
         freed = any(stamp.freed_by for node, stamp in graph.stamps.items() if node in history and graph.saves(node))
+        about = self._subjects(finding, graph)
+        if finding.kind == "rebound-leaf":
+            if self.docket.findings_about(about, SPENT_GRAPH):
+                return
+            about.update(upstream)
         if freed and not keyed and not idle:
-            self.docket.add(finding)  # no backward can ever use it
+            self.docket.add(finding, about)  # no backward can ever use it
             return
         unwalked = [node for node in graph.inner if node not in graph.stamps][:2000] if idle else [oldest]
-        suspect = _Suspect(finding, graph.tripwire(unwalked), self.recorder.turn, upstream, graph.seq[oldest])
+        suspect = _Suspect(finding, about, graph.tripwire(unwalked), self.recorder.turn, upstream, graph.seq[oldest])
         self._suspects.append(suspect)
         if freed and keyed:
             suspect.keyed = True
         else:
             suspect.sites = sites
             if finding.measures["bytes_per_iteration"] * 8 > _URGENT:
-                self.docket.add(finding)
+                self.docket.add(finding, about)
 
     def _holder(self, census: Census, site: Site, group: list[tuple[Tensor, Op]]) -> tuple[Named, list[Path]]:
         oldest_first = (tensor for tensor, _ in sorted(group, key=lambda pair: pair[1].seq))
@@ -198,13 +209,13 @@ class GraphLeak(Rule):
     def _settle(self, final: bool) -> None:
         for suspect in list(self._suspects):
             replaced = suspect.keyed and not suspect.wire.alive and not final
-            if suspect.wire.tripped or replaced or self.docket.has(*LIFETIME_KINDS):
+            if suspect.wire.tripped or replaced or self.docket.findings_about(suspect.subjects, SPENT_GRAPH):
                 self._suspects.remove(suspect)
                 if suspect.finding.kind == "graph-leak":
                     self.docket.withdraw(suspect.finding)
             elif final or suspect.is_overdue(self.recorder.turn):
                 if not any(site in self.tape.crossed for site in suspect.sites):
-                    self.docket.add(suspect.finding)
+                    self.docket.add(suspect.finding, suspect.subjects)
                 if not suspect.wire.alive:
                     self._suspects.remove(suspect)
 

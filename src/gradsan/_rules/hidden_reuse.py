@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gradsan._findings import Finding
-from gradsan._rules import pictures, stepped_weights
+from gradsan._rules import pictures, stepped_weights, subjects
 from gradsan._rules.docket import Docket
 from gradsan._rules.lifetimes import Lifetimes
 from gradsan._rules.rule import Rule
@@ -44,7 +44,7 @@ class HiddenReuse(Rule):
         if not found and self._stepped is not None:
             found = [stepped_weights.finding(look, *self._stepped, raised=False)]
         for finding in found:
-            self.docket.add(pictures.with_graph(finding, look))
+            self.docket.add(pictures.with_graph(finding, look), subjects.of_pass(look))
         if any(finding.severity != "advice" for finding in found):
             self._reported.add(run.loop)
 

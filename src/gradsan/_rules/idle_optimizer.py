@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gradsan._findings import Finding, Fix
+from gradsan._kinds import SPENT_GRAPH
 from gradsan._rules import rebound_leaf
 from gradsan._rules.docket import Docket
 from gradsan._rules.naming import events
-from gradsan._rules.rule import LIFETIME_KINDS, Rule
+from gradsan._rules.rule import Rule
 from gradsan._watch import tensors
 from gradsan._watch.census import paths_of
 from gradsan._watch.evidence import Leaf, Pass, Trainer, Update
@@ -69,7 +70,6 @@ class IdleOptimizer(Rule):
             leaf
             for leaf in leaves
             if (leaf.reached < 0 or (leaf.reached < lately and leaf.used < lately))
-            and not leaf.explained
             and leaf.grad_read < run.moment
             and _is_cleared(leaf)
         ]
@@ -89,19 +89,19 @@ class IdleOptimizer(Rule):
         strays = [leaf for leaf in delivered if leaf.parameter and not leaf.trainers and leaf.grad_read < 0]
         needed = self.names.place(update.site), update.iteration, "updates the old tensors"
         if strays and (lost or len(unused) == len(trainer.leaves)):
-            for leaf in strays:
-                leaf.explained = True
-            self.docket.add(self._orphaned(update, trainer, run, strays))
+            self.docket.add(self._orphaned(update, trainer, run, strays), [*strays, *unused])
             return
         former = {path: leaf for leaf in lost if leaf.reached >= 0 for path in paths_of(leaf.sightings[:1])}
-        for tensor in census.tensors[:2000] if former and not self.docket.has(*LIFETIME_KINDS) else ():
+        if not former or self.docket.findings_about(lost, SPENT_GRAPH):
+            return
+        for tensor in census.tensors[:2000]:
             # One with a graph is left to the rules that see what becomes of that graph.
             paths = [path for path in census.holders.paths(id(tensor)) if path in former]
             if paths and self.tape.node_of(tensor) is None and not tensor.requires_grad:
                 maker = self.tape.op_of(tensor)
                 named = self.names.stored(paths, maker.site if maker else None)
                 if named.store is not None and named.store.feeds_itself():
-                    self.docket.add(rebound_leaf.untrained(named, former[paths[0]], needed))
+                    self.docket.add(rebound_leaf.untrained(named, former[paths[0]], needed), lost)
                     return
 
     def _cleared_too_soon(self, update: Update, run: Pass, leaves: Sequence[Leaf]) -> Finding:

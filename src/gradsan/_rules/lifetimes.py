@@ -12,16 +12,18 @@ from itertools import pairwise
 from gradsan._findings import Finding
 from gradsan._rules import carried_state, losses, rebound_leaf, shared_forward, stale_graph
 from gradsan._rules.dating import Dating
-from gradsan._rules.naming import Named, Naming
+from gradsan._rules.naming import Named, Naming, words_in
 from gradsan._rules.reuse import Reuse, Symptom
 from gradsan._watch import private
-from gradsan._watch.census import Path
+from gradsan._watch.census import Path, paths_of
 from gradsan._watch.evidence import Leaf, Op, Update
 from gradsan._watch.graph import Graph, has_names, node_paths
 from gradsan._watch.look import Look
 from gradsan._watch.sites import Site, is_library
 
 _MOST_ENTRIES = 48  # a batch of old tensors is judged by this many of them
+# The code that builds a graph also builds nodes that are no part of it, such as unused outputs: up to this share more.
+_SIDE_NODES = 0.25
 
 
 @dataclass
@@ -83,11 +85,17 @@ class Lifetimes:
         if any(entry.kind != "stale-graph" or entry.cached for entry in self.entries):
             return False
         site = look.run.loop.site
-        if any(_calls_step(loop) for loop in source.loops(site)[:1]):
+        if any(self._uses_an_optimizer(loop) for loop in source.loops(site)[:1]):
             return False
         if any(entry.origin and source.shared_loops(entry.origin.site, site) for entry in self.entries):
             return True
         return not look.run.fills_grad or not losses.trainers_of(list(look.leaves.values()))
+
+    def _uses_an_optimizer(self, loop: ast.AST) -> bool:
+        """Whether the loop mentions an optimizer of the pass's leaves, and so trains, though no update has come yet."""
+        optimizers = losses.trainers_of(list(self.look.leaves.values()))
+        paths = [path for optimizer in optimizers for path in paths_of(optimizer.sightings)]
+        return not words_in(loop).isdisjoint(path.container().steps[-1].text for path in paths)
 
     @cached_property
     def _fresh(self) -> set[int]:
@@ -186,7 +194,7 @@ class Lifetimes:
         if before is None or after is None or look.previous is None or (store is not None and store.feeds_itself()):
             return False
         surplus = (after.seq - before.end) - (look.run.seq - look.previous.end)
-        return self._old_size <= surplus <= self._old_size * 1.25 + 1
+        return self._old_size <= surplus <= self._old_size * (1 + _SIDE_NODES) + 1
 
     @cached_property
     def _old_size(self) -> int:
@@ -341,7 +349,3 @@ def _last_update(leaf: Leaf, seq: int) -> Update | None:
 
 def _is_scalar(graph: Graph, node: int) -> bool:
     return graph.shapes(node) in ([()], [(1,)])
-
-
-def _calls_step(loop: ast.AST) -> bool:
-    return any(isinstance(node, ast.Attribute) and node.attr == "step" for node in ast.walk(loop))

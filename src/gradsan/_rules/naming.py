@@ -262,7 +262,7 @@ class Naming:
                     yield own_nodes(node), file
 
     def mentioned(self, site: Site | None) -> set[str]:
-        return {word for spot in self.own_spots(site)[:3] for word in _words(self.source.node(spot))}
+        return {word for spot in self.own_spots(site)[:3] for word in words_in(self.source.node(spot))}
 
     def _last_word(self, store: Store) -> str:
         holder = store.holder()
@@ -277,7 +277,7 @@ class Naming:
         return text if len(text) <= _LONGEST_NAME else None
 
 
-def _words(node: ast.AST | None) -> set[str]:
+def words_in(node: ast.AST | None) -> set[str]:
     parts = list(ast.walk(node)) if node else []
     names = {part.id for part in parts if isinstance(part, ast.Name)}
     return names | {part.attr for part in parts if isinstance(part, ast.Attribute)}

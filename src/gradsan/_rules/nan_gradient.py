@@ -46,6 +46,7 @@ class _Pending:
     finding: Finding
     leaves: list[Leaf]
     in_loss: bool
+    involved: list[Leaf]  # all the leaves of its pass
     streak: int = 1
 
 
@@ -57,10 +58,14 @@ class NanGradient(Rule):
         self._finite_in = 0  # the last turn in which a watched pass was finite
         self._saved_nan: set[int] = set()
         self._smooth: set[type] = set()  # kinds of node that need no probe
-        self._done = False
+        self._reported: set[Leaf] = set()  # whatever meets one of these later is spoiled for the same reason
 
     def pass_starts(self, look: Look) -> None:
-        if self._done or look.run.internal or look.run.nested:
+        if look.run.internal or look.run.nested:
+            return
+        if not self._reported.isdisjoint(look.leaves.values()):
+            self._reported.update(look.leaves.values())
+            self._flow = None
             return
         graph = look.graph
         everywhere = self._pending is not None or self.tape.troubled >= look.run.moment - 1
@@ -78,7 +83,7 @@ class NanGradient(Rule):
         self._flow = Flow(look, [n for n in graph.inner if (everywhere or kinds[n] in probed) and n in look.ran])
 
     def pass_ended(self, look: Look) -> None:
-        if self._done or self._flow is None or look.run.internal or look.run.nested:
+        if self._flow is None or look.run.internal or look.run.nested:
             return
         flow, self._flow = self._flow, None
         spoiled = [] if look.flows else [node for node, size in look.gradient_sizes.items() if tensors.is_bad(size)]
@@ -92,13 +97,15 @@ class NanGradient(Rule):
             finding = self._between(look) or (
                 self._forward(look, leaves) if in_loss else self._backward(look, flow, spoiled, leaves)
             )
-            self._pending = _Pending(pictures.with_flow(finding, look, flow), leaves, in_loss)
+            self._pending = _Pending(
+                pictures.with_flow(finding, look, flow), leaves, in_loss, list(look.leaves.values())
+            )
             return
         self._pending.streak += 1
         self._pending.leaves = leaves
         unguarded = in_loss or not any(leaf.trainers for leaf in leaves)
         if self._pending.streak >= (_SCALER_SKIPS if not unguarded else 4):
-            self._report(self._pending.finding)
+            self._report(self._pending.finding, self._pending.involved)
 
     def updated(self, update: Update, leaves: Sequence[Leaf]) -> None:
         """It matters once an update applies it: a scaler skips the step, and a program may clean the gradient."""
@@ -106,27 +113,28 @@ class NanGradient(Rule):
         if pending is None or (optimizer is not None and private.skipped_by_scaler(optimizer)):
             return
         if pending.in_loss or any(_is_spoiled(leaf) for leaf in leaves if leaf in pending.leaves):
-            self._report(pending.finding)
+            self._report(pending.finding, pending.involved)
         elif not set(pending.leaves).isdisjoint(leaves):
             self._pending = None
 
     def concluded(self, error: BaseException | None) -> None:
-        if self._done:
-            return
         if self._pending is not None and (error is not None or not self.recorder.trainers):
-            self._report(self._pending.finding)
+            self._report(self._pending.finding, self._pending.involved)
         for trainer in list(self.recorder.trainers.values()):
             self.trainer_ended(trainer)
 
     def trainer_ended(self, trainer: Trainer) -> None:
         if self.recorder.monitor.is_split:
             return  # the thread that runs backward knows more
-        if not self._done and trainer.last is not None and (spoiled := list(filter(_holds_nan, trainer.leaves))):
-            self._report(self._unseen(spoiled, self.names.place(trainer.last.site)))
+        if trainer.last is None or not self._reported.isdisjoint(trainer.leaves):
+            return
+        if spoiled := list(filter(_holds_nan, trainer.leaves)):
+            self._report(self._unseen(spoiled, self.names.place(trainer.last.site)), trainer.leaves)
 
-    def _report(self, finding: Finding) -> None:
-        self._done, self._pending = True, None
-        self.docket.add(finding)
+    def _report(self, finding: Finding, spoiled: list[Leaf]) -> None:
+        self._reported.update(spoiled)
+        self._pending = None
+        self.docket.add(finding, spoiled)
 
     def _between(self, look: Look) -> Finding | None:
         spoiled = [leaf for leaf in look.leaves.values() if leaf.update and _holds_nan(leaf)]

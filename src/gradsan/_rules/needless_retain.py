@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from gradsan._findings import Finding, Fix
 from gradsan._rules.docket import Docket
 from gradsan._rules.naming import events
-from gradsan._rules.rule import LIFETIME_KINDS, Rule
+from gradsan._rules.rule import Rule
 from gradsan._watch.evidence import Loop, Stamp
 from gradsan._watch.graph import Graph
 from gradsan._watch.look import Look
@@ -87,14 +87,9 @@ class NeedlessRetain(Rule):
 
     def concluded(self, error: BaseException | None) -> None:
         for loop, call in self._calls.items():
-            if (
-                not call.needed
-                and call.finding is None
-                and call.wasted >= _WASTED
-                and not self.docket.has(*LIFETIME_KINDS)
-            ):
+            if not call.needed and call.finding is None and call.wasted >= _WASTED:
                 call.finding = self._finding(loop, call)
-                self.docket.add(call.finding)
+                self.docket.add(call.finding, [loop])
             call.stamps.clear()  # passes that follow may go unwatched
 
     def _finding(self, loop: Loop, call: _Retaining) -> Finding:
@@ -136,11 +131,7 @@ class NeedlessRetain(Rule):
             for path in census.holders.paths(id(tensor))[:1]
         ]
         names = list(dict.fromkeys(str(path.container()) for path in paths))
-        if (
-            not names
-            or self.docket.has(*LIFETIME_KINDS)
-            or any(not graph.stamps[node].first.updates + 1 >= self.recorder.update_count for node in kept)
-        ):
+        if not names or any(not graph.stamps[node].first.updates + 1 >= self.recorder.update_count for node in kept):
             return
         nbytes = graph.saved_bytes(kept)
         self.docket.add(
@@ -162,5 +153,6 @@ class NeedlessRetain(Rule):
                     f"to lower the peak, `del {', '.join(names[:6])}` after the last backward",
                 ),
                 measures={"bytes": nbytes},
-            )
+            ),
+            [loop],
         )

@@ -13,7 +13,7 @@ from gradsan._rules.naming import Named, events, in_iteration, line_of
 from gradsan._rules.rule import Rule
 from gradsan._watch import tensors
 from gradsan._watch.census import Census, Path, paths_of
-from gradsan._watch.evidence import Leaf, Op
+from gradsan._watch.evidence import Leaf, Loop, Op
 from gradsan._watch.graph import Graph
 from gradsan._watch.look import Look
 from gradsan._watch.recorder import QUICK_SEARCH, Recorder
@@ -27,7 +27,8 @@ class NonLeafGrad(Rule):
     def __init__(self, recorder: Recorder, docket: Docket) -> None:
         super().__init__(recorder, docket)
         self._seen: set[object] = set()
-        self._raised: list[tuple[Finding, Site]] = []
+        self._checked: set[Loop] = set()  # the calls of backward whose leaves have been looked through
+        self._raised: list[tuple[Finding, Site, list[Leaf]]] = []
 
     def grad_missing(self, tensor: Tensor, op: Op) -> None:
         if tensors.is_leaf(tensor) or tensor.retains_grad or not op.site.spots or op.site.spots[0] in self._seen:
@@ -48,7 +49,8 @@ class NonLeafGrad(Rule):
             once = maker is None or not self.recorder.source.shared_loops(maker.site, passes[-1].loop.site)
             orphan = len(upstream) == 1 and not upstream[0].trainers and not _named_now(upstream[0])
             finding = self._read(named, read, orphan and (once or (maker is not None and maker.name in _CASTS)))
-        self._raised.append((finding, op.site))  # held back for a moment, as using the None may end the program
+        # It is held back for a moment, as using the None may end the program.
+        self._raised.append((finding, op.site, upstream))
         self.recorder.watch_on()
 
     def pass_starts(self, look: Look) -> None:
@@ -56,7 +58,8 @@ class NonLeafGrad(Rule):
 
     def window_closed(self) -> None:
         while self._raised:
-            self.docket.add(self._raised.pop(0)[0])
+            finding, _, upstream = self._raised.pop(0)
+            self.docket.add(finding, upstream)
 
     def optimizer_refused(self, given: Sequence[Tensor], site: Site, error: ValueError) -> None:
         tensor = next((tensor for tensor in given if tensor.requires_grad and not tensors.is_leaf(tensor)), None)
@@ -80,11 +83,13 @@ class NonLeafGrad(Rule):
     def pass_ended(self, look: Look) -> None:
         """A parameter that was cast as it was assigned: gradients pile up on a tensor that nothing can reach."""
         run, graph = look.run, look.graph
-        if run.iteration != 3 or not run.fills_grad or not run.loop.trains:
+        # An old node shows by the stamp of an earlier pass, and an untrained leaf only once something is trained.
+        if run.loop in self._checked or look.previous is None or not run.fills_grad or not run.loop.trains:
             return
+        self._checked.add(run.loop)
         for node, leaf in look.reached.items():
             users = graph.parents[node]
-            if leaf.trainers or leaf.sightings or leaf.explained or len(users) != 1 or users[0] not in graph.stamps:
+            if leaf.trainers or leaf.sightings or len(users) != 1 or users[0] not in graph.stamps:
                 continue
             origin = look.origin(users[0])
             if origin is None or not leaf.parameter or graph.is_target(users[0]):
@@ -95,7 +100,6 @@ class NonLeafGrad(Rule):
                 top = graph.parents[top][0]
             if leaf.sightings or not graph.paths(top):
                 continue
-            leaf.explained = True
             named = self.names.stored(graph.paths(top), origin.site)
             action = (
                 "to train it, finish the tensor first and wrap it last: "
@@ -113,7 +117,8 @@ class NonLeafGrad(Rule):
                         "its gradient goes to the lost original",
                     ),
                     [Fix("make-leaf", why, action)],
-                )
+                ),
+                [leaf],
             )
 
     def concluded(self, error: BaseException | None) -> None:
@@ -121,8 +126,10 @@ class NonLeafGrad(Rule):
         if isinstance(error, TypeError | AttributeError) and "NoneType" in str(error):
             spots = self.recorder.sites.raised_at(error.__traceback__).spots
             lines = {(spot.code, spot.line) for spot in spots}
-            culprits = [finding for finding, site in self._raised if (site.spots[0].code, site.spots[0].line) in lines]
-            self.docket.raised(culprits[:1], error)
+            for finding, site, upstream in self._raised:
+                if (site.spots[0].code, site.spots[0].line) in lines:
+                    self.docket.raised([finding], error, upstream)
+                    break
         self.window_closed()
 
     def _all_rebound(self, census: Census) -> list[str]:

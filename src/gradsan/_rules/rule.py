@@ -7,8 +7,6 @@ from gradsan._rules.naming import Naming
 from gradsan._watch.observer import Observer
 from gradsan._watch.recorder import Recorder
 
-LIFETIME_KINDS = ("stale-graph", "carried-state", "rebound-leaf", "shared-forward", "stepped-weights")
-
 
 class Rule(Observer):
     def __init__(self, recorder: Recorder, docket: Docket) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from gradsan._findings import Finding, Fix
+from gradsan._rules import subjects
 from gradsan._rules.docket import Docket
 from gradsan._rules.naming import events
 from gradsan._rules.rule import Rule
@@ -52,7 +53,7 @@ class UnmarkedWrites(Rule):
                     and (not tensor.requires_grad or self.tape.leaf_sharing(tensor))
                 )
                 if (borrowed or written) and tensors.checksum(values) != checksum:
-                    self.docket.add(self._finding(look, node, op, tensor))
+                    self.docket.add(self._finding(look, node, op, tensor), subjects.of_pass(look))
                     return
 
     def window_closed(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from gradsan._findings import Finding, Fix
 from gradsan._rules.docket import Docket
 from gradsan._rules.naming import events
-from gradsan._rules.rule import LIFETIME_KINDS, Rule
+from gradsan._rules.rule import Rule
 from gradsan._watch import private
 from gradsan._watch.census import paths_of
 from gradsan._watch.evidence import Leaf, Loop, Trainer
@@ -69,13 +69,13 @@ class UnusedGrad(Rule):
 
     def window_closed(self) -> None:
         suspects, self._suspects = self._suspects, []
-        if not self.recorder.update_count or self.docket.has(*LIFETIME_KINDS, "cut-graph"):
-            return  # nothing is trained yet, or the idle gradients follow from another fault
+        if not self.recorder.update_count:
+            return  # nothing is trained yet
         if self.recorder.monitor.is_split:
             return  # another thread may be reading them
         for finding, leaves in suspects:
             if all(map(_is_idle, leaves)):
-                self.docket.add(finding)
+                self.docket.add(finding, leaves)
 
     def _finding(self, look: Look, idle: list[int]) -> Finding:
         graph, site, first = look.graph, look.run.loop.site, look.leaves[idle[0]]
@@ -110,4 +110,4 @@ class UnusedGrad(Rule):
 
 
 def _is_idle(leaf: Leaf) -> bool:
-    return not (leaf.trainers or leaf.target or leaf.update or leaf.explained or leaf.grad_read >= 0)
+    return not (leaf.trainers or leaf.target or leaf.update or leaf.grad_read >= 0)

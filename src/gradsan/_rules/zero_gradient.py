@@ -111,6 +111,7 @@ class _Dead:
 
     streaks: dict[Leaf | int, int] = field(default_factory=dict)
     verdict: Finding | None = None
+    victims: list[Leaf] = field(default_factory=list)
     due: int = 0
     probes: int = 0
     alive: set[Leaf | int] = field(
@@ -150,6 +151,8 @@ class ZeroGradient(Rule):
         elif self._flow is not None and dead.verdict is None:
             dead.probes += 1
             dead.verdict, dead.due = self._judge(look, self._flow, lasting)
+            # A zero derivative for an input is about the weights that it would have trained.
+            dead.victims = [look.leaves[node] for node in (lasting if run.fills_grad else look.leaves)]
             if dead.verdict is None:
                 dead.done.update(keys[node] for node in lasting)
         if dead.verdict is not None and max(dead.streaks.values()) >= dead.due:
@@ -168,10 +171,10 @@ class ZeroGradient(Rule):
         return look.leaves[node] if look.run.fills_grad else look.targets.index(node)
 
     def _report(self, dead: _Dead) -> None:
-        if dead.verdict is not None and not self.docket.has("zero-gradient", "nan-gradient"):
+        if dead.verdict is not None:
             count = max(dead.streaks.values())
             notes = (*dead.verdict.notes, f"it was zero in each of the last {counted(count, 'watched iteration')}")
-            self.docket.add(replace(dead.verdict, notes=notes))
+            self.docket.add(replace(dead.verdict, notes=notes), dead.victims)
         dead.done.update(dead.streaks)
         dead.verdict = None
 
@@ -208,8 +211,6 @@ class ZeroGradient(Rule):
         if operation.endswith("Backward"):  # a derivative's node: blame the forward operation that it stems from
             operation = "relu" if operation == "ThresholdBackward" else operation.removesuffix("Backward")
         leaves = [look.leaves[victim] for victim in victims if victim in look.leaves]
-        for leaf in leaves:
-            leaf.explained = True
         starved = self.names.leaves(leaves)
         named = self.names.assigned(origin.site if origin else None)
         # Inside a model, or as a small part of a longer expression, the assigned name says little.

@@ -43,6 +43,7 @@ class Op:
     cut: Cut | None = None
     cuts_history: bool = False  # whether the cut dropped a graph, not just a leaf
     switch: Site | None = None  # where gradients were turned off, for a "no-grad" cut
+    in_sample: bool = False  # whether a distribution's `sample` turned them off, and it has an `rsample` too
     checked: bool = False  # whether its result was tested for being finite
     trouble: Trouble | None = None
     alias: Op | None = None  # for a write into a second name for a leaf's memory: what made that name
@@ -97,7 +98,6 @@ class Leaf:
     pending: list[Pass] = field(default_factory=list)  # the watched passes whose gradients .grad holds
     applied: Update | None = None  # an update that has already used some of what .grad holds
     grad_mark: tuple[int, int] = (0, 0)  # the id and version of .grad at that update
-    explained: bool = False  # whether a finding already accounts for what it lacks
 
     def updates(self) -> list[Update]:
         """The latest updates that are known to change it, watched or not."""

@@ -80,7 +80,7 @@ class Mode(BottomMode):
     def _is_taped(self, role: Role, args: tuple[Any, ...], frame: FrameType) -> bool:
         if role.name == "_set_grad_enabled":
             if args and not args[0] and torch.is_grad_enabled():
-                self.recorder.tape.grad_switch = self.recorder.sites.here(frame)
+                self.recorder.tape.gradients_turned_off(frame)
             return False
         if role.name == "grad" and is_hidden(caller_of_modes(frame).f_code):
             return False  # torch itself reads `.grad`, as in clipping, and that says nothing of what the program wants

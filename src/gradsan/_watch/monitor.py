@@ -40,6 +40,7 @@ class Monitor:
         self.recorders: list[Recorder] = []
         self.in_backward: Recorder | None = None
         self.fault: str | None = None
+        self.broken_observers: dict[type, str] = {}  # what the report says of each that has raised
         self.active = True
         self.is_split = False  # whether threads have been seen to share the parts of one iteration
         self._observers_for = observers_for
@@ -52,7 +53,7 @@ class Monitor:
                 self.in_backward.catch_up()
                 return self.in_backward  # a device's thread, running part of another thread's pass
             recorder = self.local.recorder = Recorder(self)
-            recorder.observers = self._fit(self._observers_for(recorder))
+            recorder.observers = list(filter(self._is_fit, self._observers_for(recorder)))
             self.recorders.append(recorder)
             if len(self.recorders) > _MOST_THREADS:
                 del self.recorders[1]
@@ -74,11 +75,16 @@ class Monitor:
         """No thread's record tells the whole story of an iteration. Retire the observers that rely on that."""
         if not self.is_split:
             self.is_split = True
-            for recorder in list(self.recorders):
-                recorder.observers = self._fit(recorder.observers)
+            self._retire_observers()
 
-    def _fit(self, observers: Sequence[Observer]) -> Sequence[Observer]:
-        return [observer for observer in observers if not (self.is_split and observer.needs_whole_iteration)]
+    def _retire_observers(self) -> None:
+        for recorder in list(self.recorders):
+            recorder.observers = list(filter(self._is_fit, recorder.observers))
+
+    def _is_fit(self, observer: Observer) -> bool:
+        if self.is_split and observer.needs_whole_iteration:
+            return False
+        return type(observer) not in self.broken_observers
 
     def others(self, recorder: Recorder) -> list[Recorder]:
         return [other for other in self.recorders if other is not recorder]
@@ -111,15 +117,20 @@ class Monitor:
         if os.environ.get("GRADSAN_RAISE"):
             raise fault
         if self.active:
-            where = traceback.extract_tb(fault.__traceback__)[-1]
-            self.fault = f"{type(fault).__name__}: {fault}, at {os.path.basename(where.filename)}:{where.lineno}"
+            self.fault = _describe(fault)
             self.stop()
-            message = f"gradsan: warning: a fault in gradsan ({self.fault}); the program goes on unwatched"
-            try:
-                print(message, file=sys.stderr)  # not `warnings.warn`, which the program may have made an error
-            except Exception as error:
-                if blame.is_the_programs(error):
-                    raise
+            _warn(f"a fault in gradsan ({self.fault}); the program goes on unwatched")
+
+    def switch_off(self, observer: object, fault: Exception) -> None:
+        """One rule has raised. The record is unharmed, so the others go on."""
+        if os.environ.get("GRADSAN_RAISE"):
+            raise fault
+        kind = type(observer)
+        if kind not in self.broken_observers:
+            remark = f"a fault in gradsan ({_describe(fault)}) switched off the rule {kind.__name__}"
+            self.broken_observers[kind] = remark
+            self._retire_observers()
+            _warn(f"{remark}; the others go on")
 
     def conclude(self, error: BaseException | None, frames: list[FrameType]) -> None:
         """Let the rules draw their last conclusions. `frames` are those that still run."""
@@ -141,6 +152,20 @@ class Monitor:
             own.mode.sync_without_waiting()
             own.mode.sync()
         relay.forget()
+
+
+def _describe(fault: BaseException) -> str:
+    where = traceback.extract_tb(fault.__traceback__)[-1]
+    return f"{type(fault).__name__}: {fault}, at {os.path.basename(where.filename)}:{where.lineno}"
+
+
+def _warn(message: str) -> None:
+    """This is no `warnings.warn`, which the program may have made an error."""
+    try:
+        print(f"gradsan: warning: {message}", file=sys.stderr)
+    except Exception as error:
+        if blame.is_the_programs(error):
+            raise
 
 
 private.hide_from_compiler(Monitor.guarded.__code__)

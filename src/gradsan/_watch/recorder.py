@@ -5,10 +5,10 @@ from __future__ import annotations
 import gc
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
-from types import FrameType
+from types import FrameType, MethodType
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -56,7 +56,7 @@ class Recorder(Ledger):
     @observers.setter
     def observers(self, observers: Sequence[Observer]) -> None:
         self._observers = observers
-        self._listeners: dict[str, list[Callable[..., None]]] = {}
+        self._listeners: dict[str, list[MethodType]] = {}
 
     def tell(self, event: str, *details: object) -> None:
         if self.jots:
@@ -69,7 +69,12 @@ class Recorder(Ledger):
                 method for method in methods if getattr(method, "__func__", None) is not idle
             ]
         for listener in listeners:
-            listener(*details)
+            try:
+                listener(*details)
+            except Exception as fault:
+                if blame.is_the_programs(fault):
+                    raise
+                self.monitor.switch_off(listener.__self__, fault)
 
     def set_watching(self, watching: bool) -> None:
         if watching != self.watching:

@@ -59,7 +59,10 @@ def forget() -> None:
 
 def without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
     """The traceback less the watcher's frames, and less the detour by which torch called a mode."""
-    if any(frame.f_code.co_name == "step_aside" and is_ours(frame.f_code) for frame, _ in walk_tb(traceback)):
+    if any(
+        frame.f_code.co_name in ("step_aside", "switch_off") and is_ours(frame.f_code)
+        for frame, _ in walk_tb(traceback)
+    ):
         return traceback  # a fault of our own, which GRADSAN_RAISE asked to see
     kept: list[TracebackType] = []
     while traceback is not None:

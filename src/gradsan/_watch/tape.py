@@ -42,7 +42,8 @@ class Tape:
         self.recent: deque[Op] = deque()
         self.writes: deque[Write] = deque(maxlen=20_000)
         self.crossed: set[Site] = set()  # sites whose nodes a backward pass is known to have run
-        self.grad_switch: Site | None = None
+        self._grad_switch: Site | None = None  # where gradients were last turned off
+        self._in_sample = False
         self.seen_from = 0  # operations have been seen without a gap since this node number
         self.troubled = -2  # the last moment at which a result was not finite
         self._order = itertools.count()
@@ -133,6 +134,10 @@ class Tape:
         self.values[key] = value
         if op.result is None:
             op.result = value
+
+    def gradients_turned_off(self, frame: FrameType) -> None:
+        self._grad_switch = self._recorder.sites.here(frame)
+        self._in_sample = _is_in_sample(frame)
 
     def met_unknown(self, tensor: Tensor, node: private.RawNode) -> None:
         """The program is using a tensor with a graph that is not on the tape."""
@@ -305,7 +310,8 @@ class Tape:
             if op.seq > self._last_end:
                 self._custom_function(op, frame)
         elif tracked or role.cut == "escape":
-            op.cut, op.switch = role.cut or "no-grad", self.grad_switch
+            op.cut = role.cut or "no-grad"
+            op.switch, op.in_sample = self._grad_switch, self._in_sample
         if op.cut == "detach" and caller_of_modes(frame).f_code.co_name == "_save_to_state_dict":
             op.name = "state_dict"
         self._last_end = op.end
@@ -373,6 +379,16 @@ class Tape:
             op.cut = op.cut if op.cuts_history else None  # setting a leaf's values cuts nothing
             self.name_result(owner, op)
             self._recorder.leaf_written(leaf, op)
+
+
+def _is_in_sample(frame: FrameType | None) -> bool:
+    """Whether the program has called `sample` of one of torch's distributions that can also `rsample`."""
+    while frame is not None and is_hidden(frame.f_code):
+        owner, _, method = frame.f_code.co_qualname.partition(".")
+        if method == "sample" and frame.f_globals.get("__package__") == "torch.distributions":
+            return "rsample" in vars(frame.f_globals[owner])
+        frame = frame.f_back
+    return False
 
 
 def _strip(op: Op) -> None:
