@@ -73,6 +73,15 @@ def stem(name):
     return name.split(".")[-1] if shorter == name else stem(shorter)
 
 
+def labels(findings):
+    return [f"{finding.severity}[{finding.kind}]" for finding in findings]
+
+
+def further(name, script):
+    """The findings that a program gets besides its answer."""
+    return ANSWERS[name].get("further", {}).get(script, [])
+
+
 def correct_scripts(name):
     case = HERE / "cases" / name
     return sorted(path.name for path in [*case.glob("ok.py"), *case.glob("fixed*.py")])
@@ -146,7 +155,7 @@ def folder(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", [name for name, answer in ANSWERS.items() if answer["kind"]])
-def test_first_finding_is_the_answer(name, folder, cpu_runs):
+def test_the_findings_are_the_answer(name, folder, cpu_runs):
     answer = ANSWERS[name]
     done, report = cpu_runs.run(name, folder, "bug.py")
     assert (done.status == 0) == (answer["symptom"] == "silent")
@@ -162,6 +171,7 @@ def test_first_finding_is_the_answer(name, folder, cpu_runs):
     assert stem(first.name or "") in map(stem, answer["names"]), done.err
     assert first.location.line in lines.get(first.location.file, []), done.err
     assert answer["fix"] == "manual" or first.fix.kind in [answer["fix"], *answer.get("other_fixes", [])], done.err
+    assert labels(report.findings[1:]) == further(name, "bug.py"), done.err
     if PINNED and name in SHOWN:
         text = "\n\n".join(map(terminal.render_finding, report.findings)) + "\n"
         snapshot = HERE / "snapshots" / f"{name}.txt"
@@ -171,12 +181,13 @@ def test_first_finding_is_the_answer(name, folder, cpu_runs):
 
 
 @pytest.mark.parametrize("name", ANSWERS)
-def test_correct_programs_get_no_alarm(name, folder, cpu_runs):
+def test_correct_programs_get_the_listed_advice_only(name, folder, cpu_runs):
     assert correct_scripts(name)
     for script in correct_scripts(name):
         done, report = cpu_runs.run(name, folder, script)
         assert done.status == 0, done.err
         assert not report.alarming, done.err
+        assert labels(report.findings) == further(name, script), done.err
 
 
 def comparable_programs():

@@ -216,6 +216,17 @@ def test_a_fault_of_ours_warns_once_and_steps_aside(diagnose):
     assert "found no fault" not in done.err
 
 
+def test_a_rule_that_raises_is_switched_off_and_the_others_go_on(diagnose):
+    source = """
+        from gradsan._rules import zero_gradient
+        zero_gradient._is_trained = None
+    """
+    done = diagnose(textwrap.dedent(source) + textwrap.dedent(TRAIN), GRADSAN_RAISE="")
+    done.only("uncleared-grad")
+    assert done.err.count("gradsan: warning") == 1
+    assert "switched off the rule ZeroGradient" in done.report["notes"][0]
+
+
 class TestSilencing:
     def test_by_comment(self, diagnose):
         assert diagnose(TRAIN.replace("step()", "step()  # gradsan: ignore[uncleared-grad]")).findings == []

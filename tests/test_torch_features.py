@@ -1,5 +1,8 @@
 """torch.compile, autocast, checkpointing, torch.func, threads and CUDA: each with a faulty and a correct program."""
 
+import collections
+import json
+
 import forks
 import pytest
 
@@ -236,23 +239,24 @@ def test_between_watched_steps_the_device_does_the_programs_work_only(diagnose, 
     assert done.out == forks.forked("train.py", cwd=tmp_path, device="simulated").out
 
 
-def test_between_watched_steps_no_operation_is_added(diagnose, tmp_path):
-    """What could synchronise a device or copy a tensor would have to pass the dispatcher."""
+def test_between_watched_steps_only_the_loss_is_read(diagnose, tmp_path):
+    """The profiler sees every operation, and unlike a mode it does not make gradsan hold back."""
     source = """
-        from torch.utils._python_dispatch import TorchDispatchMode
-        import contextlib
-        seen = []
-        class Noting(TorchDispatchMode):
-            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-                seen.append(str(func))
-                return func(*args, **(kwargs or {}))
+        import collections, json
         model = nn.Linear(3, 1)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-        for step in range(100):
-            with Noting() if step > 60 else contextlib.nullcontext():
+        def train(steps):
+            for step in range(steps):
                 optimizer.zero_grad()
                 model(torch.ones(3)).square().sum().backward()
                 optimizer.step()
-        print(seen, torch._C._len_torch_function_stack())
+        profiler = torch.profiler.profile()
+        for steps in (60, 30):
+            train(steps)
+            profiler.start() if steps == 60 else profiler.stop()
+        print(json.dumps(collections.Counter(event.name for event in profiler.events())))
     """
-    assert diagnose(source).out == forks.forked("train.py", cwd=tmp_path).out
+    watched = collections.Counter(json.loads(diagnose(source).out))
+    plain = collections.Counter(json.loads(forks.forked("train.py", cwd=tmp_path).out))
+    assert watched - plain == {"aten::item": 30, "aten::_local_scalar_dense": 30}
+    assert plain - watched == {}

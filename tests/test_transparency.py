@@ -9,6 +9,20 @@ def digest(*tensors):
     parts = (bytes(t.detach().contiguous().view(-1).view(torch.uint8).tolist()) for t in tensors)
     print(hashlib.sha256(b"".join(parts)).hexdigest())
 """
+# The gradsan command, which also says how many operations were taped: a watch that saw nothing changes nothing.
+COUNTING_LAUNCHER = """
+    import sys
+    from gradsan._cli.main import main
+    from gradsan._watch.tape import Tape
+    real, taped = Tape.begin, []
+    def begin(*arguments):
+        taped.append(None)
+        return real(*arguments)
+    Tape.begin = begin
+    status = main()
+    print(f"our mode saw {len(taped)} operations", file=sys.stderr)
+    sys.exit(status)
+"""
 PROGRAMS = {
     "gradients and random stream": """
         model = nn.Sequential(nn.Linear(6, 16), nn.BatchNorm1d(16), nn.Dropout(0.3), nn.GELU(), nn.Linear(16, 3))
@@ -217,8 +231,11 @@ PROGRAMS = {
 def test_same_output(name, options, tmp_path, write):
     write(PROGRAMS[name], prelude=forks.PRELUDE + DIGEST)
     plain = forks.forked("train.py", cwd=tmp_path)
-    watched = forks.forked("-m", "gradsan", "run", *options, "train.py", cwd=tmp_path)
+    write(COUNTING_LAUNCHER, "launch.py", prelude="")
+    watched = forks.forked("launch.py", "run", *options, "train.py", cwd=tmp_path)
     assert plain.status == 0, plain.err
     assert watched.status == 0, watched.err
     assert plain.out
     assert watched.out == plain.out
+    assert watched.err.count("our mode saw") == 1
+    assert "our mode saw 0 operations" not in watched.err

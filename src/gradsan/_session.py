@@ -184,7 +184,7 @@ class Session:
         remarks = list(self._remarks)
         if self.monitor is not None:
             remarks += self.monitor.broken_observers.values()
-            if self.monitor.is_split:
+            if self.monitor.threads.is_split:
                 remarks.append(_SPLIT)
         return Report(findings, (*remarks, self._coverage(summary, bool(findings))), summary)
 

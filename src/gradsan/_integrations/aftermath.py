@@ -20,7 +20,8 @@ from gradsan._rules.overwrites import lookalike, parse_complaint
 from gradsan._watch import tensors
 from gradsan._watch.census import Census, Path, Step
 from gradsan._watch.private import overwritten
-from gradsan._watch.recorder import FULL_SEARCH, Recorder
+from gradsan._watch.record import FULL_SEARCH
+from gradsan._watch.recorder import Recorder
 from gradsan._watch.sites import is_hidden, is_library
 from gradsan._words import counted, quoted
 

@@ -15,7 +15,8 @@ from gradsan._rules.rule import Rule
 from gradsan._watch import tensors
 from gradsan._watch.evidence import Leaf, Op, Pass, Trainer, Update
 from gradsan._watch.look import Look
-from gradsan._watch.recorder import QUICK_SEARCH, Recorder
+from gradsan._watch.record import QUICK_SEARCH
+from gradsan._watch.recorder import Recorder
 from gradsan._watch.sites import Site
 from gradsan._words import counted, quoted
 

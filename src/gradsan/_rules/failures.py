@@ -40,7 +40,7 @@ class Failures(Rule):
         self._went_on()
         key = look.run.loop, text[:40]
         if key not in self._known or self.recorder.schedule.is_rare(key, 2):
-            found = [] if self.recorder.monitor.is_split else _explain(look, error, text)
+            found = [] if self.recorder.threads.is_split else _explain(look, error, text)
             found = found or [self._unexplained(look, text)]
             self._known[key] = [pictures.with_graph(finding, look) for finding in found]
         self._open = self.docket.raised(self._known[key], error, subjects.of_pass(look))
@@ -92,7 +92,7 @@ class Failures(Rule):
         steps = steps_option(self.recorder.turn - 1, self.recorder.turn)
         unwatched = [f"this iteration was not watched closely; {steps} may tell more"] * (look.freed_before is None)
         notes = (facts, earlier, *unwatched)
-        if self.recorder.monitor.is_split:
+        if self.recorder.threads.is_split:
             notes = (_SPLIT,)
         return Finding(
             kind="unexplained-error",

@@ -14,7 +14,8 @@ from gradsan._watch import tensors
 from gradsan._watch.census import paths_of
 from gradsan._watch.evidence import Leaf, Pass, Trainer, Update
 from gradsan._watch.look import Look
-from gradsan._watch.recorder import QUICK_SEARCH, Recorder
+from gradsan._watch.record import QUICK_SEARCH
+from gradsan._watch.recorder import Recorder
 from gradsan._words import quoted
 
 _STREAK = 3  # updates in a row

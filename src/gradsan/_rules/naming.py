@@ -11,7 +11,7 @@ from gradsan._findings import Event, Place
 from gradsan._rules.stores import Store, stores_in
 from gradsan._watch.census import Path, Step, paths_of
 from gradsan._watch.evidence import Leaf, Trainer
-from gradsan._watch.recorder import Recorder
+from gradsan._watch.record import Record
 from gradsan._watch.sites import Site, Spot
 from gradsan._watch.source import FUNCTIONS, own_nodes
 
@@ -50,7 +50,7 @@ def line_of(place: Place | None, beside: Place | None) -> str:
 
 
 class Naming:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Record) -> None:
         self.source = recorder.source
 
     def own_spots(self, site: Site | None) -> tuple[Spot, ...]:

@@ -124,7 +124,7 @@ class NanGradient(Rule):
             self.trainer_ended(trainer)
 
     def trainer_ended(self, trainer: Trainer) -> None:
-        if self.recorder.monitor.is_split:
+        if self.recorder.threads.is_split:
             return  # the thread that runs backward knows more
         if trainer.last is None or not self._reported.isdisjoint(trainer.leaves):
             return

@@ -13,7 +13,8 @@ from gradsan._rules.rule import Rule
 from gradsan._watch.evidence import Loop, Stamp
 from gradsan._watch.graph import Graph
 from gradsan._watch.look import Look
-from gradsan._watch.recorder import QUICK_SEARCH, Recorder
+from gradsan._watch.record import QUICK_SEARCH
+from gradsan._watch.recorder import Recorder
 from gradsan._words import counted, quoted, size
 
 _WASTED = 3

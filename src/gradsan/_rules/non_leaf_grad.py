@@ -16,7 +16,8 @@ from gradsan._watch.census import Census, Path, paths_of
 from gradsan._watch.evidence import Leaf, Loop, Op
 from gradsan._watch.graph import Graph
 from gradsan._watch.look import Look
-from gradsan._watch.recorder import QUICK_SEARCH, Recorder
+from gradsan._watch.record import QUICK_SEARCH
+from gradsan._watch.recorder import Recorder
 from gradsan._watch.sites import Site
 
 _ONLY_LEAVES = "backward fills `.grad` only on leaves: tensors that were made directly, not computed from others"

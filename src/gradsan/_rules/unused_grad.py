@@ -10,7 +10,8 @@ from gradsan._watch import private
 from gradsan._watch.census import paths_of
 from gradsan._watch.evidence import Leaf, Loop, Trainer
 from gradsan._watch.look import Look
-from gradsan._watch.recorder import QUICK_SEARCH, Recorder
+from gradsan._watch.record import QUICK_SEARCH
+from gradsan._watch.recorder import Recorder
 from gradsan._words import counted, quoted, size
 
 _ITERATIONS = 5
@@ -52,8 +53,9 @@ class UnusedGrad(Rule):
     def _check_stepped(self, trainer: Trainer) -> None:
         """An optimizer that was made, and whose parameters got gradients, in a program that never updated anything."""
         names = self.names.leaves(leaf for leaf in trainer.leaves if leaf.reached >= 0 > leaf.grad_read)
-        updated = any(recorder.update_count for recorder in self.recorder.monitor.counted())
-        read_elsewhere = any(twin.grad_read >= 0 for twin in self.recorder.twins(trainer.leaves))
+        threads = self.recorder.threads
+        updated = any(record.update_count for record in threads.records)
+        read_elsewhere = any(twin.grad_read >= 0 for twin in threads.twins(self.recorder, trainer.leaves))
         if names and not updated and not read_elsewhere and self.recorder.turn >= 4 * _ITERATIONS:
             why = f"none of {counted(self.recorder.turn, 'iteration')} called it"
             finding = Finding(
@@ -71,7 +73,7 @@ class UnusedGrad(Rule):
         suspects, self._suspects = self._suspects, []
         if not self.recorder.update_count:
             return  # nothing is trained yet
-        if self.recorder.monitor.is_split:
+        if self.recorder.threads.is_split:
             return  # another thread may be reading them
         for finding, leaves in suspects:
             if all(map(_is_idle, leaves)):

@@ -37,6 +37,9 @@ class Ledger:
         self.loops: dict[Site, Loop] = {}
         self.trainers: dict[int, Trainer] = {}
         self.pass_count = self.update_count = self.turn = self.moment = 0
+        self.tick = 0
+        self.awaits_forward = False  # whether no node has been built since the last watched update
+        self.has_compiled = False  # if so, an optimizer may be stepping where no hook of ours runs
         self.boundary = 0  # nodes numbered below this were there when a pass last closed
         self.depth = 0  # how many passes are running
         self.watching = False  # whether a window of close watch is open

@@ -7,16 +7,14 @@ import operator
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from gradsan._watch import private, tensors
 from gradsan._watch.evidence import Leaf, Op, Pass, Stamp
 from gradsan._watch.lazy import lazy
-
-if TYPE_CHECKING:
-    from gradsan._watch.recorder import Recorder
+from gradsan._watch.record import Record
 
 Sizes = Sequence[float | None]
 _grad = operator.attrgetter("grad")
@@ -25,7 +23,7 @@ _grad = operator.attrgetter("grad")
 class Look:
     """It holds what the call of backward holds anyway, and ends with that call."""
 
-    def __init__(self, recorder: Recorder, run: Pass, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
+    def __init__(self, recorder: Record, run: Pass, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
         self.recorder, self.run = recorder, run
         self.inputs = inputs
         self.outputs: list[Tensor] = []
@@ -145,7 +143,7 @@ class Look:
         """
         if private.compiles_backward():
             return
-        guarded = self.recorder.monitor.guarded
+        guarded = self.recorder.guarded
 
         def measure(node: int, wired: list[bool], leaving: Sequence[Any], entering: Sequence[Any]) -> None:
             used = [grad for grad, is_wired in zip(leaving, wired, strict=False) if is_wired]

@@ -5,36 +5,43 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 
 from gradsan._watch import relay
+from gradsan._watch.guard import Guard
 from gradsan._watch.mode_stack import BottomMode, caller_of_modes
 from gradsan._watch.private import transforming, unobserved
+from gradsan._watch.record import Record
 from gradsan._watch.roles import ROLES, Role
 from gradsan._watch.sites import is_hidden
 
-if TYPE_CHECKING:
-    from gradsan._watch.recorder import Recorder
-
 _HANDLE = torch.overrides.handle_torch_function.__code__
 _NO_KWARGS: Mapping[str, Any] = {}
-_is_compiling = torch.compiler.is_compiling
 
 
 class Mode(BottomMode):
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, record: Record, guard: Guard, close_window: Callable[[], None]) -> None:
+        """`close_window` is called when a window has used up its operations without a backward pass."""
         super().__init__()
-        self.recorder = recorder
+        self._record = record
+        self._guard = guard
+        self._close_window = close_window
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
+        """This runs for every operation of a watched iteration, so it is written out in one piece."""
         kwargs = kwargs or _NO_KWARGS
-        if _is_compiling():
+        if is_compiling():
             return func(*args, **kwargs)
-        recorder, op, transformed, frame, silent = self.recorder, None, None, sys._getframe(1), False
+        record = self._record
+        frame = sys._getframe(1)
+        op = None
+        transformed_from = None  # the date before an operation inside `torch.func`, which is not taped by itself
+        silent = False
         try:
             role = ROLES[func]
             silent = role.silent
@@ -44,17 +51,19 @@ class Mode(BottomMode):
                 self.sync()
             elif role.ordinary or self._is_taped(role, args, frame):
                 if transforming():
-                    transformed = recorder.clock.now()
+                    transformed_from = record.clock.now()
                 else:
+                    arguments = (*args, *kwargs.values()) if kwargs else args
                     with unobserved():
-                        op, given = recorder.tape.begin(role, (*args, *kwargs.values()) if kwargs else args, frame)
+                        op, given = record.tape.begin(role, arguments, frame)
         except BaseException as error:
-            if not recorder.monitor.absorbs(error):
+            if not self._guard.absorbs(error):
                 raise
         try:
             if silent:
                 return func(*args, **kwargs)
             if kwargs and "_stacklevel" in kwargs:
+                # Two of those levels are `func` and the function of torch's that it lets warn.
                 result = relay.call_as(frame, kwargs["_stacklevel"] - 2, func, args, kwargs)
             else:
                 result = relay.relay(frame)(func, args, kwargs)
@@ -64,23 +73,23 @@ class Mode(BottomMode):
         if op is not None:
             try:
                 with unobserved():
-                    recorder.tape.finish(op, role, given, args, kwargs, result, frame)
-                    plan = recorder.schedule
+                    record.tape.finish(op, role, given, args, kwargs, result, frame)
+                    plan = record.schedule
                     plan.window_ops -= 1
                     plan.stretch_ops -= 1
                     if plan.stretch_ops <= 0 and not plan.every_step:
-                        recorder.set_watching(False)
+                        self._close_window()
             except BaseException as error:
-                if not recorder.monitor.absorbs(error):
+                if not self._guard.absorbs(error):
                     raise
-        elif transformed is not None:
-            recorder.monitor.guarded(recorder.credit, role.name, frame, transformed)
+        elif transformed_from is not None:
+            self._guard.guarded(record.tape.credit, role.name, frame, transformed_from)
         return result
 
     def _is_taped(self, role: Role, args: tuple[Any, ...], frame: FrameType) -> bool:
         if role.name == "_set_grad_enabled":
             if args and not args[0] and torch.is_grad_enabled():
-                self.recorder.tape.gradients_turned_off(frame)
+                self._record.tape.gradients_turned_off(frame)
             return False
         if role.name == "grad" and is_hidden(caller_of_modes(frame).f_code):
             return False  # torch itself reads `.grad`, as in clipping, and that says nothing of what the program wants

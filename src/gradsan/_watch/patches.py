@@ -20,6 +20,7 @@ from gradsan import _deep
 from gradsan._watch import finalizers, hooks, imports, private, relay, schedule, tensors
 from gradsan._watch.mode_stack import only_ours_override, without_our_modes
 from gradsan._watch.monitor import Monitor, monitors
+from gradsan._watch.recorder import Recorder
 
 Function = Callable[..., Any]
 
@@ -29,7 +30,7 @@ _is_compiling = torch.compiler.is_compiling
 
 def attach(monitor: Monitor) -> None:
     if monitors:
-        _suspend(monitors[-1], True)
+        _tell_own_recorder(monitors[-1], Recorder.pause)
     else:
         _install()
         if monitor.every_step:  # between watched turns these wrappers would cost more than they save in them
@@ -37,7 +38,7 @@ def attach(monitor: Monitor) -> None:
             patch(record_function, "__enter__", hooks.off_tape)
             patch(record_function, "__exit__", hooks.off_tape)
     monitors.append(monitor)
-    monitor.guarded(lambda: monitor.recorder().set_watching(True))
+    monitor.guarded(lambda: monitor.recorder().open_window())
 
 
 def detach(monitor: Monitor) -> None:
@@ -45,14 +46,15 @@ def detach(monitor: Monitor) -> None:
     if monitor in monitors:
         monitors.remove(monitor)
         if monitors:
-            _suspend(monitors[-1], False)
+            _tell_own_recorder(monitors[-1], Recorder.resume)
         else:
             _undo.close()
 
 
-def _suspend(monitor: Monitor, suspended: bool) -> None:
+def _tell_own_recorder(monitor: Monitor, method: Callable[[Recorder, str], None]) -> None:
+    """An outer watch pauses while an inner one lasts."""
     if (recorder := monitor.local_recorder()) is not None:
-        monitor.guarded(recorder.pause, "another watch", suspended)
+        monitor.guarded(method, recorder, "another watch")
 
 
 def _leave_child() -> None:
@@ -245,7 +247,7 @@ def _compiler_door(original: Function) -> Function:
     def set_compiler(callback: Any) -> Any:
         recorder = monitors[-1].local.recorder if monitors else None
         if recorder is not None and (callback is not None or recorder.compiled_by is not None):
-            recorder.monitor.guarded(recorder.compiler_switched, callback is not None, sys._getframe(1))
+            recorder.guard.guarded(recorder.compiler_switched, callback is not None, sys._getframe(1))
         return original(callback)
 
     return set_compiler

@@ -1,51 +1,52 @@
-"""One thread's close watch, on top of its ledger: windows, watched passes and updates, and searches for names."""
+"""Fill one thread's record as the program runs: open and close windows of close watch, and tell the observers."""
 
 from __future__ import annotations
 
 import gc
-import sys
-import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from types import FrameType, MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
-from gradsan._watch import blame, graph, private, relay, schedule, tensors
-from gradsan._watch.census import Census
+from gradsan._watch import blame, graph, passes, private, relay, schedule, tensors
 from gradsan._watch.evidence import Leaf, Op, Pass, Trainer, Update
-from gradsan._watch.ledger import Ledger
+from gradsan._watch.guard import Guard
 from gradsan._watch.look import Look
 from gradsan._watch.mode import Mode
 from gradsan._watch.observer import Observer
-from gradsan._watch.sites import Site
-from gradsan._watch.tape import Tape
+from gradsan._watch.record import Record
+from gradsan._watch.sites import Sites
+from gradsan._watch.source import Source
+from gradsan._watch.threads import Threads
 
-if TYPE_CHECKING:
-    from gradsan._watch.monitor import Monitor
+# A window of more turns than this starts a phase of training, whose operations are kept for good.
+_SHORT_WINDOW = 2
+# A call of backward forgets the optimizers that have died once it has served this many.
+_MOST_OPTIMIZERS = 16
 
-QUICK_SEARCH, FULL_SEARCH = 30_000, 200_000  # objects
 
-
-class Recorder(Ledger):
-    def __init__(self, monitor: Monitor) -> None:
-        super().__init__(monitor.sites, schedule.Schedule(monitor.every_step, monitor.steps))
-        self.monitor, self.source = monitor, monitor.source
-        self.tape, self.mode = Tape(self), Mode(self)
+class Recorder(Record):
+    def __init__(
+        self,
+        sites: Sites,
+        source: Source,
+        plan: schedule.Schedule,
+        namespaces: list[dict[str, Any]],
+        guard: Guard,
+        threads: Threads,
+    ) -> None:
+        super().__init__(sites, source, plan, namespaces)
+        self.guard = guard
+        self.threads = threads
+        self.mode = Mode(self, guard, self.close_window)
         self.observers = ()
-        self.tick = 0
-        self.awaits_forward = False
         self.compiled_by: int | None = None  # the id of the frame that entered compiled code, while it runs
-        self.final_frames: list[FrameType] | None = None  # stand in for the running ones once the program has ended
-        self._pauses: set[str] = set()
+        self._compiled_from = 0  # the date on which it did
+        self._pauses: set[str] = set()  # the reasons for which an open window tapes nothing just now
         self._stepping: tuple[Trainer, int] | None = None  # a step with a closure, and the count of passes before it
-        self.has_compiled = False  # if so, an optimizer may be stepping where no hook of ours runs
-        self._compiled_from = 0
-        self._searched_at = -1
-        self._pin = True
+        self._keep_window = True  # whether this window's operations are to be kept for good
         self._closed_in: int | None = None  # the turn of the last window's end, until `window_passed` is told
         self._failed_inside = -1  # the count of passes when one inside another raised, and was explained
 
@@ -63,65 +64,84 @@ class Recorder(Ledger):
             self.catch_up()
         listeners = self._listeners.get(event)
         if listeners is None:
-            methods = (getattr(observer, event) for observer in self._observers)
-            idle = getattr(Observer, event)
-            listeners = self._listeners[event] = [
-                method for method in methods if getattr(method, "__func__", None) is not idle
-            ]
+            listeners = self._listeners[event] = self._listeners_to(event)
         for listener in listeners:
             try:
                 listener(*details)
             except Exception as fault:
                 if blame.is_the_programs(fault):
                     raise
-                self.monitor.switch_off(listener.__self__, fault)
+                self.guard.switch_off(listener.__self__, fault)
 
-    def set_watching(self, watching: bool) -> None:
-        if watching != self.watching:
-            self.watching = watching
+    def _listeners_to(self, event: str) -> list[MethodType]:
+        ignoring = getattr(Observer, event)
+        methods = [getattr(observer, event) for observer in self._observers]
+        return [method for method in methods if method.__func__ is not ignoring]
+
+    def guarded(self, function: Callable[..., object], *args: Any) -> object:
+        return self.guard.guarded(function, *args)
+
+    # Windows of close watch
+
+    def open_window(self) -> None:
+        if not self.watching:
+            self.watching = True
             self.forget_habits()
-            if watching:
-                self.tick += 1
-                self.tape.open()
-            else:
-                self._stepping, self._closed_in = None, self.turn
-                self.tell("window_closed")
-                self.tape.close()
-                relay.forget()
-                if self._pin:
-                    self.tape.origins.pin()
-                self._pin = False
-        self._resume()
+            self.tick += 1
+            self.tape.open()
+        self._sync_mode()
 
-    def pause(self, reason: str, paused: bool) -> None:
+    def close_window(self) -> None:
+        if self.watching:
+            self.watching = False
+            self.forget_habits()
+            self._stepping = None
+            self._closed_in = self.turn
+            self.tell("window_closed")
+            self.tape.close()
+            relay.forget()
+            if self._keep_window:
+                self.tape.origins.pin()
+            self._keep_window = False
+        self._sync_mode()
+
+    def notice(self, occasion: object, free: int, turns: int, stretch_ops: int = schedule.STRETCH_OPS) -> None:
+        """Something new is starting: watch it, unless the program does this all the time."""
+        if not self.schedule.is_rare(occasion, free):
+            return
+        if self.watching:
+            stretch_ops = max(stretch_ops, self.schedule.stretch_ops)
+        self.schedule.open(self.turn + 1, turns, stretch_ops)
+        if turns > _SHORT_WINDOW:
+            self._keep_window = True
+        self.open_window()
+
+    def pause(self, reason: str) -> None:
         """Leave operations untaped for a while: an optimizer's own, or compiled ones."""
-        (self._pauses.add if paused else self._pauses.discard)(reason)
-        self._resume()
+        self._pauses.add(reason)
+        self._sync_mode()
 
-    def _resume(self) -> None:
-        taping = self.watching and not self._pauses and not private.absent().get(private.OPERATIONS)
+    def resume(self, reason: str) -> None:
+        self._pauses.discard(reason)
+        self._sync_mode()
+
+    def _sync_mode(self) -> None:
+        taping = self.watching and not self._pauses and private.OPERATIONS not in private.absent()
         if taping != self.mode.wanted or self.mode.overdue:
             self.mode.wanted = taping
             self.mode.sync()
 
-    def watch_on(self) -> None:
-        """A rule has a suspicion, and needs the next turn too."""
-        self.schedule.extend(self.turn)
+    def interrupted(self) -> None:
+        """An exception of the program's has cut our code short, at any point."""
+        self.forget_habits()
+        self.tape.forget_gradients()
+        self.mode.overdue = True
+        self.resume("step")
 
-    def watch_again(self, occasion: object) -> None:
-        """After a window: a rule needs one more turn, unless it asks for that all the time."""
-        if self.schedule.is_rare(occasion, 4):
-            self.schedule.open(self.turn + 1, 1)
-
-    def notice(self, occasion: object, free: int, turns: int, stretch_ops: int = schedule.STRETCH_OPS) -> None:
-        """Something new is starting: watch it, unless the program does this all the time."""
-        if self.schedule.is_rare(occasion, free):
-            stretch_ops = max(stretch_ops, self.schedule.stretch_ops * self.watching)
-            self.schedule.open(self.turn + 1, turns, stretch_ops)
-            self._pin = self._pin or turns > 2
-            self.set_watching(True)
+    # Backward passes
 
     def begin_pass(self, run: Pass, outputs: Any, inputs: Any) -> Look | None:
+        """Returns None for a pass that is not watched closely."""
         if private.compiles_backward():
             graph.Tripwire.remove_all()
         if self.news is not None:
@@ -138,120 +158,69 @@ class Recorder(Ledger):
         look = self._look(run, outputs, inputs)
         if not run.nested:
             run.seq = run.end = self.clock.now()  # a date may have been reserved for another thread's graph
-        self._inspect(look)
+        passes.before(look)
+        self.tell("pass_starts", look)
         return look
 
     def _look(self, run: Pass, outputs: Any, inputs: Any) -> Look:
         look = Look(self, run, outputs, inputs)
-        walked = look.graph
-        if walked.foreign and not run.nested:
-            loss_is_foreign = not walked.foreign.isdisjoint(walked.roots)
-            used_elsewhere = any(leaf.used >= 0 for leaf in self.twins(look.leaves.values()))
-            if loss_is_foreign or used_elsewhere:
-                self.monitor.note_split()
+        self.threads.check_pass(look)
         return look
 
-    def twins(self, leaves: Iterable[Leaf]) -> list[Leaf]:
-        """What other threads know of the same tensors."""
-        tapes = [other.tape for other in self.monitor.others(self)]
-        keys = [id(leaf.ref()) for leaf in leaves] if tapes else []
-        return [twin for tape in tapes for key in keys if (twin := tape.leaves.get(key)) is not None]
-
-    def _check_for_split(self, updated: Iterable[Leaf]) -> None:
-        """An update may be applying gradients that only another thread's passes have computed."""
-        if len(self.monitor.recorders) > 1:
-            unreached = [leaf for leaf in updated if leaf.reached < 0 and leaf.ref.grad() is not None]
-            if any(twin.reached >= 0 for twin in self.twins(unreached)):
-                self.monitor.note_split()
-
-    def _inspect(self, look: Look) -> None:
-        run, tape = look.run, self.tape
-        _ = look.graph.stamps  # read before this pass adds its own
-        run.leaves = tuple(look.reached.values())
-        if run.loop.first is run:
-            self.search(QUICK_SEARCH, gentle=True)
-        if run.iteration <= 3 and any(not leaf.sightings for leaf in run.leaves):
-            self.search(QUICK_SEARCH)
-        if run.iteration <= 4 and len(tape.crossed) < 50_000:
-            ops = (tape.origins.find(look.graph.seq[node]) for node in look.ran - look.leaves.keys())
-            tape.crossed.update(op.site for op in ops if op is not None)
-        tape.locate(look.graph.leaves.values(), look.leaves.values())
-        for node, leaf in look.reached.items():
-            if not run.fills_grad:
-                leaf.target = True
-            elif leaf.pending or leaf.applied:
-                grad = look.graph.leaves[node].grad
-                if grad is None or tensors.is_zero(grad):
-                    leaf.pending, leaf.applied = [], None
-                elif leaf.grad_mark != (id(grad), private.version(grad)):
-                    leaf.applied = None  # the program has done something of its own with the gradient
-        for target in look.targets:
-            if target is not None and target not in look.graph.leaves:
-                look.graph.mark_target(target)
-        walked, boundary = look.graph, self.passes[-2].seq if len(self.passes) > 1 else 0
-        look.freed_before = set()
-        if walked.oldest < boundary:
-            unstamped = [node for node in walked.inner if walked.seq[node] < boundary and node not in walked.stamps]
-            look.freed_before = walked.freed(unstamped)
-        self.tell("pass_starts", look)
-
     def derivatives_built(self, look: Look | None, outputs: Any, results: Any, fills_grad: bool) -> None:
+        """A pass with `create_graph=True` has run."""
         if fills_grad:
-            leaves = look.leaves if look is not None else self.tape.leaves
+            leaves = self.tape.leaves if look is None else look.leaves
             results = [leaf.ref.grad() for leaf in list(leaves.values())]
-        differentiated = look.graph if look is not None else None
+        differentiated = None if look is None else look.graph
         self.tape.dates.derivatives_built(outputs, tensors.tensors_in(results), differentiated)
 
     def end_pass(self, run: Pass, look: Look | None, results: Any, frame: FrameType) -> None:
         if look is not None:
             look.ended(results)
-            self._record_results(look)
+            passes.after(look)
             self.tell("pass_ended", look)
         if run.nested:
             return
+        if self.watching:
+            self._after_watched_pass(run)
+        else:
+            self._after_unwatched_pass(run, frame)
+
+    def _after_watched_pass(self, run: Pass) -> None:
         plan = self.schedule
-        if not self.watching:
-            # That turn's first pass is never jotted down, since a habit takes two turns to learn.
-            if self._closed_in is not None and self.turn >= self._closed_in + 2:
-                self._closed_in = None
-                self.tell("window_passed")
-            if plan.wants(self.turn + 1):
-                plan.stretch_ops = schedule.STRETCH_OPS
-                self._pause_after_closure()
-                self.set_watching(True)
-                self.tape.pass_ended()
-            else:
-                self.expect_pass(run, frame, plan.next_due(self.turn + 1) - self.turn - 2)
-            return
-        if self.loops_seen == 1 and not run.creates:
+        opens_turn = self.loops_seen == 1
+        if opens_turn and not run.creates:
             self.tell("ticked", False)
             self.tick += 1
         self._pause_after_closure()
-        if plan.every_step and self.turn % schedule.FIRST_TURNS == 0 and self.loops_seen == 1:
-            self.tell("window_closed")
-        self.set_watching(plan.wants(self.turn + 1) or plan.wants(self.turn))
+        if plan.every_step and opens_turn and self.turn % schedule.FIRST_TURNS == 0:
+            self.tell("window_closed")  # this window never closes, and some rules report only then
+        if plan.wants(self.turn + 1) or plan.wants(self.turn):
+            self.open_window()
+        else:
+            self.close_window()
 
-    def _record_results(self, look: Look) -> None:
-        run, tape = look.run, self.tape
-        tape.pass_ended()
-        if run.fills_grad:
-            for node, leaf in look.reached.items():
-                leaf.reached, leaf.pending = run.moment, [*leaf.pending[-7:], run] if leaf.pending else [run]
-                if leaf.applied and (grad := look.graph.leaves[node].grad) is not None:
-                    leaf.grad_mark = id(grad), private.version(grad)
-        if look.results or run.end > run.seq:
-            op = tape.new_op("autograd.grad" if look.results else "backward", run.loop.site, tuple(look.loss_ops))
-            op.seq, op.source, op.live, op.cuts_history = run.seq, run, run.creates, True
-            op.cut = None if run.creates else "first-order"
-            if run.end > run.seq and not run.nested and tape.origins.find(run.end - 1) is None:
-                tape.origins.add(op)
-            for result in tensors.tensors_in(look.results):
-                tape.name_result(result, op)
+    def _after_unwatched_pass(self, run: Pass, frame: FrameType) -> None:
+        plan = self.schedule
+        # The first pass of this turn is never merely jotted down, since a habit takes two turns to learn.
+        if self._closed_in is not None and self.turn >= self._closed_in + 2:
+            self._closed_in = None
+            self.tell("window_passed")
+        if plan.wants(self.turn + 1):
+            plan.stretch_ops = schedule.STRETCH_OPS
+            self._pause_after_closure()
+            self.open_window()
+            self.tape.pass_ended()
+        else:
+            # The window must open at the end of the turn before the one that is due.
+            self.expect_pass(run, frame, plan.next_due(self.turn + 1) - self.turn - 2)
 
     def fail_pass(self, run: Pass | None, look: Look | None, outputs: Any, inputs: Any, error: BaseException) -> None:
         """`run` is None for a pass that was only jotted down."""
         self.catch_up()
-        run, self.leeway = run or self.passes[-1], 0
+        self.leeway = 0
+        run = run or self.passes[-1]
         run.end = self.clock.now()
         if look is not None:
             look.release()
@@ -270,38 +239,13 @@ class Recorder(Ledger):
             if collecting:
                 gc.enable()
 
-    def interrupted(self) -> None:
-        """An exception of the program's has cut our code short, at any point."""
-        self.forget_habits()
-        self.tape.forget_gradients()
-        self.mode.overdue = True
-        self.pause("step", False)
-
-    def trainer(self, optimizer: Optimizer, refresh: bool = True) -> Trainer:
-        trainer = self.trainers.get(id(optimizer))
-        if trainer is None:
-            ref = weakref.ref(optimizer, partial(self._trainer_ended, id(optimizer)))
-            trainer = self.trainers[id(optimizer)] = Trainer(ref)
-        if refresh or not trainer.leaves:
-            given = tensors.tensors_in([group.get("params") for group in vars(optimizer).get("param_groups", ())])
-            leaves = self.tape.leaves_of(list(filter(tensors.requires_grad, given)))
-            for leaf in leaves if leaves != trainer.leaves else ():
-                if trainer not in leaf.trainers:
-                    leaf.trainers = [*(other for other in leaf.trainers if other.ref() is not None), trainer]
-            trainer.leaves = leaves
-        return trainer
-
-    def _trainer_ended(self, key: int, ref: object) -> None:
-        self.step_habits.pop(key, None)
-        trainer = self.trainers.pop(key, None)
-        if trainer is not None and trainer.last is not None and not self.watching:
-            self.monitor.guarded(self.tell, "trainer_ended", trainer)
+    # Updates
 
     def step_starts(self, optimizer: Optimizer) -> None:
         """An optimizer's own operations are many and tell nothing."""
         if self.mode.lift():  # quicker than `sync`, which must search the frames
             self.mode.wanted = False
-        self.pause("step", True)
+        self.pause("step")
         self.tell("update_starts", self.trainer(optimizer, refresh=False))
 
     def closure_step_starts(self, optimizer: Optimizer) -> None:
@@ -310,108 +254,108 @@ class Recorder(Ledger):
         self._stepping = self.trainer(optimizer, refresh=False), self.pass_count
 
     def _pause_after_closure(self) -> None:
+        """Once a closure has run as many passes as last time, the rest of the step is the optimizer's own."""
         self._pauses.discard("step")
-        if self._stepping is not None and self.pass_count - self._stepping[1] == self._stepping[0].passes:
-            self._pauses.add("step")  # the rest of the step is the optimizer's own
+        if self._stepping is not None:
+            trainer, passes_before = self._stepping
+            if self.pass_count - passes_before == trainer.passes:
+                self._pauses.add("step")
 
     def stepped(self, optimizer: Optimizer, frame: FrameType) -> None:
         trainer = self.trainer(optimizer, refresh=self.watching)
-        update = trainer.last = self.note_update(self.sites.here(frame), trainer)
+        update = self.note_update(self.sites.here(frame), trainer)
+        trainer.last = update
         if self.watching or not self.pass_count:
-            self._check_for_split(trainer.leaves)
+            self.threads.check_update(self, trainer.leaves)
         stepping, self._stepping = self._stepping, None
         self._pauses.discard("step")
         if not self.watching:
             if not update.nested:
                 self.expect_step(id(optimizer), trainer, update.site, frame)
             return
-        self.awaits_forward = True
-        if stepping is not None and not isinstance(optimizer, LBFGS):
-            trainer.passes = self.pass_count - stepping[1]
-        self.tell("updated", update, trainer.leaves)
+        if stepping is not None and not isinstance(optimizer, LBFGS):  # which calls its closure as often as it likes
+            _, passes_before = stepping
+            trainer.passes = self.pass_count - passes_before
         self._apply(update, trainer.leaves)
         turn_is_over = self.loops_seen >= self.loops_expected
-        watching = not turn_is_over or self.schedule.wants(self.turn + 1)
-        if watching and self.mode.lifted and not self._pauses and not update.nested:
+        if turn_is_over and not self.schedule.wants(self.turn + 1):
+            self.close_window()
+        elif self.mode.lifted and not self._pauses and not update.nested:
             self.mode.wanted = True
             self.mode.put_back()
         else:
-            self.set_watching(watching)
+            self.open_window()
 
     def leaf_written(self, leaf: Leaf, op: Op) -> None:
         """A write that follows a read of the leaf's gradient is a hand-written update."""
         if leaf.grad_read >= 0:
-            self._check_for_split([leaf])
-        last = self.passes[-1] if self.passes else None
-        by_grad = last is not None and not last.fills_grad and leaf in (last.leaves or ())
-        if last is None or not (by_grad or leaf.grad_read >= max(leaf.reached, 0)):
+            self.threads.check_update(self, [leaf])
+        if not self._has_gradient_in_hand(leaf):
             leaf.written = self.moment
-        elif leaf.update is None or leaf.update.moment < last.moment:
-            going_on = self.updates and self.updates[-1].trainer is None and self.updates[-1].moment > last.moment
-            update = replace(self.updates[-1], site=op.site) if going_on else self.note_update(op.site, None)
-            self.awaits_forward = True
-            self.tell("updated", update, [leaf])
-            self._apply(update, [leaf])
-            leaf.update = update
+            return
+        last_pass = self.passes[-1]
+        if leaf.update is not None and leaf.update.moment >= last_pass.moment:
+            return  # a further write of the same update
+        latest = self.updates[-1] if self.updates else None
+        if latest is not None and latest.trainer is None and latest.moment > last_pass.moment:
+            update = replace(latest, site=op.site)  # one update goes round the leaves
+        else:
+            update = self.note_update(op.site, None)
+        self._apply(update, [leaf])
+        leaf.update = update
+
+    def _has_gradient_in_hand(self, leaf: Leaf) -> bool:
+        """Whether the program has read the leaf's `.grad` since it was filled, or has just had it from `grad`."""
+        if not self.passes:
+            return False
+        last = self.passes[-1]
+        if not last.fills_grad and leaf in (last.leaves or ()):
+            return True
+        return leaf.grad_read >= max(leaf.reached, 0)
 
     def _apply(self, update: Update, leaves: list[Leaf]) -> None:
+        """Tell of a watched update, and note whose gradients it has used."""
+        self.awaits_forward = True
+        self.tell("updated", update, leaves)
         applied: list[Pass] = []
         for leaf in leaves:
             grad = leaf.ref.grad()
             if grad is None:
-                leaf.pending, leaf.applied = [], None
+                leaf.applied = None
             else:
                 applied += leaf.pending
                 leaf.update = leaf.applied = update
-                leaf.pending, leaf.grad_mark = [], (id(grad), private.version(grad))
-        if update.trainer is not None:
-            for run in set(applied):
-                run.loop.trains.add(update.trainer)
-                if len(run.loop.trains) > 16:
-                    run.loop.trains = {trainer for trainer in run.loop.trains if trainer.ref() is not None}
+                leaf.grad_mark = id(grad), private.version(grad)
+            leaf.pending = []
+        if update.trainer is None:
+            return
+        for run in set(applied):
+            run.loop.trains.add(update.trainer)
+            if len(run.loop.trains) > _MOST_OPTIMIZERS:
+                run.loop.trains = {trainer for trainer in run.loop.trains if trainer.ref() is not None}
 
-    def credit(self, name: str, frame: FrameType | None, seq: int) -> None:
-        self.tape.credit(name, self.sites.here(frame), seq)
+    def optimizer_died(self, key: int, ref: object) -> None:
+        self.step_habits.pop(key, None)
+        trainer = self.trainers.pop(key, None)
+        if trainer is not None and trainer.last is not None and not self.watching:
+            self.guard.guarded(self.tell, "trainer_ended", trainer)
+
+    # Compiled code
 
     def compiler_switched(self, entering: bool, frame: FrameType) -> None:
         """Compiled code never meets our mode, so it is traced, guarded and cached just as without us."""
         if entering and self.compiled_by is None:
-            self.compiled_by, self._compiled_from = id(frame), self.clock.now()
+            self.compiled_by = id(frame)
+            self._compiled_from = self.clock.now()
             self.has_compiled = True
-            self.pause("compiled", True)
+            self.pause("compiled")
             self.mode.sync_without_waiting()
         elif not entering and self.compiled_by == id(frame):
             self.compiled_by = None
             if self.watching:
-                self.credit("compiled", frame, self._compiled_from)
-            self.pause("compiled", False)
-
-    def name_carriers(self, site: Site) -> None:
-        """A graph from before the last pass is being used. Learn its names now, before they are rebound."""
-        if self._searched_at != self.moment and self.schedule.is_rare((site, "carried"), 3):
-            self._searched_at = self.moment
-            self.search(QUICK_SEARCH)
-
-    def search(self, budget: int = FULL_SEARCH, gentle: bool = False) -> Census:
-        """Find the live tensors, and leave their names with their nodes and leaves."""
-        frames = self.sites.frames(sys._getframe()) if self.final_frames is None else self.final_frames
-        census = Census(frames, budget, self.monitor.namespaces, gentle)
-        holders = census.holders
-        for tensor in census.tensors:
-            if (node := self.tape.node_of(tensor)) is not None:
-                graph.remember_name(node, holders, tensor)
-            elif (tensor.requires_grad or id(tensor) in self.tape.leaves) and tensors.is_leaf(tensor):
-                leaf = self.tape.leaf(tensor)
-                leaf.sightings = [*leaf.sightings[:1], (holders, id(tensor))]
-        for optimizer in census.optimizers:
-            trainer = self.trainer(optimizer)
-            trainer.sightings = [*trainer.sightings[:1], (holders, id(optimizer))]
-        return census
-
-    def live_results(self) -> list[tuple[Tensor, Op]]:
-        """The live tensors that taped operations gave a graph."""
-        values = [value for value in list(self.tape.values.values()) if value.op.live]
-        return [(tensor, value.op) for value in values if (tensor := value.get()) is not None and tensor.requires_grad]
+                self.tape.credit("compiled", frame, self._compiled_from)
+            self.resume("compiled")
 
 
-private.hide_from_compiler(Recorder._trainer_ended.__code__)
+private.hide_from_compiler(Recorder.optimizer_died.__code__)
+private.hide_from_compiler(Recorder.guarded.__code__)

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from types import FrameType, MethodType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -16,6 +16,7 @@ from gradsan import _deep
 from gradsan._watch import graph, private, tensors, trouble
 from gradsan._watch.dates import Dates
 from gradsan._watch.evidence import Leaf, Op, Pass, Value, Write
+from gradsan._watch.ledger import Ledger
 from gradsan._watch.mode_stack import caller_of_modes
 from gradsan._watch.origins import Origins
 from gradsan._watch.private import sequence_nr
@@ -23,17 +24,25 @@ from gradsan._watch.roles import Role
 from gradsan._watch.sites import Site, is_hidden
 from gradsan._watch.tensors import Ref
 
-if TYPE_CHECKING:
-    from gradsan._watch.recorder import Recorder
-
 _MOST_RECENT = 40_000
 _IDLE_TICKS = 12  # how many turns of a loop without backward are offered to the observers
 
 
+class Listener(Protocol):
+    """Whom the tape tells of what it sees."""
+
+    def tell(self, event: str, *details: object) -> None: ...
+
+    def old_graph_used(self, site: Site) -> None: ...
+
+    def leaf_written(self, leaf: Leaf, op: Op) -> None: ...
+
+
 class Tape:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-        self._clock = recorder.clock
+    def __init__(self, ledger: Ledger, listener: Listener) -> None:
+        self._ledger = ledger
+        self._listener = listener
+        self._clock = ledger.clock
         self.origins = Origins()
         self.dates = Dates(self._clock, self.origins)
         self.values: dict[int, Value] = {}
@@ -115,17 +124,18 @@ class Tape:
         self._leaf_at.update(zip(map(tensors.address, given), leaves, strict=True))
 
     def new_op(self, name: str, site: Site, inputs: tuple[Op, ...] = ()) -> Op:
-        recorder, seq = self._recorder, self._clock.now()
-        op = Op(name, site, seq, seq, recorder.moment, recorder.tick, inputs, recorder.tick, next(self._order))
+        ledger, seq = self._ledger, self._clock.now()
+        op = Op(name, site, seq, seq, ledger.moment, ledger.tick, inputs, ledger.tick, next(self._order))
         self.recent.append(op)
         if len(self.recent) > _MOST_RECENT:
             _strip(self.recent.popleft())
         return op
 
-    def credit(self, name: str, site: Site, seq: int) -> None:
-        """The nodes from number `seq` on were built at this site, by operations that were not taped one by one."""
+    def credit(self, name: str, frame: FrameType, seq: int) -> None:
+        """The nodes from number `seq` on were built where `frame` is, by operations that were not taped one by one."""
         if (end := self._clock.now()) > seq and self.origins.find(end - 1) is None:
-            self.origins.add(Op(name, site, seq, end, self._recorder.moment, self._recorder.tick, live=True))
+            site = self._ledger.sites.here(frame)
+            self.origins.add(Op(name, site, seq, end, self._ledger.moment, self._ledger.tick, live=True))
 
     def name_result(self, tensor: Tensor, op: Op) -> None:
         key = id(tensor)
@@ -136,19 +146,19 @@ class Tape:
             op.result = value
 
     def gradients_turned_off(self, frame: FrameType) -> None:
-        self._grad_switch = self._recorder.sites.here(frame)
+        self._grad_switch = self._ledger.sites.here(frame)
         self._in_sample = _is_in_sample(frame)
 
     def met_unknown(self, tensor: Tensor, node: private.RawNode) -> None:
         """The program is using a tensor with a graph that is not on the tape."""
         base = private.base(tensor)
         if base is None or id(base) not in self.values:
-            self.dates.met(node, self._last_pass_end if self._recorder.watching else 0)
+            self.dates.met(node, self._last_pass_end if self._ledger.watching else 0)
 
     def is_idle_since(self, run: Pass) -> bool:
         """Whether it is certain that no operation has run since the watched pass."""
-        recorder, last = self._recorder, self.recent[-1].moment if self.recent else None
-        return last == run.moment - 1 and recorder.moment == run.moment and not recorder.has_compiled
+        ledger, last = self._ledger, self.recent[-1].moment if self.recent else None
+        return last == run.moment - 1 and ledger.moment == run.moment and not ledger.has_compiled
 
     def has_graph_from_before(self, tick: int) -> bool:
         """Whether a live tensor's graph was begun in an earlier tick."""
@@ -169,8 +179,8 @@ class Tape:
 
     def begin(self, role: Role, arguments: tuple[Any, ...], frame: FrameType) -> tuple[Op, list[Tensor]]:
         """Note an operation's arguments before it runs. Returns the tensors among them too."""
-        recorder, given = self._recorder, tensors.tensors_in(arguments)
-        op = self.new_op(role.name, recorder.sites.here(frame))
+        ledger, given = self._ledger, tensors.tensors_in(arguments)
+        op = self.new_op(role.name, ledger.sites.here(frame))
         if role.shape_only:
             return op, given
         values, crossing, foreign = self.values, None, None
@@ -184,7 +194,7 @@ class Tape:
                     op.cuts_history = True
                     if source.since < op.since:
                         op.since = source.since
-                    if source.end <= recorder.boundary:
+                    if source.end <= ledger.boundary:
                         crossing = tensor
                 elif key in self.leaves:
                     leaves.append(self.leaves[key])
@@ -195,7 +205,7 @@ class Tape:
                     op.cuts_history = True
                     self.met_unknown(tensor, node)
                     op.seq = op.end = self._clock.now()  # a date may have been reserved for the argument
-                    if self.dates.of(node) < recorder.boundary:
+                    if self.dates.of(node) < ledger.boundary:
                         op.since = min(op.since, op.tick - 1)
                         crossing = tensor
             elif source is None:
@@ -205,21 +215,21 @@ class Tape:
                 inputs.append(source)
         op.inputs, op.leaves = tuple(inputs), tuple(leaves)
         if role.cut is None and (leaves or op.cuts_history) and is_grad_enabled():
-            if recorder.awaits_forward or crossing is not None or (leaves and op.site not in self.crossed):
+            if ledger.awaits_forward or crossing is not None or (leaves and op.site not in self.crossed):
                 self._building(op, crossing)
             if foreign is not None and tensors.is_borrowed(foreign):
-                recorder.tell("exposed", op, foreign)
+                self._listener.tell("exposed", op, foreign)
         if (
             role.writes
             and inputs
             and (inputs[0].alias or inputs[0]).name == "data"
             and self.op_of(given[0]) is inputs[0]
         ):
-            recorder.tell("exposed", op, given[0])
+            self._listener.tell("exposed", op, given[0])
         for leaf in leaves:
-            leaf.used = recorder.moment
+            leaf.used = ledger.moment
         if role.compares and len(given) == 2:
-            recorder.tell("compared", op, *given)
+            self._listener.tell("compared", op, *given)
         return op, given
 
     def finish(
@@ -268,7 +278,7 @@ class Tape:
             made = [tensor for tensor in made if id(tensor) not in set(map(id, given))] if len(made) < 16 else made
         self._classify(op, role, made, frame)
         if op.cut in ("detach", "escape") and given:
-            self._recorder.tell("handed_out", op, given[0], result)
+            self._listener.tell("handed_out", op, given[0], result)
         op.scalar = len(made) == 1 and not made[0].dim()
         if (role.risky or self.troubled == op.moment) and made and (not written or op.live):
             self._examine(op, made[0], [] if written else given, args)
@@ -321,27 +331,27 @@ class Tape:
         while frame is not None and not (frame.f_code.co_name == "apply" and is_hidden(frame.f_code)):
             frame = frame.f_back
         if frame is not None:
-            site = self._recorder.sites.here(frame)
+            site = self._ledger.sites.here(frame)
             self.origins.add(Op("apply", site, first.seq - 1, first.seq, first.moment, first.tick, live=True))
 
     def _building(self, op: Op, crossing: Tensor | None) -> None:
         """The operation is about to add to a graph."""
-        recorder = self._recorder
-        if recorder.awaits_forward:
-            recorder.awaits_forward = False
-            recorder.tell("forward_starts")
+        ledger = self._ledger
+        if ledger.awaits_forward:
+            ledger.awaits_forward = False
+            self._listener.tell("forward_starts")
         if crossing is not None and (node := self.node_of(crossing)) is not None and not graph.has_names(node):
-            recorder.name_carriers(op.site)
+            self._listener.old_graph_used(op.site)
         if not op.leaves:
             return
         if op.site not in self.crossed:  # the same line meets the same leaf again: a loop has gone round
             count, tick = self._uses.get((op.site, op.leaves[0]), (0, -1))
-            if tick == recorder.tick:
+            if tick == ledger.tick:
                 if count <= _IDLE_TICKS:
-                    recorder.tell("ticked", True)
-                recorder.tick = op.tick = recorder.tick + 1
+                    self._listener.tell("ticked", True)
+                ledger.tick = op.tick = ledger.tick + 1
                 op.since = op.since if op.cuts_history else op.tick
-            self._uses[op.site, op.leaves[0]] = count + 1, recorder.tick
+            self._uses[op.site, op.leaves[0]] = count + 1, ledger.tick
 
     def _rewrapped(self, tensor: Tensor, site: Site) -> Op | None:
         """An unknown tensor on the memory of a live one with a graph came from `Variable(t)` or the like."""
@@ -360,9 +370,9 @@ class Tape:
             op.live = grad.requires_grad  # type: ignore[attr-defined]
             self.name_result(grad, op)  # type: ignore[arg-type]
         if leaf is not None:
-            leaf.grad_read = self._recorder.moment
+            leaf.grad_read = self._ledger.moment
         if grad is None and tensor.requires_grad:
-            self._recorder.tell("grad_missing", tensor, op)
+            self._listener.tell("grad_missing", tensor, op)
 
     def _wrote(self, op: Op, tensor: Tensor) -> None:
         if type(tensor) in tensors.PLAIN and not tensor.is_nested and not private.intercepted(tensor):
@@ -378,7 +388,7 @@ class Tape:
         if leaf is not None and (owner := leaf.ref.get()) is not None:
             op.cut = op.cut if op.cuts_history else None  # setting a leaf's values cuts nothing
             self.name_result(owner, op)
-            self._recorder.leaf_written(leaf, op)
+            self._listener.leaf_written(leaf, op)
 
 
 def _is_in_sample(frame: FrameType | None) -> bool:
