@@ -133,7 +133,7 @@ def test_signal_handlers_of_every_form(handler, handling, monkeypatch):
     handling(handler)
     with gradsan.watch(quiet=True) as watcher:
         with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="stop"):
-            patch.setattr(Tape, "_made", staticmethod(lambda *details: signal.raise_signal(signal.SIGTERM)))
+            patch.setattr(Tape, "note_maker", staticmethod(lambda *details: signal.raise_signal(signal.SIGTERM)))
             torch.ones(1, requires_grad=True).exp()
         Training().step()
     assert watcher.notes == ["saw 1 backward pass; found no fault"]
@@ -144,7 +144,7 @@ def test_a_time_limit_that_another_thread_plants(kind, monkeypatch):
     def plant(*details):
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(threading.get_ident()), ctypes.py_object(kind))
 
-    monkeypatch.setattr(Tape, "_made", plant)
+    monkeypatch.setattr(Tape, "note_maker", plant)
     with gradsan.watch(quiet=True), pytest.raises(kind):
         torch.ones(1, requires_grad=True).exp()
 

@@ -15,7 +15,7 @@ import gradsan
 from gradsan._watch import schedule
 from gradsan._watch.mode import Mode
 from gradsan._watch.sites import Sites
-from gradsan._watch.tape import Tape
+from gradsan._watch.tape_writer import TapeWriter
 
 BLOCKS = ["device", "device", "mode", "mode", "training mode", "failing"]
 STEPS = ["train"] * 6 + ["eval", "new optimizer", "default device", "open watch", "close watch", "fault"]
@@ -94,7 +94,7 @@ class Run:
                 self.close_watch()
             case "fault":
                 with self.monkeypatch.context() as patch:
-                    patch.setattr(Tape, "finish", None)
+                    patch.setattr(TapeWriter, "finish", None)
                     self.train()
                 self.open_watch()
 

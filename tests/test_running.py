@@ -206,9 +206,9 @@ def test_importing_gradsan_does_not_import_torch(tmp_path):
 def test_a_fault_of_ours_warns_once_and_steps_aside(diagnose):
     source = """
         import warnings
-        from gradsan._watch.tape import Tape
+        from gradsan._watch.tape_writer import TapeWriter
         warnings.simplefilter("error")
-        Tape.finish = None
+        TapeWriter.finish = None
     """
     done = diagnose(textwrap.dedent(source) + textwrap.dedent(TRAIN) + "print('finished')", GRADSAN_RAISE="")
     assert (done.status, done.out) == (0, "finished\n")

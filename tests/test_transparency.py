@@ -13,12 +13,12 @@ def digest(*tensors):
 COUNTING_LAUNCHER = """
     import sys
     from gradsan._cli.main import main
-    from gradsan._watch.tape import Tape
-    real, taped = Tape.begin, []
+    from gradsan._watch.tape_writer import TapeWriter
+    real, taped = TapeWriter.begin, []
     def begin(*arguments):
         taped.append(None)
         return real(*arguments)
-    Tape.begin = begin
+    TapeWriter.begin = begin
     status = main()
     print(f"our mode saw {len(taped)} operations", file=sys.stderr)
     sys.exit(status)

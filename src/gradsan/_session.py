@@ -23,6 +23,7 @@ from gradsan._report import terminal
 from gradsan._report.files import ReportFiles
 from gradsan._rules.docket import Docket, Entry, Subjects
 from gradsan._watch import blame, imports
+from gradsan._watch.schedule import Schedule
 from gradsan._watch.source import Source
 from gradsan._words import STEPS_OPTION, counted, listed
 
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
 
 NOTE_MARK = "\ngradsan:"  # how our note on an exception begins
 _CLOSER_FLAGS = re.compile(f"{STEPS_OPTION.pattern}|`--every-step`")
+_STRETCHES_SHOWN = 3  # of watched iterations, so that the closing line stays one line
 _SPLIT = (
     "threads share the forward pass, backward and the update, "
     "so cut, reused and leaked graphs, and uncleared gradients, were not looked for"
@@ -200,12 +202,7 @@ class Session:
         seen = f"saw {seen}"
         busiest = max(monitor.recorders, key=lambda recorder: recorder.turn) if monitor and monitor.recorders else None
         if busiest is not None and busiest.schedule.watched_turns < busiest.turn:
-            plan = busiest.schedule
-            spans = [f"{span.start}" + f"-{span[-1]}" * (len(span) > 1) for span in plan.watched[:3]]
-            others = plan.watched_turns - sum(map(len, plan.watched[:3]))
-            watched = listed([*spans, *[f"{others:,} more"] * bool(others)], 4)
-            which = f"iteration{'s' * (plan.watched_turns > 1)} {watched}" if watched else "no iteration"
-            seen += f", and watched {which} of {busiest.turn:,} closely"
+            seen += f", and watched {_watched_iterations(busiest.schedule)} of {busiest.turn:,} closely"
         if found:
             return seen
         if self._stopped_by is not None:
@@ -317,7 +314,8 @@ class Session:
                     self._shown.append(entry.finding)
                 entry.shown = True
         if final:
-            self._say([*[[]] * bool(entries), *terminal.summary_lines(self.report())])
+            gap: list[terminal.Line] = [[]] if entries else []
+            self._say([*gap, *terminal.summary_lines(self.report())])
 
     def _is_news(self, finding: Finding) -> bool:
         """Whether no other process has shown it."""
@@ -347,12 +345,26 @@ class Session:
                 self._say([[("gradsan: ", "bold"), (str(error), "")]])
 
 
+def _watched_iterations(plan: Schedule) -> str:
+    """`iterations 1-40, 199, 398 and 12 more`."""
+    if not plan.watched:
+        return "no iteration"
+    shown = plan.watched[:_STRETCHES_SHOWN]
+    parts = [f"{span[0]}-{span[-1]}" if len(span) > 1 else f"{span[0]}" for span in shown]
+    if others := plan.watched_turns - sum(map(len, shown)):
+        parts.append(f"{others:,} more")
+    noun = "iterations" if plan.watched_turns > 1 else "iteration"
+    return f"{noun} {listed(parts, len(parts))}"
+
+
 def _without_flags(finding: Finding, closer: str) -> Finding:
     """For a watch that has no command line, and that may have begun after a graph was built."""
 
     def reword(text: str) -> str:
         reworded = _CLOSER_FLAGS.sub(f"`{closer}`", text)
-        return reworded + ", if the watch begins early enough" * (reworded != text and text.startswith("the building"))
+        if reworded != text and text.startswith("the building"):
+            reworded += ", if the watch begins early enough"
+        return reworded
 
     fix = finding.fix and replace(finding.fix, action=reword(finding.fix.action))
     return replace(finding, notes=tuple(map(reword, finding.notes)), fix=fix)

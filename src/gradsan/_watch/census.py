@@ -34,8 +34,13 @@ _CODE = (FunctionType, GeneratorType, MethodType, functools.partial, _CACHE)
 _SPECIAL = (Tensor, torch.optim.Optimizer, torch.nn.Module, ModuleType, type, list, tuple, deque, dict, *_CODE)
 _UNSEARCHED = ("gradsan", "logging", "_pytest", "IPython", "ipykernel")
 _READS_LOCALS = frozenset({"locals", "vars", "exec", "eval"})
+# A report shows one short name for a tensor, so a few short paths are enough to choose from.
 _MOST_PATHS = 8
 _LONGEST_PATH = 12
+_MOST_PARTIAL_PATHS = 400  # that are tried for one object; a densely linked heap has millions
+_CONTAINERS_PER_SEARCH = 8  # no container may use up more than this share of a search
+_LONGEST_KEY = 60  # characters of a dictionary's key that are shown
+_LONGEST_TUPLE_KEY = 6
 
 
 class Step(NamedTuple):
@@ -85,7 +90,7 @@ class Holders:
         """The shortest few ways to the object."""
         found: list[Path] = []
         queue: deque[tuple[int, tuple[Step, ...], tuple[int, ...]]] = deque([(key, (), (key,))])
-        for _ in range(400):
+        for _ in range(_MOST_PARTIAL_PATHS):
             if not queue or len(found) >= _MOST_PATHS:
                 break
             current, steps, passed = queue.popleft()
@@ -117,7 +122,7 @@ class Census:
         self.holders = Holders()
         self.tensors: list[Tensor] = []
         self.optimizers: list[torch.optim.Optimizer] = []
-        self._widest = budget // 8
+        self._widest = budget // _CONTAINERS_PER_SEARCH
         self._queue: deque[object] = deque()
         self._seen: list[object] = []  # keeps the ids distinct
         spaces = {id(space): space for space in namespaces}
@@ -134,8 +139,10 @@ class Census:
         while self._queue and budget > 0:
             holder = self._queue.popleft()
             budget -= 1
+            if id(holder) in spared:
+                continue
             try:
-                for step, value in () if id(holder) in spared else self._contents(holder):
+                for step, value in self._contents(holder):
                     budget -= 1
                     self._add(None if step.kind == "root" else id(holder), step, value)
             except RuntimeError as error:  # another thread changed the container meanwhile
@@ -172,8 +179,9 @@ class Census:
 
     def _special_contents(self, holder: Any, kind: type, layout: _Layout) -> Iterator[tuple[Step, object]]:
         if issubclass(kind, Tensor):
-            if holder.requires_grad and tensors.is_leaf(holder) and (grad := holder.grad) is not None:
-                yield from [(Step("attribute", "grad"), grad)] if grad.requires_grad else []
+            grad = holder.grad if holder.requires_grad and tensors.is_leaf(holder) else None
+            if grad is not None and grad.requires_grad:
+                yield Step("attribute", "grad"), grad
         elif issubclass(kind, torch.optim.Optimizer):
             self.optimizers.append(holder)
         elif issubclass(kind, torch.nn.Module):
@@ -202,11 +210,17 @@ class Census:
         count, half = plain.__len__(holder), self._widest // 2
         fields = inspect.getattr_static(kind, "_fields", None) if kind is not plain else None
         position: Any = "ring" if plain is deque and deque.maxlen.__get__(holder) else "index"
-        for index in range(count) if count <= 2 * half else chain(range(half), range(count - half, count)):
+        indices: Iterable[int] = range(count)
+        if count > 2 * half:
+            indices = chain(range(half), range(count - half, count))
+        for index in indices:
             value = plain.__getitem__(holder, index)
-            if _matters(value):
-                named = type(fields) is tuple and index < len(fields)
-                yield Step("attribute", str(fields[index])) if named and fields else Step(position, str(index)), value
+            if not _matters(value):
+                continue
+            if type(fields) is tuple and index < len(fields):
+                yield Step("attribute", str(fields[index])), value
+            else:
+                yield Step(position, str(index)), value
 
 
 def _matters(value: object) -> bool:
@@ -245,10 +259,11 @@ def _globals(space: dict[str, Any]) -> dict[str, Any]:
 
 def _literal(key: object) -> str:
     if type(key) is str:
-        text = repr(key if len(key) <= 60 else key[:57] + "...")
+        text = repr(key if len(key) <= _LONGEST_KEY else key[: _LONGEST_KEY - 3] + "...")
         return f'"{text[1:-1]}"' if '"' not in text else text
-    if type(key) is tuple and len(key) <= 6:
-        return "(" + ", ".join(map(_literal, key)) + "," * (len(key) == 1) + ")"
+    if type(key) is tuple and len(key) <= _LONGEST_TUPLE_KEY:
+        items = ", ".join(map(_literal, key))
+        return f"({items},)" if len(key) == 1 else f"({items})"
     return repr(key) if type(key) in (int, float, bool, type(None)) else "..."
 
 
@@ -303,7 +318,9 @@ def _is_machinery(kind: type) -> bool:
 
 def _class_contents(kind: type) -> Iterator[tuple[Step, object]]:
     """Class attributes and cached methods of the user's own classes."""
-    for name, value in list(vars(kind).items()) if _is_users(kind) else ():
+    if not _is_users(kind):
+        return
+    for name, value in list(vars(kind).items()):
         if not name.startswith("__") and type(value) is not FunctionType:
             yield Step("attribute", name), value
 

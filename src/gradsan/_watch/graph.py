@@ -17,7 +17,10 @@ from gradsan._watch.evidence import Pass, Stamp
 from gradsan._watch.lazy import lazy
 from gradsan._watch.private import AccumulateGrad, RawNode
 
-_STAMP, _NAMES, _TARGET = "gradsan.stamp", "gradsan.names", "gradsan.target"
+# Our keys in a node's `metadata`.
+_STAMP = "gradsan.stamp"
+_NAMES = "gradsan.names"
+_TARGET = "gradsan.target"
 
 # Operations whose result is a window on their argument, and so follows its changes.
 VIEWS = frozenset(
@@ -41,7 +44,8 @@ VIEWS = frozenset(
         "View",
     ]
 )
-_MOST_ASKED = 500
+_MOST_ASKED = 500  # nodes in each part of a sample, which keeps asking within some milliseconds
+_MOST_NAMED = 8  # tensors of one node whose names are kept; `unbind` may make thousands
 _NEWEST = 2**64 - 1  # what PyTorch gives the nodes of leaves, which have no date
 _operations: dict[str, str] = {}
 _metadata = operator.attrgetter("metadata")
@@ -58,7 +62,7 @@ def operation(node: RawNode) -> str:
 def remember_name(node: RawNode, holders: Holders, tensor: Tensor) -> None:
     """Note, for as long as the node lives, who held one of its tensors during a search."""
     names, key = node.metadata.setdefault(_NAMES, {}), (id(tensor), tensor.output_nr)
-    if key in names or len(names) < 8:
+    if key in names or len(names) < _MOST_NAMED:
         names[key] = [*names.get(key, ())[:1], holders]
 
 
@@ -134,7 +138,10 @@ class Graph:
             children.append(found)
         _deep.walked(raw)
         self._last_below: tuple[frozenset[int], set[int]] | None = None
-        self.raw, self.index, self.children, self.leaves = raw, index, children, leaves
+        self.raw = raw  # PyTorch's own nodes
+        self.index = index
+        self.children = children  # the nodes that made each one's arguments
+        self.leaves = leaves
         self.inner = inner  # the nodes of operations: all but the leaves'
         # PyTorch's numbers, which `Dates.graph` turns into dates. A leaf's node has none, and counts as the newest.
         self.seq = list(map(private.node_sequence_nr, raw))
@@ -261,8 +268,12 @@ class Graph:
 def _sampled(test: Callable[[int], bool], nodes: Sequence[int]) -> set[int]:
     """Reading what a node saved is slow. Both ends and a spread are enough to find a cause, if any of them passes."""
     stride = len(nodes) // _MOST_ASKED
-    spread = [*nodes[:_MOST_ASKED], *nodes[:: stride | 1], *nodes[-_MOST_ASKED // 5 :]] if stride > 2 else ()
-    return set(filter(test, spread)) or set(filter(test, nodes))
+    if stride > 2:
+        odd_stride = stride | 1  # an even one would meet the same operation in each turn of many loops
+        sample = [*nodes[:_MOST_ASKED], *nodes[::odd_stride], *nodes[-_MOST_ASKED // 5 :]]
+        if found := set(filter(test, sample)):
+            return found
+    return set(filter(test, nodes))
 
 
 def _reach(starts: Iterable[int], edges: list[list[int]], stop: Collection[int]) -> set[int]:

@@ -8,8 +8,9 @@ from types import CodeType, FrameType
 from gradsan._watch.evidence import Loop, Trainer
 from gradsan._watch.sites import Site
 
+# Each mark is checked in every step, and costs more the further up its frame is.
 _MOST_MARKS = 3
-_DEEPEST = 14  # frames
+_DEEPEST = 14
 
 Marks = tuple[tuple[int, CodeType, int], ...]  # how many frames up, the code there, and its instruction
 

@@ -1,4 +1,4 @@
-"""What runs in every training step: the wrapper round the engine's door, and the optimizers' hooks.
+"""What runs in every training step: the wrapper round the engine's entry, and the optimizers' hooks.
 
 Between watched turns this is gradsan's whole cost. Code that runs once in a step finds the processor's caches cold, so
 each further function or object that it touches costs about a microsecond. The way of a habitual pass or update is
@@ -32,10 +32,14 @@ def engine(original: Function) -> Function:
         if not monitors:
             return original(outputs, *args, **kwargs)
         monitor = monitors[-1]
-        recorder, habit, run, look = monitor.local.recorder, None, None, None
+        recorder = monitor.local.recorder
+        # `args` are the gradients, retain_graph, create_graph and the inputs.
+        habit = run = look = None
         if recorder is not None and recorder.leeway > 0 and not recorder.depth:
             try:
-                habit, loss, finite = recorder.expected, outputs[0], False
+                habit = recorder.expected
+                loss = outputs[0]
+                finite = False
                 seq = sequence_nr() + recorder.clock.offset
                 if habit is not None and (habit.built is None or habit.built == seq - habit.end):
                     for depth, code, offset in habit.marks:
@@ -44,7 +48,7 @@ def engine(original: Function) -> Function:
                             habit = None
                 else:
                     habit = None
-                # As in `tensors.free_number`.
+                # A single number on the CPU can be read for nothing, unless someone would see the read.
                 if (
                     type(loss) is Tensor
                     and not (mode_count() or dispatch_modes() or tracing() or transforming())
@@ -53,12 +57,14 @@ def engine(original: Function) -> Function:
                     and not is_batched(loss)
                 ):
                     number = loss.item()
-                    finite = number - number == 0.0
-                    habit = habit if finite else None
+                    finite = number - number == 0.0  # `math.isfinite` would refuse a complex number
+                    if not finite:
+                        habit = None
                 if habit is not None:
                     recorder.jots.append((habit.loop, seq, args[1], args[2], kwargs["accumulate_grad"], finite))
                     recorder.leeway -= 1
-                    recorder.habit, recorder.expected = habit, habit.next
+                    recorder.habit = habit
+                    recorder.expected = habit.next
             except Exception as error:  # the stack is not as deep as the marks, say
                 if blame.is_the_programs(error):
                     raise
@@ -68,7 +74,8 @@ def engine(original: Function) -> Function:
             if begun is None:
                 return original(outputs, *args, **kwargs)
             recorder, run, look = begun
-        outer, monitor.in_backward = monitor.in_backward, recorder
+        outer = monitor.in_backward
+        monitor.in_backward = recorder
         recorder.depth += 1
         try:
             results = original(outputs, *args, **kwargs)
@@ -145,12 +152,15 @@ def off_tape(original: Function) -> Function:
     """
 
     def method(*args: Any, **kwargs: Any) -> Any:
-        recorder = monitors[-1].local.recorder if not is_dynamo_compiling() and monitors else None
-        mode = recorder.mode if recorder is not None and recorder.mode.wanted else None
-        plain = not (kwargs or len(args) == 2) or kwargs.get("set_to_none") is True
+        mode = None
+        if not is_dynamo_compiling() and monitors:
+            recorder = monitors[-1].local.recorder
+            may_write_zeros = (bool(kwargs) or len(args) == 2) and kwargs.get("set_to_none") is not True
+            if recorder is not None and recorder.mode.wanted and not may_write_zeros:
+                mode = recorder.mode
         lifted = False
         try:
-            lifted = mode is not None and plain and mode.lift()
+            lifted = mode is not None and mode.lift()
             return original(*args, **kwargs)
         except BaseException as error:
             error.__traceback__ = relay.without_our_frames(error.__traceback__)

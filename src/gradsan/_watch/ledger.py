@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradsan._watch import tensors
 from gradsan._watch.clock import Clock
@@ -17,13 +17,23 @@ from gradsan._watch.habits import Habit, StepHabit, marks_of
 from gradsan._watch.schedule import NEW_TURNS, Schedule
 from gradsan._watch.sites import Site, Sites, is_hidden, is_ours
 
-_MOST_LOOPS = 2000
+_MOST_LOOPS = 2000  # recursion makes calls of backward without end
+_PASSES_KEPT = 512  # enough to date a graph from before the last window
+_UPDATES_KEPT = 64
 _STEADY = 30  # iterations with the same number of nodes, after which another number is news
-_DOORS = frozenset({"backward", "grad", "vjp", "handle_torch_function", "__torch_function__", "wrapped"})
-MOST_JOTS = 2000
+# The functions of torch's that lie between the program's own call and the engine.
+_ENTRY_POINTS = frozenset({"backward", "grad", "vjp", "handle_torch_function", "__torch_function__", "wrapped"})
+MOST_JOTS = 2000  # a program that steps without backward must not fill the memory with them
 
-# An occasion for watching closely, how many of its like are free, and for how many turns.
-News = tuple[object, int, int]
+
+class News(NamedTuple):
+    """A reason to open a window at the next pass."""
+
+    occasion: object
+    free: int  # how many of its like are all watched, before they count as routine
+    turns: int
+
+
 # A pass with its node number, flags and whether its loss is finite; the node number at its end; or an update.
 Jot = tuple[Loop, int, bool, bool, bool, bool] | int | tuple[StepHabit, int]
 
@@ -32,11 +42,14 @@ class Ledger:
     def __init__(self, sites: Sites, schedule: Schedule) -> None:
         self.sites, self.schedule = sites, schedule
         self.clock = Clock()
-        self.passes: deque[Pass] = deque(maxlen=512)
-        self.updates: deque[Update] = deque(maxlen=64)
+        self.passes: deque[Pass] = deque(maxlen=_PASSES_KEPT)
+        self.updates: deque[Update] = deque(maxlen=_UPDATES_KEPT)
         self.loops: dict[Site, Loop] = {}
         self.trainers: dict[int, Trainer] = {}
-        self.pass_count = self.update_count = self.turn = self.moment = 0
+        self.pass_count = 0
+        self.update_count = 0
+        self.turn = 0
+        self.moment = 0
         self.tick = 0
         self.awaits_forward = False  # whether no node has been built since the last watched update
         self.has_compiled = False  # if so, an optimizer may be stepping where no hook of ours runs
@@ -46,7 +59,8 @@ class Ledger:
         self.news: News | None = None
         self.finite_loss_in = 0  # the last unwatched turn whose loss is known to be finite
         self.closings = 0  # updates, and passes that end an iteration
-        self.loops_seen = self.loops_expected = 0  # in this turn, and in the one before
+        self.loops_seen = 0  # calls of backward in this turn
+        self.loops_expected = 0  # and in the one before
         self.jots: deque[Jot] = deque()
         self.leeway = 0  # how many more passes may be jotted down before anything can be due
         self._habits: dict[Loop, Habit] = {}
@@ -74,10 +88,13 @@ class Ledger:
         loop, habit = run.loop, self._habits.get(run.loop)
         if habit is None:
             habit = self._habits[loop] = Habit(loop, marks_of(loop.site, frame))
-        habit.end, habit.built = run.end, None if habit.whole and not loop.steady else loop.built
+        habit.end = run.end
+        habit.built = None if habit.whole and not loop.steady else loop.built
         if self.habit is not None:
             self.habit.next = habit if habit.marks else None
-        self.habit, self.expected, self.leeway = habit, habit.next, turns
+        self.habit = habit
+        self.expected = habit.next
+        self.leeway = turns
 
     def expect_step(self, key: int, trainer: Trainer, site: Site, frame: FrameType) -> None:
         """Likewise after an unwatched step. `frame` called the hook."""
@@ -88,7 +105,9 @@ class Ledger:
         """The interpreter moves a call's instruction as it specialises the code, so habits are learnt afresh."""
         self._habits.clear()
         self.step_habits.clear()
-        self.habit, self.expected, self.leeway = None, None, 0
+        self.habit = None
+        self.expected = None
+        self.leeway = 0
 
     def note_pass(self, frame: FrameType, outputs: Any, retains: bool, creates: bool, fills_grad: bool) -> Pass:
         if self.jots:
@@ -110,7 +129,7 @@ class Ledger:
             if loss - loss == 0:
                 self.finite_loss_in = self.turn
             else:
-                self.news = "not finite", 2, 1
+                self.news = News("not finite", free=2, turns=1)
         return self.passes[-1]
 
     def note_update(self, site: Site, trainer: Trainer | None) -> Update:
@@ -130,7 +149,8 @@ class Ledger:
             self.boundary = seq
         moment, updates = self.moment, self.update_count
         run = Pass(loop, loop.iteration, seq, seq, moment, updates, retains, creates, fills_grad, loop.internal)
-        loop.closings, loop.first = self.closings, loop.first or run
+        loop.closings = self.closings
+        loop.first = loop.first or run
         loop.history.append(run)
         self.passes.append(run)
         return not partial
@@ -148,7 +168,7 @@ class Ledger:
         if len(self.loops) >= _MOST_LOOPS:
             self.loops.popitem()
             self.forget_habits()
-        self.news = "new call", 64, NEW_TURNS
+        self.news = News("new call", free=64, turns=NEW_TURNS)
         loop = self.loops[site] = Loop(site, _is_internal(frame))
         return loop
 
@@ -156,7 +176,8 @@ class Ledger:
         loop.iteration += 1
         if loop.turn == self.turn or not self.turn:
             self.turn += 1
-            self.loops_expected, self.loops_seen = self.loops_seen, 1
+            self.loops_expected = self.loops_seen
+            self.loops_seen = 1
         else:
             self.loops_seen += 1
         loop.turn = self.turn
@@ -166,8 +187,9 @@ class Ledger:
                 loop.steady += 1
             else:
                 if loop.steady >= _STEADY:  # a graph that never varied has changed, so a new branch has begun
-                    self.news = (loop.site, "changed"), 4, 2
-                loop.built, loop.steady = built, 0
+                    self.news = News((loop.site, "changed"), free=4, turns=2)
+                loop.built = built
+                loop.steady = 0
 
 
 def _is_internal(frame: FrameType | None) -> bool:
@@ -177,7 +199,7 @@ def _is_internal(frame: FrameType | None) -> bool:
         if is_ours(code):
             if "_primitives" in code.co_filename or "_inspect" in code.co_filename:
                 return True
-        elif code.co_name not in _DOORS or not is_hidden(code):
+        elif code.co_name not in _ENTRY_POINTS or not is_hidden(code):
             return is_hidden(code)
         frame = frame.f_back
     return False

@@ -17,6 +17,7 @@ from gradsan._watch.private import transforming, unobserved
 from gradsan._watch.record import Record
 from gradsan._watch.roles import ROLES, Role
 from gradsan._watch.sites import is_hidden
+from gradsan._watch.tape_writer import TapeWriter
 
 _HANDLE = torch.overrides.handle_torch_function.__code__
 _NO_KWARGS: Mapping[str, Any] = {}
@@ -27,6 +28,7 @@ class Mode(BottomMode):
         """`close_window` is called when a window has used up its operations without a backward pass."""
         super().__init__()
         self._record = record
+        self._writer = TapeWriter(record)
         self._guard = guard
         self._close_window = close_window
 
@@ -55,7 +57,7 @@ class Mode(BottomMode):
                 else:
                     arguments = (*args, *kwargs.values()) if kwargs else args
                     with unobserved():
-                        op, given = record.tape.begin(role, arguments, frame)
+                        op, given = self._writer.begin(role, arguments, frame)
         except BaseException as error:
             if not self._guard.absorbs(error):
                 raise
@@ -73,7 +75,7 @@ class Mode(BottomMode):
         if op is not None:
             try:
                 with unobserved():
-                    record.tape.finish(op, role, given, args, kwargs, result, frame)
+                    self._writer.finish(op, role, given, args, kwargs, result, frame)
                     plan = record.schedule
                     plan.window_ops -= 1
                     plan.stretch_ops -= 1
@@ -89,7 +91,7 @@ class Mode(BottomMode):
     def _is_taped(self, role: Role, args: tuple[Any, ...], frame: FrameType) -> bool:
         if role.name == "_set_grad_enabled":
             if args and not args[0] and torch.is_grad_enabled():
-                self._record.tape.gradients_turned_off(frame)
+                self._writer.gradients_turned_off(frame)
             return False
         if role.name == "grad" and is_hidden(caller_of_modes(frame).f_code):
             return False  # torch itself reads `.grad`, as in clipping, and that says nothing of what the program wants

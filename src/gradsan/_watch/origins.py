@@ -7,6 +7,7 @@ from operator import attrgetter
 
 from gradsan._watch.evidence import Op
 
+# Operations that are kept for good, and of the latest windows. Each takes about 200 bytes.
 _MOST_PINNED = 100_000
 _MOST_LOOSE = 100_000
 _start = attrgetter("seq")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import operator
 import sys
@@ -196,7 +197,7 @@ def softmax_width(node: RawNode) -> int | None:
     shapes, dim = output_shapes(node), getattr(node, "_saved_dim", None)
     if not shapes or not shapes[0] or dim is None:
         return None
-    return shapes[0][int(dim - 2**64 if dim >= 2**63 else dim)]
+    return shapes[0][ctypes.c_int64(dim).value]  # a negative one is shown without its sign
 
 
 def skipped_by_scaler(optimizer: object) -> bool:

@@ -35,7 +35,7 @@ class Record(Ledger, ABC):
         """`namespaces` are globals to search even when no frame runs in them."""
         super().__init__(sites, schedule)
         self.source = source
-        self.tape = Tape(self, self)
+        self.tape = Tape(self)
         self.final_frames: list[FrameType] | None = None  # stand in for the running ones once the program has ended
         self._namespaces = namespaces
         self._searched_at = -1

@@ -68,8 +68,10 @@ def without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
     while traceback is not None:
         code = traceback.tb_frame.f_code
         if not is_ours(code) or "_primitives" in code.co_filename:
-            if kept and kept[-1].tb_frame.f_code.co_name == "handle_torch_function" and len(kept) > 1:
-                del kept[-2 if kept[-2].tb_frame.f_code is code else len(kept) :]
+            # A function that is written in Python calls `handle_torch_function`, and is then entered a second time.
+            detour = len(kept) > 1 and kept[-1].tb_frame.f_code.co_name == "handle_torch_function"
+            if detour and kept[-2].tb_frame.f_code is code:
+                del kept[-2:]
             kept.append(traceback)
         traceback = traceback.tb_next
     result = None

@@ -23,6 +23,7 @@ _SILENT = _names(
     """dim size numel shape ndim dtype device layout requires_grad is_sparse is_cuda is_nested is_floating_point
     is_complex __len__ __hash__ _record_function_enter_new _record_function_exit"""
 ) | {"set grad"}
+_MOST_ROLES = 10_000  # torch has fewer functions; a program that makes new ones all the time must not fill the memory
 _TENSOR_PROPERTIES = _names("data grad T mT H mH real imag")
 _CUTS: dict[str, Cut] = {
     **dict.fromkeys(_names("detach detach_ data"), "detach"),
@@ -65,7 +66,7 @@ class Role:
 
 class _Roles(dict[object, Role]):
     def __missing__(self, function: object) -> Role:
-        if len(self) > 10_000:
+        if len(self) > _MOST_ROLES:
             self.clear()
         role = self[function] = _judge(function)
         return role

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-FIRST_TURNS = 40
+FIRST_TURNS = 40  # enough for the slowest rule to be sure, also under gradient accumulation
 NEW_TURNS = 12  # after a new backward call or optimizer
 PERIOD = 199  # a prime, so that the watched turn drifts through any inner loop
 SURE_TURNS = 5  # watched whatever they cost
@@ -12,6 +12,8 @@ EXTRA_TURNS = 16  # the most that rules with a suspicion can add
 WINDOW_OPS = 100_000  # a window that has seen its sure turns ends after so many operations
 STRETCH_OPS = 200_000  # and any window after so many without a backward pass
 GLANCE_OPS = 20_000  # for a window opened by `eval()`, where no backward is expected
+_ROUTINE_FACTOR = 16  # an occasion that has used up its free windows gets none until it has come so many times as often
+_MOST_STRETCHES = 16  # of watched turns that are remembered; a report names only the first few
 
 
 @dataclass
@@ -41,31 +43,36 @@ class Schedule:
         if turn < self.sure or self.every_step:
             return turn + 1
         periodic = turn + PERIOD - turn % PERIOD
-        return min(periodic, max(self.steps.start, turn + 1)) if turn + 1 < self.steps.stop else periodic
+        if turn + 1 >= self.steps.stop:
+            return periodic
+        return min(periodic, max(self.steps.start, turn + 1))
 
     def open(self, turn: int, turns: int, stretch_ops: int = STRETCH_OPS) -> None:
         """Watch `turns` turns, starting with this one."""
         last = turn + turns - 1
-        self.until, self.latest = max(self.until, last), max(self.until, last) + EXTRA_TURNS
+        self.until = max(self.until, last)
+        self.latest = self.until + EXTRA_TURNS
         self.sure = max(self.sure, min(last, turn + SURE_TURNS - 1))
-        self.window_ops, self.stretch_ops = WINDOW_OPS, stretch_ops
+        self.window_ops = WINDOW_OPS
+        self.stretch_ops = stretch_ops
 
     def extend(self, turn: int) -> None:
         """Watch the turn after this one too, within limits."""
         if turn < self.latest:
-            self.until, self.sure = max(self.until, turn + 1), max(self.sure, turn + 1)
+            self.until = max(self.until, turn + 1)
+            self.sure = max(self.sure, turn + 1)
 
     def is_rare(self, occasion: object, free: int) -> bool:
-        """Count an occasion for watching. Past the first `free`, ever fewer of its like are taken."""
+        """Count an occasion for watching. Past the first `free`, only counts that are powers of two are taken."""
         count = self.occasions[occasion] = self.occasions.get(occasion, 0) + 1
-        return count <= free or (count >= 16 * free and count & (count - 1) == 0)
+        return count <= free or (count >= _ROUTINE_FACTOR * free and count.bit_count() == 1)
 
     def note_watched(self, turn: int) -> None:
         if turn == self.last_watched:
             return
         if self.watched and self.watched[-1].stop == turn:
             self.watched[-1] = range(self.watched[-1].start, turn + 1)
-        elif len(self.watched) < 16:
+        elif len(self.watched) < _MOST_STRETCHES:
             self.watched.append(range(turn, turn + 1))
         self.watched_turns += 1
         self.last_watched = turn

@@ -13,7 +13,7 @@ _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STDLIB = os.path.dirname(linecache.__file__) + os.sep  # spelled as in code objects, which `sysconfig` may not do
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _DEEPEST = 160  # numbers in a key: two for each frame
-_MOST_SITES = 50_000
+_MOST_SITES = 50_000  # recursion, and code that is compiled on the fly, make new ones without end
 
 _hidden_files: dict[str, bool] = {}
 

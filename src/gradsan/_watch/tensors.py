@@ -18,6 +18,7 @@ from gradsan._watch.private import RawNode
 PLAIN = (Tensor, Parameter)
 _SUMMABLE = (torch.float32, torch.float64)
 _EAGER_DEVICES = ("cuda", "mps", "xpu")  # on a lazy device, such as XLA's, a read would change what is compiled
+_LONG_LIST = 64  # one of this length that starts with a number is data, such as that for `torch.tensor`
 requires_grad = operator.attrgetter("requires_grad")
 
 
@@ -55,7 +56,7 @@ def tensors_in(values: Iterable[object], depth: int = 3) -> list[Tensor]:
             found.append(value)  # type: ignore[arg-type]
         elif depth and issubclass(kind, (list, tuple)):
             items = list.copy(value) if issubclass(kind, list) else tuple.__getitem__(value, slice(None))  # type: ignore[call-overload,arg-type]
-            if len(items) < 64 or type(items[0]) not in (int, float):
+            if len(items) < _LONG_LIST or type(items[0]) not in (int, float):
                 found += tensors_in(items, depth - 1)
     return found
 

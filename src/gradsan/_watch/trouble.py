@@ -21,18 +21,27 @@ def examine(name: str, result: Tensor, arguments: Sequence[Tensor], numbers: Seq
         return None
     nan, name = math.isnan(size), name.strip("_")
     sizes = [size for size in map(tensors.magnitude, arguments) if size is not None]
-    if any(math.isnan(size) if nan else not math.isfinite(size) for size in sizes):
+    as_bad = math.isnan if nan else tensors.is_bad
+    if any(map(as_bad, sizes)):
         return Trouble(nan, "", inherited=True)
     if any(map(math.isinf, sizes)):
         if name in _SOFTMAXES:
-            return Trouble(
-                nan, "a whole row of its argument is infinite, as when a mask hides every entry", False, True
-            )
-        reason = "it multiplies infinity by 0" if "mul" in name else "it combines infinities"
+            reason = "a whole row of its argument is infinite, as when a mask hides every entry"
+        elif "mul" in name:
+            reason = "it multiplies infinity by 0"
+        else:
+            reason = "it combines infinities"
         return Trouble(nan, reason, inherited=False, from_infinity=True)
     if name in _FILLS:
         return Trouble(nan, "", inherited=not nan)
     return Trouble(nan, _reason(name, nan, arguments, numbers), inherited=False)
+
+
+def _has_zero(divisor: Tensor | None, numbers: Sequence[object]) -> bool:
+    """Without a tensor for a divisor, that is one of the plain numbers among the arguments."""
+    if divisor is None:
+        return any(type(number) in (int, float) and number == 0 for number in numbers)
+    return tensors.is_readable(divisor) and bool((divisor.detach() == 0).any())
 
 
 def _reason(name: str, nan: bool, arguments: Sequence[Tensor], numbers: Sequence[object]) -> str:
@@ -46,7 +55,7 @@ def _reason(name: str, nan: bool, arguments: Sequence[Tensor], numbers: Sequence
         return f"its argument is {low:.3g}" + (", which is negative" if low < 0 else "")
     if name in ("div", "truediv", "true_divide", "divide", "rdiv", "rtruediv", "reciprocal"):
         divisor = arguments[-1] if name.startswith("r") or len(arguments) > 1 else None
-        if (0 in [n for n in numbers if type(n) in (int, float)]) if divisor is None else (divisor.detach() == 0).any():
+        if _has_zero(divisor, numbers):
             return "it divides 0 by 0" if nan else "it divides by 0"
     if name in ("acos", "asin", "atanh", "arccos", "arcsin", "arctanh") and max(-low, high) >= 1:
         return f"its argument reaches {max(low, high, key=abs):.8g}, and must stay between -1 and 1"
