@@ -72,8 +72,10 @@ class Broadcasts(Adapter):
         if not self._recent:
             return
         graph, hidden = look.graph, {one.write.address: one for one in self._recent if not one.counted}
-        newest = max((one.write.op.seq for one in hidden.values()), default=0)
-        for node in graph.inner if hidden else ():
+        if not hidden:
+            return
+        newest = max(one.write.op.seq for one in hidden.values())
+        for node in graph.inner:
             if graph.seq[node] >= newest or node not in look.ran or private.ignores_running_statistics(graph.raw[node]):
                 continue
             for saved in graph.saved(node):

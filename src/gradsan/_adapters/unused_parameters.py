@@ -157,11 +157,18 @@ class UnusedParameters(Adapter):
             owner = model.get_submodule(".".join(parts[:depth]))
             for kind in type(owner).__mro__:
                 method = vars(kind).get("__init__")
-                if isinstance(method, FunctionType) and not is_library(file := method.__code__.co_filename):
-                    tree = self.recorder.source.tree(file)
-                    for scope in ast.walk(tree) if tree else ():
-                        if isinstance(scope, FUNCTIONS) and scope.lineno == method.__code__.co_firstlineno:
-                            for store in stores_in(ast.walk(scope)):
-                                if store.target is not None and store.matches(Step("attribute", parts[depth])):
-                                    return self.recorder.source.place_of(store.node, file)
+                if isinstance(method, FunctionType) and (place := self._assignment_in(method, parts[depth])):
+                    return place
+        return None
+
+    def _assignment_in(self, method: FunctionType, attribute: str) -> Place | None:
+        """Where a method of the user's own sets the attribute."""
+        code, source = method.__code__, self.recorder.source
+        if is_library(code.co_filename) or (tree := source.tree(code.co_filename)) is None:
+            return None
+        for scope in ast.walk(tree):
+            if isinstance(scope, FUNCTIONS) and scope.lineno == code.co_firstlineno:
+                for store in stores_in(ast.walk(scope)):
+                    if store.target is not None and store.matches(Step("attribute", attribute)):
+                        return source.place_of(store.node, code.co_filename)
         return None

@@ -26,6 +26,7 @@ from gradsan._watch.sites import is_hidden, is_library
 from gradsan._words import counted, quoted
 
 _SHELL_NAMES = re.compile(r"_+\d*|Out|_oh")  # where IPython keeps the cells' results
+_MOST_HOLDERS = 200  # each costs a search of the cells' source
 _UNWATCHED = (
     "this error was not watched, so the report rests on the live tensors and the source; "
     "the cells are watched from now on, and running them again from the top tells more"
@@ -98,8 +99,10 @@ class _Aftermath:
         above = graph.above([culprit])
         for tensor in self.census.tensors:
             node = graph.index.get(tensors.node_of(tensor))
-            for path in self._paths(tensor) if node in above else ():
-                if node is not None and path not in found and len(found) < 200:
+            if node is None or node not in above:
+                continue
+            for path in self._paths(tensor):
+                if path not in found and len(found) < _MOST_HOLDERS:
                     step = next(step for step in reversed(path.steps) if step.kind in ("root", "attribute", "member"))
                     step = step._replace(kind="attribute") if step.kind == "member" else step
                     found[path] = _Holder(node, path, step, list(self.history.assignments(step)))
@@ -151,7 +154,12 @@ class _Aftermath:
         if holder.assignments[0].function == "__init__":
             action = f"to build a new graph each time, compute `{name}` where it is used"
         why = f"backward reaches {quoted(starved) or 'some tensors'} only through `{name}`" if lost else ""
-        detach = Fix("detach", "", f"if nothing behind `{name}` is meant to train, detach it")
+        alternatives = []
+        if holder.node not in self.losses:
+            alternatives.append(Fix("detach", "", f"if nothing behind `{name}` is meant to train, detach it"))
+        notes = [note]
+        if self.loop is None and note == reruns.SERVES_ONCE:
+            notes.append(reruns.NOT_RETAIN)
         return Finding(
             kind="stale-graph",
             severity="error",
@@ -160,20 +168,21 @@ class _Aftermath:
             location=place,
             names=(name,),
             events=events(("built", place, None, "graph built once"), ("needed", self.needed, None, "needed again")),
-            notes=(note, *[reruns.NOT_RETAIN] * (self.loop is None and note == reruns.SERVES_ONCE)),
+            notes=tuple(notes),
             fix=Fix("recompute", why, action),
-            alternatives=(detach,) * (holder.node not in self.losses),
+            alternatives=tuple(alternatives),
         )
 
     def _carried(self, carriers: list[tuple[_Holder, Assignment]], note: str) -> Finding:
         place = carriers[0][1].place
         names = list(dict.fromkeys(str(holder.path) for holder, found in carriers if found.place == place))
         turn = "iteration" if self.loop is not None else "run"
+        seems = "seems" if len(names) == 1 else "seem"
         why = f"it holds the old graph, and each {turn} reads it before renewing it"
         return Finding(
             kind="carried-state",
             severity="error",
-            message=f"{quoted(names)} seem{'s' * (len(names) == 1)} to carry one {turn}'s graph into the next",
+            message=f"{quoted(names)} {seems} to carry one {turn}'s graph into the next",
             name=names[0],
             location=place,
             label="stored here with its graph",
@@ -190,11 +199,12 @@ class _Aftermath:
         oldest = walked[::-1]
         names = list(dict.fromkeys(str(holder.path) for holder in oldest))
         place = next((holder.assignments[0].place for holder in oldest if holder.assignments), None)
+        graph = f"the graph of {quoted(names)}" if names else "the graph"
         action = "to walk a graph twice, pass `retain_graph=True` to the first backward; else compute it anew"
         return Finding(
             kind="unexplained-error",
             severity="error",
-            message=f"an earlier backward pass has freed part of the graph{f' of {quoted(names)}' * bool(names)}",
+            message=f"an earlier backward pass has freed part of {graph}",
             name=names[0] if names else None,
             location=place or self.needed,
             names=tuple(names),

@@ -66,8 +66,10 @@ class _NotebookSession(Session):
         self._shell.events.register("post_run_cell", self._after_cell)
         self._shell.register_magic_function(self.gradsan, magic_name="gradsan")
         self._before_cell(None)
-        hint = "; `%gradsan` explains the last error" * (self._unwatched_error() is not None)
-        self._tell(f"watching every cell from now on{hint}")
+        greeting = "watching every cell from now on"
+        if self._unwatched_error() is not None:
+            greeting += "; `%gradsan` explains the last error"
+        self._tell(greeting)
 
     def unload(self) -> None:
         self._shell.events.unregister("pre_run_cell", self._before_cell)

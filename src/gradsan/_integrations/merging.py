@@ -95,7 +95,8 @@ def _notes(ranked: Iterable[Record], absent: list[range]) -> list[str]:
     unfinished = "killed, or still running; what had been found there by then is included"
     said: dict[str, list[int]] = {}
     for record in ranked:
-        for note in record["notes"] if record.get("complete") else [unfinished]:
+        own_notes = record["notes"] if record.get("complete") else [unfinished]
+        for note in own_notes:
             said.setdefault(note, []).append(record["rank"])
     notes = [f"{named(ranks)}: {note}" for note, ranks in said.items()]
     if absent:
@@ -115,6 +116,11 @@ def named(ranks: Sequence[int]) -> str:
 
 
 def _named_runs(runs: list[range]) -> str:
-    words = [word for run in runs for word in ([f"{run[0]}-{run[-1]}"] if len(run) > 2 else map(str, run))]
+    words: list[str] = []
+    for run in runs:
+        if len(run) > 2:
+            words.append(f"{run[0]}-{run[-1]}")
+        else:
+            words += map(str, run)
     noun = "ranks" if sum(map(len, runs)) > 1 else "rank"
     return f"{noun} {listed(words, 16)}"

@@ -87,7 +87,8 @@ class RankSession(Session):
                 lines += [[], *terminal.finding_lines(finding)]
             elif closes:
                 repeats.append(finding)
-        lines += [[]] * bool(closes and self._merged.findings)
+        if closes and self._merged.findings:
+            lines.append([])
         for finding in repeats:
             headline = concise.render(Report((finding,))).rstrip("\n")
             lines.append([("gradsan: ", "bold"), (f"{merging.named(finding.ranks)}: {headline}", "")])
@@ -180,11 +181,10 @@ class RankSession(Session):
     def _earlier_attempts(self) -> list[Finding]:
         """What this rank found before torchrun restarted it."""
         share = self._read(self._job.rank) if self._job.agent is not None else None
+        if share is None:
+            return []
         note = "found before torchrun restarted this rank"
-        return [
-            replace(finding, notes=tuple(dict.fromkeys((*finding.notes, note))))
-            for finding in (share.findings if share else ())
-        ]
+        return [replace(finding, notes=tuple(dict.fromkeys((*finding.notes, note)))) for finding in share.findings]
 
 
 @contextlib.contextmanager

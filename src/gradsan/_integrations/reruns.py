@@ -140,11 +140,14 @@ class Reruns(Adapter):
         )
 
     def _stale(self, finding: Finding, builders: set[int | None], idle: bool, restarts: bool) -> Finding:
-        """If `idle`, backward reaches nothing but the old graph. If `restarts`, its cells also make the weights."""
+        """Word a stale graph in terms of cells. `builders` are the numbers of the cells that built it.
+
+        If `idle`, the pass reaches no leaf but through the old graph, so detaching is not offered. If `restarts`, those
+        cells also make the weights, so running them again would lose the training and is not offered either.
+        """
         walker = self._number(self._runs[-1])
         numbers = builders - {None} or {finding.location.cell if finding.location else None} - {None, walker}
-        built = f"cell{'s' * (len(numbers) > 1)} {listed(list(map(str, sorted(filter(None, numbers)))))}"
-        built = built if numbers else "an earlier cell"
+        built = _cells(sorted(filter(None, numbers)))
         rebuild = rebuild_action(finding.names, None if restarts else built, walker)
         fixes = [
             replace(fix, action=rebuild if fix.kind == "recompute" else _by_runs(fix.action), why=_by_runs(fix.why))
@@ -152,9 +155,11 @@ class Reruns(Adapter):
             if fix is not None and not (idle and fix.kind == "detach")
         ]
         if not any(fix.kind == "recompute" for fix in fixes):
-            fixes.append(Fix("recompute", "detached, it would leave backward nothing to reach" * idle, rebuild))
+            why = "detached, it would leave backward nothing to reach" if idle else ""
+            fixes.append(Fix("recompute", why, rebuild))
         notes = [note for note in finding.notes if not note.startswith("retain_graph=True is no repair")]
-        notes += [NOT_RETAIN] * (SERVES_ONCE in notes)
+        if SERVES_ONCE in notes:
+            notes.append(NOT_RETAIN)
         return replace(
             finding,
             message=stale_message(finding.names, built, walker),
@@ -177,6 +182,13 @@ class Reruns(Adapter):
             fix=fixes[0],
             alternatives=tuple(fixes[1:]),
         )
+
+
+def _cells(numbers: list[int]) -> str:
+    if not numbers:
+        return "an earlier cell"
+    noun = "cells" if len(numbers) > 1 else "cell"
+    return f"{noun} {listed([str(number) for number in numbers])}"
 
 
 def _by_runs(text: str) -> str:

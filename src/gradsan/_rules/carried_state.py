@@ -37,7 +37,9 @@ def _fixes(reuse: Reuse) -> list[Fix]:
     why = "everything that is trained also gets its gradient from the current iteration"
     if reuse.starved:
         why = f"the rest of the model keeps training; {quoted(reuse.starved)} would get no gradient through {it}"
-    fixes = [Fix("detach", why, action + " (`gradsan.detach` takes whole tuples, lists and dicts)" * reuse.nested)]
+    if reuse.nested:
+        action += " (`gradsan.detach` takes whole tuples, lists and dicts)"
+    fixes = [Fix("detach", why, action)]
     if reuse.recurrent:
         fixes.append(Fix("manual", "", "if gradients should reach back into earlier iterations, use `gradsan.tbptt`"))
     return [*fixes, Fix("reset", "", f"if iterations are meant to be independent, {afresh}")]

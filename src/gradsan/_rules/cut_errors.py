@@ -133,11 +133,10 @@ def unused_input(look: Look) -> list[Finding]:
 
 def _is_block(names: Naming, cut: Op) -> bool:
     """Whether gradients were turned off by a `with` or a decorator, which turn them back on."""
-    for spot in cut.switch.spots[:1] if cut.switch else ():
-        return not isinstance(names.source.statement(spot), ast.Expr) or "set_grad_enabled" not in ast.unparse(
-            names.source.statement(spot) or ast.Pass()
-        )
-    return False
+    if cut.switch is None or not cut.switch.spots:
+        return False
+    statement = names.source.statement(cut.switch.spots[0])
+    return not (isinstance(statement, ast.Expr) and "set_grad_enabled" in ast.unparse(statement))
 
 
 def _receiver(names: Naming, site: Site) -> str | None:

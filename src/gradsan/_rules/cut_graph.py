@@ -75,8 +75,9 @@ class CutGraph(Rule):
             if leaf not in self._suspected and leaf.written < max(since, 1) and _lacks_grad(leaf)
         ]
         streaks = {leaf: self._streaks.pop(leaf, 0) + 1 for leaf in starved}
-        for leaf in leaves if self._streaks else ():
-            self._streaks.pop(leaf, None)
+        if self._streaks:
+            for leaf in leaves:
+                self._streaks.pop(leaf, None)
         self._streaks.update(streaks)
         if any(streak < _STREAK for streak in streaks.values()) and self._flowing_cuts(starved, since):
             self.recorder.watch_on()

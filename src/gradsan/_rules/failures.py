@@ -90,10 +90,11 @@ class Failures(Rule):
             f"and {counted(run.updates, 'update')} came before it"
         )
         steps = steps_option(self.recorder.turn - 1, self.recorder.turn)
-        unwatched = [f"this iteration was not watched closely; {steps} may tell more"] * (look.freed_before is None)
-        notes = (facts, earlier, *unwatched)
+        notes = [facts, earlier]
+        if look.freed_before is None:
+            notes.append(f"this iteration was not watched closely; {steps} may tell more")
         if self.recorder.threads.is_split:
-            notes = (_SPLIT,)
+            notes = [_SPLIT]
         return Finding(
             kind="unexplained-error",
             severity="error",

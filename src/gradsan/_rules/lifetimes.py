@@ -213,14 +213,14 @@ class Lifetimes:
     def _is_guarded(self, entry: Entry) -> bool:
         """Whether the tensor is made under a test for its own absence, as in `if key not in self.cache`."""
         word = (entry.named.group or "").rpartition(".")[2]
-        for spot in entry.origin.site.spots if entry.origin and word else ():
-            chain = self.recorder.source.local_chain(spot)
-            for branch, inner in pairwise(chain):
-                if isinstance(branch, ast.If) and inner in branch.body and word in (test := ast.unparse(branch.test)):
-                    is_state = word in {
-                        getattr(part, "attr", None) for other in branch.orelse for part in ast.walk(other)
-                    }
-                    if not is_state and (" not in " in test or "is None" in test or "not hasattr" in test):
+        if entry.origin is None or not word:
+            return False
+        for spot in entry.origin.site.spots:
+            for branch, inner in pairwise(self.recorder.source.local_chain(spot)):
+                if isinstance(branch, ast.If) and inner in branch.body and _tests_absence(branch.test, word):
+                    # A state is renewed in the other branch, and a cache is not.
+                    others = (part for step in branch.orelse for part in ast.walk(step))
+                    if not any(isinstance(part, ast.Attribute) and part.attr == word for part in others):
                         return True
         return False
 
@@ -270,6 +270,9 @@ class Lifetimes:
         idle_terms = [
             node for node in terms - trains if node in nodes or (node in self._fresh and _is_scalar(graph, node))
         ]
+        starved_names = names.leaves(starved)
+        if starved and not starved_names:
+            starved_names = ["the tensors behind it"]
         reuse = Reuse(
             symptom=self.symptom,
             names=_names([main, *entries]),
@@ -285,7 +288,7 @@ class Lifetimes:
             used=names.place(main.use),
             needed=names.place(look.run.loop.site),
             needed_in=look.run.iteration,
-            starved=names.leaves(starved) or ["the tensors behind it"] * bool(starved),
+            starved=starved_names,
             starves_all=bool(starved) and not self._wanted & self._fresh,
             for_derivative=bool(starved)
             and all(leaf.target and not (leaf.trainers or leaf.update) for leaf in starved),
@@ -295,7 +298,7 @@ class Lifetimes:
             in_list=in_list,
             recurrent=main.origin is not None and main.origin.name.startswith(("lstm", "gru", "rnn")),
             nested=not in_list and main.named.path is not None and main.named.path.steps[-1].kind == "index",
-            in_constructor=any(spot.code.co_name == "__init__" for spot in (site.spots if site else ())),
+            in_constructor=site is not None and any(spot.code.co_name == "__init__" for spot in site.spots),
             statement=names.place_beside(site, look.run.loop.site),
             loop_line=self._loop_line(site),
             others=list(dict.fromkeys(one.named.place for one in entries if one.named.place))[:5],
@@ -345,6 +348,12 @@ def _names(entries: list[Entry]) -> list[str]:
 def _last_update(leaf: Leaf, seq: int) -> Update | None:
     """An update of the leaf that came after the node numbered `seq`."""
     return next((update for update in leaf.updates() if update.seq > seq), None)
+
+
+def _tests_absence(test: ast.expr, word: str) -> bool:
+    strings = {node.value for node in ast.walk(test) if isinstance(node, ast.Constant)}
+    text = ast.unparse(test)
+    return word in {*words_in(test), *strings} and (" not in " in text or "is None" in text or "not hasattr" in text)
 
 
 def _is_scalar(graph: Graph, node: int) -> bool:

@@ -138,7 +138,9 @@ class Naming:
         """Whether the operation's result is an argument of a module or function of the program's own."""
         for spot in self.own_spots(site)[:1]:
             chain, node = self.source.local_chain(spot), self.source.node(spot)
-            for outer in chain[: chain.index(node)] if node in chain else ():
+            if node not in chain:
+                continue
+            for outer in chain[: chain.index(node)]:
                 if isinstance(outer, ast.Call) and isinstance(outer.func, ast.Name) and outer.func not in chain:
                     return True
         return False
@@ -245,21 +247,26 @@ class Naming:
         return (2, *chosen[0], None) if len(chosen) == 1 else None
 
     def _scopes(self, site: Site | None) -> Iterator[tuple[Iterable[ast.AST], str]]:
-        for spot in site.spots[:1] if site else ():
-            for scope in self.source.local_chain(spot)[:1]:
-                yield own_nodes(scope), spot.code.co_filename
+        if site is not None and site.spots and (chain := self.source.local_chain(site.spots[0])):
+            yield own_nodes(chain[0]), site.spots[0].code.co_filename
 
     def _all_scopes(self, site: Site | None, step: Step | None = None) -> Iterator[tuple[Iterable[ast.AST], str]]:
         """Every file that may matter; for a local variable, its own function only."""
-        scope = step.scope if step else None
-        files = [*self.source.user_files(), *(spot.code.co_filename for spot in (site.spots[:2] if site else ()))]
-        for file in [scope.co_filename] if scope else dict.fromkeys(files):
-            nodes = list(ast.walk(tree)) if (tree := self.source.tree(file)) else []
-            if scope is None:
-                yield nodes, file
-            for node in nodes if scope else ():
-                if isinstance(node, FUNCTIONS) and scope and getattr(node, "name", None) == scope.co_name:
+        if step is not None and step.scope is not None:
+            file = step.scope.co_filename
+            for node in self._nodes_of(file):
+                if isinstance(node, FUNCTIONS) and getattr(node, "name", None) == step.scope.co_name:
                     yield own_nodes(node), file
+            return
+        files = self.source.user_files()
+        if site is not None:
+            files += [spot.code.co_filename for spot in site.spots[:2]]
+        for file in dict.fromkeys(files):
+            yield self._nodes_of(file), file
+
+    def _nodes_of(self, file: str) -> list[ast.AST]:
+        tree = self.source.tree(file)
+        return list(ast.walk(tree)) if tree else []
 
     def mentioned(self, site: Site | None) -> set[str]:
         return {word for spot in self.own_spots(site)[:3] for word in words_in(self.source.node(spot))}

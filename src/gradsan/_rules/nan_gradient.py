@@ -174,9 +174,9 @@ class NanGradient(Rule):
         name, trouble = first.name.strip("_"), first.trouble
         if trouble is not None and not trouble.inherited:
             made = "NaN" if trouble.nan else "infinity"
-            message = f"the loss is {word}, because `{name}` makes {made}" + f": {trouble.reason}" * bool(
-                trouble.reason
-            )
+            message = f"the loss is {word}, because `{name}` makes {made}"
+            if trouble.reason:
+                message += f": {trouble.reason}"
             action = "to keep it finite, mend what this operation is given; `nan_to_num` would only hide it"
             if "overflows" in trouble.reason:
                 action = "to keep the values small, lower the learning rate, clip the gradient, or work with logarithms"
@@ -224,7 +224,9 @@ class NanGradient(Rule):
         if sources:
             reason = sources[0].trouble.reason if sources[0].trouble and sources[0] is origin else ""
             message = f"`{name}` makes the gradient NaN, from a value that is not finite and was masked afterwards"
-            why, action = _MASKED[0] + f"; in the forward pass {reason}" * bool(reason), _MASKED[1]
+            why, action = _MASKED
+            if reason:
+                why += f"; in the forward pass {reason}"
         elif operation in _SINGULAR:
             where, action = _SINGULAR[operation]
             message = (
@@ -247,6 +249,7 @@ class NanGradient(Rule):
         spoiled = self.names.leaves(leaves)
         names = [*([named.name] if named.name and named.store else []), *spoiled]
         location, needed = self.names.place(op.site) if op else None, self.names.place(run.loop.site)
+        when = in_iteration(run.iteration) if location is None else ""  # the other label says it otherwise
         harm = (
             f"the gradient of {quoted(spoiled, 2)} is not finite, and an update spreads that"
             if spoiled
@@ -261,7 +264,7 @@ class NanGradient(Rule):
             names=tuple(names),
             events=events(
                 ("spoiled", location, run.iteration, label + in_iteration(run.iteration)),
-                ("needed", needed, run.iteration, "backpropagated" + in_iteration(run.iteration) * (location is None)),
+                ("needed", needed, run.iteration, "backpropagated" + when),
             ),
             notes=(harm,),
             fix=Fix("manual", why, action),

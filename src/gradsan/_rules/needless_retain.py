@@ -42,8 +42,10 @@ class NeedlessRetain(Rule):
         self._calls: dict[Loop, _Retaining] = {}
 
     def pass_starts(self, look: Look) -> None:
+        if not self._calls:
+            return
         graph = look.graph
-        for node, stamp in graph.stamps.items() if self._calls else ():
+        for node, stamp in graph.stamps.items():
             call = self._calls.get(stamp.last.loop)
             if call and not call.needed and stamp.last.retains and node in look.ran and graph.saves(node):
                 call.needed = True

@@ -75,8 +75,10 @@ def _identify(look: Look, node: int | None, complaint: Complaint, tensor: object
     tape, graph = look.recorder.tape, look.graph
     if tensors.is_tensor(tensor):
         return _Overwrite(node, complaint, tensors.address(tensor), tape.leaf_sharing(tensor))  # type: ignore[arg-type]
-    near = graph.leaves.keys() if node is None else [node, *graph.children[node]]
-    for other in near if node is None else [child for parent in near for child in graph.children[parent]]:
+    near = list(graph.leaves)
+    if node is not None:  # its arguments, and those of a view among them
+        near = [child for parent in (node, *graph.children[node]) for child in graph.children[parent]]
+    for other in near:
         leaf = graph.leaves.get(other)
         if leaf is not None and (private.version(leaf), leaf.numel()) == (
             complaint.version,
