@@ -3,6 +3,7 @@ import os
 import textwrap
 from dataclasses import dataclass
 
+import case_runs
 import forks
 import pytest
 
@@ -42,6 +43,16 @@ class Diagnosis(forks.Outcome):
 
     def assert_clean(self):
         assert (self.status, self.alarms) == (0, []), self.err
+
+
+@pytest.fixture(scope="session")
+def cpu_runs(tmp_path_factory):
+    session_folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        session_folder = session_folder.parent  # each worker of pytest-xdist has a folder inside the session's
+    store = session_folder / "cpu-reports"
+    store.mkdir(exist_ok=True)
+    return case_runs.CpuRuns(store)
 
 
 @pytest.fixture

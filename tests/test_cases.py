@@ -6,7 +6,6 @@ The text that people read is kept in snapshots/. To renew it, run with UPDATE_SN
 """
 
 import importlib.util
-import json
 import os
 import re
 import shutil
@@ -15,12 +14,12 @@ from pathlib import Path
 import forks
 import pytest
 import torch
+from case_runs import ANSWERS, run
 
-from gradsan._report import json_format, terminal
+from gradsan._report import terminal
 from gradsan._watch import private
 
 HERE = Path(__file__).parent
-ANSWERS = {path.parent.name: json.loads(path.read_text()) for path in sorted(HERE.glob("cases/*/case.json"))}
 # Sizes and operation names differ between releases, so the text is compared on the pinned one only.
 PINNED = f"torch=={torch.__version__.split('+')[0]}\n" in (HERE.parent / "constraints.txt").read_text()
 # The founding cases, and one more of each kind and repair.
@@ -93,57 +92,15 @@ def scripts(name):
     return correct_scripts(name)
 
 
-def run(folder, script, *launcher, device="cpu", options=()):
-    report = folder / "report.json"
-    report.unlink(missing_ok=True)
-    command = [*launcher, "-m", "gradsan", "run", *options, "--json", report.name, script]
-    done = forks.forked(*command, cwd=folder, device=device)
-    assert "src/gradsan/_" not in done.err, done.err
-    return done, json_format.parse(report.read_text(), script)
-
-
-def verdict(done, report):
+def verdict(status, report):
     """What must not depend on the device: how the program ends, and one line for each finding."""
-    lines = [f"exit status {done.status}"]
+    lines = [f"exit status {status}"]
     for finding in report.findings:
         place = f"{finding.location.file}:{finding.location.line}" if finding.location else "no line"
         repair = finding.fix.kind if finding.fix else "none"
         names = f"`{finding.name}` of {sorted(finding.names)}"
         lines.append(f"{finding.severity}[{finding.kind}] {names} at {place}, repair: {repair}")
     return lines
-
-
-class CpuRuns:
-    """Runs programs on the CPU and keeps their verdicts, so that the comparison with the device need not run them."""
-
-    def __init__(self, store):
-        self.store = store
-
-    def run(self, name, folder, script):
-        done, report = run(folder, script)
-        # Another worker may be reading, so the file gets its name only when it is whole.
-        unfinished = self.store / f"{os.getpid()}.part"
-        unfinished.write_text(json.dumps(verdict(done, report)))
-        unfinished.replace(self._file(name, script))
-        return done, report
-
-    def verdict(self, name, folder, script):
-        if not self._file(name, script).exists():
-            self.run(name, folder, script)
-        return json.loads(self._file(name, script).read_text())
-
-    def _file(self, name, script):
-        return self.store / f"{name}.{script}.json"
-
-
-@pytest.fixture(scope="session")
-def cpu_runs(request, tmp_path_factory):
-    session_folder = tmp_path_factory.getbasetemp()
-    if hasattr(request.config, "workerinput"):
-        session_folder = session_folder.parent  # each worker of pytest-xdist has a folder inside the session's
-    store = session_folder / "cpu-verdicts"
-    store.mkdir(exist_ok=True)
-    return CpuRuns(store)
 
 
 @pytest.fixture
@@ -201,11 +158,12 @@ def run_plainly_on_device(folder, script):
     return forks.forked(*ON_DEVICE, script, cwd=folder, device="simulated")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "script"), list(comparable_programs()))
 def test_same_findings_on_the_device(name, script, folder, cpu_runs):
     """A GPU would not do: it draws other random numbers, and some faults depend on them."""
     done, report = run(folder, script, *ON_DEVICE, device="simulated")
-    assert verdict(done, report) == cpu_runs.verdict(name, folder, script), done.err
+    assert verdict(done.status, report) == verdict(*cpu_runs.outcome(name, script)), done.err
     (backward_kernels,) = re.findall(r"^simcuda: .* (\d+) in backward", done.err, re.M)
     if (name, script) in NO_BACKWARD_ON_DEVICE:
         assert int(backward_kernels) == 0, done.err
@@ -218,8 +176,8 @@ def test_a_late_nan_on_the_device_names_the_steps_that_give_the_same_findings(na
     (finding,) = run(folder, script, *ON_DEVICE, device="simulated")[1].findings
     assert finding.kind == "nan-gradient"
     (steps,) = re.findall(r"--steps (\d+:\d+)", finding.fix.action)
-    again = run(folder, script, *ON_DEVICE, device="simulated", options=("--steps", steps))
-    assert verdict(*again) == cpu_runs.verdict(name, folder, script)
+    done, report = run(folder, script, *ON_DEVICE, device="simulated", options=("--steps", steps))
+    assert verdict(done.status, report) == verdict(*cpu_runs.outcome(name, script))
 
 
 @pytest.mark.parametrize(("name", "script"), CANNOT_RUN_ON_DEVICE)

@@ -3,16 +3,13 @@
 import ast
 import builtins
 import collections
-import json
 import shutil
 from pathlib import Path
 
-import forks
 import pytest
 import torch
+from case_runs import ANSWERS, CASES, run
 
-CASES = Path(__file__).parent / "cases"
-ANSWERS = {path.parent.name: json.loads(path.read_text()) for path in sorted(CASES.glob("*/case.json"))}
 # Faulty programs of one file, which need nothing but torch and NumPy.
 FAULTY = [
     name
@@ -25,10 +22,9 @@ MISLEADING = ["step", "sample", "evaluate", "backward_hook"]
 FOREIGN_CLASSES = [torch.Tensor, torch.nn.Module, torch.optim.SGD, torch.autograd.Function, list, dict, str, torch]
 
 
-def verdicts(folder, script):
-    forks.forked("-m", "gradsan", "run", "--json", "report.json", script, cwd=folder)
-    findings = json.loads((folder / "report.json").read_text())["findings"]
-    return collections.Counter((one["kind"], one["severity"], one["fix"] and one["fix"]["kind"]) for one in findings)
+def verdicts(outcome):
+    _, report = outcome
+    return collections.Counter((one.kind, one.severity, one.fix and one.fix.kind) for one in report.findings)
 
 
 class Disguise(ast.NodeTransformer):
@@ -83,23 +79,24 @@ class Disguise(ast.NodeTransformer):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTY)
-def test_renamed_and_wrapped(name, tmp_path):
+def test_renamed_and_wrapped(name, tmp_path, cpu_runs):
     folder = Path(shutil.copytree(CASES / name, tmp_path / "case"))
     tree = ast.parse((folder / "bug.py").read_text())
     (folder / "disguised.py").write_text(ast.unparse(Disguise(tree).visit(tree)))
-    assert verdicts(folder, "disguised.py") == verdicts(folder, "bug.py")
+    assert verdicts(run(folder, "disguised.py")) == verdicts(cpu_runs.outcome(name, "bug.py"))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("first", "second"), list(zip(SILENT[::2], reversed(SILENT[1::2]), strict=False)))
-def test_joined(first, second, tmp_path):
+def test_joined(first, second, tmp_path, cpu_runs):
     folder = Path(shutil.copytree(CASES / first, tmp_path / "case"))
     shutil.copytree(CASES / second, folder, dirs_exist_ok=True)
     for name, module in ((first, "first.py"), (second, "second.py")):
         text = (CASES / name / "bug.py").read_text()
         (folder / module).write_text(text.replace('__name__ == "__main__"', "True"))
     (folder / "both.py").write_text("import first, second\n")
-    assert verdicts(folder, "both.py") == verdicts(folder, "first.py") + verdicts(folder, "second.py")
+    alone = verdicts(cpu_runs.outcome(first, "bug.py")) + verdicts(cpu_runs.outcome(second, "bug.py"))
+    assert verdicts(run(folder, "both.py")) == alone
 
 
 TRAINING = """

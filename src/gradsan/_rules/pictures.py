@@ -12,6 +12,7 @@ from typing import Any
 
 from gradsan._findings import Finding, Place
 from gradsan._folding import VERSION, runs, sample
+from gradsan._kinds import OLD_GRAPH
 from gradsan._rules.dating import Dating
 from gradsan._rules.flow import Flow
 from gradsan._rules.naming import Naming
@@ -23,10 +24,18 @@ Line = tuple[str, int] | None  # a file and a line, where they are known
 When = int | str  # an iteration, or words for a time outside those counted
 Spot = tuple[Line, When]
 
-_CARRIERS = ("stale-graph", "carried-state", "rebound-leaf")
-_MOST_ROWS, _MOST_COLUMNS, _MOST_STEPS, _MOST_SAMPLES, _MOST_KINDS, _LONGEST_TEXT = 14, 4, 16, 8, 8, 120
+# Limits that keep a picture on one screen.
+_MOST_ROWS = 14
+_MOST_COLUMNS = 4
+_MOST_STEPS = 16
+_MOST_SAMPLES = 8
+_MOST_KINDS = 8
+_LONGEST_TEXT = 120
 # Limits on what is slow for each node or site.
-_MOST_INFERRED, _MOST_WEIGHED, _MOST_DATED = 6000, 1200, 300
+_MOST_INFERRED = 6000
+_MOST_WEIGHED = 1200
+_MOST_DATED = 300
+_EXAMPLES_AT_EACH_END = 100
 
 
 def with_graph(finding: Finding, look: Look) -> Finding:
@@ -136,8 +145,9 @@ class _Grid:
         for node in chain(nodes[: _MOST_INFERRED // 4], nodes[-_MOST_INFERRED:]):
             site_of[node] = op.site if (op := look.origin(node)) else None
         middle = nodes[_MOST_INFERRED // 4 : -_MOST_INFERRED]
-        for node in middle if middle and look.recorder.tape.origins.since(seq[middle[0]]) else ():
-            site_of[node] = op.site if (op := look.seen_origin(node)) else None
+        if middle and look.recorder.tape.origins.since(seq[middle[0]]):
+            for node in middle:
+                site_of[node] = op.site if (op := look.seen_origin(node)) else None
         spots: dict[Spot, list[int]] = defaultdict(list)
         numbers = [seq[node] for node in nodes]
         cuts = [0, *(bisect_right(numbers, end - 1) for end in ends), len(nodes)]
@@ -181,7 +191,8 @@ class _Grid:
         told = [turns.index(event.iteration) for event in self.finding.events if event.iteration in turns]
         columns: list[dict[str, Any]] = [{"title": title, "first": None, "last": None} for title in words]
         column_of: dict[When, int] = {title: index for index, title in enumerate(words)}
-        for run in runs(len(turns), [len(turns) - 1, *told, 0], _MOST_COLUMNS) if turns else ():
+        stretches = runs(len(turns), [len(turns) - 1, *told, 0], _MOST_COLUMNS) if turns else []
+        for run in stretches:
             first, last = turns[run[0]], turns[run[-1]]
             column_of.update((turns[index], len(columns)) for index in run)
             title = f"iteration {first:,}" if first == last else f"iterations {first:,} to {last:,}"
@@ -211,7 +222,10 @@ class _Grid:
         graph, tape = self.graph, self.look.recorder.tape
         kinds = Counter(map(type, map(graph.raw.__getitem__, nodes)))
         examples: dict[type, list[int]] = defaultdict(list)
-        for node in nodes if len(nodes) <= 200 else chain(nodes[:100], nodes[-100:]):
+        sample = nodes
+        if len(nodes) > 2 * _EXAMPLES_AT_EACH_END:
+            sample = [*nodes[:_EXAMPLES_AT_EACH_END], *nodes[-_EXAMPLES_AT_EACH_END:]]
+        for node in sample:
             examples[type(graph.raw[node])].append(node)
         common = sorted(examples, key=kinds.__getitem__, reverse=True)[:_MOST_KINDS]
         probes = [node for members in examples.values() for node in {members[0], members[-1]}]
@@ -249,7 +263,7 @@ class _Grid:
         finding, named = self.finding, self.names.assigned(site, exact=True)
         built = next((_line_of(self.look, event.place) for event in finding.events if event.role == "built"), None)
         is_built = built is not None and built in (self._line(site), named.store and _line_of(self.look, named.place))
-        if is_built and finding.kind in _CARRIERS and built == _line_of(self.look, finding.location):
+        if is_built and finding.kind in OLD_GRAPH and built == _line_of(self.look, finding.location):
             alone = finding.name if len(finding.names) <= 1 else None  # the line may assign other names too
             return alone or named.name or finding.name, True
         return named.name, is_built
@@ -343,10 +357,11 @@ class _Way:
         way, parents = [node], self.graph.parents
         while users := parents[node]:
             child, node, most = node, users[0], 0.0
-            for user in users if len(users) > 1 else ():
-                share = self._passed(user, child) or 0.0
-                if not share <= most and most == most:  # NaN outweighs all
-                    node, most = user, share
+            if len(users) > 1:
+                for user in users:
+                    share = self._passed(user, child) or 0.0
+                    if not share <= most and most == most:  # NaN outweighs all
+                        node, most = user, share
             way.append(node)
         return way[::-1]
 

@@ -49,11 +49,15 @@ def fixes(name: str, leaf: Leaf | None) -> list[Fix]:
 
 def without_gradients(names: Naming, cut: Op, needed: tuple[Place | None, int | None, str]) -> Finding | None:
     """`w = w - lr * w.grad` under `no_grad`: the name passes to a tensor that requires no gradient."""
-    named = names.assigned(cut.site) if cut.cut == "no-grad" else None
-    word = named.name.rpartition(".")[2] if named and named.name and named.store else None
-    for leaf in cut.leaves if word else ():
+    if cut.cut != "no-grad":
+        return None
+    named = names.assigned(cut.site)
+    if not named.name or named.store is None:
+        return None
+    word = named.name.rpartition(".")[2]
+    for leaf in cut.leaves:
         had_name = any(path.container().steps[-1].text == word for path in paths_of(leaf.sightings[:1]))
-        if named is not None and had_name and (leaf.reached >= 0 or leaf.target):
+        if had_name and (leaf.reached >= 0 or leaf.target):
             return untrained(named, leaf, needed)
     return None
 

@@ -35,7 +35,9 @@ def stray_pass(look: Look, first: Pass, shared: list[Leaf], forks: Sequence[int]
     if stepped & owners:
         below = ([look.leaves[node] for node in look.graph.below([fork]) if node in look.leaves] for fork in forks[:8])
         peers = any((own := losses.trainers_of(leaves)) and own.isdisjoint(stepped) for leaves in below)
-        return "second" if second_own else "each" if peers else None
+        if second_own:
+            return "second"
+        return "each" if peers else None
     discarded = not any(first in leaf.pending for leaf in shared)
     if first_own and (discarded or stepped & first_own or not second_own):
         return "first"
@@ -108,7 +110,9 @@ class _Sharing:
     def _repair(self, repeated: bool) -> tuple[list[str], list[Fix], Place | None]:
         run, first, subject = self.look.run, self.first, self.subject
         line = line_of(self.first_place, self.location) if self.first_place else "the first pass"
-        retain = f"to walk the graph again, pass `retain_graph=True` in {line}" + " on all but the last turn" * repeated
+        retain = f"to walk the graph again, pass `retain_graph=True` in {line}"
+        if repeated:
+            retain += " on all but the last turn"
         if run.nested or (first is not None and first.nested):
             note = (
                 "a checkpoint with `use_reentrant=True` runs a backward of its own, "

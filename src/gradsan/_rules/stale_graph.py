@@ -35,7 +35,8 @@ def _fixes(reuse: Reuse) -> list[Fix]:
     subject, it = reuse.subject, reuse.agree("it", "them")
     line = line_of(reuse.built or reuse.location, reuse.location)
     afresh = f"move {line_of(reuse.statement or reuse.location, reuse.location)} into the loop"
-    afresh += f" that starts in line {reuse.loop_line}" * bool(reuse.loop_line)
+    if reuse.loop_line:
+        afresh += f" that starts in line {reuse.loop_line}"
     if reuse.cached:
         afresh = "stop caching it, or let the cache last for one iteration only"
     elif reuse.in_constructor or reuse.first.startswith("self."):

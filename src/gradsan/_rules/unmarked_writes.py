@@ -40,8 +40,12 @@ class UnmarkedWrites(Rule):
             return
         before, self._before = self._before, {}
         graph = look.graph
-        for node in graph.inner if not look.run.internal else ():
-            for tensor in graph.saved(node) if node in look.ran else ():
+        if look.run.internal:
+            return
+        for node in graph.inner:
+            if node not in look.ran:
+                continue
+            for tensor in graph.saved(node):
                 op, checksum = before.get(_key(tensor), (None, 0))
                 if op is None or (values := tensors.values_of(tensor)) is None:
                     continue

@@ -45,10 +45,9 @@ class UnusedGrad(Rule):
 
     def concluded(self, error: BaseException | None) -> None:
         self.window_closed()
-        for trainer in (
-            list(self.recorder.trainers.values()) if error is None and not self.recorder.has_compiled else ()
-        ):
-            self._check_stepped(trainer)
+        if error is None and not self.recorder.has_compiled:
+            for trainer in list(self.recorder.trainers.values()):
+                self._check_stepped(trainer)
 
     def _check_stepped(self, trainer: Trainer) -> None:
         """An optimizer that was made, and whose parameters got gradients, in a program that never updated anything."""

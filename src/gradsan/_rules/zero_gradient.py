@@ -151,8 +151,10 @@ class ZeroGradient(Rule):
         elif self._flow is not None and dead.verdict is None:
             dead.probes += 1
             dead.verdict, dead.due = self._judge(look, self._flow, lasting)
-            # A zero derivative for an input is about the weights that it would have trained.
-            dead.victims = [look.leaves[node] for node in (lasting if run.fills_grad else look.leaves)]
+            if run.fills_grad:
+                dead.victims = [look.leaves[node] for node in lasting]
+            else:  # a zero derivative for an input is about the weights that it would have trained
+                dead.victims = list(look.leaves.values())
             if dead.verdict is None:
                 dead.done.update(keys[node] for node in lasting)
         if dead.verdict is not None and max(dead.streaks.values()) >= dead.due:

@@ -360,7 +360,9 @@ def _code_contents(holder: Any) -> Iterator[tuple[Step, object]]:
         yield from ((Step("attribute", name), getattr(holder, name)) for name in ("func", "args", "keywords"))
     elif kind is _CACHE:
         for value in gc.get_referents(holder):
-            unbounded = type(value) is dict and "__wrapped__" not in value
-            for result in list(value.values()) if unbounded else [value]:
+            results = [value]
+            if type(value) is dict and "__wrapped__" not in value:  # the table of a cache without a limit
+                results = list(value.values())
+            for result in results:
                 if issubclass(type(result), (Tensor, tuple, list)):
                     yield Step("call", "..."), result
