@@ -111,7 +111,14 @@ def folder(name, tmp_path):
     return Path(shutil.copytree(HERE / "cases" / name, tmp_path / "case"))
 
 
-@pytest.mark.parametrize("name", [name for name, answer in ANSWERS.items() if answer["kind"]])
+def faulty_cases():
+    """Those with a snapshot are part of the quick suite."""
+    for name, answer in ANSWERS.items():
+        if answer["kind"]:
+            yield name if name in SHOWN else pytest.param(name, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("name", list(faulty_cases()))
 def test_the_findings_are_the_answer(name, folder, cpu_runs):
     answer = ANSWERS[name]
     done, report = cpu_runs.run(name, folder, "bug.py")
@@ -137,6 +144,7 @@ def test_the_findings_are_the_answer(name, folder, cpu_runs):
         assert text == snapshot.read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ANSWERS)
 def test_correct_programs_get_the_listed_advice_only(name, folder, cpu_runs):
     assert correct_scripts(name)
@@ -171,6 +179,7 @@ def test_same_findings_on_the_device(name, script, folder, cpu_runs):
         assert int(backward_kernels) > 0, done.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "script"), sorted(LATE_ON_DEVICE))
 def test_a_late_nan_on_the_device_names_the_steps_that_give_the_same_findings(name, script, folder, cpu_runs):
     (finding,) = run(folder, script, *ON_DEVICE, device="simulated")[1].findings

@@ -3,6 +3,8 @@
 import forks
 import pytest
 
+pytestmark = pytest.mark.slow
+
 CHAIN = """
 import gc, threading, weakref, gradsan
 gc.disable()

@@ -3,6 +3,8 @@
 import programs
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("seed", range(28))
 def test_a_correct_program_gets_no_finding_and_the_same_bits(seed):

@@ -65,6 +65,7 @@ LATE = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("inside", "before", "kind", "name", "at"),
     [
@@ -164,6 +165,7 @@ def test_cause_in_an_installed_library(diagnose, write):
     assert '`model["memory"].state`' in done.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["deep", "wide"])
 def test_huge_graphs_are_walked_without_recursion(diagnose, shape):
     source = f"""

@@ -93,6 +93,7 @@ COMPILED = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "what",
     [
@@ -136,6 +137,7 @@ WAYS_TO_COMPILE_BACKWARD = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS_TO_COMPILE_BACKWARD)
 def test_compiled_autograd_compiles_the_same_graphs(diagnose, tmp_path, way):
     done = diagnose(COMPILED_AUTOGRAD.replace("HOW", WAYS_TO_COMPILE_BACKWARD[way]))

@@ -12,6 +12,8 @@ import IPython
 import pytest
 from jupyter_client.manager import KernelManager
 
+pytestmark = pytest.mark.slow
+
 SET_UP = """
     import torch; from torch import nn
     torch.manual_seed(0)

@@ -7,6 +7,8 @@ from xml.etree import ElementTree
 import forks
 import pytest
 
+pytestmark = pytest.mark.slow
+
 SUITE = """
     import unittest
     import pytest

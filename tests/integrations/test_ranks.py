@@ -12,7 +12,10 @@ import forks
 import pytest
 import torch
 
-pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed"),
+]
 
 RUN = ("-m", "gradsan", "run", "--json", "report.json")
 FSDP_ON_CPU = torch.__version__ >= "2.8"

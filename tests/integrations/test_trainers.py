@@ -6,6 +6,8 @@ from pathlib import Path
 import forks
 import pytest
 
+pytestmark = pytest.mark.slow
+
 PROGRAMS = Path(__file__).with_name("trainers.py")
 
 

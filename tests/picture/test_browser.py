@@ -10,6 +10,8 @@ from gradsan import Event, Finding, Fix, Place
 from gradsan._findings import Report
 from gradsan._report.html import page as html_page
 
+pytestmark = pytest.mark.slow
+
 CARRIED = """
     cell, state = nn.Linear(4, 4), torch.zeros(2, 4)
     optimizer = torch.optim.SGD(cell.parameters(), 0.1)

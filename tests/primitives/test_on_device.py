@@ -4,6 +4,9 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import forks
+import pytest
+
+pytestmark = pytest.mark.slow
 
 HERE = Path(__file__).parent
 

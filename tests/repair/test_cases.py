@@ -6,6 +6,8 @@ from pathlib import Path
 import forks
 import pytest
 
+pytestmark = pytest.mark.slow
+
 CASES = Path(__file__).parent.parent / "cases"
 REPAIRED = [
     "advantage-in-actor-and-critic-losses",
