@@ -10,6 +10,7 @@ from torch import Tensor
 from gradsan._findings import Finding, Fix
 from gradsan._rules.naming import Named, Naming, events
 from gradsan._watch.census import Path
+from gradsan._watch.evidence import Pass
 from gradsan._watch.graph import Graph
 from gradsan._watch.recorder import Recorder
 from gradsan._words import counted, quoted, size
@@ -21,13 +22,13 @@ def leftovers(recorder: Recorder, final: bool) -> Iterator[tuple[Finding, Graph]
     """Unless this is `final`, a graph that no update has outdated may still be waiting for its backward."""
     tape, names = recorder.tape, Naming(recorder)
     walked_lines = {(site.spots[0].code.co_filename, site.spots[0].line) for site in tape.crossed if site.spots}
-    passes = [run for run in recorder.passes if not run.creates]
-    ends = [run.end for run in passes]
     for path, members in _holders(recorder).items():
         graph = tape.dates.graph(map(tape.node_of, members))
         entries = graph.roots if len(members) > 1 else _summands(graph)
         if len(entries) < _FEWEST:
             continue
+        passes = _passes_through(recorder, graph)
+        ends = [run.end for run in passes]
         dates = sorted(graph.seq[entry] for entry in entries)
         spread = len({bisect_right(ends, seq) for seq in dates})
         if freed := any(map(graph.is_freed, graph.inner)):
@@ -51,6 +52,14 @@ def leftovers(recorder: Recorder, final: bool) -> Iterator[tuple[Finding, Graph]
             gain = len(graph.inner) / len(entries), graph.saved_bytes(graph.inner, also=members) / len(entries)
             unit = "entry" if len(members) > 1 else "term"
             yield leak_finding([named], gain, walked=freed, idle=not freed, unit=unit), graph
+
+
+def _passes_through(recorder: Recorder, graph: Graph) -> list[Pass]:
+    """The recent passes, less those of calls that are known to train other tensors than the graph's."""
+    leaves = set(recorder.tape.leaves_of(graph.leaves.values()))
+    calls = {run.loop for run in recorder.passes}
+    others = {call for call in calls if call.first and call.first.leaves and leaves.isdisjoint(call.first.leaves)}
+    return [run for run in recorder.passes if not run.creates and run.loop not in others]
 
 
 def _holders(recorder: Recorder) -> dict[Path, list[Tensor]]:

@@ -14,7 +14,8 @@ from gradsan._watch.record import QUICK_SEARCH
 from gradsan._watch.recorder import Recorder
 from gradsan._words import counted, quoted, size
 
-_ITERATIONS = 5
+_ITERATIONS = 5  # in a row in which a gradient must go unused
+_LONGEST_ACCUMULATION = 20  # a shorter run may have ended before its first step was due
 
 
 class UnusedGrad(Rule):
@@ -50,12 +51,12 @@ class UnusedGrad(Rule):
                 self._check_stepped(trainer)
 
     def _check_stepped(self, trainer: Trainer) -> None:
-        """An optimizer that was made, and whose parameters got gradients, in a program that never updated anything."""
+        """An optimizer whose parameters got gradients, which nothing has ever applied or read."""
         names = self.names.leaves(leaf for leaf in trainer.leaves if leaf.reached >= 0 > leaf.grad_read)
-        threads = self.recorder.threads
-        updated = any(record.update_count for record in threads.records)
-        read_elsewhere = any(twin.grad_read >= 0 for twin in threads.twins(self.recorder, trainer.leaves))
-        if names and not updated and not read_elsewhere and self.recorder.turn >= 4 * _ITERATIONS:
+        twins = self.recorder.threads.twins(self.recorder, trainer.leaves)
+        updated = any(map(_has_been_updated, [*trainer.leaves, *twins]))
+        read_elsewhere = any(twin.grad_read >= 0 for twin in twins)
+        if names and not updated and not read_elsewhere and self.recorder.turn >= _LONGEST_ACCUMULATION:
             why = f"none of {counted(self.recorder.turn, 'iteration')} called it"
             finding = Finding(
                 kind="unused-grad",
@@ -108,6 +109,10 @@ class UnusedGrad(Rule):
             alternatives=(fixes[1],),
             measures={"bytes": nbytes},
         )
+
+
+def _has_been_updated(leaf: Leaf) -> bool:
+    return leaf.update is not None or any(trainer.last is not None for trainer in leaf.trainers)
 
 
 def _is_idle(leaf: Leaf) -> bool:

@@ -191,7 +191,9 @@ class Census:
         elif issubclass(kind, ModuleType):
             space = object.__getattribute__(holder, "__dict__")
             if type(file := space.get("__file__")) is str and not is_library(file):
-                yield from ((Step("attribute", name), value) for name, value in _globals(space).items())
+                for name, value in _globals(space).items():
+                    yield Step("attribute", name), value
+                    yield Step("root", name), value  # as the module's own statements spell it
         elif issubclass(kind, type):
             yield from _class_contents(holder)
         else:
