@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import gradsan
+from gradsan._deep import Stop
 from gradsan._watch import schedule
 from gradsan._watch.sites import is_ours
 from gradsan._watch.tape import Tape
@@ -164,6 +165,22 @@ def test_a_signal_that_lands_in_a_finalizer_of_ours(diagnose):
     done = diagnose(source)
     assert (done.status, done.out) == (7, "")
     assert "Exception ignored" not in done.err
+
+
+def test_a_traceback_with_an_entry_that_has_no_line():
+    def stopped():
+        raise Preempted
+
+    stopped.__code__ = stopped.__code__.replace(co_linetable=b"")
+    with pytest.raises(Preempted), gradsan.watch(quiet=True):
+        stopped()
+
+
+def test_a_finalizer_of_ours_whose_object_was_never_finished(monkeypatch):
+    dropped = []
+    monkeypatch.setattr(sys, "unraisablehook", dropped.append)
+    object.__new__(Stop)
+    assert dropped == []
 
 
 def test_a_handler_that_stops_backward_is_no_fault_of_the_graph(handling):

@@ -27,7 +27,7 @@ class _Cascade(threading.local):
 
 
 class Stop:
-    __slots__ = ("_children",)
+    _children: object = None  # for one whose `__init__` a signal handler has cut short
     _cascade = _Cascade()  # not a global, which is gone when the last graphs die at exit
 
     def __init__(self, children: object) -> None:

@@ -76,5 +76,6 @@ def without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
         traceback = traceback.tb_next
     result = None
     for entry in reversed(kept):
-        result = TracebackType(result, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+        line = entry.tb_lineno or -1  # a signal can arrive at a jump that belongs to no line
+        result = TracebackType(result, entry.tb_frame, entry.tb_lasti, line)
     return result
