@@ -6,20 +6,20 @@ from pathlib import Path
 
 from gradsan._program import Program
 from gradsan._repair import compare
-from gradsan._repair.bench import Bench
-from gradsan._repair.trial.runner import Runner
-from gradsan._repair.verdict import Judge, Rejected
+from gradsan._repair.trial.launcher import Launcher
+from gradsan._repair.trial_runner import TrialRunner
+from gradsan._repair.verifier import Rejected, Verifier
 from gradsan._settings import Settings
 
-bench = Bench(Runner(Program("bug.py", False, ()), Settings()), 60)
-version = bench.diagnose()
-judge = Judge(bench, version, version.run.findings[0])
-reference = judge.reference()
+trials = TrialRunner(Launcher(Program("bug.py", False, ()), Settings()), 60)
+version = trials.diagnose()
+verifier = Verifier(trials, version, version.run.findings[0])
+reference = verifier.reference()
 for name in sys.argv[1:]:
     sources = {os.path.realpath("bug.py"): Path(name).read_bytes()}
-    trial = bench.trial(sources, judge.turns, name)
+    trial = trials.trial(sources, verifier.iterations, name)
     try:
-        judge.proof(sources, trial, "reference")
+        verifier.verify(sources, trial, "reference")
         verdict = "holds"
     except Rejected:
         verdict = "is rejected"

@@ -7,8 +7,9 @@ import textwrap
 import pytest
 
 from gradsan._repair.edit import Edit, quote
+from gradsan._repair.layout import CannotRewrite
 from gradsan._repair.project import Project
-from gradsan._repair.rewrite import CannotRewrite, rewritten
+from gradsan._repair.rewrite import rewritten
 
 PATH = os.path.realpath("/project/train.py")
 

@@ -24,7 +24,12 @@ if TYPE_CHECKING:
     from gradsan._repair.trial.record import Run
 
 _STOPS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
-_OUTPUT_LINES = 12  # enough for the end of a traceback
+_OUTPUT_LINES = 12  # This is enough for the end of a traceback.
+_LONGEST_TIMEOUT = 1e8  # This is three years, and the system's timer refuses far longer times.
+_INTERRUPTED = 130  # Shells give this status to a program that SIGINT has ended.
+# A message lists up to this many repairs or files, and counts the rest.
+_MOST_REPAIRS_LISTED = 12
+_MOST_FILES_LISTED = 8
 _UNCONTAINED = (
     "the program is run several times; the files that it writes go to scratch space, "
     "but what it does through the network or through child processes cannot be contained"
@@ -48,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _seconds(text: str) -> float:
     with contextlib.suppress(ValueError):
         if 0 < float(text) < math.inf:
-            return min(float(text), 1e8)
+            return min(float(text), _LONGEST_TIMEOUT)
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
 
 
@@ -61,13 +66,14 @@ def execute(arguments: argparse.Namespace) -> int:
     if is_notebook(program.target):
         raise UsageError("`gradsan fix` edits scripts and modules; for a notebook, use `gradsan run`")
     for number in _STOPS:
-        if number == signal.SIGINT or signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup
+        # A signal that is being ignored, as SIGHUP is under nohup, stays ignored.
+        if number == signal.SIGINT or signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
     try:
         return _fix(arguments, program)
     except KeyboardInterrupt:
         _say("interrupted; nothing was written")
-        return 130
+        return _INTERRUPTED
 
 
 def _fix(arguments: argparse.Namespace, program: Program) -> int:
@@ -78,43 +84,45 @@ def _fix(arguments: argparse.Namespace, program: Program) -> int:
         _say(f"`--write` after {program.target} goes to the program; to apply the repair, put it before")
 
     from gradsan._repair import files, report
-    from gradsan._repair.bench import Bench
     from gradsan._repair.search import Search
-    from gradsan._repair.trial.runner import Runner
+    from gradsan._repair.trial.launcher import Launcher
+    from gradsan._repair.trial_runner import TrialRunner
 
-    bench = Bench(Runner(program, settings), arguments.timeout)
-    first = bench.diagnose()
+    trials = TrialRunner(Launcher(program, settings), arguments.timeout)
+    first = trials.diagnose()
     _require_diagnosis(first.run, arguments.timeout)
-    outcome = Search(bench).repair(first, arguments.choose)
-    lines, edited = [terminal.Line()], False
-    for round_ in outcome.rounds:
-        lines += report.round_lines(round_, edited)
-        edited = edited or round_.chosen is not None
+    outcome = Search(trials).repair(first, arguments.choose)
+    lines = [terminal.Line()]
+    edited = False
+    for fault in outcome.faults:
+        lines += report.fault_lines(fault, edited)
+        edited = edited or fault.chosen is not None
     terminal.show(lines, sys.stderr)
     _require_choices(outcome, arguments.choose)
 
-    changed = {path: data for path, data in outcome.last.sources.items() if bench.originals.get(path, data) != data}
-    patch = files.patch(bench.originals, changed)
+    changed = {path: data for path, data in outcome.last.sources.items() if trials.originals.get(path, data) != data}
+    patch = files.patch(trials.originals, changed)
     written = bool(changed) and arguments.write
     if written:
-        for number in _STOPS:  # what has begun is now finished, and reported
+        # Once writing has begun, it is finished and reported.
+        for number in _STOPS:
             signal.signal(number, signal.SIG_IGN)
-        files.write(bench.originals, changed)
+        files.write(trials.originals, changed)
     _print_patch(patch)
-    notes = _conclusions(outcome, list(changed), written, bench.runner.escapes)
+    notes = _conclusions(outcome, list(changed), written, trials.launcher.side_effects)
     for note in notes:
         _say(note)
-    repaired = sum(round_.chosen is not None for round_ in outcome.rounds)
-    findings = tuple(round_.finding for round_ in outcome.rounds)
-    reports.write(Report(findings, tuple(notes), {"repaired": repaired, "written": written}))
-    remaining = (outcome.last if written else first).run.findings
-    return int(any(finding.severity != "advice" for finding in remaining))
+    findings = tuple(fault.finding for fault in outcome.faults)
+    reports.write(Report(findings, tuple(notes), {"repaired": outcome.repaired, "written": written}))
+    on_disk = outcome.last if written else first
+    return 1 if on_disk.run.alarms else 0
 
 
 def _require_diagnosis(run: Run, seconds: float) -> None:
-    if run.blind:
-        raise UsageError(run.blind)
-    if any(finding.severity != "advice" for finding in run.findings):
+    """Raise unless the first run has either found a fault or really shown that there is none."""
+    if run.watch_failure:
+        raise UsageError(run.watch_failure)
+    if run.alarms:
         return
     if run.ending in ("raised", "died"):
         if run.error.startswith("cannot ") or " is not valid Python" in run.error:
@@ -125,35 +133,34 @@ def _require_diagnosis(run: Run, seconds: float) -> None:
             "every backward pass runs inside `torch.func`, where a repair cannot be checked; use `gradsan run`"
         )
     if not run.passes and not run.findings:
-        when = (
-            f"within {seconds:g} s; --timeout allows more"
-            if run.ending == "timed out"
-            else "(child processes are not watched)"
-        )
-        raise UsageError(f"no backward pass was seen {when}")
+        if run.ending == "timed out":
+            raise UsageError(f"no backward pass was seen within {seconds:g} s; --timeout allows more")
+        raise UsageError("no backward pass was seen (child processes are not watched)")
 
 
 def _foreign_error(run: Run) -> str:
     message = f"the program ends with an error that is not autograd's: {terminal.visible(run.error)}"
     if run.ending == "died" and sys.platform == "darwin":
         message += "; trials are forked, which macOS's own libraries may not survive, so try `gradsan run`"
-    if lines := run.output.splitlines()[-_OUTPUT_LINES:]:
+    lines = run.output.splitlines()[-_OUTPUT_LINES:]
+    if lines:
         message += "; its last output:" + "".join(f"\n    {line}" for line in lines)
     return message
 
 
 def _require_choices(outcome: Outcome, choices: list[int]) -> None:
-    offered = [option.number for round_ in outcome.rounds for option in round_.options if option.number]
-    taken = [round_.chosen.number for round_ in outcome.rounds if round_.chosen]
+    offered = [option.number for fault in outcome.faults for option in fault.options if option.number]
+    taken = [fault.chosen.number for fault in outcome.faults if fault.chosen]
     for number in choices:
-        if number not in taken:
-            known = (
-                f"the repairs are {listed([str(one) for one in offered], 12)}"
-                if offered
-                else "there is no choice to make"
-            )
-            problem = "another repair was chosen for the same fault" if number in offered else known
-            raise UsageError(f"--choose {number}: {problem}; nothing was written")
+        if number in taken:
+            continue
+        if number in offered:
+            problem = "another repair was chosen for the same fault"
+        elif offered:
+            problem = f"the repairs are {listed([str(one) for one in offered], _MOST_REPAIRS_LISTED)}"
+        else:
+            problem = "there is no choice to make"
+        raise UsageError(f"--choose {number}: {problem}; nothing was written")
 
 
 def _print_patch(patch: bytes) -> None:
@@ -164,32 +171,37 @@ def _print_patch(patch: bytes) -> None:
             sys.stdout.flush()
 
 
-def _conclusions(outcome: Outcome, changed: list[str], written: bool, escapes: set[str]) -> list[str]:
-    from gradsan._repair.project import shown
-
-    notes = (
-        [f"during the trials the program {listed(sorted(escapes))}, which may have had lasting effects"]
-        if escapes
-        else []
-    )
-    run, names = outcome.last.run, listed([shown(path) for path in sorted(changed)], 8)
+def _conclusions(outcome: Outcome, changed: list[str], written: bool, side_effects: set[str]) -> list[str]:
+    notes = []
+    if side_effects:
+        notes.append(
+            f"during the trials the program {listed(sorted(side_effects))}, which may have had lasting effects"
+        )
+    run = outcome.last.run
     if run.ending == "raised" and not run.explained and changed:
         notes.append(f"the program later ends with an error that it also has without the repair: {run.error}")
-    if not outcome.rounds:
-        cut_short = f" in {run.seconds:.0f} s; --timeout allows more" * (run.ending == "timed out")
-        return [*notes, f"found nothing to repair in {counted(run.turns, 'iteration')}{cut_short}"]
-    repaired = sum(round_.chosen is not None for round_ in outcome.rounds)
-    left = len(outcome.rounds) - repaired
-    stay = f"{counted(left, 'fault is', 'faults are')} left"
-    if written:
-        return [*notes, f"repaired {counted(repaired, 'fault')} in {names}" + f"; {stay}" * bool(left)]
-    if changed:
-        return [
-            *notes,
-            f"nothing was written; `--write` repairs {counted(repaired, 'fault')} in {names}"
-            + f"; {stay}" * bool(left),
-        ]
-    return [*notes, f"nothing was written; {stay}"]
+    return [*notes, _summary(outcome, changed, written)]
+
+
+def _summary(outcome: Outcome, changed: list[str], written: bool) -> str:
+    from gradsan._repair.project import shown
+
+    if not outcome.faults:
+        run = outcome.last.run
+        summary = f"found nothing to repair in {counted(run.iterations, 'iteration')}"
+        if run.ending == "timed out":
+            summary += f" in {run.seconds:.0f} s; --timeout allows more"
+        return summary
+    unrepaired = len(outcome.faults) - outcome.repaired
+    left = f"{counted(unrepaired, 'fault is', 'faults are')} left"
+    if not changed:
+        return f"nothing was written; {left}"
+    names = listed([shown(path) for path in sorted(changed)], _MOST_FILES_LISTED)
+    repairs = f"{counted(outcome.repaired, 'fault')} in {names}"
+    summary = f"repaired {repairs}" if written else f"nothing was written; `--write` repairs {repairs}"
+    if unrepaired:
+        summary += f"; {left}"
+    return summary
 
 
 def _say(text: str) -> None:

@@ -6,10 +6,19 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from gradsan._repair.trial.record import Gradient, Key, Run, Track
+from gradsan._repair.trial.record import Gradient, LeafHistory, Run
 
-_LOSS_TOLERANCE, _GRADIENT_TOLERANCE = 1e-5, 2e-4  # relative; they allow for another order of additions
-_NEAR = 4  # passes that may be merged into one, or change places
+# These relative tolerances allow for a repair that adds the same numbers in another order.
+_LOSS_TOLERANCE = 1e-5
+_GRADIENT_TOLERANCE = 2e-4
+# A loss near zero has no meaningful relative error, so it gets this absolute tolerance.
+_LOSS_FLOOR = 1e-7
+# A gradient that is this small beside the largest first gradient is rounding error.
+_GRADIENT_FLOOR = 1e-6
+# In half precision, rounding alone exceeds the tolerance, so a gradient may be off by this many epsilons of its type.
+_ROUNDING_EPSILONS = 4
+# A repair may merge up to this many passes into one, or move a pass by up to this many places.
+_NEAR = 4
 
 
 @dataclass(frozen=True)
@@ -20,77 +29,97 @@ class Difference:
 
 def losses_kept(first: Run, second: Run, noise: float = 0.0) -> int:
     """How many of the first run's losses, from the start, the second has too: singly, summed, or nearby."""
-    ours, theirs = [one.loss for one in first.passes], [one.loss for one in second.passes]
-    taken: set[int] = set()
-    index = 0
-    while index < len(ours):
-        near = [at for at in range(max(0, len(taken) - _NEAR), min(len(theirs), len(taken) + _NEAR)) if at not in taken]
-        sums = ((count, sum(ours[index : index + count])) for count in range(1, min(_NEAR, len(ours) - index) + 1))
-        match = next(
-            ((count, at) for count, total in sums for at in near if _same_loss(total, theirs[at], noise)), None
-        )
+    ours = [one.loss for one in first.passes]
+    theirs = [one.loss for one in second.passes]
+    matched: set[int] = set()
+    kept = 0
+    while kept < len(ours):
+        nearby = range(max(0, len(matched) - _NEAR), min(len(theirs), len(matched) + _NEAR))
+        unmatched = {index: theirs[index] for index in nearby if index not in matched}
+        match = _match_sum(ours[kept : kept + _NEAR], unmatched, noise)
         if match is None:
             break
-        index += match[0]
-        taken.add(match[1])
-    return index
+        count, index = match
+        kept += count
+        matched.add(index)
+    return kept
+
+
+def _match_sum(losses: Sequence[float], others: dict[int, float], noise: float) -> tuple[int, int] | None:
+    """The fewest leading losses whose sum is one of the others: how many they are, and the key of that other."""
+    for count in range(1, len(losses) + 1):
+        total = sum(losses[:count])
+        for index, other in others.items():
+            if _same_loss(total, other, noise):
+                return count, index
+    return None
 
 
 def _same_loss(first: float, second: float, noise: float) -> bool:
     both_nan = math.isnan(first) and math.isnan(second)
-    return both_nan or math.isclose(first, second, rel_tol=_LOSS_TOLERANCE + noise, abs_tol=1e-7)
+    return both_nan or math.isclose(first, second, rel_tol=_LOSS_TOLERANCE + noise, abs_tol=_LOSS_FLOOR)
 
 
 def _pairs(
     first: Run, second: Run, trained: Run
 ) -> Iterator[tuple[str | None, Sequence[Gradient], Sequence[Gradient]]]:
-    """The gradients that matter, in both runs. `trained` is a watched run, which knows names and uses."""
-    for key, track in first.tracks.items():
-        known = trained.tracks.get(key, track)
-        if (track.held or known.used) and key in second.tracks:
-            yield known.name, track.gradients, second.tracks[key].gradients
+    """The gradients that matter, in both runs. `trained` is a watched run, since only such a run knows names."""
+    for key, history in first.leaves.items():
+        known = trained.leaves.get(key, history)
+        if (history.held or known.used) and key in second.leaves:
+            yield known.name, history.gradients, second.leaves[key].gradients
     yield None, first.derivatives, second.derivatives
 
 
 def gradients_differ(first: Run, second: Run, trained: Run, passes: int, noise: float = 0.0) -> Difference | None:
     """The earliest difference among the gradients that the first run had after so many passes."""
     pairs = list(_pairs(first, second, trained))
-    early = [one.norm for _, ours, _ in pairs for one in ours[:1] if math.isfinite(one.norm)]
-    floor = 1e-6 * max(early, default=0.0)
-    last_turn = second.turns - (second.ending == "raised")
+    first_norms = [ours[0].norm for _, ours, _ in pairs if ours and math.isfinite(ours[0].norm)]
+    floor = _GRADIENT_FLOOR * max(first_norms, default=0.0)
+    completed = second.iterations - 1 if second.ending == "raised" else second.iterations
     found = []
     for name, ours, theirs in pairs:
-        for index, one in enumerate(ours):
-            if one.passes > passes:
+        for index, gradient in enumerate(ours):
+            if gradient.passes > passes:
                 break
             if index >= len(theirs):
-                complete = one.passes and first.passes[one.passes - 1].turn <= last_turn
-                found += [Difference(name, one.passes)] * bool(complete and one.norm > floor)
+                # A missing gradient counts only if the second run got far enough to have it.
+                was_due = gradient.passes > 0 and first.passes[gradient.passes - 1].iteration <= completed
+                if was_due and gradient.norm > floor:
+                    found.append(Difference(name, gradient.passes))
                 break
-            if _distance(one, theirs[index], floor) > max(_GRADIENT_TOLERANCE, 4 * one.precision) + noise:
-                found.append(Difference(name, one.passes))
+            tolerance = max(_GRADIENT_TOLERANCE, _ROUNDING_EPSILONS * gradient.precision) + noise
+            if _distance(gradient, theirs[index], floor) > tolerance:
+                found.append(Difference(name, gradient.passes))
                 break
     return min(found, key=lambda difference: difference.passes, default=None)
 
 
 def first_change(first: Run, second: Run, passes: int) -> int:
     """After how many passes, at most these, a gradient is first lost, gained or changed."""
-    differences = (gradients_differ(one, other, first, passes) for one, other in ((first, second), (second, first)))
-    gained = [
-        track.gradients[0].passes
-        for key, track in second.tracks.items()
-        if key not in first.tracks and track.held and track.gradients
-    ]
-    return min([passes, *gained, *(difference.passes for difference in differences if difference)])
+    earliest = passes
+    for key, history in second.leaves.items():
+        if key not in first.leaves and history.held and history.gradients:
+            earliest = min(earliest, history.gradients[0].passes)
+    for one, other in ((first, second), (second, first)):
+        difference = gradients_differ(one, other, first, passes)
+        if difference is not None:
+            earliest = min(earliest, difference.passes)
+    return earliest
 
 
 def gradient_count(first: Run, second: Run, trained: Run, passes: int) -> int:
     """How many gradients `gradients_differ` can really compare."""
-    pairs = (pair for _, ours, theirs in _pairs(first, second, trained) for pair in zip(ours, theirs, strict=False))
-    return sum(one.passes <= passes and math.isfinite(one.norm) for one, _ in pairs)
+    count = 0
+    for _, ours, theirs in _pairs(first, second, trained):
+        for gradient in ours[: len(theirs)]:
+            if gradient.passes <= passes and math.isfinite(gradient.norm):
+                count += 1
+    return count
 
 
 def _distance(first: Gradient, second: Gradient, floor: float) -> float:
+    """The relative difference, less an absolute `floor`. Two gradients that are both not finite count as equal."""
     if not math.isfinite(first.norm) or not math.isfinite(second.norm):
         return 0.0 if math.isfinite(first.norm) == math.isfinite(second.norm) else math.inf
     gap = max(abs(first.norm - second.norm), abs(first.projection - second.projection)) - floor
@@ -99,38 +128,46 @@ def _distance(first: Gradient, second: Gradient, floor: float) -> float:
 
 def noise_between(first: Run, second: Run) -> float:
     """The largest relative difference between the losses of two runs of one program."""
-    pairs = [(one.loss, other.loss) for one, other in zip(first.passes, second.passes, strict=False)]
-    return max((abs(a - b) / max(abs(a), abs(b)) for a, b in pairs if a != b and math.isfinite(a - b)), default=0.0)
+    noise = 0.0
+    for one, other in zip(first.passes, second.passes, strict=False):
+        gap = abs(one.loss - other.loss)
+        if gap > 0 and math.isfinite(gap):
+            noise = max(noise, gap / max(abs(one.loss), abs(other.loss)))
+    return noise
 
 
-def passes_within(run: Run, turns: int) -> int:
-    return sum(one.turn <= turns for one in run.passes)
+def passes_within(run: Run, iterations: int) -> int:
+    return len([one for one in run.passes if one.iteration <= iterations])
 
 
-def trained_before(run: Run, fault: int) -> dict[Key, Track]:
-    """The leaves that were being trained when the pass numbered `fault`, from 0, met the fault."""
-    return {
-        key: track
-        for key, track in run.tracks.items()
-        if (track.held or (track.used and track.born == 0))
-        and (any(one.norm > 0 for one in track.gradients) or track.reached >= fault)
-    }
+def _was_training(history: LeafHistory, fault: int) -> bool:
+    is_trainable = history.held or (history.used and history.born == 0)
+    had_gradient = any(one.norm > 0 for one in history.gradients)
+    return is_trainable and (had_gradient or history.reached >= fault)
 
 
-def starved(first: Run, second: Run, fault: int, lasting: bool) -> tuple[list[Track], int]:
-    """The trained leaves that get no gradient in the second run, and how many do get one.
+def check_training(first: Run, second: Run, fault: int, lasting: bool) -> tuple[list[LeafHistory], int]:
+    """The leaves that the first run trained and the second gives no gradient, and how many do still get one.
 
-    With `lasting`, what the faulty pass reached must still get one from then on.
+    `fault` is the index of the pass that met the fault. With `lasting`, a leaf which that pass reached must get a
+    gradient after it: one from before is not enough.
     """
-    lost, fed = [], 0
-    for key, track in trained_before(first, fault).items():
-        now = second.tracks.get(key, Track(born=0))
-        if track.held and now.stepped < 0:
+    stopped = []
+    still_training = 0
+    for key, before in first.leaves.items():
+        if not _was_training(before, fault):
             continue
-        since = fault if lasting and track.held and track.reached >= fault and now.stepped > fault else 0
-        had_some = any(one.norm > 0 for one in track.gradients)
-        if any(one.passes > since and (one.norm != 0 or not had_some) for one in now.gradients):
-            fed += 1
+        after = second.leaves.get(key, LeafHistory(born=0))
+        if before.held and after.stepped < 0:
+            continue  # Its optimizer made no step in the second run, so nothing is known.
+        since = 0
+        if lasting and before.held and before.reached >= fault and after.stepped > fault:
+            since = fault
+        gradients = [one for one in after.gradients if one.passes > since]
+        if any(one.norm > 0 for one in before.gradients):
+            gradients = [one for one in gradients if one.norm != 0]
+        if gradients:
+            still_training += 1
         else:
-            lost.append(track)
-    return lost, fed
+            stopped.append(before)
+    return stopped, still_training

@@ -7,7 +7,8 @@ import textwrap
 from collections.abc import Sequence
 from typing import Self
 
-from gradsan._repair.project import Project, last_word
+from gradsan._repair.project import Project
+from gradsan._repair.syntax import last_word, nodes_in, without_call, without_docstring
 
 QUOTE = "__gradsan_quote_"
 
@@ -22,10 +23,13 @@ def quotes(statements: Sequence[ast.stmt]) -> str:
 
 
 def under(header: str, code: str) -> str:
+    """The code as the body of a compound statement, such as `with torch.no_grad():`."""
     return f"{header}\n{textwrap.indent(code, '    ')}"
 
 
 class Edit:
+    """A list of changes, which nothing is done about until the edit is rewritten into new files."""
+
     def __init__(self, project: Project) -> None:
         self.project = project
         self.replaced: dict[ast.AST, str] = {}
@@ -61,42 +65,54 @@ class Edit:
         return self
 
     def replace_all(self, statements: Sequence[ast.stmt], code: str) -> Self:
+        """Put the code in the place of several consecutive statements."""
         self.absorbed.update(statements[1:])
         return self.replace(statements[0], code)
 
     def without_gradients(self, statements: Sequence[ast.stmt], code: str | None = None) -> Self:
         """Put the statements, or code in their place, under `torch.no_grad()`, unless they are already."""
-        for outer in self.project.outwards(statements[0]):
-            managers = [item.context_expr for item in outer.items] if isinstance(outer, ast.With) else []
-            if any(
-                last_word(getattr(given, "func", given)) == "no_grad"
-                for given in [*managers, *getattr(outer, "decorator_list", ())]
-            ):
-                return self.replace_all(statements, code or quotes(statements))
+        code = code or quotes(statements)
+        if any(_turns_gradients_off(outer) for outer in self.project.outwards(statements[0])):
+            return self.replace_all(statements, code)
         header = f"with {self.module(statements[0], 'torch')}.no_grad():"
-        return self.replace_all(statements, under(header, code or quotes(statements)))
+        return self.replace_all(statements, under(header, code))
 
     def module(self, beside: ast.AST, name: str) -> str:
-        """The file's name for a module, which is imported if need be."""
-        body = self.project.home(beside).tree.body
-        imports = [node for node in body if isinstance(node, ast.Import | ast.ImportFrom)]
-        for node in [*imports, *self.project.statements(self.project.scope(beside))]:
-            for alias in node.names if isinstance(node, ast.Import) else ():
+        """The name that a module has in the file of the node `beside`. It is imported there if need be."""
+        tree = self.project.file_of(beside).tree
+        visible = [*tree.body, *self.project.statements(self.project.scope(beside))]
+        for statement in visible:
+            if not isinstance(statement, ast.Import):
+                continue
+            for alias in statement.names:
                 if alias.name == name or (alias.name.startswith(f"{name}.") and not alias.asname):
                     return alias.asname or name
-        documented = ast.get_docstring(self.project.home(beside).tree) is not None
-        first = next(node for node in body[documented:] if getattr(node, "module", "") != "__future__")
-        if f"import {name}" not in self.preceded.get(first, ()):
-            self.preceded.setdefault(first, []).insert(0, f"import {name}")
+        first = next(node for node in without_docstring(tree) if getattr(node, "module", "") != "__future__")
+        above = self.preceded.setdefault(first, [])
+        if f"import {name}" not in above:
+            above.insert(0, f"import {name}")
         return name
 
     def drop_import(self, use: ast.AST) -> Self:
         """Remove the import of a name whose only use goes with this edit."""
-        tree = self.project.home(use).tree
-        name = next((part.id for part in ast.walk(use) if isinstance(part, ast.Name)), None)
-        if sum(isinstance(part, ast.Name) and part.id == name for part in ast.walk(tree)) == 1:
-            for node in (node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)):
-                for alias in node.names:
-                    if (alias.asname or alias.name) == name:
-                        self.remove(node if len(node.names) == 1 else alias)
+        tree = self.project.file_of(use).tree
+        name = next((part.id for part in nodes_in(use, ast.Name)), None)
+        uses = [part for part in nodes_in(tree, ast.Name) if part.id == name]
+        if len(uses) != 1:
+            return self
+        for statement in tree.body:
+            if not isinstance(statement, ast.Import | ast.ImportFrom):
+                continue
+            for alias in statement.names:
+                if (alias.asname or alias.name) == name:
+                    self.remove(statement if len(statement.names) == 1 else alias)
         return self
+
+
+def _turns_gradients_off(node: ast.AST) -> bool:
+    """Whether this is a `with no_grad()` block, or a definition that is decorated with `no_grad`."""
+    if isinstance(node, ast.With):
+        wrappers = [item.context_expr for item in node.items]
+    else:
+        wrappers = getattr(node, "decorator_list", [])
+    return any(last_word(without_call(wrapper)) == "no_grad" for wrapper in wrappers)

@@ -19,22 +19,22 @@ def patch(before: Mapping[str, bytes], after: Mapping[str, bytes], context: int 
     rows = []
     for path in sorted(after):
         name = os.fsencode(shown(path))
-        old, new = (files[path].splitlines(keepends=True) for files in (before, after))
+        old = before[path].splitlines(keepends=True)
+        new = after[path].splitlines(keepends=True)
         for row in difflib.diff_bytes(difflib.unified_diff, old, new, name, name, n=context):
             rows.append(row if row.endswith((b"\n", b"\r")) else row + b"\n\\ No newline at end of file\n")
     return b"".join(rows)
 
 
 def diff_lines(before: Mapping[str, bytes], after: Mapping[str, bytes]) -> list[str]:
-    """The same for reading."""
+    """A shorter diff as lines of text, for the report."""
     rows = []
     for path in sorted(after):
         encoding = tokenize.detect_encoding(io.BytesIO(before[path]).readline)[0]
         lines = patch(before, {path: after[path]}, context=2).splitlines()
-        rows += [
-            *map(os.fsdecode, lines[:2]),
-            *(line.decode(encoding, "replace").replace("\ufeff", "") for line in lines[2:]),
-        ]
+        # The first two lines hold the file's name, which is in the system's encoding and not in the file's.
+        rows += [os.fsdecode(line) for line in lines[:2]]
+        rows += [line.decode(encoding, "replace").replace("\ufeff", "") for line in lines[2:]]
     return rows
 
 

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gradsan._repair import files
-from gradsan._repair.edits.catalogue import readings
-from gradsan._repair.search import Option, Round
+from gradsan._repair.search import FaultOutcome, Option
 from gradsan._repair.trial.record import Run
 from gradsan._report.terminal import Line, finding_lines, visible
 
@@ -18,78 +17,102 @@ _DIFF_STYLES = {"---": "bold", "+++": "bold", "@@": "cyan", "-": "red", "+": "gr
 
 
 def paragraph(title: str, text: str, style: str = "bold") -> Iterator[Line]:
+    """Wrap the text beside its title. Code in backticks stays on one line, if it is short enough to fit."""
     unbroken = re.sub(r"`[^`]{1,80}`", lambda match: match[0].replace(" ", "\0"), visible(text))
     rows = textwrap.wrap(unbroken, _WIDTH - len(title), break_long_words=False, break_on_hyphens=False)
-    for index, row in enumerate(rows):
-        yield [(" " * len(title) if index else title, style), (row.replace("\0", " "), "")]
+    margin = title
+    for row in rows:
+        yield [(margin, style), (row.replace("\0", " "), "")]
+        margin = " " * len(title)
 
 
-def round_lines(round_: Round, edited: bool) -> Iterator[Line]:
+def fault_lines(fault: FaultOutcome, edited: bool) -> Iterator[Line]:
     """`edited` says that the lines are those of the program with the earlier repairs."""
-    finding = round_.finding
-    notes = ("lines are counted with the repairs above made",) * edited
-    yield from finding_lines(replace(finding, fix=None, alternatives=(), notes=notes) if round_.options else finding)
-    if round_.upstream is not None:
+    finding = fault.finding
+    if fault.options:
+        # The repairs take the place of the finding's own advice.
+        notes = ("lines are counted with the repairs above made",) if edited else ()
+        finding = replace(finding, fix=None, alternatives=(), notes=notes)
+    yield from finding_lines(finding)
+    if fault.upstream is not None:
         yield []
-        title = round_.upstream.candidate.title
+        title = fault.upstream.candidate.title
         yield from paragraph("library: ", f"installed code is never edited; its maintainers would need to {title}")
-        yield from _evidence(round_.upstream)
-    for option in round_.options:
+        yield from _evidence(fault.upstream)
+    for option in fault.options:
         yield []
-        label = "repair" if round_.upstream is None else "way round it"
-        label += f" {option.number}" if option.number else ""
+        label = "repair" if fault.upstream is None else "way round it"
+        if option.number:
+            label += f" {option.number}"
         yield from paragraph(f"{label}: ", option.candidate.title, "bold green")
         if option.number:
-            yield from paragraph("  intent: ", option.reading.fix.action, "green")
-        elif option.reading.fix.why:
-            yield from paragraph("  why: ", option.reading.fix.why, "green")
+            yield from paragraph("  intent: ", option.strategy.fix.action, "green")
+        elif option.strategy.fix.why:
+            yield from paragraph("  why: ", option.strategy.fix.why, "green")
         yield from _evidence(option)
-    yield from [[]] * bool(round_.rejected)
-    for title, reason in round_.rejected:
-        yield from paragraph("rejected: ", f"{title}: {reason}", "bold yellow")
-    if verdict := _choice(round_):
+    if fault.rejected:
         yield []
-        yield from paragraph("choice: " if round_.options else "no repair: ", verdict)
+    for title, reason in fault.rejected:
+        yield from paragraph("rejected: ", f"{title}: {reason}", "bold yellow")
+    verdict = _choice(fault)
+    if verdict:
+        yield []
+        yield from paragraph("choice: " if fault.options else "no repair: ", verdict)
     yield []
 
 
 def _evidence(option: Option) -> Iterator[Line]:
+    """The diff of a repair, and what was checked."""
     for row in files.diff_lines(option.before, option.after):
         style = next((style for start, style in _DIFF_STYLES.items() if row.startswith(start)), "")
         yield [(f"    {row}", style)]
-    together = " (with the repairs below)" * (option.end is not option.version)
-    for index, check in enumerate(
-        [f"the fault is gone, and no new one appears {_extent(option.end.run)}{together}", *option.proof.checks]
-    ):
-        yield from paragraph(" " * 11 if index else "  checked: ", check, "green")
+    gone = f"the fault is gone, and no new one appears {_extent(option.end.run)}"
+    if option.end is not option.version:
+        gone += " (with the repairs below)"
+    title = "  checked: "
+    yield from paragraph(title, gone, "green")
+    for check in option.verification.checks:
+        yield from paragraph(" " * len(title), check, "green")
 
 
 def _extent(run: Run) -> str:
     if run.ending == "finished":
         return "up to the program's end"
-    return f"up to iteration {run.turns:,}" + (", where the trial stopped" if run.ending != "raised" else "")
+    if run.ending == "raised":
+        return f"up to iteration {run.iterations:,}"
+    return f"up to iteration {run.iterations:,}, where the trial stopped"
 
 
-def _choice(round_: Round) -> str:
-    chosen, finding = round_.chosen, round_.finding
-    if chosen is not None:
-        others = " or ".join(f"`--choose {option.number}`" for option in round_.options if option is not chosen)
-        why = round_.why if chosen is round_.favoured and round_.why else "--choose names it"
-        return (
-            f"repair {chosen.number}, as {why}"
-            + f"; they train differently, and {others} takes the other" * bool(others)
-            if chosen.number
-            else ""
+def _choice(fault: FaultOutcome) -> str:
+    """Which repair is taken and why, or why none is. It is empty where there was nothing to choose."""
+    if fault.chosen is not None:
+        return _why_chosen(fault, fault.chosen)
+    if fault.options:
+        doubts = [option.doubt for option in fault.options if option.doubt]
+        reason = (
+            f"only the author can know {doubts[0]}" if doubts else "nothing shows that this is what the author meant"
         )
-    if round_.options:
-        doubt = next(filter(None, (option.doubt for option in round_.options)), "")
-        reason = f"only the author can know {doubt}" if doubt else "nothing shows that this is what the author meant"
-        ways = " or ".join(f"`--choose {option.number}`" for option in round_.options)
-        return f"none, as {reason}; to take a repair, pass {ways}"
-    if round_.upstream is not None:
+        return f"none, as {reason}; to take a repair, pass {_choose_flags(fault.options)}"
+    if fault.upstream is not None:
         return "no edit to your own files was found that works round it"
-    if round_.rejected:
+    if fault.rejected:
         return "none of the edits holds, so this needs a change by hand"
-    if not readings(finding) and (finding.fix is None or finding.fix.kind == "manual"):
+    fix = fault.finding.fix
+    if fix is None or fix.kind == "manual":
         return "only the author can know what was meant here"
     return "gradsan has no edit for code of this form, so this needs a change by hand"
+
+
+def _why_chosen(fault: FaultOutcome, chosen: Option) -> str:
+    if not chosen.number:
+        return ""
+    why = fault.why if chosen is fault.favoured and fault.why else "--choose names it"
+    sentence = f"repair {chosen.number}, as {why}"
+    others = [option for option in fault.options if option is not chosen]
+    if others:
+        sentence += f"; they train differently, and {_choose_flags(others)} takes the other"
+    return sentence
+
+
+def _choose_flags(options: list[Option]) -> str:
+    return " or ".join(f"`--choose {option.number}`" for option in options)

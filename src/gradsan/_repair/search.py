@@ -1,8 +1,7 @@
-"""Repair a program's faults in turn: try each reading's edits, and choose among those that hold."""
+"""Repair a program's faults in turn: try the edits of each strategy, and choose among those that hold."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import os
@@ -11,205 +10,241 @@ from dataclasses import dataclass, field, replace
 
 from gradsan._findings import Finding
 from gradsan._repair import compare
-from gradsan._repair.bench import Bench, Sources, Version
-from gradsan._repair.edits.catalogue import Keeps, Reading, readings
-from gradsan._repair.edits.scene import Candidate, Scene
+from gradsan._repair.edits.catalogue import Keeps, Strategy, strategies
+from gradsan._repair.edits.context import Candidate, EditContext
+from gradsan._repair.layout import CannotRewrite
 from gradsan._repair.project import Project
-from gradsan._repair.rewrite import CannotRewrite, rewritten
+from gradsan._repair.rewrite import rewritten
 from gradsan._repair.trial.record import Run
-from gradsan._repair.verdict import Judge, Proof, Rejected
+from gradsan._repair.trial_runner import Sources, TrialRunner, Version
+from gradsan._repair.verifier import Rejected, Verification, Verifier
 from gradsan._watch.sites import is_library
 
-_MOST_CANDIDATES = 10  # for one reading
+# Each trial runs the user's program, so these limits keep a search from taking hours.
+_MOST_CANDIDATES = 10  # for one strategy
 _MOST_FAULTS = 12
-_DEEPEST = 5  # faults that each hide the next
+_MOST_NESTED_FAULTS = 5  # in a chain where each hides the next
 _MOST_RUNS = 200
-_AFTERMATH = ("needless-retain", "graph-leak")  # what a good repair often brings to light
+_MOST_DEFERRED = 2  # edits of one strategy that hold only with further repairs, each of which needs its own search
+# A good repair often brings these faults to light, so they do not count against it.
+_OFTEN_REVEALED = ("needless-retain", "graph-leak")
 
 
 @dataclass
 class Option:
     """A repair that holds."""
 
-    reading: Reading
+    strategy: Strategy
     candidate: Candidate
     before: Sources  # the files that it changes, as they were
     after: Sources
     version: Version
-    proof: Proof
+    verification: Verification
     end: Version  # once the faults that it brings to light are repaired too
-    exact_to_end: bool
+    exact_to_end: bool  # whether this repair and those further ones all leave the gradients as they were written
     number: int | None = None  # for --choose
 
     @property
     def doubt(self) -> str:
-        return self.candidate.doubt or self.proof.doubt
+        return self.candidate.doubt or self.verification.doubt
 
 
 @dataclass
-class Round:
+class FaultOutcome:
     """What became of one fault."""
 
     finding: Finding
     options: list[Option] = field(default_factory=list)
     upstream: Option | None = None  # an edit to an installed library
-    rejected: list[tuple[str, str]] = field(default_factory=list)
-    favoured: Option | None = None
-    why: str = ""  # it is favoured
+    rejected: list[tuple[str, str]] = field(default_factory=list)  # the title of each edit, and why it failed
+    favoured: Option | None = None  # the option that is taken unless the user chooses another
+    why: str = ""  # the reason for favouring it
     chosen: Option | None = None
 
 
 @dataclass
 class Outcome:
+    """The program before and after the chosen repairs, and what became of each fault."""
+
     first: Version
     last: Version
-    rounds: list[Round]
+    faults: list[FaultOutcome]
+
+    @property
+    def repaired(self) -> int:
+        return len([fault for fault in self.faults if fault.chosen is not None])
 
 
 class Search:
-    def __init__(self, bench: Bench) -> None:
-        self._bench = bench
-        self._rounds: dict[tuple[int, Finding], Round] = {}
+    def __init__(self, trials: TrialRunner) -> None:
+        self._trials = trials
+        self._searched: dict[tuple[int, Finding], FaultOutcome] = {}
 
     def repair(self, first: Version, choices: Collection[int]) -> Outcome:
-        outcome, numbers = Outcome(first, first, []), itertools.count(1)
-        left: list[tuple[Judge, Finding]] = []  # faults that stay
-        while len(outcome.rounds) < _MOST_FAULTS:
+        """`choices` are the numbers that the user gave with `--choose`."""
+        outcome = Outcome(first, first, [])
+        numbers = itertools.count(1)
+        unrepaired: list[Verifier] = []
+        while len(outcome.faults) < _MOST_FAULTS:
             version = outcome.last
-            seen = [judge.same_fault(version.sources, version.run, finding) for judge, finding in left]
-            finding = next((one for one in _to_repair(version.run, version is first) if one not in seen), None)
-            if finding is None:
+            given_up = [one.same_fault(version.sources, version.run, one.finding) for one in unrepaired]
+            waiting = [one for one in _to_repair(version.run, unedited=version is first) if one not in given_up]
+            if not waiting:
                 break
-            round_ = self._round(version, finding, 0)
-            outcome.rounds.append(round_)
-            if len(round_.options) > (round_.favoured is not None):
-                for option in round_.options:
+            fault = self._search(version, waiting[0], depth=0)
+            outcome.faults.append(fault)
+            if any(option is not fault.favoured for option in fault.options):
+                for option in fault.options:
                     option.number = next(numbers)
-            round_.chosen = next((one for one in round_.options if one.number in choices), round_.favoured)
-            if round_.chosen is None:
-                left.append((Judge(self._bench, version, finding), finding))
+            fault.chosen = next((one for one in fault.options if one.number in choices), fault.favoured)
+            if fault.chosen is None:
+                unrepaired.append(Verifier(self._trials, version, waiting[0]))
             else:
-                outcome.last = round_.chosen.version
+                outcome.last = fault.chosen.version
         return outcome
 
-    def _round(self, version: Version, finding: Finding, depth: int) -> Round:
-        if (id(version.run), finding) in self._rounds:
-            return self._rounds[id(version.run), finding]
-        round_, judge = Round(finding), Judge(self._bench, version, finding)
-        survey = functools.partial(self._bench.survey, version.sources, judge.turns)
-        scene = Scene(Project(version.sources), finding, version.run, survey)
-        for reading in readings(finding):
-            self._try_reading(round_, judge, scene, reading, depth)
-        held = [option.candidate.title for option in round_.options]
-        round_.rejected = [entry for entry in dict.fromkeys(round_.rejected) if entry[0] not in held]
-        _favour(round_)
-        self._rounds[id(version.run), finding] = round_
-        return round_
+    def _search(self, version: Version, finding: Finding, depth: int) -> FaultOutcome:
+        """Try every strategy for one fault. `depth` counts the repairs on trial that have brought it to light."""
+        key = (id(version.run), finding)
+        if key in self._searched:
+            return self._searched[key]
+        fault = FaultOutcome(finding)
+        verifier = Verifier(self._trials, version, finding)
+        answer = functools.partial(self._trials.answer, version.sources, verifier.iterations)
+        context = EditContext(Project(version.sources), finding, version.run, answer)
+        for strategy in strategies(finding):
+            self._try_strategy(fault, verifier, context, strategy, depth)
+        held = [option.candidate.title for option in fault.options]
+        fault.rejected = [(title, reason) for title, reason in dict.fromkeys(fault.rejected) if title not in held]
+        _favour(fault)
+        self._searched[key] = fault
+        return fault
 
-    def _try_reading(self, round_: Round, judge: Judge, scene: Scene, reading: Reading, depth: int) -> None:
+    def _try_strategy(
+        self, fault: FaultOutcome, verifier: Verifier, context: EditContext, strategy: Strategy, depth: int
+    ) -> None:
         """Take the first edit that holds by itself, or else the first that does with further repairs."""
-        unsettled = []
-        for candidate, after in itertools.islice(_edits(scene, reading), 1 if reading.tempting else _MOST_CANDIDATES):
+        deferred = []
+        most = 1 if strategy.tempting else _MOST_CANDIDATES
+        for candidate, after in itertools.islice(_edits(context, strategy), most):
             upstream = any(map(is_library, after))
-            if upstream and (round_.upstream or reading.tempting):
+            if upstream and (fault.upstream or strategy.tempting):
                 continue
-            if self._bench.runner.count > _MOST_RUNS:
-                round_.rejected.append((candidate.title, f"not tried, as the program has had {_MOST_RUNS} runs"))
+            if self._trials.launcher.count > _MOST_RUNS:
+                fault.rejected.append((candidate.title, f"not tried, as the program has had {_MOST_RUNS} runs"))
                 return
             try:
-                option = self._trial(judge, scene, reading, candidate, after)
-                fresh = judge.fresh(option.version.sources, option.version.run)
-                fresh = [one for one in fresh if not (upstream and _cannot_cause(option, one))]
-                if fresh and (reading.tempting or upstream or depth >= _DEEPEST):
-                    raise _new_fault(option.version.run, fresh[0])
-                if reading.tempting:
-                    raise Rejected(f"runs, but {reading.fix.why}")
+                option = self._trial(verifier, context, strategy, candidate, after)
+                new_faults = verifier.new_faults(option.version.sources, option.version.run)
+                if upstream:
+                    new_faults = [one for one in new_faults if not _cannot_cause(option, one)]
+                if new_faults and (strategy.tempting or upstream or depth >= _MOST_NESTED_FAULTS):
+                    raise _new_fault(option.version.run, new_faults[0])
+                if strategy.tempting:
+                    raise Rejected(f"runs, but {strategy.fix.why}")
             except Rejected as reason:
-                round_.rejected.append((candidate.title, str(reason)))
+                fault.rejected.append((candidate.title, str(reason)))
                 continue
             if upstream:
-                round_.upstream = option
-            elif all(finding.kind in _AFTERMATH for finding in fresh):
-                if self._settles(round_, judge, option, depth):
+                fault.upstream = option
+            elif all(finding.kind in _OFTEN_REVEALED for finding in new_faults):
+                if self._accept(fault, verifier, option, depth):
                     return
             else:
-                unsettled.append(option)
-        for option in unsettled[:2]:
-            if self._settles(round_, judge, option, depth):
+                deferred.append(option)
+        for option in deferred[:_MOST_DEFERRED]:
+            if self._accept(fault, verifier, option, depth):
                 return
 
-    def _trial(self, judge: Judge, scene: Scene, reading: Reading, candidate: Candidate, after: Sources) -> Option:
-        bench, sources = self._bench, {**judge.version.sources, **after}
+    def _trial(
+        self, verifier: Verifier, context: EditContext, strategy: Strategy, candidate: Candidate, after: Sources
+    ) -> Option:
+        """Run the program with the edited files `after`. Raises `Rejected` if the repair does not hold."""
+        sources = {**verifier.version.sources, **after}
         same_as = None
         if candidate.same_as is not None:
-            same_as = bench.trial(
-                {**sources, **rewritten(candidate.same_as)}, judge.turns, "a plainer edit, to compare with"
-            )
-        reading = replace(reading, keeps="reference") if candidate.guess else reading
-        run = bench.trial(sources, judge.turns, candidate.title)
-        proof = judge.proof(sources, run, reading.keeps, same_as)
-        if run.ending == "stopped" and not reading.tempting and not judge.fresh(sources, run):
-            onward = bench.onward(sources, run)
-            if onward.turns >= run.turns:
-                run, proof = onward, judge.proof(sources, onward, reading.keeps, same_as)
-        before = {path: file.data for path in after if (file := scene.project.file(path))}
-        version = Version({**bench.originals, **sources}, run)
-        return Option(
-            reading, candidate, before, after, version, proof, version, reading.keeps in ("reference", "original")
-        )
+            plainer = {**sources, **rewritten(candidate.same_as)}
+            same_as = self._trials.trial(plainer, verifier.iterations, "a plainer edit, to compare with")
+        if candidate.guess:
+            strategy = replace(strategy, keeps="reference")
+        run = self._trials.trial(sources, verifier.iterations, candidate.title)
+        verification = verifier.verify(sources, run, strategy.keeps, same_as)
+        if run.ending == "stopped" and not strategy.tempting and not verifier.new_faults(sources, run):
+            longer = self._trials.run_longer(sources, run)
+            if longer.iterations >= run.iterations:
+                run = longer
+                verification = verifier.verify(sources, run, strategy.keeps, same_as)
+        before = {path: file.data for path in after if (file := context.project.file(path))}
+        version = Version({**self._trials.originals, **sources}, run)
+        exact = strategy.keeps in ("reference", "original")
+        return Option(strategy, candidate, before, after, version, verification, end=version, exact_to_end=exact)
 
-    def _settles(self, round_: Round, judge: Judge, option: Option, depth: int) -> bool:
-        """Repair what the option brings to light, and judge it again by the run that then gets through."""
+    def _accept(self, fault: FaultOutcome, verifier: Verifier, option: Option, depth: int) -> bool:
+        """Record the option as a repair if it holds once the faults that it reveals are repaired, and say if it did."""
         try:
-            end, keeps = option.version, option.reading.keeps
-            staying: list[Finding] = []
-            for _ in range(_MOST_FAULTS):
-                fresh = [one for one in judge.fresh(end.sources, end.run) if one not in staying]
-                if not fresh:
-                    break
-                if judge.is_made_by_edit(end.sources, end.run, fresh[0]):
-                    raise _new_fault(end.run, fresh[0])
-                further = self._round(end, fresh[0], depth + 1).favoured
-                if further is not None:
-                    end, option.exact_to_end = further.end, option.exact_to_end and further.exact_to_end
-                elif _cannot_cause(option, fresh[0]) or judge.is_independent(end.sources, end.run, fresh[0]):
-                    staying.append(fresh[0])
-                else:
-                    raise _new_fault(end.run, fresh[0])
+            end = self._repair_revealed(verifier, option, depth)
             if end is not option.version and option.version.run.ending == "raised":
-                weaker: Keeps = keeps if option.exact_to_end else "none"
-                option.proof = judge.proof(end.sources, end.run, weaker)
-            option.end = end
+                # The first trial was cut short by another fault, so the run that gets through is verified too.
+                keeps: Keeps = option.strategy.keeps if option.exact_to_end else "none"
+                option.verification = verifier.verify(end.sources, end.run, keeps)
         except Rejected as reason:
-            round_.rejected.append((option.candidate.title, str(reason)))
+            fault.rejected.append((option.candidate.title, str(reason)))
             return False
-        if not any(_train_alike(other, option) for other in round_.options):
-            round_.options.append(option)
+        option.end = end
+        if not any(_train_alike(other, option) for other in fault.options):
+            fault.options.append(option)
         return True
+
+    def _repair_revealed(self, verifier: Verifier, option: Option, depth: int) -> Version:
+        """Repair the faults that the option brings to light. Raises `Rejected` if it may have caused one."""
+        end = option.version
+        tolerated: list[Finding] = []
+        for _ in range(_MOST_FAULTS):
+            revealed = [one for one in verifier.new_faults(end.sources, end.run) if one not in tolerated]
+            if not revealed:
+                break
+            finding = revealed[0]
+            if verifier.is_made_by_edit(end.sources, end.run, finding):
+                raise _new_fault(end.run, finding)
+            further = self._search(end, finding, depth + 1).favoured
+            if further is not None:
+                end = further.end
+                option.exact_to_end = option.exact_to_end and further.exact_to_end
+            elif _cannot_cause(option, finding) or verifier.is_independent(end.sources, end.run, finding):
+                tolerated.append(finding)
+            else:
+                raise _new_fault(end.run, finding)
+        return end
 
 
 def _to_repair(run: Run, unedited: bool) -> list[Finding]:
     """Advice is taken up only where nothing else is wrong, and only where following it saves work."""
-    alarms = [finding for finding in run.findings if finding.severity != "advice"]
-    return alarms or [finding for finding in run.findings if unedited and finding.kind == "unused-grad"]
+    if run.alarms or not unedited:
+        return run.alarms
+    return [finding for finding in run.findings if finding.kind == "unused-grad"]
 
 
-def _edits(scene: Scene, reading: Reading) -> Iterator[tuple[Candidate, Sources]]:
-    seen: list[Sources] = [{}]
+def _edits(context: EditContext, strategy: Strategy) -> Iterator[tuple[Candidate, Sources]]:
+    """The strategy's candidates with the files that they give, less those that change nothing or repeat another."""
+    seen: list[Sources] = []
     try:
-        for candidate in reading.write(scene):
-            with contextlib.suppress(CannotRewrite):
-                if (after := rewritten(candidate.edit)) not in seen:
-                    seen.append(after)
-                    yield candidate, after
-    except Exception:  # code of a form that the writer did not foresee gets no edit
+        for candidate in strategy.write(context):
+            try:
+                after = rewritten(candidate.edit)
+            except CannotRewrite:
+                continue
+            if after and after not in seen:
+                seen.append(after)
+                yield candidate, after
+    except Exception:
+        # Code of a form that the strategy did not foresee gets no edit.
         if os.environ.get("GRADSAN_RAISE"):
             raise
 
 
 def _cannot_cause(option: Option, finding: Finding) -> bool:
     """Cutting a graph off never makes one leak."""
-    return finding.kind == "graph-leak" and option.reading.fix.kind in ("detach", "reset", "drop-retain")
+    return finding.kind == "graph-leak" and option.strategy.fix.kind in ("detach", "reset", "drop-retain")
 
 
 def _new_fault(run: Run, finding: Finding) -> Rejected:
@@ -218,32 +253,44 @@ def _new_fault(run: Run, finding: Finding) -> Rejected:
 
 
 def _train_alike(first: Option, second: Option) -> bool:
+    """Whether two repairs give the same losses, so that the user need not choose between them."""
+    if first.verification.exact and second.verification.exact:
+        return True
     ours, theirs = first.end.run, second.end.run
-    turns = min(ours.turns, theirs.turns)
-    return (first.proof.exact and second.proof.exact) or any(
-        compare.losses_kept(one, other) >= compare.passes_within(one, turns)
+    iterations = min(ours.iterations, theirs.iterations)
+    return any(
+        compare.losses_kept(one, other) >= compare.passes_within(one, iterations)
         for one, other in ((ours, theirs), (theirs, ours))
     )
 
 
-def _favour(round_: Round) -> None:
-    """An edit for another intent than the diagnosis found is taken unasked only if it computes what was written."""
-    fix = round_.finding.fix
-    advised = [option for option in round_.options if fix and option.reading.fix.kind == fix.kind]
+def _favour(fault: FaultOutcome) -> None:
+    """Pick the option that is taken without asking, if any is.
+
+    An edit for another intent than the diagnosis found qualifies only if it computes what was written.
+    """
+    fix = fault.finding.fix
+    advised = [option for option in fault.options if fix and option.strategy.fix.kind == fix.kind]
     if any(option.doubt for option in advised):
         return
-    exact = [option for option in round_.options if option.proof.exact and not option.doubt]
+    preferred = [option for option in advised if option.candidate.preferred]
+    exact = [option for option in fault.options if option.verification.exact and not option.doubt]
     faithful = [option for option in (*advised, *exact) if _is_faithful(option)]
-    if settled := [option for option in advised if option.candidate.preferred]:
-        round_.favoured, round_.why = settled[0], settled[0].candidate.preferred
+    if preferred:
+        fault.favoured = preferred[0]
+        fault.why = preferred[0].candidate.preferred
     elif faithful:
-        round_.favoured, round_.why = faithful[0], "it keeps the forward values and the order of updates"
+        fault.favoured = faithful[0]
+        fault.why = "it keeps the forward values and the order of updates"
     elif advised:
-        round_.favoured, round_.why = advised[0], advised[0].reading.fix.why or "the diagnosis points to it"
-    elif len(round_.options) == 1 and round_.finding.kind == "stepped-weights" and not round_.options[0].doubt:
-        round_.favoured = round_.options[0]  # the loss sees the old weights or the new, and only one way can be written
+        fault.favoured = advised[0]
+        fault.why = advised[0].strategy.fix.why or "the diagnosis points to it"
+    elif len(fault.options) == 1 and fault.finding.kind == "stepped-weights" and not fault.options[0].doubt:
+        # The loss sees either the old weights or the new, and only one of the two could be written.
+        fault.favoured = fault.options[0]
 
 
 def _is_faithful(option: Option) -> bool:
-    kind = option.reading.fix.kind
-    return (option.proof.keeps_forward or kind == "detach") and kind != "reorder"
+    """Whether the repair keeps the forward values and the order of updates."""
+    kind = option.strategy.fix.kind
+    return (option.verification.keeps_forward or kind == "detach") and kind != "reorder"

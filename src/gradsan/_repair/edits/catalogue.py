@@ -6,54 +6,70 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gradsan._findings import Finding, Fix, FixKind
-from gradsan._repair.edits import detach, inplace, leaves, order, recompute, reconnect, reset
-from gradsan._repair.edits.scene import Writer
+from gradsan._repair.edits import (
+    backward_calls,
+    carried,
+    detach,
+    freeze,
+    inplace,
+    leaves,
+    one_loss,
+    order,
+    recompute,
+    reconnect,
+    reset,
+)
+from gradsan._repair.edits.context import Writer
 
-# Which gradients must stay: those of the `reference`; those of the `original`, which ran;
-# those that came `before` the fault; or, as the repair is there to change them, `none`.
+# This says which gradients a repair must leave unchanged.
+# - reference: those of the unedited program, run with every graph kept and every saved value copied.
+# - original: those of the unedited program as it is, which runs without an error.
+# - before: those that the unedited program had before the fault.
+# - none: no gradient, since the repair is there to change them.
 Keeps = Literal["reference", "original", "before", "none"]
 
+# For a kind of fault and a kind of repair, this gives the function that writes the candidates.
 _WRITERS: dict[tuple[str, FixKind], tuple[Writer, Keeps]] = {
     ("stale-graph", "detach"): (detach.stale, "none"),
     ("stale-graph", "recompute"): (recompute.stale, "before"),
     ("stale-graph", "make-leaf"): (leaves.make_leaf, "before"),
-    ("carried-state", "detach"): (detach.carried, "before"),
+    ("carried-state", "detach"): (carried.state, "before"),
     ("carried-state", "reset"): (reset.state, "before"),
     ("rebound-leaf", "update-in-place"): (leaves.update_in_place, "none"),
     ("rebound-leaf", "make-leaf"): (leaves.new_leaves, "none"),
-    ("shared-forward", "detach"): (detach.shared, "none"),
-    ("shared-forward", "merge-backward"): (order.merge, "reference"),
-    ("shared-forward", "retain"): (order.retain, "reference"),
-    ("shared-forward", "reconnect"): (order.create_graph, "none"),
+    ("shared-forward", "detach"): (one_loss.shared, "none"),
+    ("shared-forward", "merge-backward"): (backward_calls.merge, "reference"),
+    ("shared-forward", "retain"): (backward_calls.retain, "reference"),
+    ("shared-forward", "reconnect"): (backward_calls.create_graph, "none"),
     ("shared-forward", "recompute"): (order.after_update, "before"),
     ("stepped-weights", "recompute"): (order.after_update, "before"),
     ("stepped-weights", "reorder"): (order.reorder, "reference"),
-    ("stepped-weights", "detach"): (detach.stepped, "before"),
+    ("stepped-weights", "detach"): (one_loss.stepped, "before"),
     ("inplace-overwrite", "out-of-place"): (inplace.out_of_place, "reference"),
     ("inplace-overwrite", "copy"): (inplace.out_of_place, "reference"),
     ("inplace-overwrite", "reorder"): (order.reorder, "reference"),
     ("inplace-overwrite", "update-in-place"): (leaves.write_without_gradients, "none"),
     ("graph-leak", "detach"): (detach.leak, "original"),
-    ("needless-retain", "drop-retain"): (order.drop_retain, "original"),
-    ("unused-grad", "detach"): (detach.unused, "original"),
+    ("needless-retain", "drop-retain"): (backward_calls.drop_retain, "original"),
+    ("unused-grad", "detach"): (freeze.unused, "original"),
     ("non-leaf-grad", "make-leaf"): (leaves.make_leaf, "none"),
     ("non-leaf-grad", "retain-grad"): (leaves.retain_grad, "none"),
     ("cut-graph", "reconnect"): (reconnect.cut, "none"),
     ("aliased-snapshot", "copy"): (leaves.copy_snapshot, "none"),
     ("uncleared-grad", "reset"): (reset.gradients, "none"),
 }
-# What a forum would advise. These are tried only so that the report can say what is wrong with them.
+# These edits are often advised, and wrong here. They are tried only so that the report can say what is wrong with them.
 _TEMPTING: dict[tuple[str, FixKind], tuple[Writer, Keeps]] = {
     ("stale-graph", "detach"): (detach.stale, "none"),
-    ("stale-graph", "retain"): (order.retain, "none"),
-    ("carried-state", "retain"): (order.retain, "none"),
-    ("shared-forward", "retain"): (order.retain, "none"),
+    ("stale-graph", "retain"): (backward_calls.retain, "none"),
+    ("carried-state", "retain"): (backward_calls.retain, "none"),
+    ("shared-forward", "retain"): (backward_calls.retain, "none"),
 }
 _STATISTIC = Fix("detach", "", "if it is a statistic that no gradient should pass through, detach what goes into it")
 
 
 @dataclass(frozen=True)
-class Reading:
+class Strategy:
     """One view of what the author meant, with the edits that would serve it."""
 
     fix: Fix
@@ -62,20 +78,21 @@ class Reading:
     tempting: bool = False
 
 
-def readings(finding: Finding) -> list[Reading]:
-    """The diagnosis's own repair first, where there are edits for it."""
+def strategies(finding: Finding) -> list[Strategy]:
+    """The diagnosis's own repair first, then its alternatives, and last the tempting wrong repairs."""
     if finding.fix is None or finding.fix.kind == "manual":
         return []
-    found: list[Reading] = []
+    found: list[Strategy] = []
     for fix in (finding.fix, *finding.alternatives):
-        writer = _WRITERS.get((finding.kind, fix.kind))
-        if writer is not None and all(writer[0] is not other.write for other in found):
-            found.append(Reading(fix, *writer))
-        if (finding.kind, fix.kind) == ("carried-state", "detach"):
-            found.append(Reading(_STATISTIC, detach.statistic, "none"))
-    advised = {reading.fix.kind for reading in found}
-    return found + [
-        Reading(Fix(fix, finding.fix.why), *writer, tempting=True)
-        for (kind, fix), writer in _TEMPTING.items()
-        if kind == finding.kind and fix not in advised
-    ]
+        key = (finding.kind, fix.kind)
+        if key in _WRITERS:
+            write, keeps = _WRITERS[key]
+            if all(write is not other.write for other in found):
+                found.append(Strategy(fix, write, keeps))
+        if key == ("carried-state", "detach"):
+            found.append(Strategy(_STATISTIC, carried.statistic, "none"))
+    advised = {strategy.fix.kind for strategy in found}
+    for (fault_kind, fix_kind), (write, keeps) in _TEMPTING.items():
+        if fault_kind == finding.kind and fix_kind not in advised:
+            found.append(Strategy(Fix(fix_kind, finding.fix.why), write, keeps, tempting=True))
+    return found

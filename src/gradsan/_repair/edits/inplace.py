@@ -6,9 +6,18 @@ import ast
 from collections.abc import Iterator
 
 from gradsan._repair.edit import quote
-from gradsan._repair.edits.nests import TENSORS
-from gradsan._repair.edits.scene import Candidate, Scene
-from gradsan._repair.project import brief, in_order, is_path, keyword, last_word, text, writes
+from gradsan._repair.edits.context import Candidate, EditContext
+from gradsan._repair.syntax import (
+    brief,
+    in_order,
+    is_path,
+    keyword,
+    last_word,
+    nodes_in,
+    text,
+    writes,
+)
+from gradsan._repair.trial.record import TENSORS
 
 OPERATORS = {
     ast.Add: "+",
@@ -23,116 +32,152 @@ OPERATORS = {
     ast.BitAnd: "&",
     ast.BitXor: "^",
 }
-_NO_TWIN = ("copy_", "zero_", "fill_", "requires_grad_", "detach_", "normal_", "uniform_")
+# These in-place methods have no form without the underscore that could stand in for them.
+_ONLY_IN_PLACE = ("copy_", "zero_", "fill_", "requires_grad_", "detach_", "normal_", "uniform_")
+# Each guess costs a trial, so only so many of each sort are made.
+_MOST_FLAGS = 4
+_MOST_OPERANDS = 3
+_MOST_ARGUMENTS = 2
 
 
-def out_of_place(scene: Scene) -> Iterator[Candidate]:
-    yield from _rewrite_write(scene)
-    yield from _without_flag(scene)
-    yield from _copy_saved(scene)
-    yield from _copy_written(scene)
+def out_of_place(context: EditContext) -> Iterator[Candidate]:
+    yield from _rewrite_write(context)
+    yield from _without_flag(context)
+    yield from _copy_saved(context)
+    yield from _copy_written(context)
 
 
 def _is_in_place(node: ast.AST) -> bool:
     name = last_word(node.func) if isinstance(node, ast.Call) else ""
-    return name.endswith("_") and not name.endswith("__") and name not in _NO_TWIN
+    return name.endswith("_") and not name.endswith("__") and name not in _ONLY_IN_PLACE
 
 
-def _rewrite_write(scene: Scene) -> Iterator[Candidate]:
-    statement, edit = scene.statement, scene.edit()
+def _is_tensor(context: EditContext, node: ast.expr) -> bool:
+    """Whether the expression was evaluated in the run, and gave a tensor each time."""
+    kinds = context.value(node).kinds
+    return bool(kinds) and kinds <= TENSORS
+
+
+def _rewrite_write(context: EditContext) -> Iterator[Candidate]:
+    """Turn `x += y` into `x = x + y`, and `x.relu_()` into `x = x.relu()`."""
+    statement = context.statement
     if statement is None:
         return
-    title = f"make {scene.line(statement)} out of place"
+    edit = context.edit()
+    title = f"make {context.line(statement)} out of place"
     if isinstance(statement, ast.AugAssign) and isinstance(statement.target, ast.Name | ast.Attribute):
-        name, operator = text(statement.target), OPERATORS.get(type(statement.op))
+        name = text(statement.target)
+        operator = OPERATORS.get(type(statement.op))
         if operator:
             yield Candidate(title, edit.replace(statement, f"{name} = {name} {operator} {quote(statement.value)}"))
         return
-    calls = [
-        call for call in ast.walk(scene.location or statement) if isinstance(call, ast.Call) and _is_in_place(call)
-    ]
+    searched = context.location or statement
     if isinstance(statement, ast.Expr) and _is_in_place(statement.value):
-        calls = [call for call in ast.walk(statement) if isinstance(call, ast.Call) and _is_in_place(call)]
-    for function in (call.func for call in calls if isinstance(call.func, ast.Attribute)):
-        edit.replace(function, f"{quote(function.value)}.{function.attr[:-1]}")
-    if calls and isinstance(statement, ast.Expr):
-        target = getattr(calls[-1].func, "value", None)
-        target = calls[-1].args[0] if calls[-1].args and text(target or statement) in ("torch", "F") else target
-        if target is None or not isinstance(target, ast.Name | ast.Attribute):
+        searched = statement
+    calls = [call for call in nodes_in(searched, ast.Call) if _is_in_place(call)]
+    if not calls:
+        return
+    for call in calls:
+        if isinstance(call.func, ast.Attribute):
+            edit.replace(call.func, f"{quote(call.func.value)}.{call.func.attr.removesuffix('_')}")
+    if isinstance(statement, ast.Expr):
+        target = _written_by(calls[-1])
+        if not isinstance(target, ast.Name | ast.Attribute):
             return
         edit.replace(statement, f"{text(target)} = {quote(statement.value)}")
-    if calls:
-        yield Candidate(title, edit)
+    yield Candidate(title, edit)
 
 
-def _without_flag(scene: Scene) -> Iterator[Candidate]:
-    """`inplace=True` in the statement, or where the module that it calls was made."""
-    project, node = scene.project, scene.location
-    if not isinstance(node, ast.Call):
+def _written_by(call: ast.Call) -> ast.expr | None:
+    """The `x` of both `x.relu_()` and `torch.relu_(x)`."""
+    owner: ast.expr | None = getattr(call.func, "value", None)
+    if owner is not None and text(owner) in ("torch", "F") and call.args:
+        return call.args[0]
+    return owner
+
+
+def _without_flag(context: EditContext) -> Iterator[Candidate]:
+    """Remove `inplace=True`: from each likely call in turn, and then from all of them."""
+    if not isinstance(context.location, ast.Call):
         return
-
-    def flagged(within: ast.AST) -> list[ast.Call]:
-        calls = [call for call in ast.walk(within) if isinstance(call, ast.Call)]
-        positional = [
-            call for call in calls if "ReLU" in last_word(call.func) and call.args and text(call.args[-1]) == "True"
-        ]
-        return in_order([*positional, *(call for call in calls if keyword(call, "inplace"))])
-
-    made = [one for one in project.everything(ast.Assign) if last_word(one.targets[0]) == last_word(node.func)]
-    owner = project.around(node, ast.ClassDef)
-    made.sort(key=lambda one: project.around(one, ast.ClassDef) is not owner)
-    near = flagged(node) or [call for one in made for call in flagged(one)] or flagged(owner or project.home(node).tree)
-    for calls in [*([call] for call in near[:4]), *[near] * (len(near) > 1)]:
-        edit = scene.edit()
+    flagged = _likely_flags(context, context.location)
+    groups = [[call] for call in flagged[:_MOST_FLAGS]]
+    if len(flagged) > 1:
+        groups.append(flagged)
+    for calls in groups:
+        edit = context.edit()
         for call in calls:
-            edit.keyword(call, "inplace", None) if keyword(call, "inplace") else edit.replace(call.args[-1], "False")
-        yield Candidate(f"remove `inplace=True` in {' and '.join(dict.fromkeys(map(scene.line, calls)))}", edit)
+            if keyword(call, "inplace"):
+                edit.keyword(call, "inplace", None)
+            else:
+                edit.replace(call.args[-1], "False")
+        lines = " and ".join(dict.fromkeys(map(context.line, calls)))
+        yield Candidate(f"remove `inplace=True` in {lines}", edit)
 
 
-def _copy_saved(scene: Scene) -> Iterator[Candidate]:
+def _likely_flags(context: EditContext, call: ast.Call) -> list[ast.Call]:
+    """The flags in the call, or else where the module that it calls was made, or else anywhere in its class or file."""
+    project = context.project
+    owner = project.around(call, ast.ClassDef)
+    makers = [one for one in project.everything(ast.Assign) if last_word(one.targets[0]) == last_word(call.func)]
+    in_own_class = [one for one in makers if project.around(one, ast.ClassDef) is owner]
+    elsewhere = [one for one in makers if one not in in_own_class]
+    in_makers = [flagged for one in [*in_own_class, *elsewhere] for flagged in _flags_in(one)]
+    return _flags_in(call) or in_makers or _flags_in(owner or project.file_of(call).tree)
+
+
+def _flags_in(node: ast.AST) -> list[ast.Call]:
+    """The calls that pass `inplace`, by keyword or as in `ReLU(True)`."""
+    calls = nodes_in(node, ast.Call)
+    activations = [call for call in calls if "ReLU" in last_word(call.func)]
+    by_position = [call for call in activations if call.args and text(call.args[-1]) == "True"]
+    by_keyword = [call for call in calls if keyword(call, "inplace")]
+    return in_order([*by_position, *by_keyword])
+
+
+def _copy_saved(context: EditContext) -> Iterator[Candidate]:
     """Give the operation that saves the value a copy of its own."""
-    built, project = scene.event("built"), scene.project
+    project = context.project
+    built = context.event("built")
     statement = project.statement(built)
     if built is None or statement is None:
         return
-    operands = [
-        part
-        for part in in_order(ast.walk(built))
-        if isinstance(part, ast.expr) and (is_path(part) or isinstance(part, ast.Subscript))
-    ]
-    operands = [part for part in operands if (kinds := scene.value(part).kinds) and kinds <= TENSORS]
-    operands = [part for part in operands if project.parent(part) not in operands]
-    named = [part for part in operands if last_word(part) in scene.words]
+    parts = [part for part in in_order(nodes_in(built, ast.expr)) if is_path(part) or isinstance(part, ast.Subscript)]
+    tensors = [part for part in parts if _is_tensor(context, part)]
+    operands = [part for part in tensors if project.parent(part) not in tensors]
     # A name for a part of the tensor, such as `row = table[i]`, is copied where it is given.
     for one in reversed(project.statements(project.scope(statement))):
         if isinstance(one, ast.Assign) and one.lineno < statement.lineno and writes(one) & set(map(text, operands)):
-            view = scene.mentions(one.value) and isinstance(one.value, ast.Subscript | ast.Attribute | ast.Name)
-            if view and scene.value(one.value).kinds <= TENSORS:
-                yield _cloned(scene, [one.value])
+            is_view = isinstance(one.value, ast.Subscript | ast.Attribute | ast.Name) and context.mentions(one.value)
+            if is_view and context.value(one.value).kinds <= TENSORS:
+                yield _cloned(context, [one.value])
+    named = [part for part in operands if last_word(part) in context.words]
     if named:
-        yield _cloned(scene, named)
-    for part in [part for part in operands if part not in named][:3]:
-        yield _cloned(scene, [part])
-    if isinstance(built, ast.expr) and (kinds := scene.value(built).kinds) and kinds <= TENSORS:
-        yield _cloned(scene, [built])  # some operations save their own result
+        yield _cloned(context, named)
+    unnamed = [part for part in operands if part not in named]
+    for part in unnamed[:_MOST_OPERANDS]:
+        yield _cloned(context, [part])
+    if isinstance(built, ast.expr) and _is_tensor(context, built):
+        yield _cloned(context, [built])  # Some operations save their own result.
 
 
-def _cloned(scene: Scene, parts: list[ast.expr]) -> Candidate:
-    edit = scene.edit()
+def _cloned(context: EditContext, parts: list[ast.expr]) -> Candidate:
+    edit = context.edit()
     for part in parts:
         edit.replace(part, f"{quote(part)}.clone()")
-    return Candidate(f"use a copy of `{brief(parts[0])}` in {scene.line(parts[0])}", edit)
+    return Candidate(f"use a copy of `{brief(parts[0])}` in {context.line(parts[0])}", edit)
 
 
-def _copy_written(scene: Scene) -> Iterator[Candidate]:
-    statement = scene.statement
-    for holder in (store.holder() for store in scene.stores[:1] if store.is_in_place()):
-        if statement is not None and holder is not None and is_path(holder):
+def _copy_written(context: EditContext) -> Iterator[Candidate]:
+    """Let the write go into a copy."""
+    statement = context.statement
+    if statement is not None and context.stores and context.stores[0].is_in_place():
+        holder = context.stores[0].holder()
+        if holder is not None and is_path(holder):
             name = text(holder)
-            edit = scene.edit().before(statement, f"{name} = {name}.clone()")
-            yield Candidate(f"copy `{name}` before {scene.line(statement)} writes into it", edit)
-    if isinstance(scene.location, ast.Call):
-        for given in [part for part in scene.location.args if (kinds := scene.value(part).kinds) and kinds <= TENSORS][
-            :2
-        ]:
-            yield _cloned(scene, [given])
+            edit = context.edit().before(statement, f"{name} = {name}.clone()")
+            yield Candidate(f"copy `{name}` before {context.line(statement)} writes into it", edit)
+    if isinstance(context.location, ast.Call):
+        arguments = [part for part in context.location.args if _is_tensor(context, part)]
+        for argument in arguments[:_MOST_ARGUMENTS]:
+            yield _cloned(context, [argument])

@@ -6,62 +6,78 @@ import ast
 from collections.abc import Iterator
 
 from gradsan._repair.edit import Edit, quote, quotes, under
-from gradsan._repair.edits import order
-from gradsan._repair.edits.scene import Candidate, Scene
-from gradsan._repair.project import brief, calls_in, keyword, last_word, method, reads, text, writes
+from gradsan._repair.edits import backward_calls
+from gradsan._repair.edits.context import Candidate, EditContext
+from gradsan._repair.syntax import (
+    brief,
+    calls_in,
+    keyword,
+    last_word,
+    method,
+    reads,
+    text,
+    writes,
+)
 
-_MATH = ("exp", "log", "log1p", "sqrt", "sin", "cos", "tan", "tanh")  # the same in math, NumPy and torch
+# These functions have the same name in math, NumPy and torch.
+_MATH = ("exp", "log", "log1p", "sqrt", "sin", "cos", "tan", "tanh")
+# These calls copy a tensor's values and leave its graph behind.
 _WRAPPERS = ("Parameter", "Variable", "tensor", "Tensor", "FloatTensor", "as_tensor", "float")
 
 
-def cut(scene: Scene) -> Iterator[Candidate]:
-    node = scene.location
+def cut(context: EditContext) -> Iterator[Candidate]:
+    node = context.location
     if node is None:
         return
-    yield from order.create_graph(scene)
-    yield from _grad_mode(scene, node)
-    yield from _swapped_method(scene, node)
-    yield from _unwrapped(scene, node)
+    yield from backward_calls.create_graph(context)
+    yield from _grad_mode(context, node)
+    yield from _swapped_method(context, node)
+    yield from _unwrapped(context, node)
 
 
-def _grad_mode(scene: Scene, node: ast.AST) -> Iterator[Candidate]:
-    statement, project = scene.statement, scene.project
+def _grad_mode(context: EditContext, node: ast.AST) -> Iterator[Candidate]:
+    """Remove a `no_grad` block, or confine a `set_grad_enabled(False)` to the rest of its block."""
+    statement = context.statement
     if not isinstance(node, ast.Call) or statement is None:
         return
-    word = last_word(node.func)
-    if isinstance(statement, ast.With) and len(statement.items) == 1 and word in ("no_grad", "inference_mode"):
-        doubt = (
-            ""
-            if len(statement.body) == 1
-            else f"which statements under {scene.line(statement)} should record gradients"
-        )
-        edit = scene.edit().replace(statement, quotes(statement.body))
-        yield Candidate(f"remove `{brief(node)}` in {scene.line(node)}", edit, doubt=doubt)
-    elif word == "set_grad_enabled" and isinstance(statement, ast.Expr):
-        block = project.block(statement)
-        rest = block[block.index(statement) + 1 :]
+    function = last_word(node.func)
+    if isinstance(statement, ast.With) and len(statement.items) == 1 and function in ("no_grad", "inference_mode"):
+        doubt = ""
+        if len(statement.body) > 1:
+            doubt = f"which statements under {context.line(statement)} should record gradients"
+        edit = context.edit().replace(statement, quotes(statement.body))
+        yield Candidate(f"remove `{brief(node)}` in {context.line(node)}", edit, doubt=doubt)
+    elif function == "set_grad_enabled" and isinstance(statement, ast.Expr):
+        rest = context.project.following(statement)
         if rest and not any(calls_in(one, "backward") for one in rest):
-            edit = scene.edit()
+            edit = context.edit()
             header = f"with {edit.module(node, 'torch')}.no_grad():"
             edit.replace_all([statement, *rest], under(header, quotes(rest)))
-            yield Candidate(f"turn gradients off only for the block after {scene.line(node)}", edit)
+            yield Candidate(f"turn gradients off only for the block after {context.line(node)}", edit)
 
 
-def _swapped_method(scene: Scene, node: ast.AST) -> Iterator[Candidate]:
-    if (owner := method(node, "sample")) is not None and isinstance(node, ast.Call):
-        edit = scene.edit().replace(node.func, f"{quote(owner)}.rsample")
-        yield Candidate(f"draw with `rsample` in {scene.line(node)}", edit)
-    if isinstance(node, ast.Call) and _use_torch(edit := scene.edit(), node, "math"):
-        yield Candidate(f"use torch's `{last_word(node.func)}` in {scene.line(node)}", edit)
-    if (owner := method(node, "state_dict")) is not None:
-        outer = scene.project.parent(scene.project.parent(node) or node)
-        kept = "named_parameters" if method(outer, "items") else "parameters" if method(outer, "values") else None
-        edit = scene.edit()
-        if kept and outer:
-            edit.replace(outer, f"{quote(owner)}.{kept}()")
+def _swapped_method(context: EditContext, node: ast.AST) -> Iterator[Candidate]:
+    """Call a function that passes gradients on in place of one that does not."""
+    if not isinstance(node, ast.Call):
+        return
+    distribution = method(node, "sample")
+    if distribution is not None:
+        edit = context.edit().replace(node.func, f"{quote(distribution)}.rsample")
+        yield Candidate(f"draw with `rsample` in {context.line(node)}", edit)
+    edit = context.edit()
+    if _use_torch(edit, node, "math"):
+        yield Candidate(f"use torch's `{last_word(node.func)}` in {context.line(node)}", edit)
+    module = method(node, "state_dict")
+    if module is not None:
+        edit = context.edit()
+        outer = context.project.grandparent(node)
+        if outer is not None and method(outer, "items"):
+            edit.replace(outer, f"{quote(module)}.named_parameters()")
+        elif outer is not None and method(outer, "values"):
+            edit.replace(outer, f"{quote(module)}.parameters()")
         else:
-            edit.replace(node, f"dict({quote(owner)}.named_parameters())")
-        yield Candidate(f"use the parameters themselves in {scene.line(node)}, not `state_dict()`", edit)
+            edit.replace(node, f"dict({quote(module)}.named_parameters())")
+        yield Candidate(f"use the parameters themselves in {context.line(node)}, not `state_dict()`", edit)
 
 
 def _use_torch(edit: Edit, node: ast.AST, *libraries: str) -> bool:
@@ -73,8 +89,8 @@ def _use_torch(edit: Edit, node: ast.AST, *libraries: str) -> bool:
     return True
 
 
-def _kept(node: ast.AST) -> ast.expr | None:
-    """The tensor whose graph the node drops."""
+def _cut_tensor(node: ast.AST) -> ast.expr | None:
+    """The tensor whose graph the node drops: the `x` of `x.data`, `float(x)` or `x.item()`."""
     if isinstance(node, ast.Attribute) and node.attr == "data" and isinstance(node.ctx, ast.Load):
         return node.value
     if isinstance(node, ast.Call) and last_word(node.func) in _WRAPPERS and node.args:
@@ -82,50 +98,68 @@ def _kept(node: ast.AST) -> ast.expr | None:
     return method(node, "item", "detach")
 
 
-def _unwrapped(scene: Scene, node: ast.AST) -> Iterator[Candidate]:
-    outer = scene.project.parent(node)
-    node = outer if outer is not None and _kept(outer) is node and _kept(node) is None else node
-    kept, edit, scope = _kept(node), scene.edit(), scene.project.scope(node)
-    if kept is None or scene.statement is None:
+def _unwrapped(context: EditContext, node: ast.AST) -> Iterator[Candidate]:
+    """Use the tensor itself in place of the number or the copy that was made from it."""
+    parent = context.project.parent(node)
+    if parent is not None and _cut_tensor(parent) is node and _cut_tensor(node) is None:
+        node = parent
+    tensor = _cut_tensor(node)
+    if tensor is None or context.statement is None:
         return
-    title = f"keep `{brief(kept)}` itself in {scene.line(node)}"
-    if isinstance(kept, ast.List | ast.Tuple | ast.ListComp) or scene.value(kept).kinds == {"list"}:
-        edit.replace(node, _stacked(scene, edit, kept))
-        title = f"build the tensor in {scene.line(node)} with `torch.stack`"
+    edit = context.edit()
+    if isinstance(tensor, ast.List | ast.Tuple | ast.ListComp) or context.value(tensor).kinds == {"list"}:
+        title = f"build the tensor in {context.line(node)} with `torch.stack`"
+        edit.replace(node, _stacked(context, edit, tensor))
     else:
-        while (inner := _kept(kept)) is not None:
-            kept = inner
-        edit.replace(node, quote(kept))
-        for outer in scene.project.outwards(node):
+        title = f"keep `{brief(tensor)}` itself in {context.line(node)}"
+        while (inner := _cut_tensor(tensor)) is not None:
+            tensor = inner
+        edit.replace(node, quote(tensor))
+        for outer in context.project.outwards(node):
             _use_torch(edit, outer, "math", "np", "numpy")
-    # What was made from the numbers further on is now made from tensors.
-    made = writes(scene.statement)
-    for statement in (one for one in scene.project.statements(scope) if one.lineno >= scene.statement.lineno):
-        if not isinstance(statement, ast.Assign | ast.AugAssign | ast.Expr | ast.Return):
-            continue
-        if statement is not scene.statement and not reads(statement) & made:
-            continue
-        for call in calls_in(statement, "tensor", "Tensor", "FloatTensor"):
-            holds = call.args and (reads(call.args[0]) & made or node in ast.walk(call.args[0]))
-            if call is not node and holds:
-                many = scene.value(call.args[0]).kinds <= {"list", "tuple"}
-                edit.replace(call, _stacked(scene, edit, call.args[0]) if many else quote(call.args[0]))
-        if isinstance(statement, ast.Expr) and method(statement.value, "requires_grad_"):
-            edit.remove(statement)
-        made |= writes(statement)
-    if not any(keyword(node, name) for name in ("dtype", "device")) or isinstance(kept, ast.List):
+    _mend_later_uses(context, edit, node, context.statement)
+    converts = keyword(node, "dtype") or keyword(node, "device")
+    if not converts or isinstance(tensor, ast.List):
         yield Candidate(title, edit)
 
 
-def _stacked(scene: Scene, edit: Edit, node: ast.expr) -> str:
+def _mend_later_uses(context: EditContext, edit: Edit, node: ast.AST, first: ast.stmt) -> None:
+    """What was a number from `first` on is now a tensor, which must not be wrapped in a new one further down."""
+    affected = writes(first)
+    for statement in context.project.statements(context.project.scope(node)):
+        if statement.lineno < first.lineno or not isinstance(
+            statement, ast.Assign | ast.AugAssign | ast.Expr | ast.Return
+        ):
+            continue
+        if statement is not first and not reads(statement) & affected:
+            continue
+        for call in calls_in(statement, "tensor", "Tensor", "FloatTensor"):
+            if call is node or not call.args:
+                continue
+            data = call.args[0]
+            if reads(data) & affected or node in ast.walk(data):
+                is_sequence = context.value(data).kinds <= {"list", "tuple"}
+                edit.replace(call, _stacked(context, edit, data) if is_sequence else quote(data))
+        if isinstance(statement, ast.Expr) and method(statement.value, "requires_grad_"):
+            edit.remove(statement)
+        affected |= writes(statement)
+
+
+def _stacked(context: EditContext, edit: Edit, node: ast.expr) -> str:
+    """Code that builds with `torch.stack` what `torch.tensor` built from this list, or from this list of rows."""
     torch = edit.module(node, "torch")
     if not isinstance(node, ast.List | ast.Tuple):
         return f"{torch}.stack({quote(node)})"
     rows = [row for row in node.elts if isinstance(row, ast.List | ast.Tuple)]
     cells = [cell for row in rows for cell in row.elts] if rows else node.elts
-    model = next((cell for cell in cells if scene.value(cell).live), None)
-    codes = [
-        f"{torch}.full_like({quote(model)}, {text(cell)})" if model and not reads(cell) else quote(cell)
-        for cell in cells
-    ]
-    return f"{torch}.stack([{', '.join(codes)}])" + (f".view({len(rows)}, {len(rows[0].elts)})" if rows else "")
+    example = next((cell for cell in cells if context.value(cell).live), None)
+    codes = []
+    for cell in cells:
+        if example is not None and not reads(cell):
+            codes.append(f"{torch}.full_like({quote(example)}, {text(cell)})")  # A literal must become a tensor.
+        else:
+            codes.append(quote(cell))
+    code = f"{torch}.stack([{', '.join(codes)}])"
+    if rows:
+        code += f".view({len(rows)}, {len(rows[0].elts)})"
+    return code

@@ -5,42 +5,65 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from gradsan._repair.edit import quote, under
-from gradsan._repair.edits import detach
-from gradsan._repair.edits.scene import Candidate, Scene, holder_of
-from gradsan._repair.project import calls_in, last_word, method, reads, text, writes
+from gradsan._repair.edit import quote, quotes, under
+from gradsan._repair.edits import holders
+from gradsan._repair.edits.context import Candidate, EditContext, holder_of
+from gradsan._repair.project import Loop, Project
+from gradsan._repair.syntax import (
+    all_writes,
+    calls_in,
+    last_word,
+    method,
+    nodes_in,
+    reads,
+    text,
+    writes,
+)
+from gradsan._repair.trial.record import Shape
 from gradsan._words import quoted
 
 
-def state(scene: Scene) -> Iterator[Candidate]:
-    statement = scene.statement
-    if statement is None or not scene.stores:
+def state(context: EditContext) -> Iterator[Candidate]:
+    """Iterations may be meant to be independent, so that the state should get its first value again in each."""
+    statement = context.statement
+    if statement is None or not context.stores:
         return
-    doubt, names = _doubt(scene, statement), {holder_of(store) for store in scene.stores}
-    scope = scene.project.scope(statement)
-    ends = [at for at in scene.boundaries if scene.project.scope(at) is scope]
-    for loop in (loop for loop in scene.project.loops(statement) if loop in scene.loops):
-        earlier = [one for one in scene.project.statements(scope) if one.lineno < loop.lineno]
-        starts = [one for one in earlier if isinstance(one, ast.Assign) and writes(one) & names][-len(names) :]
-        if not starts:
+    doubt = _doubt(context, statement)
+    names = {holder_of(store) for store in context.stores}
+    for loop in context.project.loops(statement):
+        if loop not in context.loops:
             continue
-        whole = all(writes(one) <= names for one in starts)
-        if whole and any(at in loop.body for at in ends):
-            edit = scene.edit().remove(*starts).before(loop.body[0], "\n".join(map(quote, starts)))
-            yield Candidate(
-                f"move {scene.line(starts[0])} into the loop, to start {scene.subject} afresh", edit, doubt=doubt
-            )
-        values = {name: value for one in starts for name, value in _first_values(one).items() if name in names}
-        for at in ends if values.keys() == names else ():
-            edit = scene.edit().after(at, "\n".join(f"{name} = {quote(value)}" for name, value in values.items()))
-            yield Candidate(f"start {scene.subject} afresh after {scene.line(at)}", edit, doubt=doubt)
-        break
-    yield from _through_holders(scene, doubt)
+        earlier = [one for one in context.project.statements(context.project.scope(loop)) if one.lineno < loop.lineno]
+        assignments = [one for one in earlier if isinstance(one, ast.Assign) and writes(one) & names]
+        if assignments:
+            yield from _repeat_start(context, loop, assignments[-len(names) :], names, doubt)
+            break
+    yield from _through_holders(context, doubt)
+
+
+def _repeat_start(
+    context: EditContext, loop: Loop, starts: list[ast.Assign], names: set[str], doubt: str
+) -> Iterator[Candidate]:
+    """`starts` give the names their first values before the loop. Move them into it, or repeat them there."""
+    ends = context.project.in_scope_of(loop, context.iteration_ends)
+    if all_writes(starts) <= names and any(at in loop.body for at in ends):
+        edit = context.edit().remove(*starts).before(loop.body[0], quotes(starts))
+        title = f"move {context.line(starts[0])} into the loop, to start {context.subject} afresh"
+        yield Candidate(title, edit, doubt=doubt)
+    values = {name: value for one in starts for name, value in _first_values(one).items() if name in names}
+    if values.keys() != names:
+        return
+    code = "\n".join(f"{name} = {quote(value)}" for name, value in values.items())
+    for at in ends:
+        title = f"start {context.subject} afresh after {context.line(at)}"
+        yield Candidate(title, context.edit().after(at, code), doubt=doubt)
 
 
 def _first_values(statement: ast.Assign | ast.AnnAssign) -> dict[str, ast.expr]:
+    """The expression that the statement assigns to each name."""
     found: dict[str, ast.expr] = {}
-    for target in statement.targets if isinstance(statement, ast.Assign) else [statement.target]:
+    targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+    for target in targets:
         if isinstance(target, ast.Tuple) and isinstance(statement.value, ast.Tuple):
             found.update(zip(map(text, target.elts), statement.value.elts, strict=False))
         elif statement.value is not None:
@@ -48,88 +71,127 @@ def _first_values(statement: ast.Assign | ast.AnnAssign) -> dict[str, ast.expr]:
     return found
 
 
-def _through_holders(scene: Scene, doubt: str) -> Iterator[Candidate]:
+def _through_holders(context: EditContext, doubt: str) -> Iterator[Candidate]:
     """Reach the state from the training loop, and give it the value that its constructor gave it."""
-    owner = scene.project.around(scene.statement, ast.ClassDef)
-    makers = [one for one in (owner.body if owner else ()) if getattr(one, "name", "") in ("__init__", "__post_init__")]
-    assignments = [one for maker in makers for one in ast.walk(maker) if isinstance(one, ast.Assign | ast.AnnAssign)]
-    first = {name: value for one in assignments for name, value in _first_values(one).items()}
-    for at, paths in detach.holders(scene):
-        edit = scene.edit()
-        for outer, path, shapes in detach.for_each(scene, at, paths):
-            holder, _, word = path.rpartition(".")
-            value = first.get(f"self.{word}")
-            if (
-                {shape.kind for shape in shapes} <= {"list", "deque", "dict"}
-                and not getattr(value, "elts", ())
-                and all(store.mutates for store in scene.stores)
-            ):
-                code = f"{path}.clear()"
-            elif value is not None and {part.id for part in ast.walk(value) if isinstance(part, ast.Name)} <= {
-                "self",
-                "torch",
-            }:
-                code = f"{path} = {text(value).replace('self.', f'{holder}.')}"
-            else:
+    first_values = _constructor_values(context)
+    for at, paths in holders.at_iteration_ends(context):
+        edit = context.edit()
+        for header, path, shapes in holders.join_into_loops(context, at, paths):
+            code = _reset_code(context, path, shapes, first_values)
+            if code is None:
                 break
-            edit.after(at, under(outer, code) if outer else code)
+            edit.after(at, under(header, code) if header else code)
         else:
-            yield Candidate(f"start {quoted(list(paths))} afresh after {scene.line(at)}", edit, doubt=doubt)
+            yield Candidate(f"start {quoted(list(paths))} afresh after {context.line(at)}", edit, doubt=doubt)
 
 
-def _doubt(scene: Scene, statement: ast.stmt) -> str:
-    project, block = scene.project, scene.project.block(statement)
-    backward = project.statement(next(iter(scene.backward), None))
-    if backward in block and any(store.feeds_itself() for store in scene.stores) and scene.mentions(backward):
-        return f"whether one update should follow each term of {scene.subject}, or only the whole sum"
+def _constructor_values(context: EditContext) -> dict[str, ast.expr]:
+    """What the constructor of the class around the finding assigns to each name."""
+    owner = context.project.around(context.statement, ast.ClassDef)
+    if owner is None:
+        return {}
+    found = {}
+    for member in owner.body:
+        if getattr(member, "name", "") in ("__init__", "__post_init__"):
+            for node in ast.walk(member):
+                if isinstance(node, ast.Assign | ast.AnnAssign):
+                    found.update(_first_values(node))
+    return found
+
+
+def _reset_code(context: EditContext, path: str, shapes: set[Shape], first_values: dict[str, ast.expr]) -> str | None:
+    """A statement that gives an attribute its first value again from outside its class, if one can be written."""
+    owner, _, attribute = path.rpartition(".")
+    value = first_values.get(f"self.{attribute}")
+    is_container = {shape.kind for shape in shapes} <= {"list", "deque", "dict"}
+    starts_empty = not getattr(value, "elts", ())
+    if is_container and starts_empty and all(store.mutates for store in context.stores):
+        return f"{path}.clear()"
+    # Any other name in the first value would mean nothing in the training loop.
+    if value is not None and {name.id for name in nodes_in(value, ast.Name)} <= {"self", "torch"}:
+        return f"{path} = {text(value).replace('self.', f'{owner}.')}"
+    return None
+
+
+def _doubt(context: EditContext, statement: ast.stmt) -> str:
+    """What only the author can know about starting the state afresh, if anything."""
+    project = context.project
+    backward = project.statement(context.backward[0]) if context.backward else None
+    is_running_sum = any(store.feeds_itself() for store in context.stores)
+    if backward in project.block(statement) and is_running_sum and context.mentions(backward):
+        return f"whether one update should follow each term of {context.subject}, or only the whole sum"
     # Lists that are read together with this one and never emptied would fall out of step with it.
-    use = scene.event("used")
-    if use is None or not any(store.mutates for store in scene.stores):
+    use = context.event("used")
+    if use is None or not any(store.mutates for store in context.stores):
         return ""
+    read = {name.split(".")[-1] for name in reads(project.scope(use))}
+    others = sorted((_ever_growing(project) & read) - set(context.words))
+    return f"whether {quoted(others)} must be emptied too" if others else ""
+
+
+def _ever_growing(project: Project) -> set[str]:
+    """The last words of the names of lists that the program adds to and never empties."""
     calls = project.everything(ast.Call)
     growing = {last_word(method(call, "append", "extend")) for call in calls}
     emptied = {last_word(method(call, "clear", "pop", "popleft")) for call in calls}
     emptied |= {last_word(target) for one in project.everything(ast.Delete) for target in one.targets}
-    for one in project.everything(ast.Assign):
-        if project.loops(one) or getattr(project.scope(one), "name", "__init__") != "__init__":
-            emptied |= {name.split(".")[-1] for name in writes(one)}
-    read = {name.split(".")[-1] for name in reads(project.scope(use))}
-    others = sorted((growing & read) - emptied - set(scene.words))
-    return f"whether {quoted(others)} must be emptied too" if others else ""
+    for assignment in project.everything(ast.Assign):
+        scope = project.scope(assignment)
+        is_setup = isinstance(scope, ast.Module) or scope.name == "__init__"
+        if project.loops(assignment) or not is_setup:
+            emptied |= {name.split(".")[-1] for name in writes(assignment)}
+    return growing - emptied
 
 
-def gradients(scene: Scene) -> Iterator[Candidate]:
-    """Clear what an update has applied."""
-    update, project = scene.statement, scene.project
+def gradients(context: EditContext) -> Iterator[Candidate]:
+    """Clear the gradients that an update has applied."""
+    update = context.statement
     if update is None:
         return
-    optimizer = method(scene.location, "step")
+    optimizer = method(context.location, "step")
     if optimizer is None:
-        target = next((store.target for store in scene.stores), None)
-        target = target.value if isinstance(target, ast.Attribute) and target.attr == "data" else target
-        grads = [part for part in ast.walk(update) if isinstance(part, ast.Attribute) and part.attr == "grad"]
-        if target is not None and grads:
-            yield Candidate(
-                f"clear `{text(grads[0])}` after {scene.line(update)}",
-                scene.edit().after(update, f"{text(grads[0])} = None"),
-            )
+        yield from _clear_by_hand(context, update)
         return
-    if isinstance(scene.location, ast.Call) and scene.location.args:  # a GradScaler steps its argument
-        optimizer = scene.location.args[0]
-    clear, block = f"{text(optimizer)}.zero_grad()", project.block(update)
+    if isinstance(context.location, ast.Call) and context.location.args:
+        optimizer = context.location.args[0]  # A GradScaler steps its argument.
+    yield from _call_zero_grad(context, update, text(optimizer))
+
+
+def _clear_by_hand(context: EditContext, update: ast.stmt) -> Iterator[Candidate]:
+    """The update has no optimizer, as in `w -= rate * w.grad`."""
+    has_target = bool(context.stores) and context.stores[0].target is not None
+    grads = [text(part) for part in nodes_in(update, ast.Attribute) if part.attr == "grad"]
+    if has_target and grads:
+        edit = context.edit().after(update, f"{grads[0]} = None")
+        yield Candidate(f"clear `{grads[0]}` after {context.line(update)}", edit)
+
+
+def _call_zero_grad(context: EditContext, update: ast.stmt, optimizer: str) -> Iterator[Candidate]:
+    clear = f"{optimizer}.zero_grad()"
+    block = context.project.block(update)
     earlier = block[: block.index(update)]
-    sure = scene.edit().after(update, clear)
-    place = f"after {scene.line(update)}"
-    passes = [one for one in earlier if isinstance(one, ast.Expr) and calls_in(one, "backward")]
-    steps = scene.steps_in(earlier)
-    own = [one for one in passes if not steps or one.lineno > steps[-1].lineno]
-    if own and steps:  # another optimizer's loss comes first, and its gradients must not stay either
-        sure, place = scene.edit().before(own[0], clear), f"before {scene.line(own[0])}"
-    others = {text(receiver) for calls in scene.updates if calls and (receiver := method(calls[0], "step"))}
-    for call in (call for one in block if isinstance(one, ast.Expr) for call in calls_in(one, "zero_grad")):
-        if text(method(call, "zero_grad") or call) not in others:
-            title = f"clear all of `{text(optimizer)}` in {scene.line(call)}"
-            yield Candidate(title, scene.edit().replace(call, clear), same_as=sure)
-    if own and len(scene.updates) > 1 and not steps:
-        sure, place = scene.edit().before(own[0], clear), f"before {scene.line(own[0])}"
-    yield Candidate(f"call `{clear}` {place}", sure)
+    earlier_steps = context.steps_in(earlier)
+    own_passes = [one for one in earlier if isinstance(one, ast.Expr) and calls_in(one, "backward")]
+    if earlier_steps:
+        own_passes = [one for one in own_passes if one.lineno > earlier_steps[-1].lineno]
+
+    after_update = Candidate(f"call `{clear}` after {context.line(update)}", context.edit().after(update, clear))
+    before_pass = after_update
+    if own_passes:
+        title = f"call `{clear}` before {context.line(own_passes[0])}"
+        before_pass = Candidate(title, context.edit().before(own_passes[0], clear))
+
+    # Where another optimizer's loss comes first, the gradients that it leaves here must be cleared too.
+    plain = before_pass if earlier_steps else after_update
+    for call in _partial_clears(context, block):
+        title = f"clear all of `{optimizer}` in {context.line(call)}"
+        yield Candidate(title, context.edit().replace(call, clear), same_as=plain.edit)
+    yield before_pass if len(context.updates) > 1 else plain
+
+
+def _partial_clears(context: EditContext, block: list[ast.stmt]) -> list[ast.Call]:
+    """The block's calls of `zero_grad` on something other than an optimizer, such as one part of the model."""
+    stepped = [method(calls[0], "step") for calls in context.updates if calls]
+    optimizers = {text(one) for one in stepped if one is not None}
+    calls = [call for one in block if isinstance(one, ast.Expr) for call in calls_in(one, "zero_grad")]
+    return [call for call in calls if text(method(call, "zero_grad") or call) not in optimizers]

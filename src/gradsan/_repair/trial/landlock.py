@@ -8,11 +8,18 @@ import struct
 import sys
 from collections.abc import Iterable
 
-_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
-_NO_NEW_PRIVILEGES = 38
-_PATH_BENEATH = 1
-_WRITES = 0b1_1111_1111_0010  # write a file; remove or make anything
-_MOVE, _TRUNCATE = 1 << 13, 1 << 14  # from versions 2 and 3
+# These are the numbers of the system calls, for which the C library has no functions.
+_CREATE_RULESET = 444
+_ADD_RULE = 445
+_RESTRICT_SELF = 446
+
+_ASK_VERSION = 1  # LANDLOCK_CREATE_RULESET_VERSION
+_PATH_BENEATH = 1  # LANDLOCK_RULE_PATH_BENEATH
+_NO_NEW_PRIVILEGES = 38  # PR_SET_NO_NEW_PRIVS, which a process must set before it can restrict itself
+
+_WRITES = 0b1_1111_1111_0010  # the rights to write a file, and to remove or make anything
+_MOVE = 1 << 13  # since version 2
+_TRUNCATE = 1 << 14  # since version 3
 
 
 def _call(number: int, *arguments: int | bytes) -> int:
@@ -22,16 +29,20 @@ def _call(number: int, *arguments: int | bytes) -> int:
 
 def version() -> int:
     """0 where it is missing. Version 1 would also refuse renames within the scratch folder, so it counts as missing."""
-    found = _call(_CREATE_RULESET, 0, 0, 1) if sys.platform == "linux" else 0
+    found = _call(_CREATE_RULESET, 0, 0, _ASK_VERSION) if sys.platform == "linux" else 0
     return found if found >= 2 else 0
 
 
 def allow_writes_only_in(folders: Iterable[str]) -> None:
     """Restrict this process and its children, for good."""
-    if sys.platform != "linux" or not (found := version()):
+    found = version()
+    if sys.platform != "linux" or not found:
         return
-    rights = _WRITES | _MOVE | _TRUNCATE * (found >= 3)
-    rules = _call(_CREATE_RULESET, struct.pack("=Q", rights), 8, 0)
+    rights = _WRITES | _MOVE
+    if found >= 3:
+        rights |= _TRUNCATE
+    attributes = struct.pack("=Q", rights)
+    rules = _call(_CREATE_RULESET, attributes, len(attributes), 0)
     if rules < 0:
         return
     for folder in filter(os.path.isdir, folders):

@@ -8,7 +8,9 @@ import shutil
 import stat
 from collections.abc import Iterator
 
-_OPEN = ("/dev/", "/proc/", "/sys/")  # which, but for /dev/shm, hold no files of the user's
+# Except for /dev/shm, these folders hold no files of the user's, so they are not overlaid.
+_SYSTEM_FOLDERS = ("/dev/", "/proc/", "/sys/")
+# Linux follows this many symbolic links in one path before it gives up.
 _MOST_LINKS = 40
 
 
@@ -20,40 +22,56 @@ class Overlay:
     """Paths are absolute, with their links resolved. The methods must run with `os` unpatched."""
 
     def __init__(self, scratch: str) -> None:
-        self.upper = os.path.join(scratch, "files")
+        self.upper = os.path.join(scratch, "files")  # The copy of a file lies at its whole path below this folder.
         self._scratch = os.path.join(scratch, "")
         self._hidden: set[str] = set()  # real files and folders that the program has removed
-        self.touched = False
+        self.touched = False  # whether the program has changed anything yet
         os.mkdir(self.upper)
 
     def is_direct(self, path: str) -> bool:
+        """Whether the program may use the path as it is."""
         folder = path + os.sep
-        return folder.startswith(self._scratch) or (folder.startswith(_OPEN) and not folder.startswith("/dev/shm/"))
+        is_system = folder.startswith(_SYSTEM_FOLDERS) and not folder.startswith("/dev/shm/")
+        return is_system or folder.startswith(self._scratch)
 
     def seen_as(self, location: str) -> str:
         """The name by which the program knows a place in the scratch folder."""
-        return (
-            location[len(self.upper) :] or os.sep if (location + os.sep).startswith(self.upper + os.sep) else location
-        )
+        if location == self.upper:
+            return os.sep
+        if location.startswith(self.upper + os.sep):
+            return location.removeprefix(self.upper)
+        return location
 
     def resolve(self, path: str, follow: bool) -> str:
         """Like `realpath`, but with the program's own links. `follow` also resolves the last part."""
-        rest, done, links = self.seen_as(path).split(os.sep)[::-1], os.sep, 0
-        while rest:
-            part = rest.pop()
-            if part in ("", os.curdir, os.pardir):
-                done = os.path.dirname(done) if part == os.pardir else done
+        pending = list(reversed(self.seen_as(path).split(os.sep)))
+        resolved = os.sep
+        links = 0
+        while pending:
+            part = pending.pop()
+            if part in ("", os.curdir):
                 continue
-            here = os.path.join(done, part)
-            if (follow or rest) and not self.is_direct(here) and os.path.islink(location := self.locate(here)):
-                if (links := links + 1) > _MOST_LINKS:
-                    raise _error(errno.ELOOP, path)
-                target = os.readlink(location)
-                rest += target.split(os.sep)[::-1]
-                done = os.sep if os.path.isabs(target) else done
-            else:
-                done = here
-        return done
+            if part == os.pardir:
+                resolved = os.path.dirname(resolved)
+                continue
+            here = os.path.join(resolved, part)
+            target = self._link_target(here) if follow or pending else None
+            if target is None:
+                resolved = here
+                continue
+            links += 1
+            if links > _MOST_LINKS:
+                raise _error(errno.ELOOP, path)
+            pending += reversed(target.split(os.sep))
+            if os.path.isabs(target):
+                resolved = os.sep
+        return resolved
+
+    def _link_target(self, path: str) -> str | None:
+        if self.is_direct(path):
+            return None
+        location = self.locate(path)
+        return os.readlink(location) if os.path.islink(location) else None
 
     def locate(self, path: str) -> str:
         """Where to read. For something removed, that is a place where nothing is."""
@@ -71,7 +89,8 @@ class Overlay:
         if self.is_direct(path):
             return path
         self.touched = True
-        copy, source = self.upper + path, self.locate(path)
+        copy = self.upper + path
+        source = self.locate(path)
         if not os.path.isdir(self.locate(os.path.dirname(path))):
             raise _error(errno.ENOENT, path)
         os.makedirs(os.path.dirname(copy), exist_ok=True)
@@ -79,7 +98,7 @@ class Overlay:
             if _is_folder(path):
                 os.mkdir(copy)
             elif not os.path.islink(path) and not os.path.isfile(path):
-                return path  # a pipe or a socket
+                return path  # This is a pipe or a socket, which cannot be copied.
             elif keep:
                 shutil.copy2(path, copy, follow_symlinks=False)
             else:
@@ -103,8 +122,9 @@ class Overlay:
         return [name for name in dict.fromkeys(found) if os.path.lexists(self.locate(os.path.join(folder, name)))]
 
     def remove(self, path: str, folder: bool) -> None:
+        delete = os.rmdir if folder else os.unlink
         if self.is_direct(path):
-            (os.rmdir if folder else os.unlink)(path)
+            delete(path)
             return
         if stat.S_ISDIR(os.lstat(self.locate(path)).st_mode) != folder:
             raise _error(errno.ENOTDIR if folder else errno.EISDIR, path)
@@ -112,7 +132,7 @@ class Overlay:
             raise _error(errno.ENOTEMPTY, path)
         self.claim(os.path.dirname(path))
         if os.path.lexists(self.upper + path):
-            (os.rmdir if folder else os.unlink)(self.upper + path)
+            delete(self.upper + path)
         self._hide(path)
 
     def rename(self, source: str, target: str) -> None:
@@ -130,7 +150,8 @@ class Overlay:
     def _tree(self, path: str) -> Iterator[str]:
         stack = [path]
         while stack:
-            yield (current := stack.pop())
+            current = stack.pop()
+            yield current
             if _is_folder(self.locate(current)):
                 stack += [os.path.join(current, name) for name in self.names(current)]
 

@@ -6,7 +6,8 @@ import functools
 import math
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from gradsan._repair.trial.record import Gradient, Pass, Run, Stack, Track
+from gradsan._repair.trial.record import Gradient, LeafHistory, MeasuredPass, Run, Stack
 from gradsan._watch import private, tensors
 from gradsan._watch.clock import Clock
 from gradsan._watch.dates import Dates
@@ -22,23 +23,40 @@ from gradsan._watch.graph import Graph
 from gradsan._watch.origins import Origins
 from gradsan._watch.sites import Site, Sites
 
+# At most this many values of a gradient go into its projection, which keeps large models cheap to measure.
 _SAMPLE = 4096
-_MOST_TRACKS = 20_000
+# A program may make new leaves in every iteration, so only this many are followed.
+_MOST_LEAVES = 20_000
+# Types with a larger epsilon than this are half precision, in which a norm would overflow or be rounded badly.
+_HALF_PRECISION = 1e-4
+
+
+@dataclass
+class _BackwardCall:
+    """What is remembered about one place that calls backward, as of its latest pass."""
+
+    iteration: int = -1
+    node_count: int = -1  # PyTorch's count of nodes, which tells the nodes made since from older ones
+    previous_node_count: int = -1  # the same, at its last pass in an earlier iteration
+    completions: int = -1  # how many losses and updates the program had completed
 
 
 class Probe:
     def __init__(self, run: Run, sites: Sites, retain: bool, before_pass: Callable[[int], None]) -> None:
         """`before_pass` is told the iteration, and may end the process. `retain` makes every pass keep its graph."""
-        self._run, self._sites, self._retain, self._before_pass = run, sites, retain, before_pass
-        self._known: dict[int, tuple[tensors.Ref, Track]] = {}
-        self._alike: Counter[object] = Counter()
-        self._last: dict[Site, tuple[int, int]] = {}  # for each call: its latest turn, and the node count then
+        self._run = run
+        self._sites = sites
+        self._retain = retain
+        self._before_pass = before_pass
+        self._known: dict[int, tuple[tensors.Ref, LeafHistory]] = {}  # by the tensor's id
+        self._fingerprints: Counter[object] = Counter()
+        self._calls: dict[Site, _BackwardCall] = {}
         self._stacks: dict[Site, Stack] = {}
-        self._depth = self._closings = self._turn_start = 0
-        self._closed_at: dict[Site, int] = {}
+        self._depth = 0  # how many backward passes are running
+        self._completions = 0  # how many updates there have been, and passes that did more than build a derivative
+        self._iteration_start = 0  # how many passes came before this iteration
         self._clock = Clock()
         self._dates = Dates(self._clock, Origins())
-        self._horizon: dict[Site, int] = {}  # the node count at its last pass in an earlier iteration
 
     def install(self) -> None:
         engine = getattr(torch.autograd, private.ENGINE_DOOR)
@@ -51,43 +69,52 @@ class Probe:
                 self._parameters(optimizer)
 
         Optimizer.add_param_group = add_param_group  # type: ignore[assignment,method-assign]
-        for register, after in ((register_optimizer_step_pre_hook, False), (register_optimizer_step_post_hook, True)):
-            register(functools.partial(self._stepping, after))
+        register_optimizer_step_pre_hook(functools.partial(self._stepping, False))
+        register_optimizer_step_post_hook(functools.partial(self._stepping, True))
         private.hide_from_compiler(Probe._stepping.__code__)
         private.hide_from_compiler(Probe._engine.__code__)
 
-    def track_of(self, tensor: Tensor) -> Track | None:
-        ref, track = self._known.get(id(tensor), (None, None))
+    def history_of(self, tensor: Tensor) -> LeafHistory | None:
+        """The record of a leaf, which is begun if need be. It is None for a leaf that is not followed."""
+        ref, history = self._known.get(id(tensor), (None, None))
         if ref is not None and ref.get() is tensor:
-            return track
-        if len(self._run.tracks) >= _MOST_TRACKS or torch.nn.parameter.is_lazy(tensor):
+            return history
+        if len(self._run.leaves) >= _MOST_LEAVES or torch.nn.parameter.is_lazy(tensor):
             return None
-        mark = measure(tensor, 0)
-        look = (tuple(tensor.shape), f"{mark.norm:.5g} {mark.projection:.5g}" if mark else "")
-        self._alike[look] += 1
-        track = self._run.tracks[*look, self._alike[look]] = Track(born=len(self._run.passes))
-        self._known[id(tensor)] = tensors.Ref(tensor), track
-        return track
+        values = measure(tensor, 0)
+        fingerprint = (tuple(tensor.shape), f"{values.norm:.5g} {values.projection:.5g}" if values else "")
+        self._fingerprints[fingerprint] += 1
+        rank = self._fingerprints[fingerprint]
+        history = LeafHistory(born=len(self._run.passes))
+        self._run.leaves[*fingerprint, rank] = history
+        self._known[id(tensor)] = tensors.Ref(tensor), history
+        return history
 
     def _engine(self, engine: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """Stands in for the autograd engine, whose `args` begin with: gradients, retain_graph, create_graph, inputs."""
         if self._retain:
             args = (args[0], True, *args[2:])
-        if self._depth or private.transforming():
-            self._run.transformed |= not self._depth
+        if self._depth:
             return engine(outputs, *args, **kwargs)
-        creates, fills_grad = bool(args[2]), bool(kwargs.get("accumulate_grad", True))
+        if private.transforming():
+            self._run.transformed = True
+            return engine(outputs, *args, **kwargs)
+        creates_graph = bool(args[2])
+        inputs = args[3]
+        fills_grad = bool(kwargs.get("accumulate_grad", True))
         with private.unobserved():
             roots = tensors.tensors_in(outputs)
             graph = self._dates.graph(root.grad_fn for root in roots)
             self._dates.mend(graph)
-            leaves = self._begin(roots, graph, partial=creates and not fills_grad, everything=not args[3])
+            builds_derivative = creates_graph and not fills_grad
+            leaves = self._begin(roots, graph, builds_derivative, reaches_all=not inputs)
         self._depth += 1
         try:
             results = engine(outputs, *args, **kwargs)
         finally:
             self._depth -= 1
         with private.unobserved():
-            if creates:
+            if creates_graph:
                 derivatives = [leaf.grad for leaf in graph.leaves.values()] if fills_grad else results
                 self._dates.derivatives_built(outputs, tensors.tensors_in(derivatives), graph)
             if fills_grad:
@@ -96,53 +123,82 @@ class Probe:
                 self._run.derivatives += filter(None, (measure(one, len(self._run.passes)) for one in results))
         return results
 
-    def _begin(self, roots: list[Tensor], graph: Graph, partial: bool, everything: bool) -> list[tuple[Tensor, Track]]:
-        run, site = self._run, self._sites.here(sys._getframe())
-        turn, seq = self._last.get(site, (-1, -1))
-        # Derivatives taken one after another for one loss belong to one iteration.
-        continues = partial and self._closed_at.get(site) == self._closings
-        new_turn = not run.turns or (turn == run.turns and not continues)
-        self._before_pass(run.turns + new_turn)
-        if new_turn:
-            run.turns, self._turn_start = run.turns + 1, len(run.passes)
-        self._closings += not partial
-        self._closed_at[site], self._last[site] = self._closings, (run.turns, self._clock.now())
-        seq = self._horizon[site] = self._horizon[site] if continues else seq
-        values = [values for root in roots if (values := tensors.values_of(root)) is not None]
-        loss = sum(float(value.cpu().double().sum()) for value in values)  # not every device has float64
-        old = any(graph.seq[node] < seq for node in graph.inner)
-        leaves = [(leaf, track) for leaf in graph.leaves.values() if (track := self.track_of(leaf))]
-        for _, track in leaves if everything else ():
-            track.reached = len(run.passes)
-        run.passes.append(Pass(self._stack(site), run.turns, loss, old))
+    def _begin(
+        self, roots: list[Tensor], graph: Graph, builds_derivative: bool, reaches_all: bool
+    ) -> list[tuple[Tensor, LeafHistory]]:
+        """Record a pass that is about to run, and give the leaves of its graph."""
+        run = self._run
+        site = self._sites.here(sys._getframe())
+        call = self._calls.setdefault(site, _BackwardCall())
+        self._count_pass(call, builds_derivative)
+        values = [tensors.values_of(root) for root in roots]
+        # The sum is taken on the CPU, since not every device has float64.
+        loss = sum(float(value.cpu().double().sum()) for value in values if value is not None)
+        reaches_back = any(graph.seq[node] < call.previous_node_count for node in graph.inner)
+        leaves = self._with_histories(graph.leaves.values())
+        if reaches_all:
+            for _, history in leaves:
+                history.reached = len(run.passes)
+        run.passes.append(MeasuredPass(self._stack(site), run.iterations, loss, reaches_back))
         return leaves
 
-    def _filled(self, leaves: list[tuple[Tensor, Track]]) -> None:
-        """Without an optimizer to say when a gradient is complete, take the last one of each iteration."""
-        for leaf, track in leaves:
-            if not track.held and (gradient := measure(leaf.grad, len(self._run.passes))):
-                if track.gradients and track.gradients[-1].passes > self._turn_start:
-                    track.gradients.pop()
-                track.gradients.append(gradient)
+    def _count_pass(self, call: _BackwardCall, builds_derivative: bool) -> None:
+        """A new iteration begins when a place calls backward for a second time."""
+        run = self._run
+        # Derivatives that are taken one after another for one loss belong to one iteration.
+        continues = builds_derivative and call.completions == self._completions
+        if run.iterations == 0 or (call.iteration == run.iterations and not continues):
+            self._before_pass(run.iterations + 1)
+            run.iterations += 1
+            self._iteration_start = len(run.passes)
+        else:
+            self._before_pass(run.iterations)
+        if not builds_derivative:
+            self._completions += 1
+        if not continues:
+            call.previous_node_count = call.node_count
+        call.iteration = run.iterations
+        call.node_count = self._clock.now()
+        call.completions = self._completions
 
-    def _parameters(self, optimizer: Optimizer) -> list[tuple[Tensor, Track]]:
-        given = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        found = [(parameter, track) for parameter in given if (track := self.track_of(parameter))]
-        for _, track in found:
-            track.held = True
+    def _with_histories(self, leaves: Iterable[Tensor]) -> list[tuple[Tensor, LeafHistory]]:
+        """Those of the leaves that are followed, each with its record."""
+        return [(leaf, history) for leaf in leaves if (history := self.history_of(leaf))]
+
+    def _filled(self, leaves: list[tuple[Tensor, LeafHistory]]) -> None:
+        """Without an optimizer to say when a gradient is complete, take the last one of each iteration."""
+        for leaf, history in leaves:
+            if history.held:
+                continue
+            gradient = measure(leaf.grad, len(self._run.passes))
+            if gradient is None:
+                continue
+            if history.gradients and history.gradients[-1].passes > self._iteration_start:
+                history.gradients.pop()
+            history.gradients.append(gradient)
+
+    def _parameters(self, optimizer: Optimizer) -> list[tuple[Tensor, LeafHistory]]:
+        """Mark the optimizer's parameters as held, and give them."""
+        found = self._with_histories(parameter for group in optimizer.param_groups for parameter in group["params"])
+        for _, history in found:
+            history.held = True
         return found
 
     def _stepping(self, after: bool, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """With a closure, the gradients are there only after the step."""
-        if torch.compiler.is_compiling() or after != any(map(callable, (*args[1:], *kwargs.values()))):
+        """Measure the gradients before an optimizer's step or, if a closure computes them during the step, after it."""
+        if torch.compiler.is_compiling():
+            return
+        has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+        if after != has_closure:
             return
         run = self._run
         with private.unobserved():
-            for parameter, track in self._parameters(optimizer):
-                track.stepped = len(run.passes)
-                if parameter.is_leaf and (gradient := measure(parameter.grad, len(run.passes))):
-                    track.gradients.append(gradient)
-        self._closings += 1
+            for parameter, history in self._parameters(optimizer):
+                history.stepped = len(run.passes)
+                gradient = measure(parameter.grad, len(run.passes)) if parameter.is_leaf else None
+                if gradient is not None:
+                    history.gradients.append(gradient)
+        self._completions += 1
         run.steps.append(self._stack(self._sites.here(sys._getframe())))
 
     def _stack(self, site: Site) -> Stack:
@@ -163,12 +219,14 @@ def measure(tensor: Tensor | None, passes: int) -> Gradient | None:
         return Gradient(passes, math.nan, math.nan, 0.0)
     precision = torch.finfo(values.dtype).eps
     flat = values.reshape(-1)
-    norm = float(torch.linalg.vector_norm(flat if precision < 1e-4 else flat.float()))
-    sample = flat[:: len(flat) // _SAMPLE + 1].cpu().double()
+    norm = float(torch.linalg.vector_norm(flat if precision < _HALF_PRECISION else flat.float()))
+    stride = len(flat) // _SAMPLE + 1
+    sample = flat[::stride].cpu().double()
     return Gradient(passes, norm, float(sample @ _direction(len(sample))), precision)
 
 
 @functools.lru_cache(maxsize=512)
 def _direction(length: int) -> Tensor:
+    """Numbers that look random, and are made without touching the program's random state."""
     with torch.inference_mode(False):
         return torch.arange(1, length + 1, dtype=torch.float64, device="cpu").square().cos()

@@ -10,10 +10,16 @@ from typing import Literal, NamedTuple
 from gradsan._findings import Finding
 
 Span = tuple[int, int, int, int]  # line, column, end line and end column, as in `ast`
-Key = tuple[object, ...]  # a leaf's shape, first values and rank among its like, which are the same in every trial
+# A leaf is recognised in every trial by its shape, its first values, and its rank among leaves that share both.
+Key = tuple[object, ...]
 Stack = tuple[tuple[str, Span], ...]  # the innermost frame first
-_POSITION = ("lineno", "col_offset", "end_lineno", "end_col_offset")
 Ending = Literal["finished", "stopped", "timed out", "raised", "died"]
+
+# A trial goes on this far past the fault, which shows that the fault has not merely been put off.
+ITERATIONS_PAST_FAULT = 3
+# These are the kinds of `Shape` that a tensor can have.
+TENSORS = frozenset({"graph", "leaf", "tensor"})
+_POSITION = ("lineno", "col_offset", "end_lineno", "end_col_offset")
 
 
 class Question(NamedTuple):
@@ -37,11 +43,14 @@ class Shape(NamedTuple):
 
     @property
     def live(self) -> bool:
+        """Whether it is or holds a tensor with a graph."""
         return self.kind == "graph" or any(part.live for _, part in self.parts)
 
 
 @dataclass
 class Answer:
+    """The shapes that were seen at a place, over the `count` times that the program passed it."""
+
     shapes: set[Shape] = field(default_factory=set)
     holders: dict[str, set[Shape]] = field(default_factory=dict)
     count: int = 0
@@ -62,9 +71,11 @@ def span_of(node: ast.AST) -> Span:
 
 @dataclass(frozen=True)
 class Plan:
+    """How to run the program once."""
+
     sources: Mapping[str, bytes]  # stand in for the files at these real paths
     seconds: float
-    turns: int | None = None  # stop after this iteration; without one, soon after the first warning
+    iterations: int | None = None  # stop after this iteration; without one, soon after the first warning
     watch: bool = True
     reference: bool = False  # keep every graph and copy what it saves, so that nothing is freed or overwritten
     questions: tuple[Question, ...] = ()
@@ -72,9 +83,11 @@ class Plan:
     steps: range = range(0)  # iterations to watch closely, besides the usual
 
 
-class Pass(NamedTuple):
+class MeasuredPass(NamedTuple):
+    """One call of `backward` or `autograd.grad`. Its `loss` is the sum of what was differentiated."""
+
     stack: Stack
-    turn: int
+    iteration: int
     loss: float
     reaches_back: bool  # whether it crossed a graph that is older than the same call's last pass
 
@@ -89,12 +102,12 @@ class Gradient(NamedTuple):
 
 
 @dataclass
-class Track:
+class LeafHistory:
     """The gradients that one leaf was given: at each update of its optimizer, or else in each iteration."""
 
-    born: int
+    born: int  # how many passes had begun when it was first seen
     name: str | None = None
-    held: bool = False  # by an optimizer
+    held: bool = False  # whether an optimizer holds it
     used: bool = False  # whether the program reads its gradient, or differentiates for it
     constant: bool = False  # whether it is plain data, or belongs to a module in evaluation mode
     reached: int = -1  # the last pass whose graph held it
@@ -104,28 +117,35 @@ class Track:
 
 @dataclass
 class Run:
+    """All that was measured in one run of the program."""
+
     ending: Ending = "died"
     error: str = ""
     explained: bool = False  # whether a finding accounts for the error
     seconds: float = 0.0
-    turns: int = 0
+    iterations: int = 0
     transformed: bool = False  # whether some passes ran inside `torch.func`, where nothing can be measured
-    passes: list[Pass] = field(default_factory=list)
-    steps: list[Stack] = field(default_factory=list)  # of optimizers
-    tracks: dict[Key, Track] = field(default_factory=dict)
+    passes: list[MeasuredPass] = field(default_factory=list)
+    steps: list[Stack] = field(default_factory=list)  # where each optimizer step was called
+    leaves: dict[Key, LeafHistory] = field(default_factory=dict)
     derivatives: list[Gradient] = field(default_factory=list)  # what `autograd.grad` returned
     findings: list[Finding] = field(default_factory=list)
     found_after: list[int] = field(default_factory=list)  # for each finding, how many passes had begun
-    blind: str = ""  # why the watch failed, if it did
+    watch_failure: str = ""  # why the watch failed, if it did
     sources: dict[str, bytes] = field(default_factory=dict)  # the user's files, as they ran
     answers: dict[Question, Answer] = field(default_factory=dict)
-    seeds: list[object] = field(default_factory=list)
-    escapes: set[str] = field(default_factory=set)
+    seeds: list[object] = field(default_factory=list)  # what it passed to the seeding functions
+    side_effects: set[str] = field(default_factory=set)  # what it did that could not be contained
     output: str = ""  # the end of its standard error
+
+    @property
+    def alarms(self) -> list[Finding]:
+        """The errors and warnings among the findings."""
+        return [finding for finding in self.findings if finding.severity != "advice"]
 
     def passes_before(self, finding: Finding) -> int:
         return self.found_after[self.findings.index(finding)]
 
-    def turn_of(self, finding: Finding) -> int:
+    def iteration_of(self, finding: Finding) -> int:
         count = self.passes_before(finding)
-        return self.passes[count - 1].turn if count else 0
+        return self.passes[count - 1].iteration if count else 0

@@ -13,7 +13,8 @@ import torch
 
 from gradsan._watch import imports
 
-_SEED = 20_180_207
+_SEED = 20_180_207  # Any fixed number would do.
+_SEED_BITS = 31  # Every library accepts a seed of this size.
 
 
 def fix_seeds(earlier: Sequence[object], given: list[object]) -> None:
@@ -24,12 +25,15 @@ def fix_seeds(earlier: Sequence[object], given: list[object]) -> None:
         @functools.wraps(real)
         def seed(*args: Any, **kwargs: Any) -> Any:
             value = args[0] if args else next(iter(kwargs.values()), None)
-            if len(args) + len(kwargs) > 1 or not (value is None or type(value) in (int, float)):
+            is_plain = value is None or type(value) in (int, float)
+            if len(args) + len(kwargs) > 1 or not is_plain:
                 return real(*args, **kwargs)
             if len(given) < len(earlier):
                 value = earlier[len(given)]
-            given.append(entropy.getrandbits(31) if value is None else value)
-            return real(given[-1])
+            if value is None:
+                value = entropy.getrandbits(_SEED_BITS)
+            given.append(value)
+            return real(value)
 
         return seed
 
@@ -37,6 +41,7 @@ def fix_seeds(earlier: Sequence[object], given: list[object]) -> None:
         module.seed(_SEED)
         for name in ("seed", "default_rng"):
             setattr(module, name, replaying(getattr(module, name)))
+        # NumPy draws from here whenever a generator is made without a seed.
         vars(sys.modules["numpy.random.bit_generator"])["randbits"] = random.Random(_SEED).getrandbits
 
     random.seed(_SEED)

@@ -1,4 +1,4 @@
-"""The life of one trial's process, from the fork to `os._exit`."""
+"""What the child process of one trial does, from the fork to `os._exit`."""
 
 from __future__ import annotations
 
@@ -9,17 +9,15 @@ import importlib.machinery
 import importlib.util
 import io
 import linecache
-import mmap
 import os
 import pickle
 import signal
-import struct
 import sys
 import time
 import traceback
 import warnings
 from types import CodeType, FrameType
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import torch
 
@@ -29,8 +27,9 @@ from gradsan._findings import Finding
 from gradsan._repair.trial import seeding
 from gradsan._repair.trial.containment import Containment
 from gradsan._repair.trial.probe import Probe
-from gradsan._repair.trial.record import Ending, Plan, Run, Track
-from gradsan._repair.trial.survey import Survey
+from gradsan._repair.trial.progress import SharedCounter
+from gradsan._repair.trial.record import Ending, LeafHistory, Plan, Run
+from gradsan._repair.trial.values import ValueRecorder
 from gradsan._rules.naming import Naming
 from gradsan._session import Session
 from gradsan._settings import Settings
@@ -40,27 +39,41 @@ from gradsan._watch.look import Look
 from gradsan._watch.observer import Observer
 from gradsan._watch.sites import Sites, is_library
 
-RESULT, ERRORS = "result", "errors"  # files in the scratch folder
-GRACE_SECONDS = 2.0  # for a program that calls no backward once its time is up
-_TURNS_AFTER_WARNING = 45  # in which a rule may withdraw it, or a graver fault show
+# These files in the scratch folder hold the pickled `Run` and the program's standard error.
+RESULT = "result"
+ERRORS = "errors"
+# A trial whose time is up stops at its next backward pass. If none comes within this long, an alarm stops it.
+GRACE_SECONDS = 2.0
+# A run goes on this far past its first warning, since a rule may yet withdraw that, or a graver fault may show.
+_ITERATIONS_AFTER_WARNING = 45
 
 
-class Child(Observer):
+class _Moment(NamedTuple):
+    """How far the program had come."""
+
+    passes: int
+    iterations: int
+
+
+class TrialProcess(Observer):
     def __init__(
-        self, program: _program.Program, settings: Settings, plan: Plan, scratch: str, meter: mmap.mmap
+        self, program: _program.Program, settings: Settings, plan: Plan, scratch: str, counter: SharedCounter
     ) -> None:
-        """The iteration that the program has reached is kept in `meter`, which the parent shares."""
-        self._program, self._plan, self._scratch, self._meter = program, plan, scratch, meter
-        self._settings, self._run = settings, Run()
+        self._program = program
+        self._settings = settings
+        self._plan = plan
+        self._scratch = scratch
+        self._counter = counter
+        self._run = Run()
         self._start = time.monotonic()
         self._containment = Containment(scratch)
-        self._survey = Survey(plan.questions, self._run.answers) if plan.questions else None
+        self._values = ValueRecorder(plan.questions, self._run.answers) if plan.questions else None
         self._session: Session | None = None
-        self._found: dict[object, tuple[int, int]] = {}  # the passes and turns at which each finding came
-        self._leaves: dict[Leaf, Track] = {}
-        self._resting: set[int] = set()  # the parameters of modules in evaluation mode
+        self._first_seen: dict[object, _Moment] = {}  # for each error or warning that still stands
+        self._leaves: dict[Leaf, LeafHistory] = {}
+        self._in_eval_mode: set[int] = set()  # the ids of the parameters of modules in evaluation mode
 
-    def live(self) -> NoReturn:
+    def main(self) -> NoReturn:
         try:
             self._isolate()
             self._prepare(sys._getframe())
@@ -72,6 +85,7 @@ class Child(Observer):
             os._exit(1)
 
     def _isolate(self) -> None:
+        """Cut this process off from the parent's terminal, signals, exit handlers and files."""
         self._process = os.getpid()
         os.setsid()
         for number in (signal.SIGTERM, signal.SIGHUP):
@@ -79,8 +93,9 @@ class Child(Observer):
         atexit._clear()
         null = os.open(os.devnull, os.O_RDWR)
         errors = os.open(os.path.join(self._scratch, ERRORS), os.O_WRONLY | os.O_CREAT)
-        for stream, target in enumerate((null, null, errors)):
-            os.dup2(target, stream)
+        os.dup2(null, 0)
+        os.dup2(null, 1)
+        os.dup2(errors, 2)
         signal.signal(signal.SIGALRM, lambda number, frame: self._end("timed out"))
         signal.setitimer(signal.ITIMER_REAL, self._plan.seconds + GRACE_SECONDS)
         self._containment.install()
@@ -102,7 +117,8 @@ class Child(Observer):
             if session.monitor is not None:
                 recorder = session.monitor.recorder()
                 recorder.observers = [*recorder.observers, self]
-        self._probe.install()  # around the watcher, so that a trial stops between passes
+        # The probe is installed last, so that it wraps the watcher and a trial stops between passes.
+        self._probe.install()
 
     def _execute(self) -> None:
         try:
@@ -114,7 +130,7 @@ class Child(Observer):
             exec(code, vars(main))
         except BaseException as error:
             if os.getpid() != self._process:
-                os._exit(1)
+                os._exit(1)  # This is a process that the program has forked, and it must not write a result.
             if not isinstance(error, SystemExit) or error.code not in (0, None):
                 self._end("raised", error)
         with contextlib.suppress(Exception):
@@ -122,6 +138,7 @@ class Child(Observer):
         self._end("finished")
 
     def _hook_imports(self) -> None:
+        """Have the user's modules, and any edited library, imported from the trial's sources."""
         loader = importlib.machinery.SourceFileLoader
         original = loader.get_code
         wanted = {*self._plan.sources, *(question.file for question in self._plan.questions)}
@@ -135,11 +152,15 @@ class Child(Observer):
         loader.get_code = get_code  # type: ignore[assignment,method-assign]
 
     def _hook_modes(self) -> None:
+        """Keep note of which parameters belong to modules in evaluation mode."""
         original = torch.nn.Module.train
 
         def train(module: torch.nn.Module, mode: bool = True) -> torch.nn.Module:
             own = map(id, torch.nn.Module.parameters(module, recurse=False))
-            (self._resting.difference_update if mode else self._resting.update)(own)
+            if mode:
+                self._in_eval_mode.difference_update(own)
+            else:
+                self._in_eval_mode.update(own)
             return original(module, mode)
 
         torch.nn.Module.train = train  # type: ignore[assignment,method-assign]
@@ -154,30 +175,40 @@ class Child(Observer):
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(data, path)
         self._run.sources[real] = data
-        linecache.cache[path] = len(data), None, io.StringIO(importlib.util.decode_source(data)).readlines(), path
-        return compile(self._survey.instrument(real, tree) if self._survey else tree, path, "exec", dont_inherit=True)
+        lines = io.StringIO(importlib.util.decode_source(data)).readlines()
+        # Without a modification time, linecache never checks this entry against the real file.
+        linecache.cache[path] = (len(data), None, lines, path)
+        if self._values is not None:
+            tree = self._values.instrument(real, tree)
+        return compile(tree, path, "exec", dont_inherit=True)
 
     def pass_starts(self, look: Look) -> None:
         for node, leaf in look.leaves.items():
-            if leaf not in self._leaves and (track := self._probe.track_of(look.graph.leaves[node])):
-                self._leaves[leaf] = track
-                track.constant = not leaf.parameter or id(look.graph.leaves[node]) in self._resting
+            if leaf in self._leaves:
+                continue
+            tensor = look.graph.leaves[node]
+            history = self._probe.history_of(tensor)
+            if history is not None:
+                self._leaves[leaf] = history
+                history.constant = not leaf.parameter or id(tensor) in self._in_eval_mode
 
     def pass_failed(self, look: Look, error: RuntimeError) -> None:
         self.pass_starts(look)
 
     def _findings_changed(self) -> None:
         entries = self._session.docket.entries() if self._session else []
-        now = len(self._run.passes), self._run.turns
+        now = _Moment(len(self._run.passes), self._run.iterations)
         alarms = [_identity(entry.finding) for entry in entries if entry.finding.severity != "advice"]
-        self._found = {key: self._found.get(key, now) for key in alarms}
+        self._first_seen = {key: self._first_seen.get(key, now) for key in alarms}
 
-    def _before_pass(self, turn: int) -> None:
+    def _before_pass(self, iteration: int) -> None:
         if os.getpid() != self._process:
             return
-        self._meter[:8] = struct.pack("q", turn)
-        warned = min((turns for _, turns in self._found.values()), default=turn)
-        if turn > (warned + _TURNS_AFTER_WARNING if self._plan.turns is None else self._plan.turns):
+        self._counter.set(iteration)
+        last = self._plan.iterations
+        if last is None and self._first_seen:
+            last = min(moment.iterations for moment in self._first_seen.values()) + _ITERATIONS_AFTER_WARNING
+        if last is not None and iteration > last:
             self._end("stopped")
         if time.monotonic() - self._start > self._plan.seconds:
             self._end("timed out")
@@ -186,7 +217,9 @@ class Child(Observer):
         try:
             signal.setitimer(signal.ITIMER_REAL, 0)
             run = self._run
-            run.ending, run.seconds, run.escapes = ending, time.monotonic() - self._start, self._containment.escapes
+            run.ending = ending
+            run.seconds = time.monotonic() - self._start
+            run.side_effects = self._containment.side_effects
             if error is not None:
                 run.error = _described(error)
                 if isinstance(error, Exception):
@@ -206,26 +239,32 @@ class Child(Observer):
             os._exit(0)
 
     def _conclude(self, session: Session, error: BaseException | None) -> None:
-        run, monitor = self._run, session.monitor
+        """Finish the watch, and copy its findings and its names for the leaves into the run."""
+        run = self._run
+        monitor = session.monitor
         frames = session.sites.frames(sys._getframe())
         report = session.finish(error, frames, at_exit=True)
         run.findings = list(report.findings)
-        run.found_after = [self._found.get(_identity(finding), (len(run.passes),))[0] for finding in run.findings]
+        now = _Moment(len(run.passes), run.iterations)
+        run.found_after = [self._first_seen.get(_identity(finding), now).passes for finding in run.findings]
         run.explained = error is not None and any(
             entry.escaped or (entry.finding.severity == "error" and not entry.note)
             for entry in session.docket.entries()
         )
         if monitor is None or monitor.fault:
-            run.blind = "; ".join(report.notes)
+            run.watch_failure = "; ".join(report.notes)
             return
         names = Naming(monitor.recorders[0])
-        for leaf, track in self._leaves.items():
-            track.used = leaf.target or leaf.grad_read >= 0 or leaf.update is not None
-            track.name = names.leaf(leaf)
+        for leaf, history in self._leaves.items():
+            history.used = leaf.target or leaf.grad_read >= 0 or leaf.update is not None
+            history.name = names.leaf(leaf)
 
 
 def _identity(finding: Finding) -> object:
-    return finding.kind, finding.location and (finding.location.file, finding.location.line)
+    """What stays the same about a finding while its wording and counts change."""
+    if finding.location is None:
+        return finding.kind
+    return finding.kind, finding.location.file, finding.location.line
 
 
 def _described(error: BaseException) -> str:

@@ -1,0 +1,133 @@
+"""Small questions about a piece of syntax, which need nothing but its `ast` node."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from gradsan._repair.trial.record import span_of
+
+Node = TypeVar("Node", bound=ast.AST)
+
+# Code that is longer than this would crowd out the sentence that quotes it.
+_LONGEST_QUOTATION = 44
+
+
+def in_order(nodes: Iterable[Node]) -> list[Node]:
+    """In the order in which they start in the source."""
+    return sorted(nodes, key=lambda node: span_of(node)[:2])
+
+
+def nodes_in(node: ast.AST, kind: type[Node]) -> list[Node]:
+    """The nodes of this kind at or below the node, the outermost first."""
+    return [part for part in ast.walk(node) if isinstance(part, kind)]
+
+
+def text(node: ast.AST) -> str:
+    """On one line, with strings in double quotes where that needs no escape."""
+    plain = ast.unparse(node)
+    return plain if '"' in plain or "\\" in plain else plain.replace("'", '"')
+
+
+def brief(node: ast.AST) -> str:
+    """Short enough for a sentence."""
+    first_line = text(node).split("\n")[0]
+    if len(first_line) <= _LONGEST_QUOTATION:
+        return first_line
+    return first_line[: _LONGEST_QUOTATION - len("...")] + "..."
+
+
+def last_word(node: ast.AST | None) -> str:
+    """`state` for `model.state[0]` and for `batch["state"]`."""
+    while isinstance(node, ast.Subscript):
+        if isinstance(node.slice, ast.Constant) and isinstance(node.slice.value, str):
+            return node.slice.value
+        node = node.value
+    if isinstance(node, ast.Attribute):
+        return node.attr
+    if isinstance(node, ast.Name):
+        return node.id
+    return ""
+
+
+def without_call(node: ast.expr) -> ast.expr:
+    """`f` for both `f(...)` and `f`, as a decorator can be written either way."""
+    return node.func if isinstance(node, ast.Call) else node
+
+
+def without_docstring(scope: ast.Module | ast.FunctionDef) -> list[ast.stmt]:
+    return scope.body if ast.get_docstring(scope) is None else scope.body[1:]
+
+
+def is_path(node: ast.AST | None) -> bool:
+    """Whether it only names something, as `self.cells[i].h` does, so that it can safely be evaluated twice."""
+    while isinstance(node, ast.Attribute | ast.Subscript):
+        if isinstance(node, ast.Subscript) and not isinstance(node.slice, ast.Constant | ast.Name):
+            return False
+        node = node.value
+    return isinstance(node, ast.Name)
+
+
+def is_target(node: ast.AST | None) -> bool:
+    """Whether the node is being assigned to."""
+    return isinstance(getattr(node, "ctx", None), ast.Store)
+
+
+def method(node: ast.AST | None, *names: str) -> ast.expr | None:
+    """What the method is called on, if this is a call of one of these."""
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in names:
+        return node.func.value
+    return None
+
+
+def calls_in(node: ast.AST, *names: str) -> list[ast.Call]:
+    return in_order(call for call in nodes_in(node, ast.Call) if last_word(call.func) in names)
+
+
+def arguments_of(call: ast.Call) -> list[ast.expr]:
+    return [*call.args, *(given.value for given in call.keywords)]
+
+
+def keyword(call: ast.AST | None, name: str) -> ast.keyword | None:
+    return next((given for given in getattr(call, "keywords", ()) if given.arg == name), None)
+
+
+def reads(node: ast.AST) -> set[str]:
+    """The variables and attributes that it reads."""
+    parts = [part for part in ast.walk(node) if isinstance(part, ast.Name | ast.Attribute)]
+    updated = [part.target for part in nodes_in(node, ast.AugAssign)]
+    return {text(part) for part in parts if isinstance(part.ctx, ast.Load) or part in updated}
+
+
+def writes(node: ast.AST) -> set[str]:
+    """The variables and attributes that it assigns or fills. A definition runs none of its body, so it has none."""
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        return set()
+    found = set()
+    for part in ast.walk(node):
+        target = method(part, "append", "extend", "update")
+        if isinstance(part, ast.Name | ast.Attribute | ast.Subscript) and is_target(part):
+            target = part
+        while isinstance(target, ast.Subscript):
+            target = target.value
+        if target is not None:
+            found.add(text(target))
+    # The variables of a comprehension do not outlive it.
+    for comprehension in nodes_in(node, ast.comprehension):
+        found -= {text(name) for name in ast.walk(comprehension.target)}
+    return found
+
+
+def all_reads(nodes: Iterable[ast.AST]) -> set[str]:
+    return {name for node in nodes for name in reads(node)}
+
+
+def all_writes(nodes: Iterable[ast.AST]) -> set[str]:
+    return {name for node in nodes for name in writes(node)}
+
+
+def is_read_later(statement: ast.stmt, others: Sequence[ast.stmt]) -> bool:
+    """Whether one of the others, further down, reads what the statement writes."""
+    later = [other for other in others if other.lineno > statement.lineno]
+    return bool(writes(statement) & all_reads(later))
