@@ -1,4 +1,4 @@
-"""Choosing what to show of something long. The makers of pictures share this with those who draw them."""
+"""Choose which items of a long sequence to show, both when a picture's data is collected and when it is drawn."""
 
 from __future__ import annotations
 
@@ -19,18 +19,20 @@ def runs(count: int, kept: Iterable[int], most: int) -> list[range]:
 
     if count <= most:
         return split(set(range(count)))
-    for reach in range(most):
-        for index in (index for centre in centres for index in (centre - reach, centre + reach)):
-            if 0 <= index < count and len(split(alone | {index})) <= most:
-                alone.add(index)
+    for distance in range(most):
+        for centre in centres:
+            for index in (centre - distance, centre + distance):
+                if 0 <= index < count and len(split(alone | {index})) <= most:
+                    alone.add(index)
     return split(alone)
 
 
-def sample(count: int, turn: int | None, most: int) -> list[int]:
-    """Which of `count` steps to show: both ends, those around the turn, and others evenly spread."""
+def sample(count: int, focus: int | None, most: int) -> list[int]:
+    """Which of `count` steps to show: both ends, those around the step `focus`, and others evenly spread."""
     if count <= most:
         return list(range(count))
-    near = () if turn is None else (turn - 1, turn, turn + 1)
+    near = () if focus is None else (focus - 1, focus, focus + 1)
     chosen = {index for index in (0, 1, count - 2, count - 1, *near) if 0 <= index < count}
+    # A quarter of the room is left for the notes that say how many steps are skipped.
     spread = max(0, most * 3 // 4 - len(chosen))
     return sorted(chosen | {(count - 1) * share // (spread + 1) for share in range(1, spread + 1)})

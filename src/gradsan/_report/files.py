@@ -17,17 +17,20 @@ FORMATS = {"json": "json_format", "sarif": "sarif", "html": "html.page"}
 # Windows cannot replace a file that another process has open, and says "access denied" or "sharing violation".
 _IN_USE_ON_WINDOWS = (5, 32)
 # Another rank, an editor or a virus scanner has the file open for much less than this half second in all.
-_RETRIES, _RETRY_PAUSE_S = 10, 0.05
+_RETRIES = 10
+_RETRY_PAUSE_S = 0.05
 
 
 class ReportFiles:
     def __init__(self, paths: Mapping[str, str], inputs: Iterable[str] = ()) -> None:
         """`paths` maps formats to files. None of them may be one of `inputs`, the user's own files."""
-        self._folder = os.getcwd()  # the program may chdir, and the paths in its findings still start from here
+        # The program may change its folder, and the paths in its findings still start from this one.
+        self._folder = os.getcwd()
         self.paths = {form: os.path.abspath(path) for form, path in paths.items()}
         taken = {_identity(path): "it is an input" for path in inputs}
         for form, path in paths.items():
-            if problem := taken.get(_identity(path)) or _obstacle(path):
+            problem = taken.get(_identity(path)) or _obstacle(path)
+            if problem:
                 raise UsageError(f"cannot write the report {path}: {problem}")
             taken[_identity(path)] = f"--{form} names it too"
 
@@ -86,7 +89,7 @@ def _identity(path: str) -> object:
     """Equal for two names of one file, such as `a.json` and `A.json` on macOS and Windows."""
     with contextlib.suppress(OSError):
         status = os.stat(path)
-        if stat.S_ISREG(status.st_mode) and status.st_ino:  # some network drives give every file the number 0
+        if stat.S_ISREG(status.st_mode) and status.st_ino:  # Some network drives give every file the number 0.
             return status.st_dev, status.st_ino
     return os.path.normcase(os.path.realpath(path))
 
@@ -96,6 +99,7 @@ def is_stream(path: str) -> bool:
 
 
 def _obstacle(path: str) -> str | None:
+    """Why no report can be written there, if there is a reason."""
     if os.path.isdir(path or "."):
         return "it is a folder"
     if path.lower().endswith((".py", ".ipynb")):
@@ -106,7 +110,7 @@ def _obstacle(path: str) -> str | None:
         return "its folder does not exist"
     probe = f"{os.path.realpath(path)}.{os.getpid()}.tmp"
     try:
-        open(probe, "wb").close()  # Windows cannot delete a file while it is open
+        open(probe, "wb").close()  # Windows cannot delete a file while it is open.
         os.unlink(probe)
     except OSError as error:
         return error.strerror

@@ -12,13 +12,12 @@ _COMMANDS = {"error": "error", "warning": "warning", "advice": "notice"}
 
 
 def render(report: Report) -> str:
-    problems = report.summary.get("problems")
-    unchecked = (
-        [_command("error", {"title": "gradsan"}, [text]) for text in problems] if isinstance(problems, list) else []
-    )
     repository = Repository(report)
-    annotations = [_annotation(finding, repository) for finding in report.findings]
-    return "".join([*annotations, *unchecked])
+    commands = [_annotation(finding, repository) for finding in report.findings]
+    problems = report.summary.get("problems")
+    if isinstance(problems, list):
+        commands += [_command("error", {"title": "gradsan"}, [text]) for text in problems]
+    return "".join(commands)
 
 
 def _annotation(finding: Finding, repository: Repository) -> str:
@@ -26,14 +25,15 @@ def _annotation(finding: Finding, repository: Repository) -> str:
     place = finding.location
     if place:
         properties["file"] = repository.from_root(place.file) or repository.outside(place.file).replace(os.sep, "/")
-    if place and place.cell is None:  # GitHub counts the lines of a notebook's JSON, not of its cells
+    if place and place.cell is None:  # GitHub counts the lines of a notebook's JSON, not of its cells.
         properties |= {"line": place.line, "endLine": place.end_line}
-        if place.end_line in (None, place.line):  # it refuses columns on a span of several lines
+        if place.end_line in (None, place.line):  # GitHub refuses columns on a span of several lines.
             properties |= {"col": place.column, "endColumn": place.end_column}
     lines = [f"{where(place)}: {finding.message}" if place else finding.message]
     lines += [f"{where(event.place)}: {event.label or event.role}" for event in finding.events if event.place != place]
     lines += [f"note: {note}" for note in finding.notes]
-    lines += [f"help: {finding.fix.action or finding.fix.kind}"] if finding.fix else []
+    if finding.fix:
+        lines.append(f"help: {finding.fix.action or finding.fix.kind}")
     return _command(_COMMANDS[finding.severity], properties, lines)
 
 

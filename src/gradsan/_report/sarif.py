@@ -40,7 +40,7 @@ def render(report: Report, folder: str | None = None) -> str:
         ],
         "results": [_result(finding, rule_numbers[finding.kind], repository) for finding in report.findings],
     }
-    if repository.root is not None:  # an editor needs this to find the files
+    if repository.root is not None:  # An editor needs this to find the files.
         run["originalUriBaseIds"] = {_ROOT: {"uri": repository.root.as_uri().removesuffix("/") + "/"}}
     return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
 
@@ -66,11 +66,13 @@ def _message(text: str) -> dict[str, str]:
 
 
 def _result(finding: Finding, rule: int, repository: Repository) -> dict[str, Any]:
-    place, fix = finding.location, finding.fix
-    if place is None and finding.events:  # GitHub shows only results that have a location
+    place = finding.location
+    fix = finding.fix
+    if place is None and finding.events:  # GitHub shows only results that have a location.
         place = finding.events[-1].place
     lines = [_in_cell(place) + finding.message, *(f"note: {note}" for note in finding.notes)]
-    lines += [f"help: {fix.action or fix.kind}", f"why: {fix.why}"] if fix else []
+    if fix:
+        lines += [f"help: {fix.action or fix.kind}", f"why: {fix.why}"]
     properties = {"name": finding.name, "fix": fix.kind if fix else None, "ranks": list(finding.ranks) or None}
     return {
         "ruleId": finding.kind,
@@ -96,20 +98,21 @@ def _in_cell(place: Place | None) -> str:
 
 
 def _artifact(file: str, repository: Repository) -> dict[str, str]:
-    if (path := repository.from_root(file)) is not None:
+    path = repository.from_root(file)
+    if path is not None:
         return {"uri": quote(os.fsencode(path)), "uriBaseId": _ROOT}
     name = repository.outside(file)
     try:
         if Path(name).is_absolute():
             return {"uri": Path(name).as_uri()}
         return {"uri": quote(os.fsencode(name.replace(os.sep, "/")))}
-    except UnicodeEncodeError:  # a stored report names a file that this system could not have
+    except UnicodeEncodeError:  # A stored report may name a file that this system could not have.
         return {"uri": quote(name, errors="backslashreplace")}
 
 
 def _location(place: Place, repository: Repository) -> dict[str, Any]:
     artifact = _artifact(place.file, repository)
-    if place.cell is not None:  # a region would count the lines of the notebook's JSON
+    if place.cell is not None:  # A region would count the lines of the notebook's JSON, not those of the cell.
         return {
             "physicalLocation": {"artifactLocation": artifact, "region": {"startLine": 1}},
             "properties": {"cell": place.cell, "line": place.line, "column": place.column},

@@ -5,18 +5,20 @@ from __future__ import annotations
 import os
 import re
 import textwrap
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TextIO
 
-from gradsan._findings import SEVERITIES, Finding, Fix, Place, Report
-from gradsan._words import counted, listed
+from gradsan._findings import Finding, Fix, Place, Report
+from gradsan._report.wording import CONTEXT_BEFORE_MARK, marked_span, notes_of, severity_counts
+from gradsan._words import listed
 
 Line = list[tuple[str, str]]  # pieces of text, each with a rich style
 
-_WIDTH = 100
-_LONGEST_SOURCE = 160
+_WIDTH = 100  # This is fixed, so that a report is the same on every terminal.
+_LONGEST_SOURCE = 160  # A longer line, which is usually generated, would fill the screen.
+# Code in backticks, if it can fit on one line, and a noun with its number are never broken over two lines.
+_UNBREAKABLE = re.compile(r"`[^`]{1,80}`|\b(?:line|iteration|cell) \d")
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "advice": "bold cyan"}
 _GUTTER = "bold blue"
 _CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -45,8 +47,9 @@ def show(lines: list[Line], stream: TextIO) -> None:
     if _shows_colour(stream):
         from rich.style import Style
 
-        painted = ([Style.parse(style or "none").render(visible(piece)) for piece, style in line] for line in lines)
-        text = "".join("".join(line) + "\n" for line in painted)
+        text = ""
+        for line in lines:
+            text += "".join(Style.parse(style or "none").render(visible(piece)) for piece, style in line) + "\n"
     encoding = getattr(stream, "encoding", None) or "utf-8"
     stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
     stream.flush()
@@ -57,7 +60,7 @@ def _shows_colour(stream: TextIO) -> bool:
         return False
     from rich.console import detect_legacy_windows
 
-    return not detect_legacy_windows()  # the old console of Windows would print the escape codes
+    return not detect_legacy_windows()  # The old console of Windows would print the escape codes.
 
 
 def visible(text: str) -> str:
@@ -85,9 +88,7 @@ def report_lines(report: Report) -> list[Line]:
 def summary_lines(report: Report) -> list[Line]:
     lines = [[("gradsan: ", "bold"), (note, "")] for note in report.notes]
     if report.findings:
-        tally = Counter(finding.severity for finding in report.findings)
-        nouns = {"error": ("error",), "warning": ("warning",), "advice": ("piece of advice", "pieces of advice")}
-        found = listed([counted(tally[severity], *nouns[severity]) for severity in SEVERITIES if tally[severity]])
+        found = listed(list(severity_counts(report).values()))
         closing = f"{found}; to learn more, run `gradsan explain {report.findings[0].kind}`"
         lines.append([("gradsan: ", "bold"), (closing, "")])
     return lines
@@ -102,16 +103,12 @@ def finding_lines(finding: Finding) -> Iterator[Line]:
     for mark in marks:
         units.setdefault((mark.place.file, mark.place.cell), []).append(mark)
     for index, here in enumerate(units.values()):
-        yield [(f"{margin}{':::' if index else '-->'} ", _GUTTER), (where(here[0].place), "")]
+        arrow = "-->" if index == 0 else ":::"
+        yield [(f"{margin}{arrow} ", _GUTTER), (where(here[0].place), "")]
         yield [(f"{margin} |", _GUTTER)]
         yield from _excerpt(here, margin, colour)
         yield [(f"{margin} |", _GUTTER)]
-    notes = list(finding.notes)
-    if finding.count > 1:
-        notes.append(f"seen {finding.count:,} times")
-    if finding.ranks:
-        notes.append(f"seen on rank{'s' * (len(finding.ranks) > 1)} {listed([str(r) for r in finding.ranks], 16)}")
-    for note in notes:
+    for note in notes_of(finding):
         yield from _paragraph(f"{margin} = note: ", _GUTTER, note)
     if finding.fix:
         yield from _help("help: ", finding.fix)
@@ -138,25 +135,31 @@ def _excerpt(marks: list[_Mark], margin: str, colour: str) -> Iterator[Line]:
         if previous is not None and number > previous + 1:
             yield [("...", _GUTTER)]
         previous = number
-        source = (here[0].place.source or "").rstrip()
-        skip = max(0, (here[0].place.column or 1) - 40) if len(source) > _LONGEST_SOURCE else 0
-        shown, lead = source[skip : skip + _LONGEST_SOURCE], "..." * bool(skip)
-        tail = "..." * (len(source) > skip + _LONGEST_SOURCE)
-        yield [(f"{number:>{len(margin)}} | ", _GUTTER), (lead + shown.replace("\t", "    ") + tail, "")]
-        for mark in here:
-            start, end = (max(0, column - skip) for column in _span(mark.place, source))
-            rule = ("^" if mark.primary else "-") * max(1, _cells(shown[start:end]))
-            pointer = f"{' ' * _cells(lead + shown[:start])}{rule} {mark.label}".rstrip()
-            yield [(f"{margin} | ", _GUTTER), (pointer, colour if mark.primary else _GUTTER)]
+        yield from _marked_line(here, margin, colour)
 
 
-def _span(place: Place, source: str) -> tuple[int, int]:
-    start = place.column - 1 if place.column else len(source) - len(source.lstrip())
-    one_line = place.end_column is not None and place.end_line in (None, place.line)
-    return start, place.end_column - 1 if one_line and place.end_column else len(source)
+def _marked_line(marks: list[_Mark], margin: str, colour: str) -> Iterator[Line]:
+    """One line of source, and below it an underline for each of its marks."""
+    place = marks[0].place
+    source = (place.source or "").rstrip()
+    skipped = 0
+    if len(source) > _LONGEST_SOURCE:
+        skipped = max(0, (place.column or 1) - CONTEXT_BEFORE_MARK)
+    shown = source[skipped : skipped + _LONGEST_SOURCE]
+    lead = "..." if skipped else ""
+    tail = "..." if len(source) > skipped + _LONGEST_SOURCE else ""
+    yield [(f"{place.line:>{len(margin)}} | ", _GUTTER), (lead + shown.replace("\t", "    ") + tail, "")]
+    for mark in marks:
+        start, end = (max(0, column - skipped) for column in marked_span(mark.place, source))
+        indent = " " * _cells(lead + shown[:start])
+        stroke = "^" if mark.primary else "-"
+        underline = stroke * max(1, _cells(shown[start:end]))
+        pointer = f"{indent}{underline} {mark.label}".rstrip()
+        yield [(f"{margin} | ", _GUTTER), (pointer, colour if mark.primary else _GUTTER)]
 
 
 def _cells(text: str) -> int:
+    """How many columns of a terminal the text takes."""
     text = visible(text.replace("\t", "    "))
     if text.isascii():
         return len(text)
@@ -172,12 +175,11 @@ def _help(title: str, fix: Fix) -> Iterator[Line]:
 
 
 def _paragraph(title: str, style: str, text: str) -> Iterator[Line]:
-    unbroken = re.sub(
-        r"`[^`]{1,80}`|\b(?:line|iteration|cell) \d", lambda match: match[0].replace(" ", "\0"), visible(text)
-    )
+    unbroken = _UNBREAKABLE.sub(lambda match: match[0].replace(" ", "\0"), visible(text))
     rows = textwrap.wrap(unbroken, _WIDTH - len(title), break_long_words=False, break_on_hyphens=False)
     for index, row in enumerate(rows):
-        yield [(" " * len(title) if index else title, style), (row.replace("\0", " "), "")]
+        margin = title if index == 0 else " " * len(title)
+        yield [(margin, style), (row.replace("\0", " "), "")]
 
 
 def _plain(lines: list[Line]) -> str:

@@ -26,7 +26,8 @@ def drawing(finding: Finding) -> Markup | None:
             return tag("p", "hint", f"The drawing is left out: it is larger than the limit of {limits}.")
         # A stored report may have been edited.
         with contextlib.suppress(LookupError, TypeError, ValueError, ArithmeticError, AttributeError):
-            return {"graph": _graph, "growth": _growth, "flow": _flow}[picture["type"]](finding, picture)
+            draw = {"graph": _graph, "growth": _growth, "flow": _flow}[picture["type"]]
+            return draw(finding, picture)
     chart = timeline.chart(finding, None)
     return _framed("What happens where", grid.figure(chart, "the events, by line")) if chart.boxes else None
 
@@ -52,25 +53,31 @@ def _graph(finding: Finding, picture: dict[str, Any]) -> Markup:
 
 
 def _growth(finding: Finding, picture: dict[str, Any]) -> Markup:
-    samples = [(int(turn), int(nodes), int(nbytes)) for turn, nodes, nbytes in picture["samples"]]
+    samples = [(int(iteration), int(nodes), int(nbytes)) for iteration, nodes, nbytes in picture["samples"]]
     return _framed("What is kept alive, iteration by iteration", growth.figure(samples))
 
 
 def _flow(finding: Finding, picture: dict[str, Any]) -> Markup:
-    levels = []
-    for step in picture["steps"]:
-        place, size, operation = timeline.place_of(step["place"]), float(step["size"]), str(step["operation"])
-        row = timeline.row_label(place, finding.location)
-        if operation == "leaf":
-            row = Row("", "(a leaf)")
-        details = [
-            ", ".join(filter(None, [step["name"], where(place) if place else ""])) or operation,
-            f"{operation} {step['shape']}: the largest value in its gradient is {flow.number(size)}",
-        ]
-        passed = "" if step["passed"] is None else f"{operation} hands on {flow.number(float(step['passed']))}"
-        mark = (passed if step["name"] else passed.removeprefix(f"{operation} ")) if step["turn"] else ""
-        name = str(step["name"] or operation)
-        details += [passed] * bool(passed)
-        levels.append(Level(row, name, size, int(step["skipped"]), mark, tuple(details), bool(step["name"])))
+    levels = [_level(finding, step) for step in picture["steps"]]
     caption = f"The gradient on its way back in iteration {picture['iteration']:,}: its largest value at each step"
     return _framed(caption, flow.figure(levels))
+
+
+def _level(finding: Finding, step: dict[str, Any]) -> Level:
+    place = timeline.place_of(step["place"])
+    size = float(step["size"])
+    operation = str(step["operation"])
+    name = step["name"]
+    row = Row("", "(a leaf)") if operation == "leaf" else timeline.row_label(place, finding.location)
+    details = [
+        ", ".join(filter(None, [name, where(place) if place else ""])) or operation,
+        f"{operation} {step['shape']}: the largest value in its gradient is {flow.number(size)}",
+    ]
+    mark = ""
+    if step["passed"] is not None:
+        hands_on = f"hands on {flow.number(float(step['passed']))}"
+        details.append(f"{operation} {hands_on}")
+        # In a stored picture, "turn" flags the step at which the gradient goes wrong.
+        if step["turn"]:
+            mark = f"{operation} {hands_on}" if name else hands_on
+    return Level(row, str(name or operation), size, int(step["skipped"]), mark, tuple(details), named=bool(name))

@@ -7,12 +7,17 @@ import textwrap
 from collections import Counter
 from collections.abc import Iterator
 
-from gradsan._report.html.markup import CHARACTER, Markup, clipped, joined, tag
+from gradsan._report.html.markup import CHARACTER, Markup, class_list, clipped, joined, tag
 from gradsan._report.html.parts import Box, Chart, Link, Margin, canvas, part
 
 Point = tuple[float, float]
 
-_HIGH, _PITCH, _GUTTER, _HEADING = 34, 48, 56, 30
+# These lengths are in pixels.
+_HIGH = 34  # of a box
+_PITCH = 48  # from one box to the next below it
+_GUTTER = 56  # between the boxes of two columns
+_HEADING = 30
+_LINE_HEIGHT = 13
 _SMALL = 5.7  # the width of a character in a caption
 _LEGEND = {
     "live": "operations",
@@ -33,16 +38,29 @@ def figure(chart: Chart, label: str) -> Markup:
     return joined([canvas(layout.width, layout.height, label, shapes), tag("div", "legend", *keys) if keys else None])
 
 
+def _widths(columns: int) -> tuple[int, int]:
+    """The characters in a row's label and the pixels across a box. Both shrink so that more columns fit on a page."""
+    if columns <= 2:
+        return 56, 210
+    if columns == 3:
+        return 44, 150
+    if columns == 4:
+        return 44, 118
+    return 32, 118
+
+
 class _Layout:
     def __init__(self, chart: Chart) -> None:
-        self.chart, count = chart, len(chart.columns)
-        self.margin = Margin(chart.rows, 56 if count < 3 else 44 if count < 5 else 32)
-        self.wide = 210 if count < 3 else 150 if count < 4 else 118
+        self.chart = chart
+        count = len(chart.columns)
+        label_room, self.wide = _widths(count)
+        self.margin = Margin(chart.rows, label_room)
         self.width = self.margin.width + count * (self.wide + _GUTTER)
         crowds = Counter((box.row, box.column) for box in chart.boxes)
         self.tops = [float(_HEADING if any(chart.columns) else 0)]
         for row in range(len(chart.rows)):
-            self.tops.append(self.tops[-1] + _PITCH * max(1, *(crowds[row, column] for column in range(count))))
+            tallest_stack = max(1, *(crowds[row, column] for column in range(count)))
+            self.tops.append(self.tops[-1] + _PITCH * tallest_stack)
         self.height = self.tops[-1] + 2
         placed: Counter[tuple[int, int]] = Counter()
         self.corners: list[Point] = []
@@ -65,15 +83,15 @@ class _Layout:
             yield self.margin.label(row, top + _PITCH / 2)
 
     def box(self, index: int) -> Markup:
-        box, (x, y) = self.chart.boxes[index], self.corners[index]
-        round_ = box.style in ("event", "alarm", "leaf")
-        frame = tag("rect", "", x=x, y=y, width=self.wide, height=_HIGH, rx=_HIGH // 2 if round_ else 6)
+        box = self.chart.boxes[index]
+        x, y = self.corners[index]
+        radius = _HIGH // 2 if box.style in ("event", "alarm", "leaf") else 6
+        shapes = [tag("rect", "", x=x, y=y, width=self.wide, height=_HIGH, rx=radius)]
         lines = self._lines(box)
-        texts = [
-            tag("text", style, words, x=x + self.wide / 2, y=y + _HIGH / 2 + 4 + 13 * (number - (len(lines) - 1) / 2))
-            for number, (style, words) in enumerate(lines)
-        ]
-        return part(f"box {box.style}" + " blamed" * box.blamed, box.details, frame, *texts)
+        for number, (style, words) in enumerate(lines):
+            from_middle = _LINE_HEIGHT * (number - (len(lines) - 1) / 2)
+            shapes.append(tag("text", style, words, x=x + self.wide / 2, y=y + _HIGH / 2 + 4 + from_middle))
+        return part(class_list("box", box.style, blamed=box.blamed), box.details, *shapes)
 
     def _lines(self, box: Box) -> list[tuple[str, str]]:
         small = int((self.wide - 10) / _SMALL)
@@ -81,7 +99,9 @@ class _Layout:
             words = clipped(box.caption.replace("`", ""), 4 * small)
             return [("words", line) for line in textwrap.wrap(words, small - 2, max_lines=2, placeholder="…")]
         title = clipped(box.title, int((self.wide - 12) / CHARACTER))
-        return [("name", title), *[("caption", clipped(box.caption, small))] * bool(box.caption)]
+        if not box.caption:
+            return [("name", title)]
+        return [("name", title), ("caption", clipped(box.caption, small))]
 
     def arrow(self, link: Link) -> Markup:
         points = self._route(link)
@@ -94,26 +114,44 @@ class _Layout:
         return tag("g", f"link {link.style}", tag("path", "shaft", d=shaft), tag("path", "head", d=head))
 
     def _route(self, link: Link) -> list[Point]:
-        (x0, y0), (x1, y1) = self.corners[link.start], self.corners[link.end]
-        middle0, middle1, right = y0 + _HIGH / 2, y1 + _HIGH / 2, x0 + self.wide
+        """The corners of an arrow, which runs only along and across the page."""
+        start, end = self.corners[link.start], self.corners[link.end]
+        (x0, y0), (x1, y1) = start, end
         if x0 == x1:
-            if y1 > y0 and not any(x == x0 and y0 < y < y1 for x, y in self.corners):
-                return [(x0 + self.wide / 2, y0 + _HIGH), (x0 + self.wide / 2, y1)]
-            reach = 10 + 3 * min(4, abs(y1 - y0) // _PITCH - 1)
-            side, out = (right, right + reach) if y1 > y0 else (x0, x0 - min(reach, 14))
-            tilt = 8 if y1 > y0 else -8
-            return [(side, middle0 + tilt), (out, middle0 + tilt), (out, middle1 - tilt), (side, middle1 - tilt)]
+            return self._route_within_column(x0, y0, y1)
+        middle0 = y0 + _HIGH / 2
+        middle1 = y1 + _HIGH / 2
         if x1 < x0:
             return [(x0, middle0), (x0 - 20, middle0), (x0 - 20, middle1), (x1 + self.wide, middle1)]
-        lane = x1 - _GUTTER / 2 + (4 if link.style == "crossing" else -4)
+        right = x0 + self.wide
         points = [(right, middle0)]
-        if any(y == y0 and x0 < x < x1 for x, y in self.corners):  # pass beneath the boxes between
-            gap = middle0 + _PITCH / 2 * (1 if y1 >= y0 else -1)
-            points += [(right + _GUTTER / 2, middle0), (right + _GUTTER / 2, gap)]
-        return list(dict.fromkeys([*points, (lane, points[-1][1]), (lane, middle1), (x1, middle1)]))
+        level = middle0
+        if any(y == y0 and x0 < x < x1 for x, y in self.corners):
+            # Other boxes of the row are in the way, so the arrow passes between this row and the next.
+            level += _PITCH / 2 if y1 >= y0 else -_PITCH / 2
+            points += [(right + _GUTTER / 2, middle0), (right + _GUTTER / 2, level)]
+        # Arrows that cross iterations have a lane of their own in the gutter.
+        lane = x1 - _GUTTER / 2 + (4 if link.style == "crossing" else -4)
+        return list(dict.fromkeys([*points, (lane, level), (lane, middle1), (x1, middle1)]))
+
+    def _route_within_column(self, left: float, y0: float, y1: float) -> list[Point]:
+        """Straight down to the next box. Otherwise round the others: downwards on the right, upwards on the left."""
+        downwards = y1 > y0
+        if downwards and not any(x == left and y0 < y < y1 for x, y in self.corners):
+            return [(left + self.wide / 2, y0 + _HIGH), (left + self.wide / 2, y1)]
+        # A longer arrow swings out further, so that it does not hide a shorter one.
+        reach = 10 + 3 * min(4, abs(y1 - y0) // _PITCH - 1)
+        side = left + self.wide if downwards else left
+        outside = side + reach if downwards else side - min(reach, 14)
+        tilt = 8 if downwards else -8
+        leaves = y0 + _HIGH / 2 + tilt
+        arrives = y1 + _HIGH / 2 - tilt
+        return [(side, leaves), (outside, leaves), (outside, arrives), (side, arrives)]
 
 
 def _rounded(points: list[Point]) -> str:
+    """An SVG path through the points, with its corners rounded."""
+
     def towards(corner: Point, other: Point) -> str:
         distance = math.dist(corner, other) or 1
         share = min(7, distance / 2) / distance

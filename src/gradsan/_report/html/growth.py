@@ -8,7 +8,11 @@ from gradsan._report.html.markup import Markup, joined, tag
 from gradsan._report.html.parts import canvas, part
 from gradsan._words import counted, size
 
-_WIDE, _TOP, _FLOOR, _BETWEEN = 440, 52, 176, 40
+# These lengths are in pixels.
+_WIDE = 440  # of each of the two plots
+_BETWEEN = 40
+_TOP = 52  # where the tallest bar ends
+_FLOOR = 176  # where the bars stand
 
 
 def figure(samples: Sequence[tuple[int, int, int]]) -> Markup:
@@ -25,14 +29,16 @@ def figure(samples: Sequence[tuple[int, int, int]]) -> Markup:
 def _bars(
     left: int, title: str, samples: Sequence[tuple[int, int, int]], values: list[int], spelled: Callable[[int], str]
 ) -> Iterator[Markup]:
-    pitch, tallest = _WIDE / len(samples), max(*values, 1)
+    pitch = _WIDE / len(samples)
+    tallest = max(*values, 1)
     yield tag("text", "heading", title, x=left + _WIDE / 2, y=16)
     yield tag("path", "axis", d=f"M{left} {_FLOOR}h{_WIDE}")
     yield tag("text", "tick", "iterations since the first measurement", x=left + _WIDE / 2, y=_FLOOR + 36)
-    for index, ((turn, nodes, nbytes), value) in enumerate(zip(samples, values, strict=True)):
-        x, tall = left + pitch * (index + 0.5), max(1.0, (_FLOOR - _TOP) * value / tallest)
+    for index, ((iteration, nodes, nbytes), value) in enumerate(zip(samples, values, strict=True)):
+        x = left + pitch * (index + 0.5)
+        tall = max(1.0, (_FLOOR - _TOP) * value / tallest)
         gained = (_FLOOR - _TOP) * max(0, value - values[0]) / tallest
-        when = f"{counted(turn, 'iteration')} after the first measurement" if index else "the first measurement"
+        when = f"{counted(iteration, 'iteration')} after the first measurement" if index else "the first measurement"
         bar = {"x": x - pitch * 0.3, "width": pitch * 0.6}
         yield part(
             "level",
@@ -41,5 +47,5 @@ def _bars(
             tag("rect", "bar", **bar, y=_FLOOR - tall + gained, height=tall - gained),
             tag("rect", "bar gained", **bar, y=_FLOOR - tall, height=gained),
             tag("text", "value centred", spelled(value), x=x, y=_FLOOR - tall - 6),
-            tag("text", "tick", f"+{turn:,}" if index else "0", x=x, y=_FLOOR + 16),
+            tag("text", "tick", f"+{iteration:,}" if index else "0", x=x, y=_FLOOR + 16),
         )

@@ -34,24 +34,32 @@ def joined(children: Iterable[object], between: str = "") -> Markup:
 def tag(name: str, classes: str = "", /, *children: object, **attributes: object) -> Markup:
     """An element. `aria_label` stands for `aria-label`; children and attributes that are None are left out."""
     pairs = {"class": classes or None, **attributes}
-    spelled = "".join(
-        f' {key.replace("_", "-")}="{escaped(f"{value:.5g}" if isinstance(value, float) else str(value))}"'
-        for key, value in pairs.items()
-        if value is not None
-    )
+    spelled = "".join(_attribute(key, value) for key, value in pairs.items() if value is not None)
     return Markup(f"<{name}{spelled}>{joined(children)}</{name}>")
+
+
+def _attribute(key: str, value: object) -> str:
+    text = f"{value:.5g}" if isinstance(value, float) else str(value)
+    return f' {key.replace("_", "-")}="{escaped(text)}"'
+
+
+def class_list(*always: str, **optional: bool) -> str:
+    """The classes of an element: those in `always`, and the name of each option that is true."""
+    return " ".join([*always, *(name for name, applies in optional.items() if applies)])
 
 
 def prose(text: str) -> Markup:
     """A sentence whose `names` are set as code."""
-    pieces = re.split("`([^`]+)`", text)
+    pieces = re.split("`([^`]+)`", text)  # Every second piece stood between backticks.
     return joined(tag("code", "", piece) if index % 2 else piece for index, piece in enumerate(pieces))
 
 
 def width(text: str) -> int:
     """In characters of monospace type."""
     text = visible(text)
-    return len(text) if text.isascii() else sum(1 + (unicodedata.east_asian_width(char) in "WF") for char in text)
+    if text.isascii():
+        return len(text)
+    return sum(2 if unicodedata.east_asian_width(char) in ("W", "F") else 1 for char in text)
 
 
 def clipped(text: str, room: int) -> str:

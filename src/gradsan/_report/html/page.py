@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import base64
 import hashlib
-from collections import Counter
 from collections.abc import Iterator
 
-from gradsan._findings import KINDS, SEVERITIES, Finding, Fix, Place, Report
+from gradsan._findings import KINDS, Finding, Fix, Place, Report
 from gradsan._report.html.drawings import drawing
-from gradsan._report.html.markup import Markup, asset, joined, prose, tag
+from gradsan._report.html.markup import Markup, asset, class_list, joined, prose, tag
 from gradsan._report.terminal import where
-from gradsan._words import counted, listed
+from gradsan._report.wording import CONTEXT_BEFORE_MARK, marked_span, notes_of, severity_counts
+from gradsan._words import listed
 
-# In bytes. Drawings get what the findings' text leaves of the page, the gravest first.
-_PAGE, _TEXT, _LEAST_FOR_DRAWINGS = 900_000, 3_000, 100_000
-_LONGEST_SOURCE = 200
-_NOUNS = {"error": ("error",), "warning": ("warning",), "advice": ("piece of advice", "pieces of advice")}
+# The page should stay under a megabyte. Drawings get what the text leaves of that, the gravest finding's first.
+_PAGE_BYTES = 900_000
+_TEXT_BYTES_PER_FINDING = 3_000
+_LEAST_DRAWING_BYTES = 100_000
+_LONGEST_SOURCE = 200  # A longer line, which is usually generated, would swamp its excerpt.
 
 
 def render(report: Report) -> str:
-    tally = Counter(finding.severity for finding in report.findings)
-    counts = {severity: counted(tally[severity], *_NOUNS[severity]) for severity in SEVERITIES if tally[severity]}
+    counts = severity_counts(report)
     badges = [tag("span", f"badge {severity}", words) for severity, words in counts.items()]
     header = tag(
         "header",
@@ -47,17 +47,15 @@ def render(report: Report) -> str:
 def _contents(report: Report) -> Markup | None:
     if len(report.findings) < 2:
         return None
-    entries = (
-        tag(
-            "li", finding.severity, tag("a", "", tag("b", "", finding.kind), prose(finding.message), href=f"#f{number}")
-        )
-        for number, finding in enumerate(report.findings, 1)
-    )
+    entries = []
+    for number, finding in enumerate(report.findings, 1):
+        link = tag("a", "", tag("b", "", finding.kind), prose(finding.message), href=f"#f{number}")
+        entries.append(tag("li", finding.severity, link))
     return tag("nav", "", tag("ol", "", *entries), aria_label="findings")
 
 
 def _sections(report: Report) -> Iterator[Markup]:
-    room = max(_LEAST_FOR_DRAWINGS, _PAGE - _TEXT * len(report.findings))
+    room = max(_LEAST_DRAWING_BYTES, _PAGE_BYTES - _TEXT_BYTES_PER_FINDING * len(report.findings))
     for number, finding in enumerate(report.findings, 1):
         figure = drawing(finding) if room > 0 else tag("p", "hint", "The drawing is left out, to keep this page small.")
         room -= len((figure or "").encode())
@@ -65,11 +63,7 @@ def _sections(report: Report) -> Iterator[Markup]:
 
 
 def _section(number: int, finding: Finding, figure: Markup | None) -> Markup:
-    notes = list(finding.notes)
-    if finding.count > 1:
-        notes.append(f"seen {finding.count:,} times")
-    if finding.ranks:
-        notes.append(f"seen on rank{'s' * (len(finding.ranks) > 1)} {listed([str(r) for r in finding.ranks], 16)}")
+    notes = notes_of(finding)
     lesson = f"to learn more, run `gradsan explain {finding.kind}`" if finding.kind in KINDS else ""
     return tag(
         "section",
@@ -99,27 +93,35 @@ def _excerpts(finding: Finding) -> Iterator[Markup]:
     marks += [(event.place, event.label or event.role) for event in finding.events]
     units: dict[tuple[str, int | None], dict[int, list[tuple[Place, str]]]] = {}
     for place, label in marks:
-        units.setdefault((place.file, place.cell), {}).setdefault(place.line, []).append((place, label))
+        lines = units.setdefault((place.file, place.cell), {})
+        lines.setdefault(place.line, []).append((place, label))
     for lines in units.values():
-        rows = [_line(here, here[0][0] == finding.location) for _, here in sorted(lines.items())]
-        title = tag("p", "file", where(next(iter(lines.values()))[0][0]))
+        rows = [_line(here, finding.location) for _, here in sorted(lines.items())]
+        first_line = next(iter(lines.values()))
+        first_place, _ = first_line[0]
+        title = tag("p", "file", where(first_place))
         yield tag("div", "excerpt", title, tag("table", "", *rows))
 
 
-def _line(marks: list[tuple[Place, str]], primary: bool) -> Markup:
-    place = marks[0][0]
+def _line(marks: list[tuple[Place, str]], location: Place | None) -> Markup:
+    place, _ = marks[0]
+    remarks = "; ".join(dict.fromkeys(label for _, label in marks if label))
+    cells = [tag("th", "", place.line), tag("td", "code", _marked_source(place)), tag("td", "", prose(remarks))]
+    return tag("tr", class_list(primary=place == location), *cells)
+
+
+def _marked_source(place: Place) -> Markup:
+    """The line without its indent, cut down to the part around the mark if it is too long."""
     source = (place.source or "").rstrip()
     indent = len(source) - len(source.lstrip())
-    start = max(indent, place.column - 1 if place.column else 0)
-    end = place.end_column - 1 if place.end_column and place.end_line in (None, place.line) else len(source)
-    first = indent if len(source) - indent <= _LONGEST_SOURCE else max(indent, start - 40)
+    start, end = marked_span(place, source)
+    start = max(indent, start)
+    first = indent
+    if len(source) - indent > _LONGEST_SOURCE:
+        first = max(indent, start - CONTEXT_BEFORE_MARK)
     last = first + _LONGEST_SOURCE
     end = max(start, min(end, last))
-    code = [
-        "…" * (first > indent) + source[first:start],
-        tag("mark", "", source[start:end]) if source[start:end] else None,
-        source[end:last] + "…" * (len(source) > last),
-    ]
-    remarks = "; ".join(dict.fromkeys(label for _, label in marks if label))
-    cells = [tag("th", "", place.line), tag("td", "code", joined(code)), tag("td", "", prose(remarks))]
-    return tag("tr", "primary" * primary, *cells)
+    lead = "…" if first > indent else ""
+    tail = "…" if len(source) > last else ""
+    mark = tag("mark", "", source[start:end]) if source[start:end] else None
+    return joined([lead + source[first:start], mark, source[end:last] + tail])

@@ -7,7 +7,11 @@ from dataclasses import dataclass, field
 
 from gradsan._report.html.markup import CHARACTER, Markup, clipped, joined, tag, width
 
-_WIDEST_TEXT, _WIDEST_NUMBER = 48, 18
+# Labels are cut to so many characters, which leaves most of the width to the drawing.
+_WIDEST_TEXT = 48
+_WIDEST_NUMBER = 18
+# Shrunk to less than this share of its size, a drawing's type is no longer legible.
+_SMALLEST_SCALE = 0.78
 
 
 @dataclass(frozen=True)
@@ -66,8 +70,10 @@ class Margin:
 
     def __init__(self, rows: Sequence[Row], room: int = _WIDEST_TEXT) -> None:
         self._room = room
-        self._numbers = 10 + CHARACTER * min(_WIDEST_NUMBER, max((width(row.number) for row in rows), default=0))
-        self.width = self._numbers + 26 + CHARACTER * min(room, max((width(row.text) for row in rows), default=0))
+        longest_number = max((width(row.number) for row in rows), default=0)
+        longest_text = max((width(row.text) for row in rows), default=0)
+        self._numbers = 10 + CHARACTER * min(_WIDEST_NUMBER, longest_number)  # where the line numbers end
+        self.width = self._numbers + 26 + CHARACTER * min(room, longest_text)
 
     def label(self, row: Row, y: float) -> Markup:
         number = row.number if width(row.number) <= _WIDEST_NUMBER else "…" + row.number[1 - _WIDEST_NUMBER :]
@@ -89,5 +95,5 @@ def part(classes: str, details: Sequence[str], *shapes: object) -> Markup:
 def canvas(wide: float, high: float, label: str, shapes: Iterable[object]) -> Markup:
     """It shrinks to fit as long as it stays legible, and scrolls from there on."""
     size = f"0 0 {wide:.0f} {high:.0f}"
-    limits = f"width:100%;max-width:{wide:.0f}px;min-width:{wide * 0.78:.0f}px"
+    limits = f"width:100%;max-width:{wide:.0f}px;min-width:{wide * _SMALLEST_SCALE:.0f}px"
     return tag("div", "scroll", tag("svg", "", *shapes, viewBox=size, style=limits, role="group", aria_label=label))

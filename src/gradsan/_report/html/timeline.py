@@ -12,12 +12,27 @@ from gradsan._report.html.parts import Box, Chart, Link, Row
 from gradsan._report.terminal import where
 from gradsan._words import counted, quoted, size
 
-_MOST_EVENTS = 12
+_MOST_EVENTS = 12  # More would not fit on a screen.
+_MOST_LEAVES = 4  # This many names fit on a line of a box's details.
+# These kinds of fault are graphs that reach from one iteration into another.
 _ACROSS = ("stale-graph", "carried-state", "rebound-leaf")
-_ON_NODES = ("built", "created", "stored", "used")  # roles that speak of the operations at their line
+# Events with these roles speak of the operations at their line, so they share a box with those.
+_ON_NODES = ("built", "created", "stored", "used")
+# Events with these roles are a backward pass going through a graph.
+_PASSES = ("freed", "retained", "crossed")
+# Events with these roles are harmless in themselves, so they are not drawn as alarms.
 _QUIET = ("built", "created", "stored", "used", "called", "freed", "crossed", "retained")
-_STAGES = {"created": 0, "built": 0, "at fault": 1, "stored": 1, "cut": 2, "zeroed": 2, "used": 4, "needed": 5}
-_STAGES |= dict.fromkeys(("freed", "retained", "crossed"), 2) | {"overwritten": 3}
+# This is the order of roles in the life of a graph. An arrow leads only from one stage to a later one.
+_LIFE = (
+    ("created", "built"),
+    ("at fault", "stored"),
+    ("cut", "zeroed", *_PASSES),
+    ("overwritten",),
+    ("used",),
+    ("needed",),
+)
+_STAGES = {role: stage for stage, roles in enumerate(_LIFE) for role in roles}
+# For each state of a group of operations, this gives the word in its box and the explanation in its details.
 _STATES = {
     "freed": ("freed", "an earlier backward has freed what they saved"),
     "partly freed": ("partly freed", "an earlier backward has freed what some of them saved"),
@@ -80,7 +95,8 @@ class _Timeline:
         self.lines: list[_Line] = []
         self.items: list[_Item] = []
         self.links: list[Link] = []
-        self.cells = 0  # the first items are the graph's
+        self.cells = 0  # So many of the first items are groups of operations, and the rest are events.
+        self.across = finding.kind in _ACROSS
         self.roots: list[int] = []
         self.built: list[int] = []
 
@@ -101,60 +117,77 @@ class _Timeline:
             self.links.append(Link(start, end, "crossing" if crosses else "flow"))
 
     def add_events(self) -> None:
-        finding = self.finding
-        events = list(dict.fromkeys(finding.events[:_MOST_EVENTS]))
-        location = finding.location
-        if location and not any(_same(location, event.place) for event in events) and not self.cells:
-            origins = sum(event.role in ("created", "built") for event in events)
-            above = sum(_same_unit(event.place, location) and event.place.line < location.line for event in events)
-            after = origins if finding.kind in _ACROSS else above
-            events.insert(after, Event("at fault", location, None, finding.label or finding.name or finding.kind))
-        if not self.cells and finding.kind not in _ACROSS and any(event.iteration is None for event in events):
-            events = [replace(event, iteration=None) for event in events]  # their labels say what is known
-        placed = [(event, self._add_event(event)) for event in events]
-        needed = next((index for event, index in placed if event.role == "needed"), None)
+        events = list(dict.fromkeys(self.finding.events[:_MOST_EVENTS]))
+        if not self.cells:
+            events = self._without_graph(events)
+        placed = [(event.role, self._add_event(event)) for event in events]
+        first = dict(reversed(placed))  # the first item with each role
         if self.cells:
-            self.links += [Link(root, needed, "then") for root in self.roots if needed is not None]
+            if "needed" in first:
+                self.links += [Link(root, first["needed"], "then") for root in self.roots]
             return
-        for (event, start), (later, end) in pairwise(placed):
-            ordered = _STAGES.get(event.role, 9) < _STAGES.get(later.role, -1)
-            if ordered and (finding.kind not in _ACROSS or self.items[start].column is self.items[end].column):
+        for (role, start), (next_role, end) in pairwise(placed):
+            in_order = role in _STAGES and next_role in _STAGES and _STAGES[role] < _STAGES[next_role]
+            if in_order and (not self.across or self._same_column(start, end)):
                 self.links.append(Link(start, end, "then"))
-        built = next((index for event, index in placed if event.role == "built"), None)
-        built = next((index for event, index in placed if event.role == "at fault"), built)
-        user = next((index for event, index in placed if event.role == "used"), needed)
-        if finding.kind in _ACROSS and built is not None and user is not None:
-            apart = self.items[built].column is not self.items[user].column
-            self.links += [Link(built, user, "crossing")] * apart
+        source = first.get("at fault", first.get("built"))
+        user = first.get("used", first.get("needed"))
+        if self.across and source is not None and user is not None and not self._same_column(source, user):
+            self.links.append(Link(source, user, "crossing"))
+
+    def _without_graph(self, events: list[Event]) -> list[Event]:
+        """The events to draw where they are all there is, with one for the finding's location if that has none."""
+        finding = self.finding
+        location = finding.location
+        if location and not any(_same(location, event.place) for event in events):
+            if self.across:
+                earlier = [event for event in events if event.role in ("created", "built")]
+            else:
+                same_file = [event for event in events if _same_unit(event.place, location)]
+                earlier = [event for event in same_file if event.place.line < location.line]
+            at_fault = Event("at fault", location, None, finding.label or finding.name or finding.kind)
+            events = [*events[: len(earlier)], at_fault, *events[len(earlier) :]]
+        if not self.across and any(event.iteration is None for event in events):
+            # They all go into one column, and their labels say what is known of their iterations.
+            return [replace(event, iteration=None) for event in events]
+        return events
+
+    def _same_column(self, first: int, second: int) -> bool:
+        return self.items[first].column is self.items[second].column
 
     def _add_event(self, event: Event) -> int:
         label = event.label or event.role
-        if (index := self._cell_of(event)) is not None:
+        index = self._cell_of(event)
+        if index is not None:
             box = self.items[index].box
             box.details.insert(1, label.replace("`", ""))
             box.blamed = box.blamed or event.role != "used"
             return index
         at_fault = self.finding.location is not None and _same(self.finding.location, event.place)
-        style = "event" if event.role in _QUIET and not (at_fault and event.role != "freed") else "alarm"
+        is_alarm = event.role not in _QUIET or (at_fault and event.role != "freed")
+        style = "alarm" if is_alarm else "event"
         details = [where(replace(event.place, column=None)), label.replace("`", "")]
         self.items.append(_Item(self._line(event), self._column(event), Box(0, 0, "", label, style, details)))
         return len(self.items) - 1
 
     def _cell_of(self, event: Event) -> int | None:
         """The operations that the event speaks of. They may be in a function that its line calls."""
-        cells = range(self.cells if event.role in _ON_NODES else 0)
-        fitting = [index for index in cells if _same(self.items[index].line.place, event.place)]
-        fitting += self.built * (event.role == "built")
-        timely = (
-            index for index in fitting if not event.iteration or _covers(self.items[index].column, event.iteration)
-        )
-        return next(timely, None)
+        if event.role not in _ON_NODES:
+            return None
+        fitting = [index for index in range(self.cells) if _same(self.items[index].line.place, event.place)]
+        if event.role == "built":
+            fitting += self.built
+        for index in fitting:
+            if not event.iteration or _covers(self.items[index].column, event.iteration):
+                return index
+        return None
 
     def _line(self, event: Event) -> _Line:
         """A new line goes after the last that precedes it in its file."""
         place = event.place
-        if known := next((line for line in self.lines if _same(line.place, place)), None):
-            return known
+        for line in self.lines:
+            if _same(line.place, place):
+                return line
         beside = [(index, line.place) for index, line in enumerate(self.lines) if _same_unit(line.place, place)]
         before = [index for index, other in beside if other and other.line < place.line]
         position = len(self.lines)
@@ -167,31 +200,41 @@ class _Timeline:
         self.lines.insert(position, _Line(place))
         return self.lines[position]
 
+    def _iteration_of(self, role: str) -> int | None:
+        return next((event.iteration for event in self.finding.events if event.role == role), None)
+
     def _column(self, event: Event) -> _Column:
-        iteration, events = event.iteration, self.finding.events
-        last = next((other.iteration for other in events if other.role == "needed"), None)
-        across = self.finding.kind in _ACROSS
-        if across and iteration is not None and last is not None and event.role in ("freed", "retained", "crossed"):
-            iteration = iteration if iteration < last else None  # a pass of another loop, which counts for itself
+        iteration = event.iteration
+        needed = self._iteration_of("needed")
+        if (
+            self.across
+            and event.role in _PASSES
+            and iteration is not None
+            and needed is not None
+            and iteration >= needed
+        ):
+            iteration = None  # This pass belongs to another loop, which has a count of its own.
         if iteration is None and self.finding.kind == "carried-state" and event.role in ("built", "stored", "at fault"):
-            iteration = next((other.iteration for other in events if other.role == "freed"), None)
+            iteration = self._iteration_of("freed")
         if iteration is None:
             return self._undated(event)
-        if known := next((column for column in self.columns if _covers(column, iteration)), None):
-            return known
+        for column in self.columns:
+            if _covers(column, iteration):
+                return column
         later = (index for index, column in enumerate(self.columns) if (column.first or 0) > iteration)
         column = _Column(f"iteration {iteration:,}", iteration, iteration)
         self.columns.insert(next(later, len(self.columns)), column)
         return column
 
     def _undated(self, event: Event) -> _Column:
+        """The column for an event whose iteration is not known."""
         finding = self.finding
         dated = self.cells or any(other.iteration for other in finding.events)
-        title = "earlier" if finding.kind in _ACROSS else ""
-        if finding.kind not in _ACROSS and (len(self.columns) == 1 or not self.cells):
+        title = "earlier" if self.across else ""
+        if not self.across and (len(self.columns) == 1 or not self.cells):
             self.columns = self.columns or [_Column("")]
             return self.columns[0]
-        if finding.kind in _ACROSS and event.role in ("used", "needed"):
+        if self.across and event.role in ("used", "needed"):
             title = "a later iteration"
         elif "before the loop" in event.label:
             title = "before the loop"
@@ -215,34 +258,54 @@ class _Timeline:
 
 
 def _cell_box(cell: dict[str, Any], line: _Line, column: _Column) -> Box:
-    word, story = _STATES[cell["state"]]
-    count, nbytes, operations = cell["count"], cell["saved_bytes"], cell["operations"]
-    held = f"{'' if cell['all_measured'] else 'at least '}{size(nbytes)}"
-    caption = ", ".join(filter(None, [counted(count, "op"), word or (held if nbytes else "")]))
-    spot = where(line.place) if line.place else line.words or "line not known"
-    details = [", ".join(filter(None, [cell["name"], spot, column.title]))]
-    kinds = [
-        f"{kind['name']}"
-        + f" x{kind['count']:,}" * (kind["count"] > 1)
-        + "".join(f" {shape}" for shape in kind["shapes"])
-        for kind in operations
-    ]
-    others = count - sum(kind["count"] for kind in operations)
-    details.append(f"{counted(count, 'operation')}: " + ";  ".join([*kinds, *[f"{others:,} others"] * bool(others)]))
+    """The box for the operations of one line in one iteration."""
+    state, explanation = _STATES[cell["state"]]
+    held = size(cell["saved_bytes"])
+    if not cell["all_measured"]:
+        held = f"at least {held}"
+    caption = counted(cell["count"], "op")
+    if state:
+        caption += f", {state}"
+    elif cell["saved_bytes"]:
+        caption += f", {held}"
+
+    spot = where(line.place) if line.place else (line.words or "line not known")
+    details = [", ".join(filter(None, [cell["name"], spot, column.title])), _operations_text(cell)]
     if cell["released"]:
         details.append(f"saved for backward: {held} still held; this backward has just freed the rest")
+    elif explanation:
+        details.append(f"saved for backward: {held}; {explanation}")
     else:
-        details.append(f"saved for backward: {held}" + f"; {story}" * bool(story))
+        details.append(f"saved for backward: {held}")
     if cell["leaves"]:
-        unnamed = cell["leaf_count"] - len(cell["leaves"])
-        details.append(
-            "leaves used: " + quoted(cell["leaves"], 4).replace("`", "") + f" ({unnamed:,} more)" * (unnamed > 0)
-        )
+        details.append(_leaves_text(cell))
     if cell["inferred"]:
         details.append("this iteration was not watched closely: the line is that of its like in one that was")
-    title = cell["name"] or ", ".join(kind["name"] for kind in operations)
+
+    title = cell["name"] or ", ".join(kind["name"] for kind in cell["operations"])
     style = "freed" if cell["state"] in ("freed", "partly freed", "spent") else "live"
     return Box(0, 0, str(title), caption, style, details)
+
+
+def _operations_text(cell: dict[str, Any]) -> str:
+    kinds = []
+    for kind in cell["operations"]:
+        words = [kind["name"]]
+        if kind["count"] > 1:
+            words.append(f"x{kind['count']:,}")
+        kinds.append(" ".join(map(str, [*words, *kind["shapes"]])))
+    others = cell["count"] - sum(kind["count"] for kind in cell["operations"])
+    if others:
+        kinds.append(f"{others:,} others")
+    return f"{counted(cell['count'], 'operation')}: " + ";  ".join(kinds)
+
+
+def _leaves_text(cell: dict[str, Any]) -> str:
+    text = "leaves used: " + quoted(cell["leaves"], _MOST_LEAVES).replace("`", "")
+    unnamed = cell["leaf_count"] - len(cell["leaves"])
+    if unnamed > 0:
+        text += f" ({unnamed:,} more)"
+    return text
 
 
 def _covers(column: _Column, iteration: int) -> bool:
