@@ -16,7 +16,8 @@ _CAUSES = "`.detach()`, `.item()`, `.data`, NumPy, `torch.tensor`, `argmax` or `
 
 class Cuts:
     def __init__(self, history: History, output: str) -> None:
-        self.history, self.output = history, output
+        self.history = history
+        self.output = output
 
     def explain(self, tensor: Tensor, node: RawNode) -> str:
         """`tensor`, with this node, is not in the output's graph."""
@@ -25,13 +26,16 @@ class Cuts:
         results = [result for result, raw in self.history.live_nodes if self._others.index[raw] in made]
         results.sort(key=lambda result: self._others.seq[self._others.index[result.grad_fn]], reverse=True)
         for result in (*results, tensor):
-            if (user := self._users.get(tensors.address(result))) is not None:
+            user = self._users.get(tensors.address(result))
+            if user is not None:
                 subject = "its values" if result is tensor else f"the values of `{self.history.names.of(result)}`"
                 return (
                     f"{self.history.title(user)} uses {subject} without their history, as after `.detach()` or `.data`"
                 )
-        if name := next(filter(None, map(self.history.names.of, results)), None):
-            return f"its graph gets as far as `{name}`, which {self.output} does not use, or only through {_CAUSES}"
+        for result in results:
+            name = self.history.names.of(result)
+            if name:
+                return f"its graph gets as far as `{name}`, which {self.output} does not use, or only through {_CAUSES}"
         return f"it is not in the graph of {self.output}: it was not used, or only through {_CAUSES}"
 
     @cached_property

@@ -24,14 +24,14 @@ def describe(tensor: Tensor) -> Description:
 
 
 def _describe(tensor: Tensor, names: Names) -> Description:
-    source, trainable, refusal = histories.stand_in(tensor), histories.is_trainable(tensor), None
+    source = histories.stand_in(tensor)
+    trainable = histories.is_trainable(tensor)
+    refusal = None
     try:
         root = histories.edge_of(source)[0]
     except RuntimeError:
-        root, refusal = (
-            None,
-            "it is a view whose base has been changed in place, and PyTorch cannot rebuild its history",
-        )
+        root = None
+        refusal = "it is a view whose base has been changed in place, and PyTorch cannot rebuild its history"
     history = History(root, names)
     graph = history.graph
     obstacles = {node: obstacle for node in history.order if (obstacle := history.obstacle(node))}
@@ -39,7 +39,8 @@ def _describe(tensor: Tensor, names: Names) -> Description:
     operations = [node for node in history.order if node not in graph.leaves]
     can_backward, reason = _verdict(history, operations, obstacles)
     if refusal or not trainable:
-        can_backward, reason = False, refusal or _untracked(tensor)
+        can_backward = False
+        reason = refusal or _untracked(tensor)
     leaves = [node for node in reversed(history.order) if node in graph.leaves and graph.leaves[node].requires_grad]
     position = {node: index for index, node in enumerate(history.order)}
     parts = tuple(
@@ -83,19 +84,27 @@ def _untracked(tensor: Tensor) -> str:
 
 def _verdict(history: History, operations: list[int], obstacles: dict[int, Obstacle]) -> tuple[bool | None, str]:
     certain = [node for node, obstacle in obstacles.items() if obstacle.kind != "hidden"]
-    for node in certain or obstacles:
-        others = sum(obstacle == obstacles[node] for obstacle in obstacles.values()) - 1
-        reason = f"{history.title(node)} {obstacles[node].words}" + f" ({others:,} more like it)" * bool(others)
-        return (False, reason) if certain else (None, f"nothing is known to stop it, but {reason}")
+    if certain:
+        return False, _obstacle_text(history, obstacles, certain[0])
+    if obstacles:
+        return None, f"nothing is known to stop it, but {_obstacle_text(history, obstacles, next(iter(obstacles)))}"
     if not operations:
         return True, "it is a leaf, so there is no history to free"
     outside = history.graph.below(history.graph.roots[:1], stop=history.kept) - history.graph.leaves.keys()
-    kept = "`gradsan.keep` preserves its part of the history; " * bool(history.kept)
+    kept = "`gradsan.keep` preserves its part of the history; " if history.kept else ""
     if any(map(history.saved, outside)):
         return True, f"{kept}it frees the saved values, so a second one fails unless the first has retain_graph=True"
     if history.kept:
         return True, f"{kept}nothing else saves values, so it can be walked again"
     return True, "these operations save no values, so backward has nothing to free, and can walk them again and again"
+
+
+def _obstacle_text(history: History, obstacles: dict[int, Obstacle], node: int) -> str:
+    text = f"{history.title(node)} {obstacles[node].words}"
+    others = list(obstacles.values()).count(obstacles[node]) - 1
+    if others:
+        text += f" ({others:,} more like it)"
+    return text
 
 
 def _notes(tensor: Tensor, source: Tensor, history: History, operations: list[int], works: bool | None) -> list[str]:
@@ -104,7 +113,8 @@ def _notes(tensor: Tensor, source: Tensor, history: History, operations: list[in
         notes.append("backward starts from one real number, such as a loss computed from this tensor")
     if source is not tensor:
         notes.append("it is a view of memory that has been written in place; the history shown is that of its base")
-    if packed := sum(map(history.is_packed, operations)):
+    packed = len([node for node in operations if history.is_packed(node)])
+    if packed:
         notes.append(
             f"a checkpoint or a hook keeps the values of {counted(packed, 'operation')}; their bytes are not counted"
         )

@@ -11,7 +11,12 @@ from gradsan._report.html import grid, inline
 from gradsan._report.html.parts import Box, Chart, Link, Row
 from gradsan._words import counted, quoted, size
 
+# These limits keep a description short enough to take in at a glance.
 _MOST_ROWS = 10
+_MOST_NAMED_ROWS = 3
+_MOST_LEAVES_NAMED = 5
+_MOST_LEAVES_IN_ROW = 2
+_MOST_KINDS = 4
 _CAPTIONS = {"freed": "freed", "changed": "saved value changed", "underived": "no derivative"}
 _DOT_STYLES = {
     "freed": 'style="rounded,dashed", color=gray55, fontcolor=gray45',
@@ -32,7 +37,9 @@ class Part(NamedTuple):
 
     @property
     def caption(self) -> str:
-        return _CAPTIONS.get(self.obstacle or "") or (f"saves {size(self.saved_bytes)}" if self.saved_bytes else "")
+        if self.obstacle in _CAPTIONS:
+            return _CAPTIONS[self.obstacle]
+        return f"saves {size(self.saved_bytes)}" if self.saved_bytes else ""
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,14 +63,14 @@ class Description:
 
     def to_dot(self) -> str:
         """The whole history for Graphviz. Arrows point from a value to what is computed from it."""
-        nodes = (
-            (
-                [part.name or "", f"{part.operation} {text.shape_text(part.shape)}", part.caption],
-                "shape=ellipse" if part.operation == "leaf" else _DOT_STYLES.get(part.obstacle or "", ""),
-            )
-            for part in self._parts
-        )
-        return text.dot(nodes, ((source, index) for index, part in enumerate(self._parts) for source in part.inputs))
+        nodes = []
+        edges = []
+        for index, part in enumerate(self._parts):
+            label = [part.name or "", f"{part.operation} {text.shape_text(part.shape)}", part.caption]
+            style = "shape=ellipse" if part.operation == "leaf" else _DOT_STYLES.get(part.obstacle or "", "")
+            nodes.append((label, style))
+            edges += [(source, index) for source in part.inputs]
+        return text.dot(nodes, edges)
 
     def __repr__(self) -> str:
         facts = [text.paragraph(f"  {title:<10}", words) for title, words in self._facts()]
@@ -80,12 +87,16 @@ class Description:
     def _facts(self) -> list[tuple[str, str]]:
         if self.is_leaf:
             leaf = "yes: no recorded operation made it"
-            grad = "is filled by each backward that reaches it, which adds to what is there"
-            grad = grad if self.fills_grad else "is not filled: no gradient is computed for this tensor"
+            if self.fills_grad:
+                grad = "is filled by each backward that reaches it, which adds to what is there"
+            else:
+                grad = "is not filled: no gradient is computed for this tensor"
         else:
             leaf = "no: it is the result of recorded operations"
-            grad = "is not filled, as this is no leaf; call `.retain_grad()` before backward to have it"
-            grad = "is filled, because of `.retain_grad()`" if self.fills_grad else grad
+            if self.fills_grad:
+                grad = "is filled, because of `.retain_grad()`"
+            else:
+                grad = "is not filled, as this is no leaf; call `.retain_grad()` before backward to have it"
         facts = [("leaf", leaf), (".grad", grad)]
         if self.operations:
             held = f"{size(self.saved_bytes)} saved for backward" if self.saved_bytes else "no memory held for backward"
@@ -93,7 +104,8 @@ class Description:
         else:
             facts.append(("history", "none"))
         if self.leaves and not self.is_leaf:
-            facts.append(("reaches", f"{counted(len(self.leaves), 'leaf', 'leaves')}: {quoted(self.leaves, 5)}"))
+            names = quoted(self.leaves, _MOST_LEAVES_NAMED)
+            facts.append(("reaches", f"{counted(len(self.leaves), 'leaf', 'leaves')}: {names}"))
         verdict = {True: "works", False: "fails", None: "may work"}[self.can_backward]
         return [*facts, ("backward", f"{verdict}: {self.reason}"), *(("note", note) for note in self.notes)]
 
@@ -102,15 +114,18 @@ def _chart(parts: tuple[Part, ...]) -> Chart:
     """A row for each operation, the oldest first, with leaves beside their first use. Long runs share a row."""
     inner = [index for index, part in enumerate(parts) if part.operation != "leaf"]
     marked = [place for place, index in enumerate(inner) if parts[index].obstacle in _CAPTIONS][:1]
-    named = [place for place, index in enumerate(inner) if parts[index].name][:3]
-    chart, box_of = Chart(columns=["leaves", "operations"]), dict[int, int]()
-    for row, run in enumerate(reversed(_folding.runs(len(inner), [0, len(inner) - 1, *marked, *named], _MOST_ROWS))):
+    named = [place for place, index in enumerate(inner) if parts[index].name][:_MOST_NAMED_ROWS]
+    runs = _folding.runs(len(inner), [0, len(inner) - 1, *marked, *named], _MOST_ROWS)
+    chart = Chart(columns=["leaves", "operations"])
+    box_of: dict[int, int] = {}
+    for row, run in enumerate(reversed(runs)):
         members = [inner[place] for place in reversed(run)]
         used = dict.fromkeys(source for index in members for source in parts[index].inputs)
         leaves = [source for source in used if parts[source].operation == "leaf" and source not in box_of]
-        for group in [leaves] if len(leaves) > 2 else [[leaf] for leaf in leaves]:
+        groups = [leaves] if len(leaves) > _MOST_LEAVES_IN_ROW else [[leaf] for leaf in leaves]
+        for group in groups:
             first = parts[group[0]]
-            caption = f"and {len(group) - 1:,} more" if group[1:] else text.shape_text(first.shape)
+            caption = f"and {len(group) - 1:,} more" if len(group) > 1 else text.shape_text(first.shape)
             box_of.update(dict.fromkeys(group, len(chart.boxes)))
             chart.boxes.append(Box(row, 0, first.name or "leaf", caption, "leaf"))
         box_of.update(dict.fromkeys(members, len(chart.boxes)))
@@ -123,15 +138,25 @@ def _chart(parts: tuple[Part, ...]) -> Chart:
 
 
 def _operations(row: int, members: list[Part]) -> tuple[Row, Box]:
-    first, freed = members[0], sum(part.obstacle == "freed" for part in members)
+    """The label and the box of a row, which stands for one operation or for a run of them."""
     if len(members) == 1:
-        style = "freed" if freed else "fault" if first.obstacle in _CAPTIONS else "live"
-        label = Row("", f"{first.operation} {text.shape_text(first.shape)}")
-        return label, Box(row, 1, first.name or first.operation, first.caption, style)
+        part = members[0]
+        style = "live"
+        if part.obstacle == "freed":
+            style = "freed"
+        elif part.obstacle in _CAPTIONS:
+            style = "fault"
+        label = Row("", f"{part.operation} {text.shape_text(part.shape)}")
+        return label, Box(row, 1, part.name or part.operation, part.caption, style)
+    freed = len([part for part in members if part.obstacle == "freed"])
     nbytes = sum(part.saved_bytes for part in members)
+    caption = ""
+    if freed:
+        caption = f"{freed:,} freed"
+    elif nbytes:
+        caption = f"saves {size(nbytes)}"
     kinds = list(dict.fromkeys(part.operation for part in members))
-    caption = f"{freed:,} freed" if freed else f"saves {size(nbytes)}" * bool(nbytes)
+    if len(kinds) > _MOST_KINDS:
+        kinds = [*kinds[:_MOST_KINDS], "…"]
     style = "freed" if freed and not nbytes else "live"
-    return Row("⋮", ", ".join(kinds[:4]) + ", …" * (len(kinds) > 4)), Box(
-        row, 1, f"{len(members):,} more", caption, style
-    )
+    return Row("⋮", ", ".join(kinds)), Box(row, 1, f"{len(members):,} more", caption, style)

@@ -39,7 +39,8 @@ def saved(node: RawNode) -> list[private.Saved]:
     if sys.getprofile() is not None:
         return [("packed", None)]
 
-    def refuse(frame: FrameType, event: str, argument: object) -> None:  # this torch shows a hook only by calling it
+    # This release of torch reveals a hook only by calling it, so a profiler stops the hook as it is entered.
+    def refuse(frame: FrameType, event: str, argument: object) -> None:
         if event == "call" and not is_ours(frame.f_code) and frame.f_back and is_ours(frame.f_back.f_code):
             raise _HookEntered
 
@@ -93,7 +94,7 @@ def run(node: RawNode, gradients: Sequence[Tensor | None]) -> list[Tensor | None
     results = _listed(node.apply(*given))  # one for each argument of `forward`, be it a tensor or not
     wanted = iter([result for result, needed in zip(results, node.needs_input_grad, strict=False) if needed])
     wired = [child is not None for child, _ in node.next_functions]
-    if len(results) < len(node.needs_input_grad) or sum(wired) != sum(node.needs_input_grad):
+    if len(results) < len(node.needs_input_grad) or wired.count(True) != node.needs_input_grad.count(True):
         raise RuntimeError("its gradients do not match the arguments of its `forward`")
     return [next(wanted) if is_wired else None for is_wired in wired]
 
@@ -113,7 +114,7 @@ def fitted(gradient: Tensor, node: RawNode, slot: int) -> Tensor:
 
 
 def _zeros(node: RawNode, slot: int) -> Tensor | None:
-    with contextlib.suppress(RuntimeError, AttributeError):  # a result that is no tensor
+    with contextlib.suppress(RuntimeError, AttributeError):  # A result that is no tensor has no metadata.
         metadata = node._input_metadata[slot]
         return torch.zeros(metadata.shape, dtype=metadata.dtype, device=getattr(metadata, "device", None))
     return None

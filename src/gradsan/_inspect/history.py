@@ -20,7 +20,8 @@ from gradsan._watch import private, tensors
 from gradsan._watch.graph import Graph
 from gradsan._watch.private import RawNode
 
-_MOST_NAMED = 5000  # live tensors
+# Only this many of the caller's tensors are matched with nodes, so that a large heap does not slow a question down.
+_MOST_NAMED = 5000
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def is_leaf(tensor: Tensor) -> bool:
     """`Tensor.is_leaf` reads the node."""
     try:
         return stand_in(tensor) is tensor and tensor.is_leaf
-    except RuntimeError:  # a view that can no longer be used
+    except RuntimeError:  # It is a view that can no longer be used.
         return False
 
 
@@ -93,6 +94,7 @@ class History:
 
     def __init__(self, root: RawNode | None, names: Names) -> None:
         self.names = names
+        # A kept graph is not wired to its users, so its root is added and the walk repeated until none is missing.
         roots = [root]
         while True:
             graph = Graph(roots)
@@ -130,7 +132,7 @@ class History:
             try:
                 if stand_in(tensor) is tensor and tensor.grad_fn is not None:
                     found.append((tensor, _deep.seen(tensor.grad_fn)))
-            except RuntimeError:  # a view that can no longer be used
+            except RuntimeError:  # It is a view that can no longer be used.
                 continue
         return found
 
@@ -155,7 +157,8 @@ class History:
     @cached_property
     def saved_bytes(self) -> dict[int, int]:
         """By node. Memory that several nodes hold counts for the first, and that of leaves not at all."""
-        seen, sizes = {None, *map(tensors.address, self.graph.leaves.values())}, {}
+        seen = {None, *map(tensors.address, self.graph.leaves.values())}
+        sizes = {}
         for node in reversed(self.order):
             fresh = {tensors.address(tensor): tensor for tensor in self.held(node)}
             sizes[node] = sum(tensors.stored_bytes(tensor) for address, tensor in fresh.items() if address not in seen)
@@ -168,7 +171,8 @@ class History:
         return code is not None and "backward" in code.co_names
 
     def obstacle(self, node: int) -> Obstacle | None:
-        raw, operation = self.graph.raw[node], self.operation(node)
+        raw = self.graph.raw[node]
+        operation = self.operation(node)
         if node in self.kept:
             change = next(_changes(_kept(raw)), None)
             return Obstacle("changed", f"depends on a tensor that was {change} since") if change else None
@@ -211,13 +215,16 @@ def _users_first(graph: Graph) -> list[int]:
     for node in graph.below(graph.roots[:1]):
         for child in graph.children[node]:
             waiting[child] += 1
-    order, ready = [], graph.roots[:1]
+    order = []
+    ready = graph.roots[:1]
     while ready:
-        order.append(node := ready.pop())
+        node = ready.pop()
+        order.append(node)
         released = []
         for child in graph.children[node]:
             waiting[child] -= 1
             if not waiting[child]:
                 released.append(child)
-        ready += sorted(released, key=graph.seq.__getitem__)  # leaves first, then the newest, as the engine goes
+        # As in the engine, leaves are taken first, and then the newest node.
+        ready += sorted(released, key=graph.seq.__getitem__)
     return order

@@ -12,8 +12,12 @@ from torch import Tensor
 from gradsan._watch.census import Census, Path, variables
 from gradsan._watch.sites import Sites, is_library
 
-_BUDGET = 50_000  # objects
-_ECHOES = ("_", "Out")  # where prompts keep earlier results
+# The search for names looks at this many objects, which keeps it quick enough for a prompt.
+_BUDGET = 50_000
+# Prompts keep earlier results under these names, and under names such as `_3`.
+_RESULT_CACHES = ("_", "Out", "_oh")
+# The frame, the variable that reads the copy of its locals, and the argument of `getrefcount` each refer to that copy.
+_OWN_REFERENCES = 3
 
 
 class Names:
@@ -22,7 +26,8 @@ class Names:
     def __init__(self) -> None:
         frames = Sites(None).frames(sys._getframe())
         own = [frame for frame in frames[1:] if not is_library(frame.f_code.co_filename)]
-        self._census = Census([*frames[:1], *own], _BUDGET, [*map(_passed_over, [*frames[:1], *own])])
+        searched = [*frames[:1], *own]
+        self._census = Census(searched, _BUDGET, [_passed_over(frame) for frame in searched])
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -34,7 +39,7 @@ class Names:
 
 
 def _passed_over(frame: FrameType) -> dict[str, Any]:
-    """The census spares a function that may use `locals()`. Here the program has asked for names."""
+    """The locals of a function that may use `locals()`, which the search skips unless names are asked for."""
     code = frame.f_code
     if not code.co_flags & inspect.CO_OPTIMIZED or variables(frame):
         return {}
@@ -42,12 +47,14 @@ def _passed_over(frame: FrameType) -> dict[str, Any]:
     own = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
     found = {name: value for name, value in snapshot.items() if name in own and name.isidentifier()}
     # Before Python 3.13 the frame keeps this copy. Empty it, unless the program or a debugger holds it too.
-    if type(snapshot) is dict and frame.f_trace is None and sys.getrefcount(snapshot) <= 3:
+    if type(snapshot) is dict and frame.f_trace is None and sys.getrefcount(snapshot) <= _OWN_REFERENCES:
         for name in own:
             snapshot.pop(name, None)
     return found
 
 
 def _rank(path: Path) -> tuple[bool, bool, int]:
+    """The best name is one that the user chose, then one that names a member of a module, and then the shortest."""
     root = path.steps[0].text
-    return root in _ECHOES or root.lstrip("_").isdigit() or root == "_oh", not path.has("member"), len(path.steps)
+    is_cached_result = root in _RESULT_CACHES or root.lstrip("_").isdigit()
+    return is_cached_result, not path.has("member"), len(path.steps)

@@ -39,8 +39,12 @@ def _pairs(wrt: Wrt, names: Names) -> Iterator[tuple[str, Tensor]]:
         raise TypeError(f"gradsan.trace takes tensors or modules as `wrt`, not {type(wrt).__name__}")
     items: Iterable[object] = wrt.items() if isinstance(wrt, Mapping) else wrt
     for index, item in enumerate(items):
-        given = type(item) is tuple and len(item) == 2 and not tensors.is_tensor(item[0])
-        name, value = (str(item[0]), item[1]) if given else (names.of(item) or f"wrt[{index}]", item)  # type: ignore[index]
+        if type(item) is tuple and len(item) == 2 and not tensors.is_tensor(item[0]):
+            name = str(item[0])
+            value = item[1]
+        else:
+            name = names.of(item) or f"wrt[{index}]"
+            value = item
         if isinstance(value, nn.Module):
             yield from value.named_parameters(prefix=name)
         elif isinstance(value, Tensor):

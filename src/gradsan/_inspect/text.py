@@ -8,10 +8,12 @@ from collections.abc import Iterable, Sequence
 from gradsan._report.terminal import visible
 
 _WIDTH = 100
+_NARROWEST = 40  # However long its title is, a paragraph gets this many columns.
 
 
 def paragraph(title: str, text: str) -> str:
-    rows = textwrap.wrap(visible(text), max(40, _WIDTH - len(title)), break_long_words=False, break_on_hyphens=False)
+    width = max(_NARROWEST, _WIDTH - len(title))
+    rows = textwrap.wrap(visible(text), width, break_long_words=False, break_on_hyphens=False)
     return (title + f"\n{' ' * len(title)}".join(rows)).rstrip()
 
 
@@ -30,7 +32,8 @@ def dot(nodes: Iterable[tuple[Sequence[str], str]], edges: Iterable[tuple[int, i
     lines = ["digraph {", '  node [shape=box, style=rounded, fontname="Helvetica"];']
     for index, (label, attributes) in enumerate(nodes):
         text = "\\n".join(_escaped(line) for line in label if line)
-        lines.append(f'  n{index} [label="{text}"{", " * bool(attributes)}{attributes}];')
+        further = f", {attributes}" if attributes else ""
+        lines.append(f'  n{index} [label="{text}"{further}];')
     lines += [f"  n{start} -> n{end};" for start, end in edges]
     return "\n".join([*lines, "}", ""])
 

@@ -21,7 +21,9 @@ from gradsan._watch import private, tensors
 from gradsan._watch.private import RawNode
 from gradsan._words import quoted
 
-_FAINT, _HUGE = 1e-6, 1e6  # the gradient starts at about 1
+# The gradient starts at about 1. It counts as vanishing or exploding once it is a million times smaller or larger.
+_FAINT = 1e-6
+_HUGE = 1e6
 
 
 def trace(output: Tensor, wrt: Wrt) -> Trace:
@@ -35,7 +37,7 @@ def trace(output: Tensor, wrt: Wrt) -> Trace:
     if private.transforming():
         raise RuntimeError("gradsan.trace cannot run inside a torch.func transform: call it on what that returns")
     modes = private.modes()
-    private.set_modes([])  # a watcher is not to take this for the program's own work
+    private.set_modes([])  # A watcher must not take this for the program's own work.
     try:
         with torch.inference_mode(False), torch.no_grad():
             names = Names()
@@ -46,7 +48,9 @@ def trace(output: Tensor, wrt: Wrt) -> Trace:
 
 class _Tracer:
     def __init__(self, output: Tensor, targets: dict[str, Tensor], names: Names) -> None:
-        self.output, self.targets, self.name = output, targets, names.of(output)
+        self.output = output
+        self.targets = targets
+        self.name = names.of(output)
         self.subject = f"`{self.name}`" if self.name else "the output"
         self.source = _measured(output)
         root, self.slot = histories.edge_of(self.source)
@@ -57,7 +61,8 @@ class _Tracer:
     def result(self) -> Trace:
         measured = {name: _measured(tensor) for name, tensor in self.targets.items()}
         edges = {name: histories.edge_of(tensor) for name, tensor in measured.items()}
-        index, inside = self.history.graph.index, set(self.history.order)
+        index = self.history.graph.index
+        inside = set(self.history.order)
         wanted = {name: (index[raw], slot) for name, (raw, slot) in edges.items() if index.get(raw) in inside}
         walk = Walk(self.history, self.slot, self._seed(), set(wanted.values())) if wanted else None
         gradients = tuple(
@@ -70,12 +75,15 @@ class _Tracer:
                 f"{self.subject} is not one real number, so its elements are summed with fixed random weights; "
                 "a plain sum would hide the gradient of a softmax or a normalisation"
             )
-        if views := [name for name in wanted if measured[name] is not self.targets[name]]:
+        views = [name for name in wanted if measured[name] is not self.targets[name]]
+        if views:
             notes.append(f"measured at the base, as a view of memory that was written in place: {quoted(views)}")
         return Trace(self.name, gradients, tuple(notes))
 
     def _seed(self) -> Tensor:
-        output, source = self.output, self.source
+        """The gradient that the walk starts from, laid out like the base if the output is measured there."""
+        output = self.output
+        source = self.source
         if _is_number(output) or output.is_nested:
             seed = torch.ones_like(output)
         else:
@@ -94,9 +102,9 @@ class _Tracer:
             return Gradient(name, "frozen", None, "it does not require a gradient")
         if self._is_sharded or type(tensor).__module__.startswith("torch.distributed."):
             return Gradient(name, "unknown", None, "it is not in the graph, but sharding may have put a copy there")
-        if self._hider is not None:
+        if self._inner_backward is not None:
             words = "runs a backward of its own, and may hide it; give a checkpoint use_reentrant=False"
-            return Gradient(name, "unknown", None, f"{self.history.title(self._hider)} {words}")
+            return Gradient(name, "unknown", None, f"{self.history.title(self._inner_backward)} {words}")
         reason = self.cuts.explain(tensor, node)
         return Gradient(name, "cut", None, reason if self.history.order else f"{self.subject} has no graph; {reason}")
 
@@ -105,11 +113,13 @@ class _Tracer:
         return any(type(leaf).__name__ == "FlatParameter" for leaf in self.history.graph.leaves.values())
 
     @cached_property
-    def _hider(self) -> int | None:
+    def _inner_backward(self) -> int | None:
+        """A node that runs a backward of its own, whose leaves cannot be seen from outside."""
         return next(filter(self.history.runs_backward_inside, self.history.order), None)
 
     def _reached(self, name: str, walk: Walk, node: int, slot: int) -> Gradient:
-        history, stop = self.history, walk.stops.get(node)
+        history = self.history
+        stop = walk.stops.get(node)
         nodes = [node if stop is None else stop.node]
         while nodes[-1] in walk.feeder:
             nodes.append(walk.feeder[nodes[-1]][0])
@@ -118,7 +128,8 @@ class _Tracer:
         if stop is not None:
             reason = f"{history.title(stop.node)} {stop.words}"
             return Gradient(name, stop.status, None, reason, tuple(way), len(way) - 1)
-        gradient, tensor = walk.results.get((node, slot)), self.targets[name]
+        gradient = walk.results.get((node, slot))
+        tensor = self.targets[name]
         source = _measured(tensor)
         if gradient is not None and source is not tensor:
             spread = gradient.new_zeros(int(_places(source).max()) + 1)
@@ -130,6 +141,11 @@ class _Tracer:
             return Gradient(name, "cut", None, f"{history.title(nodes[at])} hands no gradient on to it", tuple(way), at)
         if size is None:
             return Gradient(name, "unknown", None, "a gradient arrives, but its values cannot be read", tuple(way))
+        return self._judged(name, size, walk, way, nodes)
+
+    def _judged(self, name: str, size: float, walk: Walk, way: list[Step], nodes: list[int]) -> Gradient:
+        """A gradient of this size has arrived. If it is not sound, find the last step at which it was different."""
+        history = self.history
         status = _status(size)
         if status == "ok":
             return Gradient(name, status, size, "", tuple(way))
@@ -137,11 +153,13 @@ class _Tracer:
         at = max(sound, default=0)
         if status in ("vanishing", "exploding"):
             reason, worst = self._drift(way, nodes, status == "exploding")
-            mark = "" if worst is not None else "falls below 1e-6 here" if size < 1 else "passes 1e6 here"
-            return Gradient(name, status, size, reason, tuple(way), at if worst is None else worst, mark)
+            if worst is not None:
+                return Gradient(name, status, size, reason, tuple(way), worst)
+            mark = "falls below 1e-6 here" if status == "vanishing" else "passes 1e6 here"
+            return Gradient(name, status, size, reason, tuple(way), at, mark)
         if status == "nan":
             reason = f"it stops being finite in the backward of {history.title(nodes[at])}"
-        elif at + 1 < len(nodes) and walk.feeder[nodes[at + 1]][1] and not walk.entering.get(nodes[at + 1]):
+        elif at + 1 < len(nodes) and walk.cancels_at(nodes[at + 1]):
             reason = "the parts of the gradient cancel each other"
         else:
             reason = f"it becomes zero in the backward of {history.title(nodes[at])}"
@@ -155,7 +173,8 @@ class _Tracer:
             for index, (before, after) in enumerate(pairwise(sizes))
             if before and after and math.isfinite(before) and math.isfinite(after)
         }
-        verb, total = "grows" if grows else "shrinks", sum(changes.values())
+        verb = "grows" if grows else "shrinks"
+        total = sum(changes.values())
         worst = max(changes, key=changes.__getitem__, default=None)
         if worst is None:
             return f"it {verb} on its way", None
@@ -179,7 +198,13 @@ class _Tracer:
 def _status(size: float) -> Status:
     if not math.isfinite(size):
         return "nan"
-    return "zero" if size == 0 else "vanishing" if size < _FAINT else "exploding" if size > _HUGE else "ok"
+    if size == 0:
+        return "zero"
+    if size < _FAINT:
+        return "vanishing"
+    if size > _HUGE:
+        return "exploding"
+    return "ok"
 
 
 def _is_number(tensor: Tensor) -> bool:

@@ -24,7 +24,11 @@ _MARKS = {
     "vanishing": "shrinks here",
     "unknown": "not followed further",
 }
-_MOST_TARGETS, _MOST_REASONS, _MOST_STEPS, _BAR = 12, 6, 16, 20
+# These limits keep a printed trace within one screen.
+_MOST_TARGETS = 12
+_MOST_REASONS = 6
+_MOST_STEPS = 16
+_LONGEST_BAR = 20
 
 
 @dataclass(frozen=True)
@@ -56,33 +60,36 @@ class Gradient:
         return inline.card(self._headline(), [], flow.figure(self._levels()) if self.way else None)
 
     def _headline(self) -> str:
-        size = f", size {flow.number(self.size)}" * (self.size is not None)
-        return f"`{self.name}`: {self.status}{size}" + f": {self.reason}" * bool(self.reason)
+        headline = f"`{self.name}`: {self.status}"
+        if self.size is not None:
+            headline += f", size {flow.number(self.size)}"
+        if self.reason:
+            headline += f": {self.reason}"
+        return headline
 
     def _levels(self) -> list[Level]:
         shown = _folding.sample(len(self.way), self._turn, _MOST_STEPS)
-        return [
-            Level(
-                Row("", f"{step.operation} {text.shape_text(step.shape)}"),
-                step.name or "",
-                step.size,
-                skipped=index - before - 1,
-                mark=self._mark or _MARKS[self.status] if index == self._turn else "",
-            )
-            for before, index in pairwise([-1, *shown])
-            for step in [self.way[index]]
-        ]
+        levels = []
+        for previous, index in pairwise([-1, *shown]):
+            step = self.way[index]
+            mark = ""
+            if index == self._turn:
+                mark = self._mark or _MARKS[self.status]
+            row = Row("", f"{step.operation} {text.shape_text(step.shape)}")
+            levels.append(Level(row, step.name or "", step.size, skipped=index - previous - 1, mark=mark))
+        return levels
 
     def _way_lines(self) -> list[str]:
         levels = self._levels()
-        scale, rows = flow.Scale(level.size for level in levels), []
+        scale = flow.Scale(level.size for level in levels)
+        rows = []
         for level in levels:
             if level.skipped:
                 rows.append([f"... {level.skipped:,} more", "", "", "", ""])
-            bar = "#" * max(1, round(_BAR * share)) if (share := scale.share(level.size)) else ""
-            rows.append(
-                [level.row.text, level.name, flow.number(level.size), bar, f"<- {level.mark}" * bool(level.mark)]
-            )
+            share = scale.share(level.size)
+            bar = "#" * max(1, round(_LONGEST_BAR * share)) if share else ""
+            mark = f"<- {level.mark}" if level.mark else ""
+            rows.append([level.row.text, level.name, flow.number(level.size), bar, mark])
         return text.table(rows)
 
 
@@ -108,20 +115,27 @@ class Trace:
     def to_dot(self) -> str:
         """The ways to all tensors for Graphviz. Arrows point as the gradient flows."""
         nodes: list[tuple[list[str], str]] = []
-        numbers: dict[int, int] = {}  # ways share their steps
+        numbers: dict[int, int] = {}  # The ways share their steps, so each step's node is found by its id.
         edges: dict[tuple[int, int], None] = {}
         for gradient in self.gradients:
             arrives = bool(gradient.way) and gradient.way[-1].name == gradient.name
+            steps = gradient.way[:-1] if arrives else gradient.way
             path = []
-            for step in gradient.way[:-1] if arrives else gradient.way:
-                path.append(numbers.setdefault(id(step), len(nodes)))
-                if path[-1] == len(nodes):
+            for step in steps:
+                if id(step) not in numbers:
+                    numbers[id(step)] = len(nodes)
                     label = [step.name or "", f"{step.operation} {text.shape_text(step.shape)}", flow.number(step.size)]
                     nodes.append((label, ""))
+                path.append(numbers[id(step)])
             if gradient._turn is not None and gradient._turn < len(path):
-                nodes[path[gradient._turn]] = nodes[path[gradient._turn]][0], "color=red3, penwidth=2"
-            path += [len(nodes)] * arrives
-            outcome = gradient.status + f", {flow.number(gradient.size)}" * (gradient.size is not None)
+                marked = path[gradient._turn]
+                label, _ = nodes[marked]
+                nodes[marked] = (label, "color=red3, penwidth=2")
+            if arrives:
+                path.append(len(nodes))
+            outcome: str = gradient.status
+            if gradient.size is not None:
+                outcome += f", {flow.number(gradient.size)}"
             colour = "" if gradient.status in ("ok", "frozen") else ", color=red3"
             nodes.append(([gradient.name, outcome], f"shape=ellipse{colour}"))
             edges.update(dict.fromkeys(pairwise(path)))
@@ -130,7 +144,8 @@ class Trace:
     def __repr__(self) -> str:
         lines = [text.paragraph("", self._headline()), *text.table(self._rows())]
         lines += [text.paragraph(f"{title}: ", words) for title, words in self._facts()]
-        if focus := self._focus():
+        focus = self._focus()
+        if focus:
             lines += ["", text.paragraph("", self._way_title(focus)), *focus._way_lines()]
         return "\n".join(lines)
 
@@ -151,7 +166,9 @@ class Trace:
         """In the order given; of many, the gravest."""
         shown = {id(gradient) for gradient in sorted(self.gradients, key=_gravity)[:_MOST_TARGETS]}
         rows = [[each.name, flow.number(each.size), each.status] for each in self.gradients if id(each) in shown]
-        return rows + [[f"... {len(self) - len(rows):,} more", "", ""]] * (len(self) > len(rows))
+        if len(self) > len(rows):
+            rows.append([f"... {len(self) - len(rows):,} more", "", ""])
+        return rows
 
     def _facts(self) -> list[tuple[str, str]]:
         groups: dict[tuple[str, str], list[str]] = {}
@@ -159,12 +176,13 @@ class Trace:
             if gradient.status not in ("ok", "frozen") or (gradient.reason and len(self) == 1):
                 groups.setdefault((gradient.status, gradient.reason), []).append(gradient.name)
         facts = [(status, f"{quoted(names)}: {reason}") for (status, reason), names in groups.items()]
-        more = [f"index the trace by name for {counted(len(facts) - _MOST_REASONS, 'more reason')}"]
-        notes = [*more * (len(facts) > _MOST_REASONS), *self.notes]
+        notes = list(self.notes)
+        if len(facts) > _MOST_REASONS:
+            notes.insert(0, f"index the trace by name for {counted(len(facts) - _MOST_REASONS, 'more reason')}")
         return [*facts[:_MOST_REASONS], *(("note", note) for note in notes)]
 
     def _focus(self) -> Gradient | None:
-        """The gravest tensor that has a way, and among its like the farthest."""
+        """The gravest tensor that has a way, and of equally grave ones the farthest."""
         reached = [gradient for gradient in self.gradients if len(gradient.way) > 1 or gradient._turn is not None]
         return min(reached, key=lambda gradient: (_gravity(gradient), -len(gradient.way)), default=None)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import random
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -20,9 +21,11 @@ from gradsan._inspect.history import FREED, History, edges_of, function_name
 from gradsan._rules.flow import largest
 from gradsan._watch import private, tensors
 
-# Custom Functions that hand the gradient on as it is, and whose `backward` only sets other machinery going.
+# These custom Functions hand the gradient on as it is, and their `backward` only sets other machinery going.
 _PASSING = ("._DDPSink", ".RegisterPostBackwardFunction")
+# The backward of these Functions waits for other processes.
 _COLLECTIVE = ("torch.distributed.", "torch.nn.modules._functions.SyncBatchNorm")
+_LONGEST_ERROR = 200  # This many characters of an error fit into a reason.
 INNER_BACKWARD = "runs a backward of its own, which would fill `.grad`; give a checkpoint use_reentrant=False"
 
 
@@ -52,7 +55,8 @@ class Walk:
     """Takes `seed` from the root to the `wanted` results, each a node and a slot. Sizes are by node."""
 
     def __init__(self, history: History, slot: int, seed: Tensor, wanted: Collection[tuple[int, int]]) -> None:
-        self.history, self.graph = history, history.graph
+        self.history = history
+        self.graph = history.graph
         self.entering: dict[int, float | None] = {}  # None where the values cannot be read
         self.feeder: dict[int, tuple[int, float | None]] = {}  # the node that sent the most, and how much
         self.stops: dict[int, Stop] = {}
@@ -62,6 +66,11 @@ class Walk:
         self._waiting: dict[int, dict[int, Tensor]] = {self.graph.roots[0]: {slot: seed}}
         with _undisturbed():
             engine.inside_a_pass(self._walk)
+
+    def cancels_at(self, node: int) -> bool:
+        """Whether gradients that are not zero were sent to the node, and their sum is zero."""
+        _, largest_sent = self.feeder[node]
+        return bool(largest_sent) and not self.entering.get(node)
 
     def _walk(self) -> None:
         for node in filter(self._on_the_way.__contains__, self.history.order):
@@ -99,14 +108,16 @@ class Walk:
         except _Refused as refusal:
             return Stop(node, "unknown", str(refusal))
         except Exception as error:
-            said = (str(error).splitlines() or [type(error).__name__])[0][:200]
+            lines = str(error).splitlines() or [type(error).__name__]
+            said = lines[0][:_LONGEST_ERROR]
             if "second time" in said:
                 return Stop(node, "blocked", FREED.words)
             return Stop(node, "blocked" if "modified by an inplace" in said else "unknown", f"raised: {said}")
         return None
 
     def _run(self, node: int, gradients: list[Tensor | None]) -> list[Tensor | None]:
-        raw, history = self.graph.raw[node], self.history
+        raw = self.graph.raw[node]
+        history = self.history
         function = function_name(raw)
         if node in history.kept or function.endswith(_PASSING):
             return gradients
@@ -128,14 +139,21 @@ class Walk:
     def _send(self, node: int, child: int, slot: int, gradient: Tensor) -> None:
         slots = self._waiting.setdefault(child, {})
         known = slots.get(slot)
-        slots[slot] = gradient if known is None else gradient + known if known.is_sparse else known + gradient
+        if known is None:
+            slots[slot] = gradient
+        elif known.is_sparse:
+            slots[slot] = gradient + known  # PyTorch adds a sparse tensor to a dense one, but not the other way round.
+        else:
+            slots[slot] = known + gradient
         offer = node, _size([gradient])
         self.feeder[child] = max(self.feeder.get(child, offer), offer, key=self._weight)
 
     def _weight(self, offer: tuple[int, float | None]) -> tuple[bool, float, bool]:
         """NaN outweighs all. Among zeros, one that was made here tells more than one that was handed on."""
         node, size = offer
-        return size != size, size if size and size == size else 0.0, bool(self.entering.get(node))
+        is_nan = size is not None and math.isnan(size)
+        amount = 0.0 if size is None or is_nan else size
+        return is_nan, amount, bool(self.entering.get(node))
 
     @cached_property
     def _selective(self) -> bool:
@@ -171,9 +189,12 @@ def _undisturbed() -> Iterator[None]:
 
         undo.enter_context(register_module_forward_pre_hook(set_aside))
         undo.callback(random.setstate, random.getstate())
-        if numpy := sys.modules.get("numpy.random"):
+        numpy = sys.modules.get("numpy.random")
+        if numpy:
             undo.callback(numpy.set_state, numpy.get_state(legacy=False))
-        generators = [torch.default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ())]
+        generators = [torch.default_generator]
+        if torch.cuda.is_initialized():
+            generators += torch.cuda.default_generators
         for generator in generators:
             undo.callback(_rewind, generator, generator.get_state())
         yield
@@ -184,5 +205,5 @@ def _copy(buffer: Tensor) -> Tensor:
 
 
 def _rewind(generator: torch.Generator, state: Tensor) -> None:
-    if not torch.equal(generator.get_state(), state):  # merely setting the state would reseed cuDNN's dropout
+    if not torch.equal(generator.get_state(), state):  # Merely setting the state would reseed cuDNN's dropout.
         generator.set_state(state)
