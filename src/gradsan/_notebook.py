@@ -11,12 +11,15 @@ from typing import Any
 
 from gradsan._errors import UsageError
 
-# Cell magics whose body is Python, run in the notebook's own namespace.
+# The body of these cell magics is Python, which runs in the notebook's own namespace.
 _PYTHON_CELLS = ("time", "timeit", "capture", "prun", "debug", "px")
 _CELL_MAGIC = re.compile(r"\s*%%(\w+)")
+# This matches `%time f()` and `x = %time f()`.
 _TIMED = re.compile(r"(\s*+)([^=%!#'\"]+=\s*)?(%time\s+)(?![\s-])")
+# This matches `%magic`, `!command`, and a request for help such as `name?`.
 _ESCAPE = re.compile(r"\s*(?:[%!?]|[\w.*\[\]]+\?\??\s*$)")
 _ASSIGNED_ESCAPE = re.compile(r"\s*+[\w., \[\]()]+=\s*(?=[%!])")
+# IPython lets these common magics be written without their `%`.
 _AUTOMAGIC = re.compile(r"\s*(?:pip|conda|cd|ls|cat|mkdir|rm|cp|mv|env|run|load_ext|matplotlib|autoreload)\s+[^\s=(]")
 _TOKENS = re.compile(r"""\\.|\"\"\"|'''|["'#()\[\]{}]""")
 
@@ -34,7 +37,8 @@ class Cell:
         Magics and shell escapes become statements that do nothing.
         """
         lines = self.source.split("\n")
-        if magic := _CELL_MAGIC.match(self.source):
+        magic = _CELL_MAGIC.match(self.source)
+        if magic:
             if magic[1] not in _PYTHON_CELLS:
                 return "\n" * (len(lines) - 1)
             lines[magic[0].count("\n")] = ""
@@ -63,52 +67,73 @@ def read_cells(data: bytes, origin: str) -> list[Cell]:
 
 def _language(document: Any) -> str:
     metadata = document.get("metadata") or {}
-    info, kernel = metadata.get("language_info") or {}, metadata.get("kernelspec") or {}
+    info = metadata.get("language_info") or {}
+    kernel = metadata.get("kernelspec") or {}
     return str(info.get("name") or kernel.get("language") or metadata.get("language") or "python")
 
 
 def _cells(document: Any) -> list[Cell]:
-    sheets = document.get("worksheets", [document])  # formats 2 and 3 have worksheets
+    sheets = document.get("worksheets", [document])  # Formats 2 and 3 have worksheets.
     cells = []
     for number, cell in enumerate((cell for sheet in sheets for cell in sheet["cells"]), start=1):
         if cell["cell_type"] != "code":
             continue
         source = next((cell[key] for key in ("source", "input", "code") if cell.get(key)), "")
-        if not isinstance(source, str):  # a list of lines, which in format 2 lack their ends
-            source = ("\n" if document.get("nbformat") == 2 and "\n" not in "".join(source) else "").join(source)
+        if not isinstance(source, str):
+            # It is a list of lines, which in format 2 may lack their ends.
+            lacks_ends = document.get("nbformat") == 2 and "\n" not in "".join(source)
+            source = "\n".join(source) if lacks_ends else "".join(source)
         cells.append(Cell(number, source.replace("\r\n", "\n").replace("\r", "\n")))
     return cells
 
 
 def _without_escapes(lines: list[str]) -> list[str]:
+    """Replace IPython's own syntax, which can begin only where a statement can."""
     result = []
-    depth, quote, continued, in_escape = 0, "", False, False
+    depth = 0  # of open brackets
+    quote = ""  # that began the open string
+    continued = False  # whether the line before ended in a backslash
+    in_escape = False
     for line in lines:
+        starts_statement = not (depth or quote or continued)
+        replacement = _replaced(line) if starts_statement else None
         if in_escape:
             result.append("")
-        elif not (depth or quote or continued) and (replacement := _replaced(line)) is not None:
+        elif replacement is not None:
             result.append(replacement)
             in_escape = True
         else:
             result.append(line)
             depth, quote = _scan(line, depth, quote)
         continued = line.endswith("\\")
-        in_escape &= continued
+        if not continued:
+            in_escape = False
     return result
 
 
 def _replaced(line: str) -> str | None:
-    indent = line[: len(line) - len(line.lstrip())]
-    if timed := _TIMED.match(line):  # the timed statement is Python
-        blank = ("" if timed[2] else "0;").ljust(len(timed[3]))
-        code = line[: timed.start(3)] + blank + line[timed.end(3) :]
+    """Python that can stand in for a line of IPython's syntax, or None if the line is Python already."""
+    timed = _TIMED.match(line)
+    if timed:
+        # The timed statement is Python, and keeps its column. At the start of a line, blanks would be an indent.
+        filler = "" if timed[2] else "0;"
+        code = line[: timed.start(3)] + filler.ljust(len(timed[3])) + line[timed.end(3) :]
         if _parses(code.strip()):
             return code
-    if assigned := _ASSIGNED_ESCAPE.match(line):
+    assigned = _ASSIGNED_ESCAPE.match(line)
+    if assigned:
         return assigned[0] + "get_ipython()"
-    if _ESCAPE.match(line) or (_AUTOMAGIC.match(line) and _scan(line, 0, "") == (0, "") and not _parses(line.strip())):
+    if _ESCAPE.match(line) or _is_automagic(line):
+        indent = line[: len(line) - len(line.lstrip())]
         return indent + "pass"
     return None
+
+
+def _is_automagic(line: str) -> bool:
+    if not _AUTOMAGIC.match(line):
+        return False
+    depth, quote = _scan(line, 0, "")
+    return not depth and not quote and not _parses(line.strip())
 
 
 def _parses(code: str) -> bool:
@@ -124,11 +149,15 @@ def _scan(line: str, depth: int, quote: str) -> tuple[int, str]:
     """How many brackets are open after this line, and which string."""
     for token in _TOKENS.findall(line):
         if quote:
-            quote = "" if token.startswith(quote) else quote
+            if token.startswith(quote):
+                quote = ""
         elif token == "#":
             break
         elif token[0] in "\"'":
             quote = token
-        elif token[0] != "\\":
-            depth = max(0, depth + (1 if token in "([{" else -1))
-    return depth, quote if len(quote) == 3 or line.endswith("\\") else ""
+        elif token in "([{":
+            depth += 1
+        elif token in ")]}":
+            depth = max(0, depth - 1)
+    string_goes_on = quote in ('"""', "'''") or line.endswith("\\")
+    return depth, (quote if string_goes_on else "")

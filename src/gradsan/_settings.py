@@ -57,13 +57,14 @@ def load(start: Path) -> Settings:
     start = start.absolute()
     for folder in (start, *start.parents):
         path = folder / "pyproject.toml"
-        if not os.path.isfile(path):  # opening a pipe would wait for ever
+        if not os.path.isfile(path):  # Opening a pipe would wait for ever.
             continue
         try:
             data = _reading.read_file(path, LARGEST, str(path))
         except OSError:
             continue
-        if b"gradsan" in data and (table := _table(data, path)) is not None:
+        table = _table(data, path) if b"gradsan" in data else None
+        if table is not None:
             return _from_table(table, path)
     return Settings()
 
@@ -119,22 +120,26 @@ def ignore_comments(source: str, file: str) -> tuple[dict[int, frozenset[str]], 
         return silenced, problems
     try:
         for token in tokenize.generate_tokens(io.StringIO(source, newline=None).readline):
-            if token.type != tokenize.COMMENT or not (match := _COMMENT.search(token.string)):
+            match = _COMMENT.search(token.string) if token.type == tokenize.COMMENT else None
+            if match is None:
                 continue
             line = token.start[0]
-            for word in KINDS if match[1] is None else match[1].split(","):
+            words = list(KINDS) if match[1] is None else match[1].split(",")
+            for word in words:
                 try:
                     silenced[line] = silenced.get(line, frozenset()) | parse_kinds([word], f"{file}:{line}")
                 except UsageError as error:
                     problems.append(str(error))
     except (tokenize.TokenError, SyntaxError):
-        pass  # the comments before the unreadable part still count
+        pass  # The comments before the unreadable part still count.
     return silenced, problems
 
 
 def is_silenced(finding: Finding, comments_of: Callable[[Place], Mapping[int, frozenset[str]]]) -> bool:
     """Whether a comment on any line that the finding marks silences its kind."""
-    places = [event.place for event in finding.events] + ([finding.location] if finding.location else [])
+    places = [event.place for event in finding.events]
+    if finding.location:
+        places.append(finding.location)
     for place in places:
         comments = comments_of(place)
         if any(finding.kind in comments.get(line, ()) for line in {place.line, place.end_line or place.line}):

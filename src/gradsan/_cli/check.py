@@ -33,8 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    paths = arguments.paths or (["-"] if arguments.stdin_filename else ["."])
-    options.settings(arguments, Path.cwd())  # a bad flag or setting is refused before any work
+    default = "-" if arguments.stdin_filename else "."
+    paths = arguments.paths or [default]
+    options.settings(arguments, Path.cwd())  # This refuses a bad flag or setting before any work is done.
     problems: list[str] = []
     files = discovery.find([path for path in paths if path != "-"], problems, force_exclude=arguments.force_exclude)
     reports = options.report_files(arguments, files)
@@ -47,6 +48,7 @@ def execute(arguments: argparse.Namespace) -> int:
     def wanted(finding: Finding) -> bool:
         return finding.kind in settings_in(os.path.dirname(finding.location.file) if finding.location else "")
 
+    # Bad settings in the folders to be checked are refused early too.
     for path in paths:
         settings_in(path if os.path.isdir(path) else os.path.dirname(path))
     outcome = checker.check_files(files)
@@ -59,14 +61,16 @@ def execute(arguments: argparse.Namespace) -> int:
     with output.closed_pipe_ignored():
         _print(report, arguments.output_format, problems)
     reports.write(report)
-    return 2 if problems else int(report.alarming)
+    if problems:
+        return 2
+    return 1 if report.alarming else 0
 
 
 def _check_stdin(name: str) -> checker.Outcome:
     if sys.stdin is None:
         raise UsageError("standard input is closed")
     try:
-        data = _reading.read_stream(sys.stdin.buffer, sources.LARGEST_NOTEBOOK, name)  # it may be a notebook
+        data = _reading.read_stream(sys.stdin.buffer, sources.LARGEST_NOTEBOOK, name)  # It may be a notebook.
     except UsageError as error:
         return checker.Outcome(problems=[str(error)])
     return checker.check_text(os.path.abspath(name), data)
@@ -80,7 +84,9 @@ def _coverage(outcome: checker.Outcome, found: bool) -> str:
         return f"{read}, but could not follow all of the code"
     if not outcome.training:
         return f"{read}, and found no backward pass to follow"
-    return read + f", {outcome.training:,} with a backward pass" * (outcome.files > 1) + ": no findings" * (not found)
+    if outcome.files > 1:
+        read += f", {outcome.training:,} with a backward pass"
+    return read if found else f"{read}: no findings"
 
 
 def _print(report: Report, form: str, problems: list[str]) -> None:

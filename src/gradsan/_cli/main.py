@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, purpose in _COMMANDS.items():
         command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
-        if words[:1] == [name]:  # the others stay unimported
+        if words[:1] == [name]:  # The other commands are not imported, since some of them need torch.
             importlib.import_module(f"gradsan._cli.{name}").add_arguments(command)
     arguments = parser.parse_args(words)
     if arguments.command is None:

@@ -25,7 +25,7 @@ def execute(arguments: argparse.Namespace) -> int:
     files.write(merged)
     with output.closed_pipe_ignored():
         terminal.show(terminal.report_lines(merged), sys.stdout)
-    return int(merged.alarming)
+    return 1 if merged.alarming else 0
 
 
 def _wanted(arguments: argparse.Namespace) -> frozenset[str]:

@@ -30,5 +30,5 @@ def closed_pipe_ignored() -> Iterator[None]:
     except OSError as error:
         if error.errno not in (errno.EPIPE, errno.EINVAL):
             raise
-        with contextlib.suppress(OSError):  # Python flushes once more when it ends
+        with contextlib.suppress(OSError):  # Python flushes once more when it ends.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

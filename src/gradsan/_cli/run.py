@@ -33,9 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _steps(text: str) -> range:
     match = re.fullmatch(r"(\d+)(?:[:-](\d+))?", text)
-    if match is None or int(match[1]) > int(match[2] or match[1]):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a range of iterations such as 200:400")
-    return range(int(match[1]), int(match[2] or match[1]) + 1)
+    if match is not None:
+        first = int(match[1])
+        last = int(match[2] or match[1])
+        if first <= last:
+            return range(first, last + 1)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a range of iterations such as 200:400")
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -68,10 +71,12 @@ def execute(arguments: argparse.Namespace) -> int:
         sys.stdout.flush()
     session.finish(error, at_exit=True)
     report = session.verdict(status)
-    if isinstance(error, KeyboardInterrupt):  # Python then ends by the signal, as shells expect
+    if isinstance(error, KeyboardInterrupt):  # Python then ends by the signal, as shells expect.
         sys.excepthook = lambda *details: None
         raise KeyboardInterrupt
-    return status or int(arguments.strict and report.alarming)
+    if not status and arguments.strict and report.alarming:
+        return 1
+    return status
 
 
 def _session(
@@ -79,7 +84,8 @@ def _session(
 ) -> tuple[Session, Callable[[], None] | None]:
     """The session, and for a notebook what runs it."""
     session: Session
-    if (job := launch.launch()) is not None:
+    job = launch.launch()
+    if job is not None:
         from gradsan._integrations.ranks import RankSession
 
         session = RankSession(settings, floor, steps=steps, files=files, job=job)
@@ -96,8 +102,10 @@ def _print_without_note(session: Session, error: BaseException) -> None:
     """The report follows at once, so Python's own printout need not hold it too."""
     session.docket.escaped(error)
     notes = vars(error).get("__notes__")
-    ranked = str(getattr(sys.excepthook, "__module__", "")).startswith("torch.distributed")  # it only adds the rank
-    if not (sys.excepthook is sys.__excepthook__ or ranked) or type(notes) is not list:
+    # The hook of torch.distributed only adds the rank. Any other may send the error elsewhere, so it gets the note.
+    is_torch_hook = str(getattr(sys.excepthook, "__module__", "")).startswith("torch.distributed")
+    only_prints = sys.excepthook is sys.__excepthook__ or is_torch_hook
+    if not only_prints or type(notes) is not list:
         _program.print_exception(error)
         return
     error.__notes__ = [note for note in notes if not str(note).startswith(NOTE_MARK)]
