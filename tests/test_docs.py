@@ -6,7 +6,7 @@ from pathlib import Path
 import forks
 import pytest
 
-from gradsan._findings import KINDS
+from gradsan._kinds import KINDS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -19,7 +19,7 @@ def test_the_readme_shows_what_the_demo_prints():
 
 def test_the_index_of_kinds_is_whole():
     rows = re.findall(r"^\| \[`(.*?)`\]\(.*?\) \| (.*) \|$", (ROOT / "docs/kinds.md").read_text("utf-8"), re.M)
-    assert dict(rows) == KINDS
+    assert dict(rows) == {name: kind.summary for name, kind in KINDS.items()}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

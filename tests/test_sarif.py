@@ -8,7 +8,8 @@ import forks
 import pytest
 
 from gradsan._cli.main import main
-from gradsan._findings import KINDS, Event, Finding, Place, Report
+from gradsan._findings import Event, Finding, Place, Report
+from gradsan._kinds import KINDS
 from gradsan._report import sarif
 
 FAULTY = (Path(__file__).parent.parent / "examples/forecaster.py").read_text("utf-8")

@@ -8,25 +8,6 @@ from typing import Any, Literal
 Severity = Literal["error", "warning", "advice"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "advice")
 
-KINDS = {
-    "stale-graph": "a graph that was built once is part of several iterations' backward",
-    "carried-state": "a tensor made in one iteration feeds the next with its graph",
-    "rebound-leaf": "the tensor being optimised is replaced by the result of its own update",
-    "shared-forward": "within one iteration, two backward passes cross one forward pass",
-    "stepped-weights": "an update changes weights that a pending backward still needs",
-    "inplace-overwrite": "an in-place operation changes a value that backward needs",
-    "graph-leak": "a log, list or average keeps each iteration's graph alive",
-    "needless-retain": "retain_graph=True on a graph that is never walked again",
-    "non-leaf-grad": ".grad is read from, or an optimizer is given, a tensor that never receives one",
-    "cut-graph": "a tensor meant to train gets no gradient, because the way to it is cut",
-    "zero-gradient": "the gradient arrives, and is zero everywhere",
-    "nan-gradient": "the gradient, or the loss, stops being finite",
-    "aliased-snapshot": "what is meant as a copy of a trained tensor is the same tensor",
-    "uncleared-grad": "an update applies a gradient that still holds what an earlier update applied",
-    "unused-grad": "a gradient is computed in each iteration for a tensor that nothing updates or reads",
-    "unexplained-error": "autograd raised an error whose cause gradsan could not find",
-}
-
 FixKind = Literal[
     "detach",
     "recompute",

@@ -18,6 +18,8 @@ class Kind:
     summary: str
     # A finding of one of these kinds hides one of this kind that shares a subject with it.
     follows_from: tuple[str, ...] = ()
+    # Whether it may have done harm long before it can be seen, so that only a run's first loss is known to be right.
+    shows_late: bool = False
 
 
 # Among findings of one severity this is the order of a report: causes come before what tends to follow from them.
@@ -33,6 +35,7 @@ _ALL = (
         "non-leaf-grad",
         ".grad is read from, or an optimizer is given, a tensor that never receives one",
         follows_from=("cut-graph",),
+        shows_late=True,
     ),
     Kind(
         "cut-graph",
@@ -44,7 +47,7 @@ _ALL = (
         "the gradient arrives, and is zero everywhere",
         follows_from=("zero-gradient", "nan-gradient"),
     ),
-    Kind("aliased-snapshot", "what is meant as a copy of a trained tensor is the same tensor"),
+    Kind("aliased-snapshot", "what is meant as a copy of a trained tensor is the same tensor", shows_late=True),
     Kind("uncleared-grad", "an update applies a gradient that still holds what an earlier update applied"),
     Kind(
         "graph-leak",

@@ -13,7 +13,8 @@ from pathlib import Path
 
 from gradsan import _reading
 from gradsan._errors import UsageError
-from gradsan._findings import KINDS, Finding, Place
+from gradsan._findings import Finding, Place
+from gradsan._kinds import KINDS
 
 LARGEST = 5 * _reading.MB  # bytes in a pyproject.toml or .gitignore: hundreds of times what a large project has
 

@@ -6,7 +6,7 @@ import argparse
 import sys
 
 from gradsan._cli import output
-from gradsan._findings import KINDS
+from gradsan._kinds import KINDS
 from gradsan._report.pages import page_of
 from gradsan._settings import parse_kinds
 
@@ -24,8 +24,8 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _print(kinds: frozenset[str]) -> None:
     if not kinds:
-        for kind, cause in KINDS.items():
-            print(f"{kind:<19}{cause}")
+        for known in KINDS.values():
+            print(f"{known.name:<19}{known.summary}")
         print("\nFor one kind's page, run `gradsan explain KIND`.")
     for kind in sorted(kinds):
         page = page_of(kind)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from gradsan._findings import Finding, Place
+from gradsan._kinds import KINDS, MISSING_GRADIENT, OLD_GRAPH
 from gradsan._repair import compare
 from gradsan._repair.edits.catalogue import Keeps
 from gradsan._repair.trial.record import ITERATIONS_PAST_FAULT, LeafHistory, Run
@@ -18,12 +19,6 @@ from gradsan._words import counted, quoted
 _MOST_NOISE = 1e-3
 # Noise is measured from a single pair of runs, so a trial may differ by this many times as much.
 _NOISE_MARGIN = 10
-# These faults begin when a pass first reaches an earlier iteration's graph, which may be before they are reported.
-_LIFETIME_KINDS = ("stale-graph", "carried-state", "rebound-leaf")
-# These faults are gradients that go missing, which a wrong detach would cause.
-_MISSING_GRADIENT_KINDS = ("cut-graph", "zero-gradient", "non-leaf-grad")
-# These faults may have done harm long before they can be seen, so only the first loss is known to be right.
-_LATE_KINDS = ("aliased-snapshot", "non-leaf-grad")
 
 
 class Rejected(Exception):
@@ -72,7 +67,8 @@ class Verifier:
         # These are the indices of the pass that met the fault, and of the first pass that the fault may have affected.
         self._fault = max(0, self.run.passes_before(finding) - 1)
         self._onset = self._fault
-        if finding.kind in _LIFETIME_KINDS:
+        # These faults begin when a pass first reaches an earlier iteration's graph, which may be before they are found.
+        if finding.kind in OLD_GRAPH:
             earlier = self.run.passes[: self._fault]
             self._onset = next((index for index, one in enumerate(earlier) if one.reaches_back), self._fault)
 
@@ -143,7 +139,7 @@ class Verifier:
         if keeps in ("reference", "original"):
             return through_fault
         count = compare.first_change(self.run, trial, self._onset) if keeps == "none" else self._onset
-        if self.finding.kind in _LATE_KINDS:
+        if KINDS[self.finding.kind].shows_late:
             count = min(count, 1)
         if count or self.finding.kind == "stepped-weights":
             return count
@@ -247,7 +243,7 @@ class Verifier:
 
     def is_made_by_edit(self, sources: Sources, trial: Run, finding: Finding) -> bool:
         """Whether gradients now go missing, which a further repair could mend only by undoing this one."""
-        if finding.kind not in _MISSING_GRADIENT_KINDS or finding.kind == self.finding.kind:
+        if finding.kind not in MISSING_GRADIENT or finding.kind == self.finding.kind:
             return False
         return not self._in_reference(sources, trial, finding)
 

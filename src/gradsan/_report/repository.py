@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from pathlib import Path
 
 from gradsan._findings import Report
@@ -18,7 +19,10 @@ class Repository:
         self.root = _root_above(Path(self._folder))
         if self.root is None:
             files = {finding.location.file for finding in report.findings if finding.location}
-            roots = {_root_above(self._resolved(file).parent) for file in files if _is_path(file)} - {None}
+            paths = [self._resolved(file) for file in files if _is_path(file)]
+            # Python itself may lie in a repository, as it does under pyenv and Homebrew.
+            own = [path for path in paths if not path.is_relative_to(os.path.realpath(sys.base_prefix))]
+            roots = {_root_above(path.parent) for path in own} - {None}
             if len(roots) == 1:
                 self.root = roots.pop()
 

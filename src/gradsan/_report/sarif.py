@@ -11,7 +11,8 @@ from typing import Any
 from urllib.parse import quote
 
 import gradsan
-from gradsan._findings import KINDS, Finding, Place, Report
+from gradsan._findings import Finding, Place, Report
+from gradsan._kinds import KINDS
 from gradsan._report.pages import page_of
 from gradsan._report.repository import Repository
 
@@ -52,9 +53,10 @@ def _rule(kind: str) -> dict[str, Any]:
         _title, definition, *_sections = page.split("\n\n")
     else:
         page = definition = "A kind of fault that this release of gradsan does not know."
+    summary = KINDS[kind].summary if kind in KINDS else definition
     return {
         "id": kind,
-        "shortDescription": {"text": textwrap.shorten(KINDS.get(kind, definition), _LONGEST_DESCRIPTION)},
+        "shortDescription": {"text": textwrap.shorten(summary, _LONGEST_DESCRIPTION)},
         "fullDescription": {"text": textwrap.shorten(definition, _LONGEST_DESCRIPTION)},
         "help": {"text": page, "markdown": page},
     }

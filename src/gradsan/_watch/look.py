@@ -102,7 +102,7 @@ class Look:
         return op
 
     def origin(self, node: int) -> Op | None:
-        """The operation that built the node, or its like in a watched iteration."""
+        """The operation that built the node, or the one in the same position in a watched iteration."""
         op = self.seen_origin(node)
         if op is None and (op := self._inferred_origin(node)) is not None:
             self.inferred.add(node)

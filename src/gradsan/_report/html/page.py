@@ -6,7 +6,8 @@ import base64
 import hashlib
 from collections.abc import Iterator
 
-from gradsan._findings import KINDS, Finding, Fix, Place, Report
+from gradsan._findings import Finding, Fix, Place, Report
+from gradsan._kinds import KINDS
 from gradsan._report.html.drawings import drawing
 from gradsan._report.html.markup import Markup, asset, class_list, joined, prose, tag
 from gradsan._report.terminal import where

@@ -8,14 +8,13 @@ from itertools import pairwise
 from typing import Any
 
 from gradsan._findings import Event, Finding, Place
+from gradsan._kinds import OLD_GRAPH
 from gradsan._report.html.parts import Box, Chart, Link, Row
 from gradsan._report.terminal import where
 from gradsan._words import counted, quoted, size
 
 _MOST_EVENTS = 12  # More would not fit on a screen.
 _MOST_LEAVES = 4  # This many names fit on a line of a box's details.
-# These kinds of fault are graphs that reach from one iteration into another.
-_ACROSS = ("stale-graph", "carried-state", "rebound-leaf")
 # Events with these roles speak of the operations at their line, so they share a box with those.
 _ON_NODES = ("built", "created", "stored", "used")
 # Events with these roles are a backward pass going through a graph.
@@ -96,7 +95,7 @@ class _Timeline:
         self.items: list[_Item] = []
         self.links: list[Link] = []
         self.cells = 0  # So many of the first items are groups of operations, and the rest are events.
-        self.across = finding.kind in _ACROSS
+        self.across = finding.kind in OLD_GRAPH
         self.roots: list[int] = []
         self.built: list[int] = []
 
@@ -280,7 +279,7 @@ def _cell_box(cell: dict[str, Any], line: _Line, column: _Column) -> Box:
     if cell["leaves"]:
         details.append(_leaves_text(cell))
     if cell["inferred"]:
-        details.append("this iteration was not watched closely: the line is that of its like in one that was")
+        details.append("this iteration was not watched closely: the line comes from the same operation in one that was")
 
     title = cell["name"] or ", ".join(kind["name"] for kind in cell["operations"])
     style = "freed" if cell["state"] in ("freed", "partly freed", "spent") else "live"
