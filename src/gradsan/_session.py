@@ -21,7 +21,7 @@ from gradsan._errors import UsageError
 from gradsan._findings import Finding, Place, Report
 from gradsan._report import terminal
 from gradsan._report.files import ReportFiles
-from gradsan._rules.docket import Docket, Entry, Subjects
+from gradsan._rules.finding_store import Entry, FindingStore, Subjects
 from gradsan._watch import blame, imports
 from gradsan._watch.schedule import Schedule
 from gradsan._watch.source import Source
@@ -48,7 +48,7 @@ def innermost() -> Session | None:
     return _open[-1] if _open and _open[-1].in_own_process else None
 
 
-class _RewordingDocket(Docket):
+class _RewordingStore(FindingStore):
     """What the rules find passes through the integrations on its way in."""
 
     reword: Callable[[list[Finding], bool], list[Finding]]
@@ -80,8 +80,8 @@ class Session:
         self.settings, self.steps, self.files, self.quiet = settings, steps, files, quiet
         self.sites = Stacks(floor, tuple(map(_folder_of, hosts)))
         self.source = Source(self.sites.lines)
-        self.docket = _RewordingDocket(self._wanted, _note_for, self._changed)
-        self.docket.reword = self._reworded
+        self.finding_store = _RewordingStore(self._wanted, _note_for, self._changed)
+        self.finding_store.reword = self._reworded
         self.namespaces: list[dict[str, Any]] = []
         self.monitor: Monitor | None = None
         self.listeners: list[Callable[[], None]] = []  # told whenever the findings change
@@ -115,7 +115,7 @@ class Session:
             return self._ended
         if error is not None and not isinstance(error, SystemExit):
             self._stopped_by = type(error).__name__
-        self.docket.escaped(error)
+        self.finding_store.escaped(error)
         quiet, self.quiet = self.quiet, True
         try:
             if self.monitor is not None and self.in_own_process:
@@ -129,7 +129,7 @@ class Session:
             if not (at_exit or repeated):
                 raise
         finally:
-            self.docket.escaped(error)
+            self.finding_store.escaped(error)
             self.quiet = quiet
             self._undo.close()
             self._ended = self.report()
@@ -150,7 +150,7 @@ class Session:
         try:
             self.finish(error, frames, at_exit=at_exit)
         finally:
-            for entry in self.docket.entries():
+            for entry in self.finding_store.entries():
                 entry.shown = entry.shown or entry.escaped
             self.publish()
 
@@ -163,10 +163,10 @@ class Session:
         """A watch inside this one has ended. What it found happened under this one too."""
         passes = inner.report().summary["backward_passes"]
         self._inner_passes += passes if isinstance(passes, int) else 0
-        for entry in inner.docket.entries():
+        for entry in inner.finding_store.entries():
             if not inner.quiet:
                 self._shown.append(entry.finding)
-            Docket.add(self.docket, entry.finding)  # it has been reworded
+            FindingStore.add(self.finding_store, entry.finding)  # it has been reworded
 
     @property
     def in_own_process(self) -> bool:
@@ -182,7 +182,7 @@ class Session:
             "iterations": max((recorder.turn for recorder in recorders), default=0),
             "watched_iterations": sum(recorder.schedule.watched_turns for recorder in recorders),
         }
-        findings = tuple(entry.finding for entry in self.docket.entries())
+        findings = tuple(entry.finding for entry in self.finding_store.entries())
         remarks = list(self._remarks)
         if self.monitor is not None:
             remarks += self.monitor.broken_observers.values()
@@ -243,13 +243,15 @@ class Session:
         from gradsan._adapters.steps import TrainerSteps
         from gradsan._adapters.unused_parameters import UnusedParameters
 
-        return [adapter(recorder, self.docket) for adapter in (Shards, Broadcasts, UnusedParameters, TrainerSteps)]
+        return [
+            adapter(recorder, self.finding_store) for adapter in (Shards, Broadcasts, UnusedParameters, TrainerSteps)
+        ]
 
     def _observers(self, recorder: Recorder) -> list[Observer]:
         from gradsan._rules.catalogue import RULES
 
         self._thread.adapters = adapters = self._adapters(recorder)
-        return [*adapters, *(rule(recorder, self.docket) for rule in RULES)]
+        return [*adapters, *(rule(recorder, self.finding_store) for rule in RULES)]
 
     def _reworded(self, findings: list[Finding], raised: bool) -> list[Finding]:
         for adapter in getattr(self._thread, "adapters", ()):
@@ -264,7 +266,7 @@ class Session:
         original = threading.excepthook
 
         def excepthook(arguments: threading.ExceptHookArgs) -> object:
-            self.docket.escaped(arguments.exc_value)
+            self.finding_store.escaped(arguments.exc_value)
             return original(arguments)
 
         def restore() -> None:
@@ -295,7 +297,7 @@ class Session:
         """Silent faults are shown as they are found. One that raised travels with its exception."""
         if self.quiet:
             return
-        entries = self.docket.entries()
+        entries = self.finding_store.entries()
         current = {_identity(entry.finding) for entry in entries}
         for finding in [finding for finding in self._shown if _identity(finding) not in current]:
             self._shown.remove(finding)

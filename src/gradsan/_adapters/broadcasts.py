@@ -17,12 +17,12 @@ from torch import Tensor
 from gradsan._adapters import private
 from gradsan._adapters.adapter import Adapter
 from gradsan._findings import Finding, Fix
-from gradsan._rules.docket import Docket
+from gradsan._rules.finding_store import FindingStore
 from gradsan._rules.naming import events, in_iteration, line_of
 from gradsan._rules.overwrites import parse_complaint
 from gradsan._watch import tensors
+from gradsan._watch.backward_view import BackwardView
 from gradsan._watch.evidence import Op, Write
-from gradsan._watch.look import Look
 from gradsan._watch.private import overwritten, version
 from gradsan._watch.recorder import Recorder
 from gradsan._words import quoted
@@ -36,8 +36,8 @@ class _Broadcast:
 
 
 class Broadcasts(Adapter):
-    def __init__(self, recorder: Recorder, docket: Docket) -> None:
-        super().__init__(recorder, docket)
+    def __init__(self, recorder: Recorder, finding_store: FindingStore) -> None:
+        super().__init__(recorder, finding_store)
         self._recent: deque[_Broadcast] = deque(maxlen=4096)
         self._synced: dict[int, int] = {}  # by the module's id, the count of passes at its last broadcast
         self._pending: Finding | None = None
@@ -67,36 +67,36 @@ class Broadcasts(Adapter):
 
         return after
 
-    def pass_starts(self, look: Look) -> None:
+    def pass_starts(self, view: BackwardView) -> None:
         self._pending = None
         if not self._recent:
             return
-        graph, hidden = look.graph, {one.write.address: one for one in self._recent if not one.counted}
+        graph, hidden = view.graph, {one.write.address: one for one in self._recent if not one.counted}
         if not hidden:
             return
         newest = max(one.write.op.seq for one in hidden.values())
         for node in graph.inner:
-            if graph.seq[node] >= newest or node not in look.ran or private.ignores_running_statistics(graph.raw[node]):
+            if graph.seq[node] >= newest or node not in view.ran or private.ignores_running_statistics(graph.raw[node]):
                 continue
             for saved in graph.saved(node):
                 if (one := hidden.get(tensors.address(saved))) and graph.seq[node] < one.write.op.seq:
-                    self._pending = self._finding(look, node, [one], raised=False)
+                    self._pending = self._finding(view, node, [one], raised=False)
                     return
 
-    def pass_ended(self, look: Look) -> None:
+    def pass_ended(self, view: BackwardView) -> None:
         finding, self._pending = self._pending, None
         if finding is not None:
-            self.docket.add(finding)
+            self.finding_store.add(finding)
 
     def window_closed(self) -> None:
         self._recent = deque((one for one in self._recent if one.counted), self._recent.maxlen)
 
-    def pass_failed(self, look: Look, error: RuntimeError) -> None:
+    def pass_failed(self, view: BackwardView, error: RuntimeError) -> None:
         self._pending = None
         if not self._recent or (complaint := _complaint(str(error))) is None:
             return
-        graph = look.graph
-        for node in sorted(look.ran - graph.leaves.keys(), key=graph.seq.__getitem__, reverse=True):
+        graph = view.graph
+        for node in sorted(view.ran - graph.leaves.keys(), key=graph.seq.__getitem__, reverse=True):
             for tensor, text in overwritten(graph.raw[node]):
                 if _complaint(text) != complaint:
                     continue
@@ -108,7 +108,7 @@ class Broadcasts(Adapter):
                     and (math.prod(one.write.shape), one.write.version - 1) == complaint
                     and (tensor is None or tensors.address(tensor) == one.write.address)
                 ]
-                self._pending = self._finding(look, node, writers, raised=True) if writers else None
+                self._pending = self._finding(view, node, writers, raised=True) if writers else None
                 return
 
     def reword(self, findings: list[Finding], raised: bool) -> list[Finding]:
@@ -118,8 +118,8 @@ class Broadcasts(Adapter):
             return findings
         return [ours]
 
-    def _finding(self, look: Look, node: int, writers: list[_Broadcast], raised: bool) -> Finding:
-        run, op, saver = look.run, writers[0].write.op, look.origin(node)
+    def _finding(self, view: BackwardView, node: int, writers: list[_Broadcast], raised: bool) -> Finding:
+        run, op, saver = view.run, writers[0].write.op, view.origin(node)
         names = list(dict.fromkeys(one.name for one in writers))
         location, built = self.names.place(op.site), self.names.place(saver.site if saver else None)
         subject = f"the buffer `{names[0]}`" if len(names) == 1 else f"one of the buffers {quoted(names)}"
@@ -136,7 +136,7 @@ class Broadcasts(Adapter):
             events=events(
                 ("built", built, run.iteration, "saved for backward by an earlier forward call"),
                 ("overwritten", location, run.iteration, "overwritten by the broadcast that starts this call"),
-                ("needed", self.names.place(run.loop.site), run.iteration, "needed" + in_iteration(run.iteration)),
+                ("needed", self.names.place(run.call.site), run.iteration, "needed" + in_iteration(run.iteration)),
             ),
             notes=tuple(notes),
             fix=_fix(saver, line_of(built, location) if built else "the forward pass"),

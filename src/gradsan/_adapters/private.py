@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gradsan._watch import census, tensors
+from gradsan._watch import heap_search, tensors
 from gradsan._watch.private import ENGINE_DOOR, RawNode
 
 DDP_PREPARE = "_pre_forward"  # raises "Expected to have finished reduction"
@@ -55,5 +55,5 @@ def backward_outputs(frames: Iterable[FrameType]) -> list[Tensor] | None:
     """What a failed pass started from, given the frames of its traceback; None if they are not of a pass."""
     for frame in frames:
         if frame.f_code.co_name == ENGINE_DOOR:
-            return tensors.tensors_in([census.variables(frame).get(frame.f_code.co_varnames[0])])
+            return tensors.tensors_in([heap_search.variables(frame).get(frame.f_code.co_varnames[0])])
     return None

@@ -11,23 +11,23 @@ from torch import Tensor
 
 from gradsan._adapters import private
 from gradsan._adapters.adapter import Adapter
-from gradsan._rules.docket import Docket
+from gradsan._rules.finding_store import FindingStore
 from gradsan._watch import tensors
+from gradsan._watch.backward_view import BackwardView
 from gradsan._watch.evidence import Leaf, Update
-from gradsan._watch.look import Look
 from gradsan._watch.private import local_shard, version
 from gradsan._watch.recorder import Recorder
 
 
 class Shards(Adapter):
-    def __init__(self, recorder: Recorder, docket: Docket) -> None:
-        super().__init__(recorder, docket)
+    def __init__(self, recorder: Recorder, finding_store: FindingStore) -> None:
+        super().__init__(recorder, finding_store)
         self._wholes: dict[Leaf, Leaf] = {}  # by the shard's; its weak reference ends the alias when the whole dies
         self._applied: dict[Leaf, Update] = {}  # shards whose gradient an update has used, and nothing has cleared
 
-    def pass_starts(self, look: Look) -> None:
+    def pass_starts(self, view: BackwardView) -> None:
         if private.may_shard():
-            self._join(look)
+            self._join(view)
         if not self._applied:
             return
         untouched = {
@@ -44,17 +44,17 @@ class Shards(Adapter):
         for leaf, update in self._applied.items():
             leaf.applied = update
 
-    def pass_ended(self, look: Look) -> None:
-        if not (self._wholes and look.run.fills_grad) or look.run.nested:
+    def pass_ended(self, view: BackwardView) -> None:
+        if not (self._wholes and view.run.fills_grad) or view.run.nested:
             return
-        for node, leaf in look.reached.items():
+        for node, leaf in view.reached.items():
             if leaf in self._wholes and (grad := _grad(leaf)) is not None:
                 leaf.grad_mark = id(grad), version(grad)
                 if tensors.is_bad(size := _size(grad)):  # that a shard is small or zero says nothing of the whole
-                    look.gradient_sizes[node], look.flows = size, False
+                    view.gradient_sizes[node], view.flows = size, False
 
-    def pass_failed(self, look: Look, error: RuntimeError) -> None:
-        self._join(look)
+    def pass_failed(self, view: BackwardView, error: RuntimeError) -> None:
+        self._join(view)
 
     def updated(self, update: Update, leaves: Sequence[Leaf]) -> None:
         if self._wholes:
@@ -64,17 +64,17 @@ class Shards(Adapter):
         self._applied.clear()
         self._wholes = {leaf: whole for leaf, whole in self._wholes.items() if whole.ref.get() is not None}
 
-    def _join(self, look: Look) -> None:
+    def _join(self, view: BackwardView) -> None:
         tape, joined = self.tape, {}
         for shard, whole in private.fsdp_parameters():
             if shard.requires_grad and (own := tape.leaf(whole)) is not (leaf := tape.leaf(shard)):
                 self._wholes[leaf], joined[own], tape.leaves[id(whole)] = own, leaf, leaf
                 leaf.used = own.used
         if joined:  # what has been noted in this iteration
-            for leaves in (look.leaves, look.reached):
+            for leaves in (view.leaves, view.reached):
                 leaves.update({node: joined[leaf] for node, leaf in leaves.items() if leaf in joined})
-            if look.run.leaves is not None:
-                look.run.leaves = tuple(look.reached.values())
+            if view.run.leaves is not None:
+                view.run.leaves = tuple(view.reached.values())
 
 
 def _grad(leaf: Leaf) -> Tensor | None:

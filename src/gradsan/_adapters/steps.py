@@ -12,10 +12,10 @@ from typing import Any
 
 from gradsan._adapters.adapter import Adapter, with_actions
 from gradsan._findings import Event, Finding
-from gradsan._rules.docket import Docket
-from gradsan._watch import census
-from gradsan._watch.evidence import Loop
-from gradsan._watch.look import Look
+from gradsan._rules.finding_store import FindingStore
+from gradsan._watch import heap_search
+from gradsan._watch.backward_view import BackwardView
+from gradsan._watch.evidence import BackwardSite
 from gradsan._watch.recorder import Recorder
 from gradsan._watch.sites import is_ours
 
@@ -80,39 +80,39 @@ _FRAMEWORKS = (
 class TrainerSteps(Adapter):
     """Reads the trainer's counters at watched passes and at a failing one, so other steps cost nothing."""
 
-    def __init__(self, recorder: Recorder, docket: Docket) -> None:
-        super().__init__(recorder, docket)
-        self._frameworks: dict[Loop, _Framework | None] = {}
-        self._numbers: dict[Loop, dict[int, Numbers]] = {}
+    def __init__(self, recorder: Recorder, finding_store: FindingStore) -> None:
+        super().__init__(recorder, finding_store)
+        self._frameworks: dict[BackwardSite, _Framework | None] = {}
+        self._numbers: dict[BackwardSite, dict[int, Numbers]] = {}
 
-    def pass_starts(self, look: Look) -> None:
-        loop = look.run.loop
-        if loop not in self._frameworks:
-            running = (one for one in _FRAMEWORKS if any(one.runs(spot.code) for spot in loop.site.spots))
-            self._frameworks[loop] = next(running, None)
-        if (framework := self._frameworks[loop]) is None or (numbers := _read(framework)) is None:
+    def pass_starts(self, view: BackwardView) -> None:
+        call = view.run.call
+        if call not in self._frameworks:
+            running = (one for one in _FRAMEWORKS if any(one.runs(spot.code) for spot in call.site.spots))
+            self._frameworks[call] = next(running, None)
+        if (framework := self._frameworks[call]) is None or (numbers := _read(framework)) is None:
             return
-        known = self._numbers.setdefault(loop, {})
-        known[look.run.iteration] = numbers
+        known = self._numbers.setdefault(call, {})
+        known[view.run.iteration] = numbers
         if len(known) > _MOST_ITERATIONS:
             del known[list(known)[_MOST_ITERATIONS // 2]]
 
-    def pass_failed(self, look: Look, error: RuntimeError) -> None:
-        self.pass_starts(look)
+    def pass_failed(self, view: BackwardView, error: RuntimeError) -> None:
+        self.pass_starts(view)
 
     def reword(self, findings: list[Finding], raised: bool) -> list[Finding]:
         return [self._reworded(finding) for finding in findings] if self._numbers else findings
 
     def _reworded(self, finding: Finding) -> Finding:
-        places = {loop: self.names.place(loop.site) for loop in self._numbers}
+        places = {call: self.names.place(call.site) for call in self._numbers}
         marked = {event.place for event in finding.events}
-        loops = [loop for loop, place in places.items() if place in marked]
-        framework = self._frameworks[(loops or list(places))[-1]]
+        calls = [call for call, place in places.items() if place in marked]
+        framework = self._frameworks[(calls or list(places))[-1]]
         running = _read(framework) if framework else None
-        if framework is None or not (loops or running):
+        if framework is None or not (calls or running):
             return finding
         numbers = [
-            self._shared([loop for loop in loops if places[loop] == event.place] or loops, event.iteration)
+            self._shared([call for call in calls if places[call] == event.place] or calls, event.iteration)
             for event in finding.events
         ]
         told = tuple(map(_numbered, finding.events, numbers))
@@ -124,9 +124,9 @@ class TrainerSteps(Adapter):
         finding = replace(finding, events=told, notes=tuple(notes), measures={**finding.measures, **latest})
         return with_actions(finding, framework.reworded)
 
-    def _shared(self, loops: list[Loop], iteration: int | None) -> Numbers:
+    def _shared(self, calls: list[BackwardSite], iteration: int | None) -> Numbers:
         """With several calls of backward to a batch, only the numbers on which all agree are sure."""
-        first, *others = [self._numbers[loop].get(iteration or 0, {}) for loop in loops] or [{}]
+        first, *others = [self._numbers[call].get(iteration or 0, {}) for call in calls] or [{}]
         return {name: value for name, value in first.items() if all(other.get(name) == value for other in others)}
 
 
@@ -137,7 +137,7 @@ def _read(framework: _Framework) -> Numbers | None:
             return None
         frame = frame.f_back
     try:
-        numbers = framework.numbers(census.variables(frame).get("self"))
+        numbers = framework.numbers(heap_search.variables(frame).get("self"))
     except AttributeError:  # a release that keeps its counters elsewhere
         return None
     return {name: value for name, value in numbers.items() if type(value) is int}

@@ -15,12 +15,12 @@ from gradsan._adapters import private
 from gradsan._adapters.adapter import Adapter
 from gradsan._findings import Event, Finding, Fix, Place
 from gradsan._rules import cuts
-from gradsan._rules.docket import Docket, Entry
+from gradsan._rules.finding_store import Entry, FindingStore
 from gradsan._rules.naming import events, in_iteration
 from gradsan._rules.stores import stores_in
-from gradsan._watch.census import Step
-from gradsan._watch.evidence import Leaf, Op, Pass
-from gradsan._watch.look import Look
+from gradsan._watch.backward_view import BackwardView
+from gradsan._watch.evidence import BackwardPass, Leaf, Op
+from gradsan._watch.heap_search import Step
 from gradsan._watch.recorder import Recorder
 from gradsan._watch.sites import Site, is_library
 from gradsan._watch.source import FUNCTIONS
@@ -33,9 +33,9 @@ _SEARCH = "give DDP `find_unused_parameters=True`, at the cost of a walk of the 
 
 
 class UnusedParameters(Adapter):
-    def __init__(self, recorder: Recorder, docket: Docket) -> None:
-        super().__init__(recorder, docket)
-        self._watched: tuple[Pass, list[Op]] | None = None
+    def __init__(self, recorder: Recorder, finding_store: FindingStore) -> None:
+        super().__init__(recorder, finding_store)
+        self._watched: tuple[BackwardPass, list[Op]] | None = None
         self._open: list[Entry] = []
 
     def concluded(self, error: BaseException | None) -> None:
@@ -43,13 +43,13 @@ class UnusedParameters(Adapter):
 
     def _went_on(self) -> None:
         caught, self._open = [entry for entry in self._open if not entry.escaped], []
-        self.docket.went_on(caught)
+        self.finding_store.went_on(caught)
 
-    def pass_ended(self, look: Look) -> None:
+    def pass_ended(self, view: BackwardView) -> None:
         if self._open:
             self._went_on()
-        if look.run.fills_grad and not look.run.nested:
-            self._watched = look.run, look.loss_ops
+        if view.run.fills_grad and not view.run.nested:
+            self._watched = view.run, view.loss_ops
 
     def forward_refused(self, ddp: DistributedDataParallel, error: RuntimeError, site: Site) -> None:
         text = str(error)
@@ -63,14 +63,19 @@ class UnusedParameters(Adapter):
             reached = set(run.leaves or ())
             missing = {name: tensor for name, tensor in parameters if reached and self.tape.leaf(tensor) not in reached}
         story = events(
-            ("needed", self.names.place(run.loop.site), run.iteration, "never reached" + in_iteration(run.iteration)),
+            ("needed", self.names.place(run.call.site), run.iteration, "never reached" + in_iteration(run.iteration)),
             ("raised", self.names.place(site), None, "DDP raises at the next call"),
         )
         finding = self._finding(ddp, missing, run, story, "static_graph" in text)
-        self._open += self.docket.raised([finding], error, self.tape.leaves_of(missing.values()))
+        self._open += self.finding_store.raised([finding], error, self.tape.leaves_of(missing.values()))
 
     def _finding(
-        self, ddp: DistributedDataParallel, missing: dict[str, Tensor], run: Pass, story: tuple[Event, ...], fixed: bool
+        self,
+        ddp: DistributedDataParallel,
+        missing: dict[str, Tensor],
+        run: BackwardPass,
+        story: tuple[Event, ...],
+        fixed: bool,
     ) -> Finding:
         if not missing:
             message = "DDP still waits for gradients, and gradsan could not find whose"
@@ -95,7 +100,9 @@ class UnusedParameters(Adapter):
         search = f"turn `static_graph` off and {_SEARCH}" if fixed else _SEARCH
         return self._with_cause(finding, leaves, run, search, ddp.find_unused_parameters)
 
-    def _with_cause(self, finding: Finding, leaves: list[Leaf], run: Pass, search: str, searches: bool) -> Finding:
+    def _with_cause(
+        self, finding: Finding, leaves: list[Leaf], run: BackwardPass, search: str, searches: bool
+    ) -> Finding:
         subject = quoted(finding.names, 2)
         freeze = f"remove {subject}, or call `requires_grad_(False)` before the model is wrapped in DDP"
         if self._watched is not None and self._watched[0] is run:

@@ -100,7 +100,7 @@ def _session(
 
 def _print_without_note(session: Session, error: BaseException) -> None:
     """The report follows at once, so Python's own printout need not hold it too."""
-    session.docket.escaped(error)
+    session.finding_store.escaped(error)
     notes = vars(error).get("__notes__")
     # The hook of torch.distributed only adds the rank. Any other may send the error elsewhere, so it gets the note.
     is_torch_hook = str(getattr(sys.excepthook, "__module__", "")).startswith("torch.distributed")

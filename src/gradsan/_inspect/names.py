@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gradsan._watch.census import Census, Path, variables
+from gradsan._watch.heap_search import HeapSearch, Path, variables
 from gradsan._watch.sites import Sites, is_library
 
 # The search for names looks at this many objects, which keeps it quick enough for a prompt.
@@ -27,14 +27,14 @@ class Names:
         frames = Sites(None).frames(sys._getframe())
         own = [frame for frame in frames[1:] if not is_library(frame.f_code.co_filename)]
         searched = [*frames[:1], *own]
-        self._census = Census(searched, _BUDGET, [_passed_over(frame) for frame in searched])
+        self._heap = HeapSearch(searched, _BUDGET, [_passed_over(frame) for frame in searched])
 
     @property
     def tensors(self) -> list[Tensor]:
-        return self._census.tensors
+        return self._heap.tensors
 
     def of(self, thing: object) -> str | None:
-        paths = self._census.holders.paths(id(thing))
+        paths = self._heap.holders.paths(id(thing))
         return str(min(paths, key=_rank)) if paths else None
 
 

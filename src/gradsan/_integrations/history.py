@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from gradsan._findings import Place
 from gradsan._rules.stores import Store, stores_in
-from gradsan._watch.census import Step
+from gradsan._watch.heap_search import Step
 from gradsan._watch.source import FUNCTIONS, Source, own_nodes
 
 

@@ -97,7 +97,7 @@ class _NotebookSession(Session):
             self.monitor.every_step = on
             for recorder in self.monitor.recorders:
                 recorder.schedule.every_step = on
-                recorder.forget_habits()
+                recorder.forget_known_calls()
         self._tell(f"watching {'every iteration' if on else 'the first iterations of each loop'} closely")
 
     def _report_latest(self) -> None:
@@ -107,9 +107,9 @@ class _NotebookSession(Session):
         quiet, self.quiet = self.quiet, True
         self._conclude(None)
         self.quiet = quiet
-        for entry in self.docket.entries():
+        for entry in self.finding_store.entries():
             entry.shown = True
-        findings = [*self._latest, *(entry.finding for entry in self.docket.entries())]
+        findings = [*self._latest, *(entry.finding for entry in self.finding_store.entries())]
         self._keeps_latest = True
         report = replace(self.report(), findings=tuple(findings))
         if findings:
@@ -134,19 +134,19 @@ class _NotebookSession(Session):
     def _explain_unwatched(self) -> Finding | None:
         if self.monitor is None or (error := self._unwatched_error()) is None:
             return None
-        from gradsan._integrations import aftermath
+        from gradsan._integrations import postmortem
 
         spots = self.sites.raised_at(error[1]).spots
         text = "".join(self.source.lines(spots[-1].code.co_filename)).strip() if spots else None
         rerun = [past.strip() for past in self._shell.history_manager.input_hist_parsed].count(text) > 1
-        return self.monitor.guarded(aftermath.explain, self.monitor.recorder(), *error, self._shell.user_ns, rerun)
+        return self.monitor.guarded(postmortem.explain, self.monitor.recorder(), *error, self._shell.user_ns, rerun)
 
     def _before_cell(self, info: Any) -> None:
-        findings = [entry.finding for entry in self.docket.entries()]
+        findings = [entry.finding for entry in self.finding_store.entries()]
         self._shown.clear()
         for finding in findings:
             quiet, self.quiet = self.quiet, True
-            self.docket.withdraw(finding)
+            self.finding_store.withdraw(finding)
             self.quiet = quiet
         self._latest = [*self._latest, *findings] if self._keeps_latest or not findings else findings
         self._keeps_latest = False
@@ -172,9 +172,11 @@ class _NotebookSession(Session):
             return
         if self._pass_count() != self._passes:
             self._latest = []
-        self.docket.escaped(error)
-        self.docket.escaped(getattr(sys, "last_value", None))  # in some releases, `%time` shows an error and goes on
-        for entry in self.docket.entries():
+        self.finding_store.escaped(error)
+        self.finding_store.escaped(
+            getattr(sys, "last_value", None)
+        )  # in some releases, `%time` shows an error and goes on
+        for entry in self.finding_store.entries():
             entry.shown = entry.shown or (entry.escaped and _PRINTS_NOTES)
         self._conclude(error)
         self._show(final=False, raised_too=True)
@@ -193,7 +195,7 @@ class _NotebookSession(Session):
     def _adapters(self, recorder: Recorder) -> list[Adapter]:
         from gradsan._integrations.reruns import Reruns
 
-        return [Reruns(recorder, self.docket, self._runs, self._compiler), *super()._adapters(recorder)]
+        return [Reruns(recorder, self.finding_store, self._runs, self._compiler), *super()._adapters(recorder)]
 
     def _reworded(self, findings: list[Finding], raised: bool) -> list[Finding]:
         if not raised:

@@ -89,7 +89,7 @@ class Watching:
 
     def _conclude(self, item: pytest.Item, error: BaseException | None) -> str | None:
         """Returns the report with which to fail a test that has not failed by itself."""
-        entries = self._session.docket.entries if self._session else list
+        entries = self._session.finding_store.entries if self._session else list
         if (report := self._stop(error)) is None:
             return None
         advice = tuple(finding for finding in report.findings if finding.severity == "advice")

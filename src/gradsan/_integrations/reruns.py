@@ -12,12 +12,12 @@ from gradsan._integrations.cells import CellCompiler, CellRun
 from gradsan._integrations.history import History
 from gradsan._rules import pictures
 from gradsan._rules.dating import Dating
-from gradsan._rules.docket import Docket
+from gradsan._rules.finding_store import FindingStore
 from gradsan._rules.lifetimes import Lifetimes
 from gradsan._rules.reuse import Symptom
 from gradsan._watch import private
-from gradsan._watch.evidence import Pass
-from gradsan._watch.look import Look
+from gradsan._watch.backward_view import BackwardView
+from gradsan._watch.evidence import BackwardPass
 from gradsan._watch.recorder import Recorder
 from gradsan._words import listed, quoted
 
@@ -41,44 +41,46 @@ def rebuild_action(names: Sequence[str], built: str | None, walker: int | None) 
 
 
 class Reruns(Adapter):
-    def __init__(self, recorder: Recorder, docket: Docket, runs: Sequence[CellRun], compiler: CellCompiler) -> None:
-        super().__init__(recorder, docket)
+    def __init__(
+        self, recorder: Recorder, finding_store: FindingStore, runs: Sequence[CellRun], compiler: CellCompiler
+    ) -> None:
+        super().__init__(recorder, finding_store)
         self._runs = runs if threading.current_thread() is threading.main_thread() else ()
         self._compiler = compiler
         self._freed: set[int] = set()
         self._found: list[Finding] = []
 
-    def pass_starts(self, look: Look) -> None:
+    def pass_starts(self, view: BackwardView) -> None:
         """Afterwards, what this pass has freed could not be told from what was freed before."""
-        self._freed = set(filter(look.graph.is_freed, self._older(look)))
+        self._freed = set(filter(view.graph.is_freed, self._older(view)))
 
-    def pass_failed(self, look: Look, error: RuntimeError) -> None:
-        graph, self._found = look.graph, []
-        if "a second time" in str(error) and look.freed_before is not None:
-            self._explain(look, self._freed, "freed")
+    def pass_failed(self, view: BackwardView, error: RuntimeError) -> None:
+        graph, self._found = view.graph, []
+        if "a second time" in str(error) and view.freed_before is not None:
+            self._explain(view, self._freed, "freed")
         elif "modified by an inplace operation" in str(error):
-            changed = {node for node in self._older(look) if any(private.overwritten(graph.raw[node]))}
-            self._explain(look, changed & graph.stamps.keys(), "overwritten")
+            changed = {node for node in self._older(view) if any(private.overwritten(graph.raw[node]))}
+            self._explain(view, changed & graph.stamps.keys(), "overwritten")
 
     def reword(self, findings: list[Finding], raised: bool) -> list[Finding]:
         found, self._found = self._found, []
         return found if raised and found else findings
 
-    def _older(self, look: Look) -> list[int]:
+    def _older(self, view: BackwardView) -> list[int]:
         """The nodes from before this run of the cell. From a loop's second iteration on, the rules know better."""
-        if not self._runs or look.previous is not None or look.run.nested:
+        if not self._runs or view.previous is not None or view.run.nested:
             return []
-        return [node for node in look.graph.inner if look.graph.seq[node] < self._runs[-1].seq and node in look.ran]
+        return [node for node in view.graph.inner if view.graph.seq[node] < self._runs[-1].seq and node in view.ran]
 
-    def _explain(self, look: Look, faulty: set[int], symptom: Symptom) -> None:
+    def _explain(self, view: BackwardView, faulty: set[int], symptom: Symptom) -> None:
         if not faulty:
             return
-        earlier = Dating(look).earlier_pass(faulty)
-        if earlier is not None and not self._is_rerun(earlier, look):
+        earlier = Dating(view).earlier_pass(faulty)
+        if earlier is not None and not self._is_rerun(earlier, view):
             return
-        now, graph = self._runs[-1], look.graph
+        now, graph = self._runs[-1], view.graph
         now.file = self._compiler.file
-        lifetimes = Lifetimes(look, faulty, symptom)
+        lifetimes = Lifetimes(view, faulty, symptom)
         lifetimes.start, lifetimes.old = now.seq, faulty
         for entry in lifetimes.entries:
             builder = self._builder(graph.seq[entry.node])
@@ -87,10 +89,10 @@ class Reruns(Adapter):
             self._number(self._builder(graph.seq[node]))
             for node in graph.below(lifetimes.boundary) - graph.leaves.keys()
         }
-        looped = bool(self.recorder.source.loops(look.run.loop.site))
+        looped = bool(self.recorder.source.loops(view.run.call.site))
         made = (
             self.names.source.place(leaf.made.site.spots[-1])
-            for leaf in look.leaves.values()
+            for leaf in view.leaves.values()
             if leaf.made and leaf.made.site.spots
         )
         makers = {place.cell for place in made} - {None}
@@ -101,16 +103,16 @@ class Reruns(Adapter):
                 finding = self._stale(finding, builders, idle, restarts=not makers.isdisjoint(builders))
             elif not looped:
                 finding = self._carried(finding)
-            self._found.append(pictures.with_graph(finding, look))
+            self._found.append(pictures.with_graph(finding, view))
 
-    def _is_rerun(self, earlier: Pass, look: Look) -> bool:
+    def _is_rerun(self, earlier: BackwardPass, view: BackwardView) -> bool:
         """An edited cell is known by its id, or where the front end sends none, by its call of backward."""
         run = next((run for run in reversed(self._runs) if run.moment < earlier.moment), None)
         if run is None or run is self._runs[-1]:
             return False
         if run.key.startswith("id ") or run.key == self._runs[-1].key:
             return run.key == self._runs[-1].key
-        before, now = (self.names.place(one.loop.site) for one in (earlier, look.run))
+        before, now = (self.names.place(one.call.site) for one in (earlier, view.run))
         return before is not None and now is not None and before.source == now.source
 
     def _builder(self, seq: int) -> CellRun | None:
@@ -120,7 +122,7 @@ class Reruns(Adapter):
         cell = self.recorder.source.cells.get(run.file) if run else None
         return cell[1] if cell else None
 
-    def _dated(self, finding: Finding, earlier: Pass | None, looped: bool) -> Finding:
+    def _dated(self, finding: Finding, earlier: BackwardPass | None, looped: bool) -> Finding:
         """Each run of a cell counts its iterations from 1, so say which run is meant."""
         labels = {
             "freed": "freed by an earlier run of this cell",

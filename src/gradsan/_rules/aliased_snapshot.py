@@ -10,13 +10,13 @@ from typing import Any
 from torch import Tensor
 
 from gradsan._findings import Finding, Fix
-from gradsan._rules.docket import Docket
+from gradsan._rules.finding_store import FindingStore
 from gradsan._rules.naming import Named, events
 from gradsan._rules.rule import Rule
 from gradsan._rules.stores import stores_in
 from gradsan._watch import tensors
-from gradsan._watch.census import Path, Step, paths_of
 from gradsan._watch.evidence import Leaf, Op, Update
+from gradsan._watch.heap_search import Path, Step, paths_of
 from gradsan._watch.recorder import Recorder
 from gradsan._watch.sites import Site
 from gradsan._watch.tensors import Ref
@@ -31,8 +31,8 @@ _ACQUITTED = -1
 
 
 class AliasedSnapshot(Rule):
-    def __init__(self, recorder: Recorder, docket: Docket) -> None:
-        super().__init__(recorder, docket)
+    def __init__(self, recorder: Recorder, finding_store: FindingStore) -> None:
+        super().__init__(recorder, finding_store)
         self._sightings: dict[Site, tuple[int, int]] = {}  # after how many different updates, and the last of them
         self._windows: dict[tuple[Site, Leaf], list[tuple[int, Callable[[], object]]]] = {}
 
@@ -140,13 +140,13 @@ class AliasedSnapshot(Rule):
         return op
 
     def _find_alias(self, op: Op, leaf: Leaf, update: Update, first: Tensor, second: Tensor) -> None:
-        census = self.recorder.search()
+        heap = self.recorder.search()
         effect = "the two can never differ"
         for tensor in (second, first):
             taken = self._maker(tensor)
             if taken is not None and taken.cut == "detach" and _update_since(leaf, taken):
                 alias = taken.result.get() if taken.result else None
-                paths = census.holders.paths(id(tensor if alias is None else alias))
+                paths = heap.holders.paths(id(tensor if alias is None else alias))
                 self._report(
                     self.names.stored(paths, taken.site, op.site), update, op.site, effect, "`.clone()` after it"
                 )
@@ -176,7 +176,7 @@ class AliasedSnapshot(Rule):
 
     def _report(self, named: Named, update: Update, use: Site | None, effect: str, how: str) -> None:
         name = named.group or named.name
-        self.docket.add(
+        self.finding_store.add(
             Finding(
                 kind="aliased-snapshot",
                 severity="warning",

@@ -11,24 +11,24 @@ from gradsan._findings import Finding, Fix, Place
 from gradsan._rules import cuts, rebound_leaf
 from gradsan._rules.naming import Naming, events, in_iteration
 from gradsan._watch import tensors
+from gradsan._watch.backward_view import BackwardView
 from gradsan._watch.evidence import Op
-from gradsan._watch.look import Look
 from gradsan._watch.sites import Site
 from gradsan._words import quoted
 
 
-def loss_without_graph(look: Look) -> list[Finding]:
+def loss_without_graph(view: BackwardView) -> list[Finding]:
     """Why "element 0 of tensors does not require grad" was raised."""
-    recorder, run, tape, names = look.recorder, look.run, look.recorder.tape, Naming(look.recorder)
+    recorder, run, tape, names = view.recorder, view.run, view.recorder.tape, Naming(view.recorder)
     recorder.search()
-    ancestors = tape.ancestors(look.loss_ops)
-    since = look.previous.moment if look.previous else 0
+    ancestors = tape.ancestors(view.loss_ops)
+    since = view.previous.moment if view.previous else 0
     candidates = [op for op in ancestors if op.cut] or [
         op for op in tape.recent if op.cut == "escape" and op.moment >= since
     ]
     cut = cuts.gravest(op for op in candidates if cuts.upstream_leaves(tape, op))
-    needed = names.place(run.loop.site), run.iteration, "no graph to walk" + in_iteration(run.iteration)
-    loss = next((names.assigned(op.site).name for op in look.loss_ops), None) or _receiver(names, run.loop.site)
+    needed = names.place(run.call.site), run.iteration, "no graph to walk" + in_iteration(run.iteration)
+    loss = next((names.assigned(op.site).name for op in view.loss_ops), None) or _receiver(names, run.call.site)
     left_off = not torch.is_grad_enabled()
     note = "`requires_grad_()` on the loss is no repair: backward would run, and train nothing"
     for op in candidates:
@@ -36,7 +36,7 @@ def loss_without_graph(look: Look) -> list[Finding]:
             return [rebound]
     if cut is not None:
         leaves = cuts.upstream_leaves(tape, cut)
-        trained = names.leaves([leaf for leaf in leaves if leaf.trainers] or leaves)
+        trained = names.leaves([leaf for leaf in leaves if leaf.optimizers] or leaves)
         victim = f"the loss has no way back to {quoted(trained, 2) or 'what is trained'}"
         stays_off = left_off and cut.cut == "no-grad" and not _is_block(names, cut)
         return [cuts.finding(names, tape, cut, victim, trained, needed, [note], "error", stays_off)]
@@ -47,13 +47,13 @@ def loss_without_graph(look: Look) -> list[Finding]:
             "or a `no_grad` around the loop"
         )
         location = next(_switches(names), None)
-    elif look.loss_ops and tape.seen_from <= (look.previous.end if look.previous else tape.seen_from):
+    elif view.loss_ops and tape.seen_from <= (view.previous.end if view.previous else tape.seen_from):
         message, why = (
             "none of the tensors that it is computed from requires a gradient",
             "no operation on the way was recorded",
         )
         action = "to train something, call `requires_grad_()` on it before the forward pass, or unfreeze the model"
-        location = names.place(look.loss_ops[0].site)
+        location = names.place(view.loss_ops[0].site)
     else:
         return []
     return [
@@ -71,21 +71,21 @@ def loss_without_graph(look: Look) -> list[Finding]:
     ]
 
 
-def unused_input(look: Look) -> list[Finding]:
+def unused_input(view: BackwardView) -> list[Finding]:
     """Why "appears to not have been used in the graph" was raised."""
-    recorder, run, tape, names = look.recorder, look.run, look.recorder.tape, Naming(look.recorder)
-    missing = [wanted for wanted, node in zip(look.inputs, look.targets, strict=True) if node is None]
+    recorder, run, tape, names = view.recorder, view.run, view.recorder.tape, Naming(view.recorder)
+    missing = [wanted for wanted, node in zip(view.inputs, view.targets, strict=True) if node is None]
     missing = tensors.tensors_in(missing)
     if not missing:
         return []
-    census = recorder.search()
+    heap = recorder.search()
     leaves = [tape.leaf(tensor) for tensor in missing if tensors.is_leaf(tensor)]
     makers = [op for tensor in missing if (op := tape.op_of(tensor)) and op.live]
     others = [
-        str(path) for tensor in missing if not tensors.is_leaf(tensor) for path in census.holders.paths(id(tensor))[:1]
+        str(path) for tensor in missing if not tensors.is_leaf(tensor) for path in heap.holders.paths(id(tensor))[:1]
     ]
     stored = [
-        names.stored(census.holders.paths(id(tensor)), op.site)
+        names.stored(heap.holders.paths(id(tensor)), op.site)
         for tensor in missing
         if (op := tape.op_of(tensor)) and op.live
     ]
@@ -98,9 +98,9 @@ def unused_input(look: Look) -> list[Finding]:
         name for op in makers if (name := names.assigned(op.site, exact=True).name)
     ]
     subject = quoted(wanted, 2) or "an input"
-    needed = names.place(run.loop.site), run.iteration, "derivative asked for" + in_iteration(run.iteration)
+    needed = names.place(run.call.site), run.iteration, "derivative asked for" + in_iteration(run.iteration)
     note = "`allow_unused=True` is no repair if a gradient is expected: it returns None"
-    ancestors = tape.ancestors(look.loss_ops)
+    ancestors = tape.ancestors(view.loss_ops)
     found = cuts.downstream(tape, leaves, makers)
     escapes = [op for op in found if op.cut == "escape" or cuts.escape_after(tape, op)]
     if cut := cuts.gravest([op for op in found if op in ancestors] or escapes):
@@ -108,7 +108,7 @@ def unused_input(look: Look) -> list[Finding]:
             cuts.finding(names, tape, cut, f"the output has no way back to {subject}", wanted, needed, [note], "error")
         ]
     maker = makers[0] if makers else next((leaf.made for leaf in leaves if leaf.made), None)
-    used = set(look.leaves.values())
+    used = set(view.leaves.values())
     sibling = maker is not None and (not used.isdisjoint(maker.leaves) or not ancestors.isdisjoint(maker.inputs))
     action = f"to differentiate for {subject}, compute the output from that very tensor"
     why = "no operation leads from it to the output"

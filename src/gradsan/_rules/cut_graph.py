@@ -10,11 +10,11 @@ from torch import Tensor
 
 from gradsan._findings import Finding, Severity
 from gradsan._rules import cuts
-from gradsan._rules.docket import Docket
+from gradsan._rules.finding_store import FindingStore
 from gradsan._rules.rule import Rule
 from gradsan._watch import tensors
-from gradsan._watch.evidence import Leaf, Op, Pass, Trainer, Update
-from gradsan._watch.look import Look
+from gradsan._watch.backward_view import BackwardView
+from gradsan._watch.evidence import BackwardPass, Leaf, Op, OptimizerRecord, Update
 from gradsan._watch.record import QUICK_SEARCH
 from gradsan._watch.recorder import Recorder
 from gradsan._watch.sites import Site
@@ -38,34 +38,34 @@ class _Suspect:
 class CutGraph(Rule):
     needs_whole_iteration = True
 
-    def __init__(self, recorder: Recorder, docket: Docket) -> None:
-        super().__init__(recorder, docket)
-        self._last_update: dict[Trainer, int] = {}
+    def __init__(self, recorder: Recorder, finding_store: FindingStore) -> None:
+        super().__init__(recorder, finding_store)
+        self._last_update: dict[OptimizerRecord, int] = {}
         self._streaks: dict[Leaf, int] = {}
-        self._losses: list[tuple[Pass, list[Op]]] = []
+        self._losses: list[tuple[BackwardPass, list[Op]]] = []
         self._since_derivative = 4  # passes since one that took a derivative without a graph, and retained
         self._suspects: list[_Suspect] = []
         self._suspected: set[Leaf] = set()  # each is suspected once, or a phase that recurs would be blamed at last
         self._term_sightings: dict[Site, int] = {}
 
-    def pass_ended(self, look: Look) -> None:
-        run = look.run
+    def pass_ended(self, view: BackwardView) -> None:
+        run = view.run
         if run.nested or run.internal:
             return
-        self._losses.append((run, look.loss_ops))
+        self._losses.append((run, view.loss_ops))
         del self._losses[:-16]
         first_order = run.retains and not (run.creates or run.fills_grad)
         self._since_derivative = 0 if first_order else self._since_derivative + 1
-        if run.fills_grad and look.outputs and not look.outputs[0].dim():
-            self._check_terms(look)
+        if run.fills_grad and view.outputs and not view.outputs[0].dim():
+            self._check_terms(view)
 
     def updated(self, update: Update, leaves: Sequence[Leaf]) -> None:
-        if update.trainer is None:
+        if update.optimizer is None:
             return
-        since = self._last_update.get(update.trainer, 0)
+        since = self._last_update.get(update.optimizer, 0)
         if not since:
             self._last_update = {key: value for key, value in self._last_update.items() if key.ref() is not None}
-        self._last_update[update.trainer] = update.moment
+        self._last_update[update.optimizer] = update.moment
         unreached = [leaf for leaf in leaves if leaf.used >= since > leaf.reached]
         if not unreached and not self._streaks:
             return
@@ -91,7 +91,7 @@ class CutGraph(Rule):
         if (
             leaf is None
             or last is None
-            or leaf.trainers
+            or leaf.optimizers
             or leaf in self._suspected
             or leaf.reached >= 0
             or leaf.used < 0
@@ -136,7 +136,7 @@ class CutGraph(Rule):
         names, run = self.names.leaves(victims), self._losses[-1][0]
         subject = quoted(names, 2) or counted(len(victims), "trained tensor")
         needed = (
-            self.names.place(run.loop.site),
+            self.names.place(run.call.site),
             run.iteration,
             "never reaches " + ("it" if len(victims) == 1 else "them"),
         )
@@ -166,13 +166,13 @@ class CutGraph(Rule):
         for suspect in list(self._suspects):
             if all(leaf.reached > suspect.moment for leaf in suspect.leaves):
                 self._suspects.remove(suspect)
-                self.docket.withdraw(suspect.finding)
+                self.finding_store.withdraw(suspect.finding)
             elif final or suspect.sure or self.recorder.moment > suspect.moment + _PATIENCE:
-                self.docket.add(suspect.finding, suspect.subjects)
+                self.finding_store.add(suspect.finding, suspect.subjects)
 
-    def _check_terms(self, look: Look) -> None:
+    def _check_terms(self, view: BackwardView) -> None:
         """Look among the terms of the loss for one that is computed from trained tensors and has no graph."""
-        stack, seen = list(look.loss_ops), set[Op]()
+        stack, seen = list(view.loss_ops), set[Op]()
         while stack and len(seen) < 2000:
             op = stack.pop()
             if op in seen or not op.live:
@@ -181,15 +181,15 @@ class CutGraph(Rule):
             if op.name in _ADDING:
                 for term in op.inputs:
                     if not term.live:
-                        self._check_constant(look, term, op)
+                        self._check_constant(view, term, op)
                 if len(op.inputs) == 1 and not op.leaves:
-                    self._check_number(look, op)
+                    self._check_number(view, op)
             if op.name in _ADDING or (op.name in _SCALING and op.scalar):
                 stack += [source for source in op.inputs if source.scalar or source.name == "stack"]
         if self._since_derivative < 4:
-            self._check_derivative(look)
+            self._check_derivative(view)
 
-    def _check_constant(self, look: Look, term: Op, adding: Op) -> None:
+    def _check_constant(self, view: BackwardView, term: Op, adding: Op) -> None:
         if not term.scalar or self._term_sightings.get(adding.site, 0) >= _STREAK:
             return
         constant, stack = {term}, [term]
@@ -203,11 +203,11 @@ class CutGraph(Rule):
                 ):
                     constant.add(source)
                     stack.append(source)
-        trained = set(look.reached.values())
+        trained = set(view.reached.values())
         found = [op for op in constant if op.cut not in (None, "discrete") and (op.cuts_history or op.cut == "detach")]
         # Detaching a finished number is a choice, as in `loss - loss.detach()`.
         found = [op for op in found if not (op.cut == "detach" and op.scalar)]
-        ancestors = self.tape.ancestors(look.loss_ops)
+        ancestors = self.tape.ancestors(view.loss_ops)
         also_used = [op for op in ancestors if op.live and not op.scalar and not constant.isdisjoint(op.inputs)]
         used = self.tape.ancestors(source for op in also_used for source in op.inputs if source in constant)
         found = [op for op in found if op not in used and not trained.isdisjoint(cuts.upstream_leaves(self.tape, op))]
@@ -216,9 +216,9 @@ class CutGraph(Rule):
             name = next(
                 (one.name for one in named if one.store and one.name != self.names.assigned(adding.site).name), None
             )
-            self._report_term(look, cut, adding.site, name)
+            self._report_term(view, cut, adding.site, name)
 
-    def _check_number(self, look: Look, adding: Op) -> None:
+    def _check_number(self, view: BackwardView, adding: Op) -> None:
         """`loss + other.item()`: the number leaves no trace on the tape, so the source must show it."""
         source = self.recorder.source
         sum_node = next(map(source.node, adding.site.spots[:1]), None)
@@ -231,15 +231,15 @@ class CutGraph(Rule):
                 summands = _summands(sum_node)
                 named = self.names.assigned(op.site, exact=True)
                 by_name = named.store is not None and any(source.text(part) == named.name for part in summands)
-                unused = not any(maker in self.tape.ancestors(look.loss_ops) for maker in op.inputs)
+                unused = not any(maker in self.tape.ancestors(view.loss_ops) for maker in op.inputs)
                 if unused and (by_name or source.node(op.site.spots[0]) in summands):
                     name = next((self.names.assigned(maker.site).name for maker in op.inputs), None)
-                    self._report_term(look, op, adding.site, name)
+                    self._report_term(view, op, adding.site, name)
                     return
 
-    def _check_derivative(self, look: Look) -> None:
+    def _check_derivative(self, view: BackwardView) -> None:
         """A derivative for an input, taken without create_graph, that is compared with something in the loss."""
-        ancestors = self.tape.ancestors(look.loss_ops)
+        ancestors = self.tape.ancestors(view.loss_ops)
         for cut in [op for op in ancestors if op.cut == "first-order" and op.source and op.source.retains]:
             derived = {cut}
             for op in (op for op in self.tape.recent if op in ancestors and not derived.isdisjoint(op.inputs)):
@@ -247,11 +247,11 @@ class CutGraph(Rule):
                     derived.add(op)
                 elif op.live and (op.name in _ADDING or op.name.endswith("_loss")) and not op.leaves:
                     later = [other for other in ancestors if other.leaves and op in self.tape.ancestors([other])]
-                    if not later and not any(leaf.trainers for leaf in (cut.source and cut.source.leaves) or ()):
-                        self._report_term(look, cut, cut.site, None)
+                    if not later and not any(leaf.optimizers for leaf in (cut.source and cut.source.leaves) or ()):
+                        self._report_term(view, cut, cut.site, None)
                     break
 
-    def _report_term(self, look: Look, cut: Op, key: Site, name: str | None) -> None:
+    def _report_term(self, view: BackwardView, cut: Op, key: Site, name: str | None) -> None:
         seen = self._term_sightings[key] = self._term_sightings.get(key, 0) + 1
         if seen < _STREAK:
             self.recorder.watch_on()
@@ -259,12 +259,12 @@ class CutGraph(Rule):
             return
         name = name or self.names.assigned(cut.site).name
         victim = f"{f'`{name}`' if name else 'a term'} is part of the loss, but trains nothing"
-        needed = self.names.place(look.run.loop.site), look.run.iteration, "treats it as a constant"
+        needed = self.names.place(view.run.call.site), view.run.iteration, "treats it as a constant"
         note = "the term changes the value of the loss, and none of its gradients"
         severity: Severity = (
             "advice" if cuts.is_optional(self.names, cut) and cut.cut in ("detach", "no-grad") else "warning"
         )
-        self.docket.add(
+        self.finding_store.add(
             cuts.finding(self.names, self.tape, cut, victim, [name] if name else [], needed, [note], severity)
         )
 

@@ -5,42 +5,42 @@ from __future__ import annotations
 import ast
 from collections.abc import Collection
 
-from gradsan._watch.census import paths_of
-from gradsan._watch.evidence import Pass
-from gradsan._watch.look import Look
+from gradsan._watch.backward_view import BackwardView
+from gradsan._watch.evidence import BackwardPass
+from gradsan._watch.heap_search import paths_of
 from gradsan._words import steps_option
 
 
 class Dating:
-    def __init__(self, look: Look) -> None:
-        self.look, self.graph = look, look.graph
-        self.site, self.source = look.run.loop.site, look.recorder.source
+    def __init__(self, view: BackwardView) -> None:
+        self.view, self.graph = view, view.graph
+        self.site, self.source = view.run.call.site, view.recorder.source
 
     def iteration_start(self, faulty: Collection[int]) -> int:
         """The number of the first node of the current iteration."""
-        look, graph = self.look, self.graph
-        if look.run.nested:
-            return 0 if look.previous is None else look.previous.end
-        if look.previous is None:
+        view, graph = self.view, self.graph
+        if view.run.nested:
+            return 0 if view.previous is None else view.previous.end
+        if view.previous is None:
             return self._loop_start(faulty)
-        start = look.previous.end
+        start = view.previous.end
         for node in sorted((node for node in graph.inner if graph.seq[node] >= start), key=graph.seq.__getitem__):
-            origin = look.origin(node)
+            origin = view.origin(node)
             if origin is None or not origin.site.comes_after(self.site):
                 break
             if node in graph.roots:  # a loop that computes its next loss at its end
-                return look.previous.end
+                return view.previous.end
             start = graph.seq[node] + 1  # built after backward, but still in the earlier turn
         return start
 
     def _loop_start(self, faulty: Collection[int]) -> int:
         """For a loop's first pass: past what was built outside the loop, if the faulty nodes were."""
         graph, known = self.graph, {}
-        if not self.source.loops(self.site) and not self.look.recorder.trainers:
+        if not self.source.loops(self.site) and not self.view.recorder.optimizers:
             return 0
 
         def outside(node: int) -> bool:
-            origin = self.look.origin(node)
+            origin = self.view.origin(node)
             if origin is None:
                 return node in faulty and self._freed_by_another_loop(node)
             if origin.site not in known:
@@ -56,17 +56,17 @@ class Dating:
     def _freed_by_another_loop(self, node: int) -> bool:
         earlier = self.earlier_pass([node])
         loops = self.source.loops(self.site)
-        return bool(loops) and earlier is not None and not self.source.shared_loops(earlier.loop.site, self.site)
+        return bool(loops) and earlier is not None and not self.source.shared_loops(earlier.call.site, self.site)
 
     def serves_optimizers_in_turn(self, old: Collection[int]) -> bool:
         """Whether one call of backward goes round several optimizers, each with its own loss, in one iteration."""
-        look, recorder = self.look, self.look.recorder
+        view, recorder = self.view, self.view.recorder
         update = recorder.updates[-1] if recorder.updates else None
-        if look.previous is None or update is None or update.trainer is None or update.moment < look.previous.moment:
+        if view.previous is None or update is None or update.optimizer is None or update.moment < view.previous.moment:
             return False
         built = min(self.graph.seq[node] for node in old)
-        trainers = {trainer for leaf in look.leaves.values() for trainer in leaf.trainers}
-        waiting = [trainer for trainer in trainers if trainer.last is None or trainer.last.seq <= built]
+        optimizers = {optimizer for leaf in view.leaves.values() for optimizer in leaf.optimizers}
+        waiting = [optimizer for optimizer in optimizers if optimizer.last is None or optimizer.last.seq <= built]
         call = self.source.node(update.site.spots[0]) if update.site.spots else None
         if not waiting or not isinstance(call, ast.Call) or not isinstance(call.func, ast.Attribute):
             return False
@@ -74,17 +74,17 @@ class Dating:
         if isinstance(receiver, ast.Subscript) and not isinstance(receiver.slice, ast.Constant):
             return True
         recorder.search()
-        names = {str(path) for trainer in waiting for path in paths_of(trainer.sightings[-1:])}
+        names = {str(path) for optimizer in waiting for path in paths_of(optimizer.sightings[-1:])}
         return self.source.text(receiver) in names
 
     def follows_first(self, node: int) -> bool:
-        first = self.look.run.loop.first
+        first = self.view.run.call.first
         return first is not None and self.graph.seq[node] >= first.end
 
     def iteration_of(self, node: int) -> int | None:
         """None for a node from before the loop, or from further back than the ledger goes."""
-        before, after = self.look.interval(self.graph.seq[node])
-        origin = self.look.origin(node)
+        before, after = self.view.interval(self.graph.seq[node])
+        origin = self.view.origin(node)
         if origin is not None:
             shared = self.source.shared_loops(origin.site, self.site)
             loops = self.source.loops(self.site)
@@ -96,7 +96,7 @@ class Dating:
             return None
         return after.iteration if after else None
 
-    def earlier_pass(self, nodes: Collection[int]) -> Pass | None:
+    def earlier_pass(self, nodes: Collection[int]) -> BackwardPass | None:
         """The pass that freed the nodes, or else one that ran them; None where several might have."""
         graph = self.graph
         stamps = [graph.stamps[node] for node in sorted(nodes, key=graph.seq.__getitem__) if node in graph.stamps]
@@ -105,17 +105,17 @@ class Dating:
         freed = [graph.seq[node] for node in graph.freed(sorted(nodes, key=graph.seq.__getitem__))]
         if not freed:
             return None
-        passes = [run for run in self.look.recorder.passes if run is not self.look.run and not run.retains]
+        passes = [run for run in self.view.recorder.passes if run is not self.view.run and not run.retains]
         candidates = [run for run in passes if run.seq > min(freed)]
         return candidates[0] if len(candidates) == 1 else None
 
     def remarks(self, node: int) -> list[str]:
         """What the report could not see of this node."""
-        if self.look.seen_origin(node) is not None:
+        if self.view.seen_origin(node) is not None:
             return []
         iteration = self.iteration_of(node)
-        again = steps_option(turn - 2, turn) if (turn := self.look.recorder.turn) else ""
+        again = steps_option(turn - 2, turn) if (turn := self.view.recorder.turn) else ""
         subject = f"iteration {iteration:,}" if iteration else "the building of this graph"
-        basis = "an iteration that was" if node in self.look.inferred else "the live tensors and the source"
-        rerun = again if iteration and self.look.run.iteration - iteration < 3 else "`--every-step`"
+        basis = "an iteration that was" if node in self.view.inferred else "the live tensors and the source"
+        rerun = again if iteration and self.view.run.iteration - iteration < 3 else "`--every-step`"
         return [f"{subject} was not watched closely, so its lines come from {basis}; {rerun} watches it"]

@@ -7,14 +7,14 @@ from itertools import pairwise
 
 from gradsan._findings import Finding
 from gradsan._rules import cut_errors, pictures, subjects
-from gradsan._rules.docket import Docket, Entry
+from gradsan._rules.finding_store import Entry, FindingStore
 from gradsan._rules.inplace_overwrite import leaf_written
 from gradsan._rules.lifetimes import explain_freed
 from gradsan._rules.naming import events, in_iteration
 from gradsan._rules.overwrites import explain_overwritten
 from gradsan._rules.rule import Rule
-from gradsan._watch.evidence import Loop
-from gradsan._watch.look import Look
+from gradsan._watch.backward_view import BackwardView
+from gradsan._watch.evidence import BackwardSite
 from gradsan._watch.recorder import Recorder
 from gradsan._watch.sites import Site
 from gradsan._watch.source import LOOPS
@@ -29,36 +29,38 @@ _SPLIT = (
 
 
 class Failures(Rule):
-    def __init__(self, recorder: Recorder, docket: Docket) -> None:
-        super().__init__(recorder, docket)
-        self._known: dict[tuple[Loop, str], list[Finding]] = {}
+    def __init__(self, recorder: Recorder, finding_store: FindingStore) -> None:
+        super().__init__(recorder, finding_store)
+        self._known: dict[tuple[BackwardSite, str], list[Finding]] = {}
         self._open: list[Entry] = []
         self._open_site: Site | None = None
 
-    def pass_failed(self, look: Look, error: RuntimeError) -> None:
+    def pass_failed(self, view: BackwardView, error: RuntimeError) -> None:
         text = str(error)
         self._went_on()
-        key = look.run.loop, text[:40]
+        key = view.run.call, text[:40]
         if key not in self._known or self.recorder.schedule.is_rare(key, 2):
-            found = [] if self.recorder.threads.is_split else _explain(look, error, text)
-            found = found or [self._unexplained(look, text)]
-            self._known[key] = [pictures.with_graph(finding, look) for finding in found]
-        self._open = self.docket.raised(self._known[key], error, subjects.of_pass(look))
-        self._open_site = look.run.loop.site
-        self.recorder.notice((look.run.loop.site, "failed"), 2, 2)
+            found = [] if self.recorder.threads.is_split else _explain(view, error, text)
+            found = found or [self._unexplained(view, text)]
+            self._known[key] = [pictures.with_graph(finding, view) for finding in found]
+        self._open = self.finding_store.raised(self._known[key], error, subjects.of_pass(view))
+        self._open_site = view.run.call.site
+        self.recorder.notice((view.run.call.site, "failed"), 2, 2)
 
-    def pass_ended(self, look: Look) -> None:
+    def pass_ended(self, view: BackwardView) -> None:
         self._went_on()
 
     def concluded(self, error: BaseException | None) -> None:
         if type(error) is RuntimeError and str(error).startswith(_FORWARD_ERRORS):
-            self.docket.raised([leaf_written(self.names, self.recorder.sites.raised_at(error.__traceback__))], error)
+            self.finding_store.raised(
+                [leaf_written(self.names, self.recorder.sites.raised_at(error.__traceback__))], error
+            )
         elif self._open_site is not None and not self._gave_up(self._open_site):
             self._went_on()
 
     def _went_on(self) -> None:
         if self._open:
-            self.docket.went_on([entry for entry in self._open if not entry.escaped])
+            self.finding_store.went_on([entry for entry in self._open if not entry.escaped])
         self._open = []
 
     def _gave_up(self, site: Site) -> bool:
@@ -76,10 +78,10 @@ class Failures(Rule):
                         return looped and "RuntimeError" not in caught
         return False
 
-    def _unexplained(self, look: Look, text: str) -> Finding:
-        graph, run = look.graph, look.run
-        place = self.names.place(run.loop.site)
-        older = sum(graph.seq[node] < look.previous.end for node in graph.inner) if look.previous else 0
+    def _unexplained(self, view: BackwardView, text: str) -> Finding:
+        graph, run = view.graph, view.run
+        place = self.names.place(run.call.site)
+        older = sum(graph.seq[node] < view.previous.end for node in graph.inner) if view.previous else 0
         facts = (
             f"its graph has {counted(len(graph.inner), 'operation')} and "
             f"{counted(len(graph.leaves), 'leaf', 'leaves')}; "
@@ -91,7 +93,7 @@ class Failures(Rule):
         )
         steps = steps_option(self.recorder.turn - 1, self.recorder.turn)
         notes = [facts, earlier]
-        if look.freed_before is None:
+        if view.freed_before is None:
             notes.append(f"this iteration was not watched closely; {steps} may tell more")
         if self.recorder.threads.is_split:
             notes = [_SPLIT]
@@ -106,13 +108,13 @@ class Failures(Rule):
         )
 
 
-def _explain(look: Look, error: RuntimeError, text: str) -> list[Finding]:
+def _explain(view: BackwardView, error: RuntimeError, text: str) -> list[Finding]:
     if "backward through the graph a second time" in text:
-        return explain_freed(look)
+        return explain_freed(view)
     if "modified by an inplace operation" in text:
-        return explain_overwritten(look, error)
+        return explain_overwritten(view, error)
     if "does not require grad and does not have a grad_fn" in text:
-        return cut_errors.loss_without_graph(look)
+        return cut_errors.loss_without_graph(view)
     if "appears to not have been used in the graph" in text:
-        return cut_errors.unused_input(look)
+        return cut_errors.unused_input(view)
     return []

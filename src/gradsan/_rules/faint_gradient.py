@@ -10,12 +10,12 @@ import torch
 
 from gradsan._findings import Finding, Fix
 from gradsan._rules import pictures
-from gradsan._rules.docket import Docket
+from gradsan._rules.finding_store import FindingStore
 from gradsan._rules.flow import Flow
 from gradsan._rules.rule import Rule
 from gradsan._watch import schedule, tensors
+from gradsan._watch.backward_view import BackwardView
 from gradsan._watch.evidence import Leaf, Update
-from gradsan._watch.look import Look
 from gradsan._watch.recorder import Recorder
 from gradsan._watch.sites import Site
 from gradsan._words import quoted
@@ -24,8 +24,8 @@ _UPDATES = 5
 
 
 class FaintGradient(Rule):
-    def __init__(self, recorder: Recorder, docket: Docket) -> None:
-        super().__init__(recorder, docket)
+    def __init__(self, recorder: Recorder, finding_store: FindingStore) -> None:
+        super().__init__(recorder, finding_store)
         self._flow: Flow | None = None
         self._faint: dict[
             Leaf, tuple[int, int]
@@ -34,23 +34,23 @@ class FaintGradient(Rule):
         self._moved: set[Leaf] = set()
         self._faint_done = False
 
-    def pass_starts(self, look: Look) -> None:
-        if self._faint and not look.run.nested and self._stuck():
-            self._flow = Flow(look, look.ran - look.graph.leaves.keys())
+    def pass_starts(self, view: BackwardView) -> None:
+        if self._faint and not view.run.nested and self._stuck():
+            self._flow = Flow(view, view.ran - view.graph.leaves.keys())
 
-    def pass_ended(self, look: Look) -> None:
-        if look.run.nested or not look.run.fills_grad or self.recorder.turn > schedule.FIRST_TURNS:
+    def pass_ended(self, view: BackwardView) -> None:
+        if view.run.nested or not view.run.fills_grad or self.recorder.turn > schedule.FIRST_TURNS:
             return
         self._sizes.update(
-            {look.leaves[node]: size for node, size in look.gradient_sizes.items() if size and math.isfinite(size)}
+            {view.leaves[node]: size for node, size in view.gradient_sizes.items() if size and math.isfinite(size)}
         )
         if self._flow is not None:
-            self._report_faint(look, self._flow, self._stuck())
+            self._report_faint(view, self._flow, self._stuck())
             self._flow = None
 
     def updated(self, update: Update, leaves: Sequence[Leaf]) -> None:
         """Watch for parameters that an update with a gradient leaves bit for bit as they were."""
-        optimizer = update.trainer.ref() if update.trainer else None
+        optimizer = update.optimizer.ref() if update.optimizer else None
         if optimizer is None or self._faint_done or not self._sizes:
             return
         rates: list[Any] = [group.get("lr") for group in optimizer.param_groups]
@@ -78,9 +78,9 @@ class FaintGradient(Rule):
     def _stuck(self) -> list[Leaf]:
         return [leaf for leaf, (_, held) in self._faint.items() if held >= _UPDATES]
 
-    def _report_faint(self, look: Look, flow: Flow, stuck: list[Leaf]) -> None:
-        graph = look.graph
-        nodes = [node for node, leaf in look.reached.items() if leaf in stuck]
+    def _report_faint(self, view: BackwardView, flow: Flow, stuck: list[Leaf]) -> None:
+        graph = view.graph
+        nodes = [node for node, leaf in view.reached.items() if leaf in stuck]
         if not nodes:
             return
         self._faint_done, self._faint = True, {}
@@ -92,10 +92,10 @@ class FaintGradient(Rule):
                 for child, size in zip(graph.children[node], flow.leaving[node], strict=False)
                 if child in on_the_way
             ]
-            if entering > 0 and onward and max(onward) > 0 and (origin := look.origin(node)):
+            if entering > 0 and onward and max(onward) > 0 and (origin := view.origin(node)):
                 shrinking[origin.site] = shrinking.get(origin.site, 0) + math.log10(entering / max(onward))
         site = max(shrinking, key=shrinking.__getitem__, default=None)
-        names, size = self.names.leaves(stuck), max(look.gradient_sizes[node] or 0 for node in nodes)
+        names, size = self.names.leaves(stuck), max(view.gradient_sizes[node] or 0 for node in nodes)
         label = f"the gradient shrinks about {10 ** shrinking[site]:.0e} times here" if site else ""
         action = (
             "to let more through, shorten the way with skip connections or normalisation, "
@@ -106,11 +106,11 @@ class FaintGradient(Rule):
             severity="advice",
             message=f"the gradient of {quoted(names, 2) or 'a parameter'} is too small to change it",
             name=names[0] if names else None,
-            location=self.names.place(site or look.run.loop.site),
+            location=self.names.place(site or view.run.call.site),
             label=label,
             names=tuple(names),
             notes=(f"it is at most {size:.1e}, and {_UPDATES} updates in a row have left every value as it was",),
             fix=Fix("manual", "an update smaller than the precision of the values is rounded away", action),
             measures={"gradient_size": size},
         )
-        self.docket.add(pictures.with_flow(finding, look, flow))
+        self.finding_store.add(pictures.with_flow(finding, view, flow))

@@ -10,13 +10,13 @@ from torch import Tensor
 from gradsan._findings import Finding, Fix
 from gradsan._kinds import SPENT_GRAPH
 from gradsan._rules import pictures, rebound_leaf, subjects
-from gradsan._rules.docket import Docket
-from gradsan._rules.leftovers import leak_finding, leftovers
+from gradsan._rules.finding_store import FindingStore
+from gradsan._rules.late_leaks import late_leaks, leak_finding
 from gradsan._rules.naming import Named
 from gradsan._rules.rule import Rule
-from gradsan._watch.census import Census, Path
 from gradsan._watch.evidence import Leaf, Op
 from gradsan._watch.graph import Graph, Tripwire
+from gradsan._watch.heap_search import HeapSearch, Path
 from gradsan._watch.recorder import Recorder
 from gradsan._watch.sites import Site
 
@@ -60,8 +60,8 @@ class _Suspect:
 class GraphLeak(Rule):
     needs_whole_iteration = True
 
-    def __init__(self, recorder: Recorder, docket: Docket) -> None:
-        super().__init__(recorder, docket)
+    def __init__(self, recorder: Recorder, finding_store: FindingStore) -> None:
+        super().__init__(recorder, finding_store)
         self._growing: dict[Site, _Growth] = {}
         self._spans: dict[Site, int] = {}  # the most ticks that a site's live tensors have covered in this window
         self._settled: set[Site] = set()
@@ -98,8 +98,8 @@ class GraphLeak(Rule):
         for _, op in self.recorder.live_results():
             if op.site not in self._settled and op.tick < self.recorder.tick - _SPAN:
                 ticks.setdefault(op.site, set()).add(op.tick)
-        if any(len(kept) >= _SPAN for kept in ticks.values()) and self.recorder.schedule.is_rare("leftovers", 4):
-            self._report_leftovers(final=False)
+        if any(len(kept) >= _SPAN for kept in ticks.values()) and self.recorder.schedule.is_rare("late leaks", 4):
+            self._report_late_leaks(final=False)
 
     def window_passed(self) -> None:
         """One watched turn cannot show growth. If its graph is still held, a second can."""
@@ -109,12 +109,12 @@ class GraphLeak(Rule):
 
     def concluded(self, error: BaseException | None) -> None:
         self._settle(final=True)
-        self._report_leftovers(final=True)
+        self._report_late_leaks(final=True)
 
-    def _report_leftovers(self, final: bool) -> None:
-        for finding, graph in leftovers(self.recorder, final):
+    def _report_late_leaks(self, final: bool) -> None:
+        for finding, graph in late_leaks(self.recorder, final):
             about = self._subjects(finding, graph)
-            self.docket.add(finding, about)
+            self.finding_store.add(finding, about)
             if not final:  # to be withdrawn if a backward comes after all
                 self._suspects.append(_Suspect(finding, about, graph.tripwire(graph.roots), self.recorder.turn))
 
@@ -143,13 +143,13 @@ class GraphLeak(Rule):
         return len(growth.samples) >= _SAMPLES
 
     def _judge(self, ripe: dict[Site, list[tuple[Tensor, Op]]], idle: bool) -> None:
-        census = self.recorder.search()
+        heap = self.recorder.search()
         self._settled.update(ripe)
-        held = {site: self._holder(census, site, group) for site, group in ripe.items()}
+        held = {site: self._holder(heap, site, group) for site, group in ripe.items()}
         # A tensor that the graph itself has saved has no name; whatever holds that graph is the leak.
         sites = [site for site, (_, paths) in held.items() if paths]
         if not sites:
-            reachable = Graph(map(self.tape.node_of, census.tensors)).index
+            reachable = Graph(map(self.tape.node_of, heap.tensors)).index
             sites = [site for site in held if self.tape.node_of(ripe[site][0][0]) not in reachable][-1:]
         sites = [site for site in sites if not (idle and self._is_model_code(site, held[site][1]))]
         graph = Graph(self.tape.node_of(tensor) for site in sites for tensor, _ in ripe[site])
@@ -173,11 +173,11 @@ class GraphLeak(Rule):
         freed = any(stamp.freed_by for node, stamp in graph.stamps.items() if node in history and graph.saves(node))
         about = self._subjects(finding, graph)
         if finding.kind == "rebound-leaf":
-            if self.docket.findings_about(about, SPENT_GRAPH):
+            if self.finding_store.findings_about(about, SPENT_GRAPH):
                 return
             about.update(upstream)
         if freed and not keyed and not idle:
-            self.docket.add(finding, about)  # no backward can ever use it
+            self.finding_store.add(finding, about)  # no backward can ever use it
             return
         unwalked = [node for node in graph.inner if node not in graph.stamps][:2000] if idle else [oldest]
         suspect = _Suspect(finding, about, graph.tripwire(unwalked), self.recorder.turn, upstream, graph.seq[oldest])
@@ -187,11 +187,11 @@ class GraphLeak(Rule):
         else:
             suspect.sites = sites
             if finding.measures["bytes_per_iteration"] * 8 > _URGENT:
-                self.docket.add(finding, about)
+                self.finding_store.add(finding, about)
 
-    def _holder(self, census: Census, site: Site, group: list[tuple[Tensor, Op]]) -> tuple[Named, list[Path]]:
+    def _holder(self, heap: HeapSearch, site: Site, group: list[tuple[Tensor, Op]]) -> tuple[Named, list[Path]]:
         oldest_first = (tensor for tensor, _ in sorted(group, key=lambda pair: pair[1].seq))
-        paths = next(filter(None, (census.holders.paths(id(tensor)) for tensor in oldest_first)), [])
+        paths = next(filter(None, (heap.holders.paths(id(tensor)) for tensor in oldest_first)), [])
         return (self.names.stored(paths, site) if paths else self.names.assigned(site)), paths
 
     def _is_model_code(self, site: Site, paths: list[Path]) -> bool:
@@ -209,13 +209,13 @@ class GraphLeak(Rule):
     def _settle(self, final: bool) -> None:
         for suspect in list(self._suspects):
             replaced = suspect.keyed and not suspect.wire.alive and not final
-            if suspect.wire.tripped or replaced or self.docket.findings_about(suspect.subjects, SPENT_GRAPH):
+            if suspect.wire.tripped or replaced or self.finding_store.findings_about(suspect.subjects, SPENT_GRAPH):
                 self._suspects.remove(suspect)
                 if suspect.finding.kind == "graph-leak":
-                    self.docket.withdraw(suspect.finding)
+                    self.finding_store.withdraw(suspect.finding)
             elif final or suspect.is_overdue(self.recorder.turn):
                 if not any(site in self.tape.crossed for site in suspect.sites):
-                    self.docket.add(suspect.finding, suspect.subjects)
+                    self.finding_store.add(suspect.finding, suspect.subjects)
                 if not suspect.wire.alive:
                     self._suspects.remove(suspect)
 

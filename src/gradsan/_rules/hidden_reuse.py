@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from gradsan._findings import Finding
 from gradsan._rules import pictures, stepped_weights, subjects
-from gradsan._rules.docket import Docket
+from gradsan._rules.finding_store import FindingStore
 from gradsan._rules.lifetimes import Lifetimes
 from gradsan._rules.rule import Rule
-from gradsan._watch.evidence import Leaf, Loop, Update
-from gradsan._watch.look import Look
+from gradsan._watch.backward_view import BackwardView
+from gradsan._watch.evidence import BackwardSite, Leaf, Update
 from gradsan._watch.recorder import Recorder
 
 _MOST_TRIES = 3  # for one call and one way into the old graph
@@ -17,44 +17,44 @@ _MOST_TRIES = 3  # for one call and one way into the old graph
 class HiddenReuse(Rule):
     needs_whole_iteration = True
 
-    def __init__(self, recorder: Recorder, docket: Docket) -> None:
-        super().__init__(recorder, docket)
+    def __init__(self, recorder: Recorder, finding_store: FindingStore) -> None:
+        super().__init__(recorder, finding_store)
         self._stepped: tuple[int, list[Leaf], Update] | None = None
-        self._tries: dict[tuple[Loop, object], int] = {}
-        self._reported: set[Loop] = set()
+        self._tries: dict[tuple[BackwardSite, object], int] = {}
+        self._reported: set[BackwardSite] = set()
 
-    def pass_starts(self, look: Look) -> None:
+    def pass_starts(self, view: BackwardView) -> None:
         self._stepped = None
-        if not (look.run.internal or look.run.nested or look.run.loop in self._reported):
-            self._stepped = stepped_weights.silently_stepped(look)
+        if not (view.run.internal or view.run.nested or view.run.call in self._reported):
+            self._stepped = stepped_weights.silently_stepped(view)
 
-    def pass_ended(self, look: Look) -> None:
-        run, graph, previous = look.run, look.graph, look.previous
-        if run.internal or run.nested or run.loop in self._reported:
+    def pass_ended(self, view: BackwardView) -> None:
+        run, graph, previous = view.run, view.graph, view.previous
+        if run.internal or run.nested or run.call in self._reported:
             return
         start = previous.end if previous else 0
         if graph.oldest >= start and self._stepped is None:
             return
-        old = [n for n in graph.inner if graph.seq[n] < start and n in look.ran and not graph.is_reusable(n)]
+        old = [n for n in graph.inner if graph.seq[n] < start and n in view.ran and not graph.is_reusable(n)]
         reused = {node for node in old if node in graph.stamps and not graph.stamps[node].first.internal}
         if old and not reused and previous is not None and previous.leaves is None:
             self.recorder.watch_on()  # the pass before left no stamps
             return
-        found = self._across_iterations(look, reused) if reused else []
+        found = self._across_iterations(view, reused) if reused else []
         if not found and self._stepped is not None:
-            found = [stepped_weights.finding(look, *self._stepped, raised=False)]
+            found = [stepped_weights.finding(view, *self._stepped, raised=False)]
         for finding in found:
-            self.docket.add(pictures.with_graph(finding, look), subjects.of_pass(look))
+            self.finding_store.add(pictures.with_graph(finding, view), subjects.of_pass(view))
         if any(finding.severity != "advice" for finding in found):
-            self._reported.add(run.loop)
+            self._reported.add(run.call)
 
-    def _across_iterations(self, look: Look, reused: set[int]) -> list[Finding]:
-        graph = look.graph
-        updated = any(graph.stamps[node].first.updates < look.run.updates for node in reused)
-        lifetimes = Lifetimes(look, reused, "silent")
-        origins = frozenset(op and op.site for op in map(look.origin, lifetimes.boundary[:8]))
-        rebinding = any(site and site.comes_after(look.run.loop.site) for site in origins)
-        key = look.run.loop, origins
+    def _across_iterations(self, view: BackwardView, reused: set[int]) -> list[Finding]:
+        graph = view.graph
+        updated = any(graph.stamps[node].first.updates < view.run.updates for node in reused)
+        lifetimes = Lifetimes(view, reused, "silent")
+        origins = frozenset(op and op.site for op in map(view.origin, lifetimes.boundary[:8]))
+        rebinding = any(site and site.comes_after(view.run.call.site) for site in origins)
+        key = view.run.call, origins
         if not (updated or rebinding) or self._tries.get(key, 0) >= _MOST_TRIES:
             return []
         self._tries[key] = self._tries.get(key, 0) + 1

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from gradsan._findings import Finding, Fix
 from gradsan._kinds import SPENT_GRAPH
 from gradsan._rules import rebound_leaf
-from gradsan._rules.docket import Docket
+from gradsan._rules.finding_store import FindingStore
 from gradsan._rules.naming import events
 from gradsan._rules.rule import Rule
 from gradsan._watch import tensors
-from gradsan._watch.census import paths_of
-from gradsan._watch.evidence import Leaf, Pass, Trainer, Update
-from gradsan._watch.look import Look
+from gradsan._watch.backward_view import BackwardView
+from gradsan._watch.evidence import BackwardPass, Leaf, OptimizerRecord, Update
+from gradsan._watch.heap_search import paths_of
 from gradsan._watch.record import QUICK_SEARCH
 from gradsan._watch.recorder import Recorder
 from gradsan._words import quoted
@@ -24,47 +24,49 @@ _STREAK = 3  # updates in a row
 class IdleOptimizer(Rule):
     needs_whole_iteration = True
 
-    def __init__(self, recorder: Recorder, docket: Docket) -> None:
-        super().__init__(recorder, docket)
-        self._delivered: tuple[Pass, list[Leaf]] | None = None  # the last pass, and the leaves that it gave a gradient
-        self._cleared: dict[Trainer, int] = {}
-        self._unused: dict[Trainer, int] = {}
+    def __init__(self, recorder: Recorder, finding_store: FindingStore) -> None:
+        super().__init__(recorder, finding_store)
+        self._delivered: tuple[BackwardPass, list[Leaf]] | None = (
+            None  # the last pass, and the leaves that it gave a gradient
+        )
+        self._cleared: dict[OptimizerRecord, int] = {}
+        self._unused: dict[OptimizerRecord, int] = {}
 
-    def pass_ended(self, look: Look) -> None:
-        if look.run.fills_grad and not look.run.nested and not look.run.internal:
-            self._delivered = look.run, [look.leaves[node] for node, size in look.gradient_sizes.items() if size]
+    def pass_ended(self, view: BackwardView) -> None:
+        if view.run.fills_grad and not view.run.nested and not view.run.internal:
+            self._delivered = view.run, [view.leaves[node] for node, size in view.gradient_sizes.items() if size]
 
     def window_closed(self) -> None:
         self._delivered, self._cleared, self._unused = None, {}, {}
 
-    def update_starts(self, trainer: Trainer) -> None:
+    def update_starts(self, optimizer_record: OptimizerRecord) -> None:
         run, delivered = self._delivered or (None, [])
-        if run is None or (trainer.last is not None and trainer.last.moment > run.moment):
+        if run is None or (optimizer_record.last is not None and optimizer_record.last.moment > run.moment):
             return
-        own = next((leaf for leaf in delivered if trainer in leaf.trainers), None)
+        own = next((leaf for leaf in delivered if optimizer_record in leaf.optimizers), None)
         if (
             own is None
             or self._untouched(own, run)
             or not _is_cleared(own)
-            or not all(map(_is_cleared, trainer.leaves))
+            or not all(map(_is_cleared, optimizer_record.leaves))
         ):
-            self._cleared.pop(trainer, None)
+            self._cleared.pop(optimizer_record, None)
             return
-        self._cleared[trainer] = self._cleared.get(trainer, 0) + 1
-        if self._cleared[trainer] < _STREAK:
+        self._cleared[optimizer_record] = self._cleared.get(optimizer_record, 0) + 1
+        if self._cleared[optimizer_record] < _STREAK:
             self.recorder.watch_on()
 
-    def _untouched(self, leaf: Leaf, run: Pass) -> bool:
+    def _untouched(self, leaf: Leaf, run: BackwardPass) -> bool:
         """Whether the leaf must still have what the pass gave it, which spares reading the values."""
         return self.tape.is_idle_since(run) and leaf.ref.grad() is not None
 
     def updated(self, update: Update, leaves: Sequence[Leaf]) -> None:
-        trainer = update.trainer
-        if trainer is None or self._delivered is None:
+        optimizer_record = update.optimizer
+        if optimizer_record is None or self._delivered is None:
             return
         run, delivered = self._delivered
-        if self._cleared.get(trainer) == _STREAK:
-            self.docket.add(self._cleared_too_soon(update, run, leaves))
+        if self._cleared.get(optimizer_record) == _STREAK:
+            self.finding_store.add(self._cleared_too_soon(update, run, leaves))
         whole = len(self.recorder.updates) > 1 and self.tape.seen_from <= self.recorder.updates[-2].seq
         lately = run.moment - 8
         unused = [
@@ -75,37 +77,44 @@ class IdleOptimizer(Rule):
             and _is_cleared(leaf)
         ]
         if not unused or (whole and any(leaf.used >= run.moment - 1 for leaf in unused)):
-            self._unused.pop(trainer, None)
+            self._unused.pop(optimizer_record, None)
             return
-        self._unused[trainer] = self._unused.get(trainer, 0) + 1
-        if self._unused[trainer] == 1 and self.recorder.schedule.is_rare((trainer.made, len(unused), "unused"), 1):
-            self._look_for_successors(update, trainer, run, unused, delivered)
+        self._unused[optimizer_record] = self._unused.get(optimizer_record, 0) + 1
+        if self._unused[optimizer_record] == 1 and self.recorder.schedule.is_rare(
+            (optimizer_record.made, len(unused), "unused"), 1
+        ):
+            self._look_for_successors(update, optimizer_record, run, unused, delivered)
 
     def _look_for_successors(
-        self, update: Update, trainer: Trainer, run: Pass, unused: list[Leaf], delivered: list[Leaf]
+        self,
+        update: Update,
+        optimizer_record: OptimizerRecord,
+        run: BackwardPass,
+        unused: list[Leaf],
+        delivered: list[Leaf],
     ) -> None:
-        census = self.recorder.search(QUICK_SEARCH)
-        present = set(map(id, census.tensors))
+        heap = self.recorder.search(QUICK_SEARCH)
+        present = set(map(id, heap.tensors))
         lost = [leaf for leaf in unused if id(leaf.ref.get()) not in present]
-        strays = [leaf for leaf in delivered if leaf.parameter and not leaf.trainers and leaf.grad_read < 0]
+        strays = [leaf for leaf in delivered if leaf.parameter and not leaf.optimizers and leaf.grad_read < 0]
         needed = self.names.place(update.site), update.iteration, "updates the old tensors"
-        if strays and (lost or len(unused) == len(trainer.leaves)):
-            self.docket.add(self._orphaned(update, trainer, run, strays), [*strays, *unused])
+        if strays and (lost or len(unused) == len(optimizer_record.leaves)):
+            self.finding_store.add(self._orphaned(update, optimizer_record, run, strays), [*strays, *unused])
             return
         former = {path: leaf for leaf in lost if leaf.reached >= 0 for path in paths_of(leaf.sightings[:1])}
-        if not former or self.docket.findings_about(lost, SPENT_GRAPH):
+        if not former or self.finding_store.findings_about(lost, SPENT_GRAPH):
             return
-        for tensor in census.tensors[:2000]:
+        for tensor in heap.tensors[:2000]:
             # One with a graph is left to the rules that see what becomes of that graph.
-            paths = [path for path in census.holders.paths(id(tensor)) if path in former]
+            paths = [path for path in heap.holders.paths(id(tensor)) if path in former]
             if paths and self.tape.node_of(tensor) is None and not tensor.requires_grad:
                 maker = self.tape.op_of(tensor)
                 named = self.names.stored(paths, maker.site if maker else None)
                 if named.store is not None and named.store.feeds_itself():
-                    self.docket.add(rebound_leaf.untrained(named, former[paths[0]], needed), lost)
+                    self.finding_store.add(rebound_leaf.untrained(named, former[paths[0]], needed), lost)
                     return
 
-    def _cleared_too_soon(self, update: Update, run: Pass, leaves: Sequence[Leaf]) -> Finding:
+    def _cleared_too_soon(self, update: Update, run: BackwardPass, leaves: Sequence[Leaf]) -> Finding:
         names, step = self.names.leaves(leaves), self.names.place(update.site)
         return Finding(
             kind="cut-graph",
@@ -115,7 +124,7 @@ class IdleOptimizer(Rule):
             location=step,
             label="finds no gradient",
             names=tuple(names),
-            events=events(("needed", self.names.place(run.loop.site), run.iteration, "computes it")),
+            events=events(("needed", self.names.place(run.call.site), run.iteration, "computes it")),
             fix=Fix(
                 "reorder",
                 "something between these lines clears `.grad`",
@@ -123,8 +132,10 @@ class IdleOptimizer(Rule):
             ),
         )
 
-    def _orphaned(self, update: Update, trainer: Trainer, run: Pass, strays: list[Leaf]) -> Finding:
-        names, optimizer = self.names.leaves(strays), self.names.trainer(trainer)
+    def _orphaned(
+        self, update: Update, optimizer_record: OptimizerRecord, run: BackwardPass, strays: list[Leaf]
+    ) -> Finding:
+        names, optimizer = self.names.leaves(strays), self.names.optimizer(optimizer_record)
         subject = f"`{optimizer}`" if optimizer else "the optimizer"
         why = (
             "an optimizer keeps the very tensors that it was given, "
@@ -137,13 +148,13 @@ class IdleOptimizer(Rule):
                 f"{subject} holds tensors that the model does not use, and not {quoted(names, 2) or 'those it does'}"
             ),
             name=names[0] if names else None,
-            location=self.names.place(trainer.made or update.site),
-            label="given its tensors here" if trainer.made else "",
+            location=self.names.place(optimizer_record.made or update.site),
+            label="given its tensors here" if optimizer_record.made else "",
             names=tuple(names),
             events=events(
                 (
                     "needed",
-                    self.names.place(run.loop.site),
+                    self.names.place(run.call.site),
                     run.iteration,
                     "gives them a gradient that no update applies",
                 )

@@ -12,34 +12,34 @@ from gradsan._findings import Finding, Fix, Place
 from gradsan._rules.naming import Naming, events, in_iteration, line_of
 from gradsan._rules.stores import Store, stores_in
 from gradsan._watch import tensors
-from gradsan._watch.census import Path
+from gradsan._watch.backward_view import BackwardView
 from gradsan._watch.evidence import Leaf, Write
-from gradsan._watch.look import Look
+from gradsan._watch.heap_search import Path
 from gradsan._watch.sites import Site
 from gradsan._words import steps_option
 
 
 def findings(
-    look: Look, node: int | None, address: int | None, shape: tuple[int, ...], write: Write | None
+    view: BackwardView, node: int | None, address: int | None, shape: tuple[int, ...], write: Write | None
 ) -> list[Finding]:
     """`node` saved the memory at `address`. Empty if neither the tensor nor its writer can be found."""
-    names, run = Naming(look.recorder), look.run
-    saver = look.origin(node) if node is not None else None
+    names, run = Naming(view.recorder), view.run
+    saver = view.origin(node) if node is not None else None
     store = _store_at(names, write.op.site) if write else None
     holder = store.holder() if store else None
-    sharing, paths = ([], []) if holder else _sharing(look, address)
-    name = names.source.text(holder) if holder else _name(look, names, node, paths, write)
+    sharing, paths = ([], []) if holder else _sharing(view, address)
+    name = names.source.text(holder) if holder else _name(view, names, node, paths, write)
     location, notes = names.inner_place(write.op.site) if write else None, []
     if write is None:
         word = re.split(r"[\[(]", name or "")[0].rpartition(".")[2]
         candidates = names.in_place_writes(word, saver.site if saver else None) if word else []
         later = [pair for pair in candidates if saver and pair[1].line >= saver.site.spots[0].line] or candidates
-        later = later or (_unseen_writes(look, names, node) if node is not None else [])
+        later = later or (_unseen_writes(view, names, node) if node is not None else [])
         store, location = later[0] if later else (None, None)
         name = name or (names.source.text(holder) if store and (holder := store.holder()) else None)
         how = "this line comes from the source" if location else "the writer is unknown"
-        turn = look.recorder.turn
-        if look.freed_before is None or look.recorder.tape.seen_from > (look.previous.end if look.previous else 0):
+        turn = view.recorder.turn
+        if view.freed_before is None or view.recorder.tape.seen_from > (view.previous.end if view.previous else 0):
             notes.append(f"the write was not watched, so {how}; {steps_option(turn - 1, turn)} watches it")
         else:
             notes.append(f"the write did not come from a torch function of this thread, so {how}")
@@ -64,13 +64,13 @@ def findings(
             severity="error",
             message=f"{subject} is changed in place, but backward needs its earlier value",
             name=name,
-            location=location or built or names.place(run.loop.site),
+            location=location or built or names.place(run.call.site),
             names=(name,) if name else (),
             events=events(
                 ("built", built, run.iteration, f"saved for backward{by}"),
                 ("overwritten", location, run.iteration, "overwritten"),
                 ("called", caller if caller != location else None, run.iteration, "called from here"),
-                ("needed", names.place(run.loop.site), run.iteration, "needed" + in_iteration(run.iteration)),
+                ("needed", names.place(run.call.site), run.iteration, "needed" + in_iteration(run.iteration)),
             ),
             notes=tuple(notes),
             fix=fix,
@@ -79,21 +79,21 @@ def findings(
     ]
 
 
-def parameter_at(look: Look, address: int | None) -> Leaf | None:
-    sharing = _sharing(look, address)[0] if address else []
-    return next((look.recorder.tape.leaf(tensor) for tensor in sharing if isinstance(tensor, Parameter)), None)
+def parameter_at(view: BackwardView, address: int | None) -> Leaf | None:
+    sharing = _sharing(view, address)[0] if address else []
+    return next((view.recorder.tape.leaf(tensor) for tensor in sharing if isinstance(tensor, Parameter)), None)
 
 
-def _sharing(look: Look, address: int | None) -> tuple[list[Tensor], list[Path]]:
+def _sharing(view: BackwardView, address: int | None) -> tuple[list[Tensor], list[Path]]:
     """The program's tensors on that memory, and their names."""
-    census = look.recorder.search()
-    found = [tensor for tensor in census.tensors if address and tensors.address(tensor) == address]
-    return found, [path for tensor in found for path in census.holders.paths(id(tensor))]
+    heap = view.recorder.search()
+    found = [tensor for tensor in heap.tensors if address and tensors.address(tensor) == address]
+    return found, [path for tensor in found for path in heap.holders.paths(id(tensor))]
 
 
-def _unseen_writes(look: Look, names: Naming, node: int) -> list[tuple[Store, Place]]:
+def _unseen_writes(view: BackwardView, names: Naming, node: int) -> list[tuple[Store, Place]]:
     """The one in-place statement that no watched iteration ran, and whose operation the graph shows beside the node."""
-    graph, source = look.graph, names.source
+    graph, source = view.graph, names.source
     nearby = {other for near in (node, *graph.children[node]) for other in graph.parents[near]}
     operations = {graph.operation(other).lower() for other in nearby}
     found = [
@@ -101,7 +101,7 @@ def _unseen_writes(look: Look, names: Naming, node: int) -> list[tuple[Store, Pl
         for file in source.user_files()
         for store in stores_in(ast.walk(source.tree(file) or ast.Pass()))
         if store.is_in_place() and _operation(store) in operations
-        if not look.recorder.sites.has_seen(file, store.node.lineno)
+        if not view.recorder.sites.has_seen(file, store.node.lineno)
     ]
     return found if len(found) == 1 else []
 
@@ -153,21 +153,21 @@ def _store_at(names: Naming, site: Site) -> Store | None:
     return None
 
 
-def _name(look: Look, names: Naming, node: int | None, paths: list[Path], write: Write | None) -> str | None:
+def _name(view: BackwardView, names: Naming, node: int | None, paths: list[Path], write: Write | None) -> str | None:
     maker = write.op.inputs[0] if write and write.op.inputs else None
     made = names.assigned(maker.site, exact=True) if maker else None
     if made is not None and made.store is not None:
         return made.name
-    if write is None and node is not None and (written := _written_in_source(look, names, node)):
+    if write is None and node is not None and (written := _written_in_source(view, names, node)):
         return written
     if paths:
         return str(min(paths, key=lambda path: (not path.has("member"), len(path.steps))))
     return made.name if made else None
 
 
-def _written_in_source(look: Look, names: Naming, node: int) -> str | None:
+def _written_in_source(view: BackwardView, names: Naming, node: int) -> str | None:
     """An operation saves its result or an argument: the name of one that some statement changes in place."""
-    for origin in filter(None, map(look.origin, [node, *look.graph.children[node]])):
+    for origin in filter(None, map(view.origin, [node, *view.graph.children[node]])):
         named = names.assigned(origin.site, exact=True)
         if named.name and names.in_place_writes(named.name.rpartition(".")[2], origin.site):
             return named.name

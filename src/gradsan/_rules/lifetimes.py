@@ -15,10 +15,10 @@ from gradsan._rules.dating import Dating
 from gradsan._rules.naming import Named, Naming, words_in
 from gradsan._rules.reuse import Reuse, Symptom
 from gradsan._watch import private
-from gradsan._watch.census import Path, paths_of
+from gradsan._watch.backward_view import BackwardView
 from gradsan._watch.evidence import Leaf, Op, Update
 from gradsan._watch.graph import Graph, has_names, node_paths
-from gradsan._watch.look import Look
+from gradsan._watch.heap_search import Path, paths_of
 from gradsan._watch.sites import Site, is_library
 
 _MOST_ENTRIES = 48  # a batch of old tensors is judged by this many of them
@@ -42,11 +42,13 @@ class Entry:
 
 
 class Lifetimes:
-    def __init__(self, look: Look, faulty: set[int], symptom: Symptom, change: Update | Op | None = None) -> None:
-        self.look, self.graph, self.recorder = look, look.graph, look.recorder
+    def __init__(
+        self, view: BackwardView, faulty: set[int], symptom: Symptom, change: Update | Op | None = None
+    ) -> None:
+        self.view, self.graph, self.recorder = view, view.graph, view.recorder
         self.faulty, self.symptom, self.change = faulty, symptom, change
-        self.names = Naming(look.recorder)
-        self.dating = Dating(look)
+        self.names = Naming(view.recorder)
+        self.dating = Dating(view)
         self.start = self.dating.iteration_start(faulty)
         self.old = {node for node in faulty if self.graph.seq[node] < self.start}
 
@@ -63,7 +65,7 @@ class Lifetimes:
     @cached_property
     def boundary(self) -> list[int]:
         graph, seq = self.graph, self.graph.seq
-        frontier = graph.frontier({node for node in graph.inner if seq[node] < self.start}, self.look.ran)
+        frontier = graph.frontier({node for node in graph.inner if seq[node] < self.start}, self.view.ran)
         at_fault = graph.above(self.old)
         return [node for node in frontier if node in at_fault or (node in graph.stamps and not graph.is_reusable(node))]
 
@@ -78,22 +80,22 @@ class Lifetimes:
     @cached_property
     def is_one_forward(self) -> bool:
         """Whether the loop only takes several gradients of one forward pass, with no update between."""
-        look, source = self.look, self.recorder.source
-        earlier = self.dating.earlier_pass(self.old) or look.previous
-        if look.previous is None or earlier is None or earlier.updates < look.run.updates:
+        view, source = self.view, self.recorder.source
+        earlier = self.dating.earlier_pass(self.old) or view.previous
+        if view.previous is None or earlier is None or earlier.updates < view.run.updates:
             return False
         if any(entry.kind != "stale-graph" or entry.cached for entry in self.entries):
             return False
-        site = look.run.loop.site
+        site = view.run.call.site
         if any(self._uses_an_optimizer(loop) for loop in source.loops(site)[:1]):
             return False
         if any(entry.origin and source.shared_loops(entry.origin.site, site) for entry in self.entries):
             return True
-        return not look.run.fills_grad or not losses.trainers_of(list(look.leaves.values()))
+        return not view.run.fills_grad or not losses.optimizers_of(list(view.leaves.values()))
 
     def _uses_an_optimizer(self, loop: ast.AST) -> bool:
         """Whether the loop mentions an optimizer of the pass's leaves, and so trains, though no update has come yet."""
-        optimizers = losses.trainers_of(list(self.look.leaves.values()))
+        optimizers = losses.optimizers_of(list(self.view.leaves.values()))
         paths = [path for optimizer in optimizers for path in paths_of(optimizer.sightings)]
         return not words_in(loop).isdisjoint(path.container().steps[-1].text for path in paths)
 
@@ -103,13 +105,13 @@ class Lifetimes:
         fresh = self.graph.below(self.graph.roots, stop=set(self.boundary))
         # A derivative's own nodes lead straight to what it was taken for, but would not exist without the old graph.
         targets = {
-            node for node, leaf in self.look.leaves.items() if leaf.target and not (leaf.trainers or leaf.update)
+            node for node, leaf in self.view.leaves.items() if leaf.target and not (leaf.optimizers or leaf.update)
         }
-        return fresh - targets if self.look.run.fills_grad else fresh
+        return fresh - targets if self.view.run.fills_grad else fresh
 
     @cached_property
     def _wanted(self) -> set[int]:
-        wanted, leaves = losses.wanted(self.look, self._fresh), self.graph.leaves.keys()
+        wanted, leaves = losses.wanted(self.view, self._fresh), self.graph.leaves.keys()
         only_stale = all(entry.kind == "stale-graph" for entry in self.entries)
         # With no sign of who wants what, a loss whose every leaf lies behind the old graph must be meant for those.
         return set(leaves) if not wanted and only_stale and leaves.isdisjoint(self._fresh) else wanted
@@ -130,8 +132,8 @@ class Lifetimes:
 
     def _entry(self, node: int, users: list[int], paths: list[Path]) -> Entry:
         graph = self.graph
-        origin = self.look.origin(node)
-        user = self.look.origin(min(users, key=graph.seq.__getitem__)) if users else None
+        origin = self.view.origin(node)
+        user = self.view.origin(min(users, key=graph.seq.__getitem__)) if users else None
         site, use = origin.site if origin else None, user.site if user else None
         entry = Entry(node, origin, use, paths, self.names.stored(paths, site, use))
         self._classify(entry)
@@ -147,11 +149,11 @@ class Lifetimes:
 
     def _paths_of_successor(self, node: int) -> list[Path]:
         """In an unwatched iteration the old tensor has lost its name unseen, to the one made in its place."""
-        if self.look.freed_before is not None and self.recorder.tape.seen_from <= self.start:
+        if self.view.freed_before is not None and self.recorder.tape.seen_from <= self.start:
             return []
-        graph, run = self.graph, self.look.run
-        before, after = self.look.interval(graph.seq[node])
-        previous = self.look.previous
+        graph, run = self.graph, self.view.run
+        before, after = self.view.interval(graph.seq[node])
+        previous = self.view.previous
         expected = {run.seq - (after.seq - graph.seq[node])} if after else set()
         expected |= {previous.end + graph.seq[node] - before.end} if before and previous else set()
         nodes = map(self.recorder.tape.node_of, self._live)
@@ -163,22 +165,22 @@ class Lifetimes:
         return node_paths(matching[0]) if len(matching) == 1 else []
 
     def _classify(self, entry: Entry) -> None:
-        look, graph, source = self.look, self.graph, self.recorder.source
-        site, origin = look.run.loop.site, entry.origin
+        view, graph, source = self.view, self.graph, self.recorder.source
+        site, origin = view.run.call.site, entry.origin
         entry.cached = any(path.has("call") for path in entry.paths) or self._is_guarded(entry)
         if origin is None:
-            in_loop = look.interval(graph.seq[entry.node])[0] is not None or self.dating.follows_first(entry.node)
+            in_loop = view.interval(graph.seq[entry.node])[0] is not None or self.dating.follows_first(entry.node)
             repeats = (in_loop and not self._is_one_off(entry)) or self._is_renewed(entry)
             in_loop = in_loop or repeats
         else:
             in_loop = any(loop in source.shared_loops(origin.site, site) for loop in source.loops(site)[:1])
             ran_again = origin.site in self._sites_of_this_iteration
-            unseen = self.recorder.tape.seen_from > self.start or look.freed_before is None
+            unseen = self.recorder.tape.seen_from > self.start or view.freed_before is None
             feeds_itself = entry.named.store is not None and entry.named.store.feeds_itself()
             repeats = ran_again or (in_loop and (unseen or feeds_itself or origin.site.comes_after(site)))
-            repeats = repeats or (any(path.has("ring") for path in entry.paths) and look.previous is not None)
+            repeats = repeats or (any(path.has("ring") for path in entry.paths) and view.previous is not None)
         entry.cached, entry.in_loop = entry.cached and (in_loop or origin is None), in_loop
-        entry.kind = "carried-state" if repeats and not entry.cached and look.previous else "stale-graph"
+        entry.kind = "carried-state" if repeats and not entry.cached and view.previous else "stale-graph"
         if entry.kind == "carried-state":
             history = graph.below([entry.node])
             entry.leaf = rebound_leaf.replaced_leaf(entry.paths, self._leaves_in(history))
@@ -189,11 +191,11 @@ class Lifetimes:
 
     def _is_one_off(self, entry: Entry) -> bool:
         """Whether the old tensor's iteration built just as many nodes more than this one as the old graph has."""
-        look, graph, store = self.look, self.graph, entry.named.store
-        before, after = look.interval(graph.seq[entry.node])
-        if before is None or after is None or look.previous is None or (store is not None and store.feeds_itself()):
+        view, graph, store = self.view, self.graph, entry.named.store
+        before, after = view.interval(graph.seq[entry.node])
+        if before is None or after is None or view.previous is None or (store is not None and store.feeds_itself()):
             return False
-        surplus = (after.seq - before.end) - (look.run.seq - look.previous.end)
+        surplus = (after.seq - before.end) - (view.run.seq - view.previous.end)
         return self._old_size <= surplus <= self._old_size * (1 + _SIDE_NODES) + 1
 
     @cached_property
@@ -226,19 +228,19 @@ class Lifetimes:
 
     def _differentiates_updates(self, history: set[int]) -> bool:
         """Whether the history holds gradients taken with create_graph=True, as an inner loop's weights do."""
-        origins = map(self.look.seen_origin, history - self.graph.leaves.keys())
+        origins = map(self.view.seen_origin, history - self.graph.leaves.keys())
         return any(op is not None and op.source is not None for op in origins)
 
     def _loop_line(self, origin: Site | None) -> int | None:
         """The line of the outermost loop that repeats backward and not the building, if both are in one function."""
-        source, site = self.recorder.source, self.look.run.loop.site
+        source, site = self.recorder.source, self.view.run.call.site
         spot = site.parting(origin)[0] if origin else None
         shared = source.shared_loops(origin, site) if origin else []
         inner = [loop for loop in source.loops(Site((spot,))) if loop not in shared] if spot and shared else []
         return getattr(inner[-1], "lineno", None) if inner else None
 
     def _leaves_in(self, nodes: Iterable[int]) -> list[Leaf]:
-        return [self.look.leaves[node] for node in sorted(nodes) if node in self.look.leaves]
+        return [self.view.leaves[node] for node in sorted(nodes) if node in self.view.leaves]
 
     def _finding(self, kind: str, entries: list[Entry]) -> Finding:
         reuse = self._reuse(kind, entries)
@@ -247,7 +249,7 @@ class Lifetimes:
         return stale_graph.finding(reuse) if kind == "stale-graph" else carried_state.finding(reuse)
 
     def _reuse(self, kind: str, entries: list[Entry]) -> Reuse:
-        look, graph, names = self.look, self.graph, self.names
+        view, graph, names = self.view, self.graph, self.names
         votes = Counter(entry.named.place for entry in entries)
         main = max(entries, key=lambda entry: (bool(entry.named.name), votes[entry.named.place] > len(entries) / 2))
         nodes = [entry.node for entry in entries]
@@ -279,27 +281,27 @@ class Lifetimes:
             location=main.named.place,
             built=main.named.built,
             built_in=self.dating.iteration_of(main.node),
-            crossed=names.place(earlier.loop.site) if earlier else None,
+            crossed=names.place(earlier.call.site) if earlier else None,
             crossed_in=earlier.iteration if earlier else None,
             retained=bool(earlier and earlier.retains and self.symptom != "freed"),
             changed=names.place(change.site) if change else None,
             changed_in=change.iteration if isinstance(change, Update) else None,
             outdated=names.leaves(outdated),
             used=names.place(main.use),
-            needed=names.place(look.run.loop.site),
-            needed_in=look.run.iteration,
+            needed=names.place(view.run.call.site),
+            needed_in=view.run.iteration,
             starved=starved_names,
             starves_all=bool(starved) and not self._wanted & self._fresh,
             for_derivative=bool(starved)
-            and all(leaf.target and not (leaf.trainers or leaf.update) for leaf in starved),
+            and all(leaf.target and not (leaf.optimizers or leaf.update) for leaf in starved),
             is_term=bool(history & self._wanted) and not graph.above(nodes).isdisjoint(idle_terms),
-            is_target=any(graph.is_target(node) or node in look.targets for node in nodes),
+            is_target=any(graph.is_target(node) or node in view.targets for node in nodes),
             cached=main.cached or (kind == "stale-graph" and main.in_loop),
             in_list=in_list,
             recurrent=main.origin is not None and main.origin.name.startswith(("lstm", "gru", "rnn")),
             nested=not in_list and main.named.path is not None and main.named.path.steps[-1].kind == "index",
             in_constructor=site is not None and any(spot.code.co_name == "__init__" for spot in site.spots),
-            statement=names.place_beside(site, look.run.loop.site),
+            statement=names.place_beside(site, view.run.call.site),
             loop_line=self._loop_line(site),
             others=list(dict.fromkeys(one.named.place for one in entries if one.named.place))[:5],
             crossed_itself=main.node in graph.stamps or not graph.stamps,
@@ -319,20 +321,20 @@ class Lifetimes:
         return reuse
 
 
-def explain_freed(look: Look) -> list[Finding]:
+def explain_freed(view: BackwardView) -> list[Finding]:
     """Why "Trying to backward through the graph a second time" was raised."""
-    graph = look.graph
-    stamped = {node for node in look.ran if (stamp := graph.stamps.get(node)) and stamp.freed_by}
-    faulty = graph.saving(sorted(stamped)) | (look.freed_before or set()) & look.ran
+    graph = view.graph
+    stamped = {node for node in view.ran if (stamp := graph.stamps.get(node)) and stamp.freed_by}
+    faulty = graph.saving(sorted(stamped)) | (view.freed_before or set()) & view.ran
     if not faulty:  # the failing pass has freed nodes too, but none built before the last pass that could
-        closing = [run for run in look.recorder.passes if run is not look.run and not run.retains]
+        closing = [run for run in view.recorder.passes if run is not view.run and not run.retains]
         last = closing[-1].seq if closing else 0
-        older = [node for node in graph.inner if node in look.ran and graph.seq[node] < last]
+        older = [node for node in graph.inner if node in view.ran and graph.seq[node] < last]
         faulty = graph.freed(older)
         faulty = faulty or {node for node in older if graph.operation(node) == "CopySlices"}
     if not faulty:
         return []
-    return Lifetimes(look, faulty, "freed").findings() or [shared_forward.finding(look, faulty, stamped)]
+    return Lifetimes(view, faulty, "freed").findings() or [shared_forward.finding(view, faulty, stamped)]
 
 
 def _names(entries: list[Entry]) -> list[str]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from gradsan._watch.evidence import Leaf, Trainer
+from gradsan._watch.backward_view import BackwardView
+from gradsan._watch.evidence import Leaf, OptimizerRecord
 from gradsan._watch.graph import VIEWS, Graph
-from gradsan._watch.look import Look
 
 _JOINING = frozenset({"Add", "Sub", "Rsub", "Stack", "Cat"})
 _SCALING = frozenset({"Neg", "Sum", "Mean", "Mul", "Div", "ToCopy", "Clone"}) | VIEWS
@@ -23,33 +23,33 @@ def terms(graph: Graph) -> set[int]:
     return found
 
 
-def trainers_of(leaves: list[Leaf]) -> set[Trainer]:
-    return {trainer for leaf in leaves for trainer in leaf.trainers if trainer.ref() is not None}
+def optimizers_of(leaves: list[Leaf]) -> set[OptimizerRecord]:
+    return {optimizer for leaf in leaves for optimizer in leaf.optimizers if optimizer.ref() is not None}
 
 
-def wanted(look: Look, fresh: set[int]) -> set[int]:
+def wanted(view: BackwardView, fresh: set[int]) -> set[int]:
     """The leaves whose gradient from this pass is of use. `fresh` are the nodes of its own iteration.
 
     A gradient that `zero_grad` discards, or that strays into another optimizer's parameters, is not.
     """
-    loop = look.run.loop
-    began = loop.first.seq if loop.first else 0
-    served = set(loop.trains)
+    call = view.run.call
+    began = call.first.seq if call.first else 0
+    served = set(call.trains)
     if not served:
-        everyone = trainers_of(list(look.leaves.values()))
-        served = trainers_of([leaf for node, leaf in look.leaves.items() if node in fresh])
-        served |= {trainer for trainer in everyone if trainer.last is None or trainer.last.seq >= began}
+        everyone = optimizers_of(list(view.leaves.values()))
+        served = optimizers_of([leaf for node, leaf in view.leaves.items() if node in fresh])
+        served |= {optimizer for optimizer in everyone if optimizer.last is None or optimizer.last.seq >= began}
         served = served or everyone
 
     def is_wanted(leaf: Leaf) -> bool:
-        by_hand = leaf.update is not None and leaf.update.trainer is None and leaf.update.seq >= began
+        by_hand = leaf.update is not None and leaf.update.optimizer is None and leaf.update.seq >= began
         return (
             leaf.target
             or by_hand
-            or (leaf.grad_read >= 0 and not leaf.trainers)
-            or not served.isdisjoint(leaf.trainers)
+            or (leaf.grad_read >= 0 and not leaf.optimizers)
+            or not served.isdisjoint(leaf.optimizers)
         )
 
-    return {node for node, leaf in look.leaves.items() if is_wanted(leaf)} | (
-        {node for node in look.targets if node in look.leaves}
+    return {node for node, leaf in view.leaves.items() if is_wanted(leaf)} | (
+        {node for node in view.targets if node in view.leaves}
     )

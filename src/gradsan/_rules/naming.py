@@ -9,8 +9,8 @@ from types import CodeType
 
 from gradsan._findings import Event, Place
 from gradsan._rules.stores import Store, stores_in
-from gradsan._watch.census import Path, Step, paths_of
-from gradsan._watch.evidence import Leaf, Trainer
+from gradsan._watch.evidence import Leaf, OptimizerRecord
+from gradsan._watch.heap_search import Path, Step, paths_of
 from gradsan._watch.record import Record
 from gradsan._watch.sites import Site, Spot
 from gradsan._watch.source import FUNCTIONS, own_nodes
@@ -189,9 +189,9 @@ class Naming:
     def leaves(self, leaves: Iterable[Leaf]) -> list[str]:
         return list(dict.fromkeys(filter(None, map(self.leaf, sorted(leaves, key=lambda leaf: leaf.order)))))
 
-    def trainer(self, trainer: Trainer | None, helper: CodeType | None = None) -> str | None:
+    def optimizer(self, optimizer: OptimizerRecord | None, helper: CodeType | None = None) -> str | None:
         """The variables of a `helper` that serves every optimizer tell none apart."""
-        paths = paths_of(trainer.sightings) if trainer else []
+        paths = paths_of(optimizer.sightings) if optimizer else []
         paths = [path for path in paths if helper is None or len(path.steps) > 1 or path.steps[0].scope is not helper]
         return str(min(paths, key=lambda path: (path.is_obscure, len(str(path))))) if paths else None
 

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 
 from gradsan._findings import Finding, Fix, Place
 from gradsan._rules import pictures
-from gradsan._rules.docket import Docket
+from gradsan._rules.finding_store import FindingStore
 from gradsan._rules.flow import Flow, largest
 from gradsan._rules.naming import events, in_iteration
 from gradsan._rules.rule import Rule
 from gradsan._watch import private, tensors
-from gradsan._watch.evidence import Leaf, Op, Trainer, Trouble, Update
-from gradsan._watch.look import Look
+from gradsan._watch.backward_view import BackwardView
+from gradsan._watch.evidence import Leaf, Op, OptimizerRecord, Trouble, Update
 from gradsan._watch.recorder import Recorder
 from gradsan._words import quoted, steps_option
 
@@ -51,8 +51,8 @@ class _Pending:
 
 
 class NanGradient(Rule):
-    def __init__(self, recorder: Recorder, docket: Docket) -> None:
-        super().__init__(recorder, docket)
+    def __init__(self, recorder: Recorder, finding_store: FindingStore) -> None:
+        super().__init__(recorder, finding_store)
         self._flow: Flow | None = None
         self._pending: _Pending | None = None
         self._finite_in = 0  # the last turn in which a watched pass was finite
@@ -60,56 +60,56 @@ class NanGradient(Rule):
         self._smooth: set[type] = set()  # kinds of node that need no probe
         self._reported: set[Leaf] = set()  # whatever meets one of these later is spoiled for the same reason
 
-    def pass_starts(self, look: Look) -> None:
-        if look.run.internal or look.run.nested:
+    def pass_starts(self, view: BackwardView) -> None:
+        if view.run.internal or view.run.nested:
             return
-        if not self._reported.isdisjoint(look.leaves.values()):
-            self._reported.update(look.leaves.values())
+        if not self._reported.isdisjoint(view.leaves.values()):
+            self._reported.update(view.leaves.values())
             self._flow = None
             return
-        graph = look.graph
-        everywhere = self._pending is not None or self.tape.troubled >= look.run.moment - 1
-        if not look.loss_ops and tensors.is_bad(look.loss_size):  # the pass is about to free these values
+        graph = view.graph
+        everywhere = self._pending is not None or self.tape.troubled >= view.run.moment - 1
+        if not view.loss_ops and tensors.is_bad(view.loss_size):  # the pass is about to free these values
             sizes = [(node, tensors.magnitude(tensor)) for node in graph.inner for tensor in graph.saved(node)]
             self._saved_nan = {node for node, size in sizes if size is not None and math.isnan(size)}
             self._saved_nan = self._saved_nan or {node for node, size in sizes if tensors.is_bad(size)}
         if not everywhere and self._smooth.issuperset(map(type, graph.raw)):
-            self._flow = Flow(look, ())
+            self._flow = Flow(view, ())
             return
         kinds = list(map(type, graph.raw))
         examples = {kind: node for node, kind in enumerate(kinds)}
         probed = {kind for kind, n in examples.items() if graph.operation(n) in _PROBED or graph.is_custom(n)}
         self._smooth |= examples.keys() - probed
-        self._flow = Flow(look, [n for n in graph.inner if (everywhere or kinds[n] in probed) and n in look.ran])
+        self._flow = Flow(view, [n for n in graph.inner if (everywhere or kinds[n] in probed) and n in view.ran])
 
-    def pass_ended(self, look: Look) -> None:
-        if self._flow is None or look.run.internal or look.run.nested:
+    def pass_ended(self, view: BackwardView) -> None:
+        if self._flow is None or view.run.internal or view.run.nested:
             return
         flow, self._flow = self._flow, None
-        spoiled = [] if look.flows else [node for node, size in look.gradient_sizes.items() if tensors.is_bad(size)]
-        in_loss = tensors.is_bad(look.loss_size) and all(output.numel() == 1 for output in look.outputs)
+        spoiled = [] if view.flows else [node for node, size in view.gradient_sizes.items() if tensors.is_bad(size)]
+        in_loss = tensors.is_bad(view.loss_size) and all(output.numel() == 1 for output in view.outputs)
         if not spoiled and not in_loss:
             self._pending, self._finite_in = None, self.recorder.turn
             return
         self.recorder.watch_on()
-        leaves = [look.leaves[node] for node in sorted(spoiled, reverse=True) if node in look.leaves]
+        leaves = [view.leaves[node] for node in sorted(spoiled, reverse=True) if node in view.leaves]
         if self._pending is None:
-            finding = self._between(look) or (
-                self._forward(look, leaves) if in_loss else self._backward(look, flow, spoiled, leaves)
+            finding = self._between(view) or (
+                self._forward(view, leaves) if in_loss else self._backward(view, flow, spoiled, leaves)
             )
             self._pending = _Pending(
-                pictures.with_flow(finding, look, flow), leaves, in_loss, list(look.leaves.values())
+                pictures.with_flow(finding, view, flow), leaves, in_loss, list(view.leaves.values())
             )
             return
         self._pending.streak += 1
         self._pending.leaves = leaves
-        unguarded = in_loss or not any(leaf.trainers for leaf in leaves)
+        unguarded = in_loss or not any(leaf.optimizers for leaf in leaves)
         if self._pending.streak >= (_SCALER_SKIPS if not unguarded else 4):
             self._report(self._pending.finding, self._pending.involved)
 
     def updated(self, update: Update, leaves: Sequence[Leaf]) -> None:
         """It matters once an update applies it: a scaler skips the step, and a program may clean the gradient."""
-        pending, optimizer = self._pending, update.trainer.ref() if update.trainer else None
+        pending, optimizer = self._pending, update.optimizer.ref() if update.optimizer else None
         if pending is None or (optimizer is not None and private.skipped_by_scaler(optimizer)):
             return
         if pending.in_loss or any(_is_spoiled(leaf) for leaf in leaves if leaf in pending.leaves):
@@ -118,28 +118,28 @@ class NanGradient(Rule):
             self._pending = None
 
     def concluded(self, error: BaseException | None) -> None:
-        if self._pending is not None and (error is not None or not self.recorder.trainers):
+        if self._pending is not None and (error is not None or not self.recorder.optimizers):
             self._report(self._pending.finding, self._pending.involved)
-        for trainer in list(self.recorder.trainers.values()):
-            self.trainer_ended(trainer)
+        for optimizer_record in list(self.recorder.optimizers.values()):
+            self.optimizer_ended(optimizer_record)
 
-    def trainer_ended(self, trainer: Trainer) -> None:
+    def optimizer_ended(self, optimizer_record: OptimizerRecord) -> None:
         if self.recorder.threads.is_split:
             return  # the thread that runs backward knows more
-        if trainer.last is None or not self._reported.isdisjoint(trainer.leaves):
+        if optimizer_record.last is None or not self._reported.isdisjoint(optimizer_record.leaves):
             return
-        if spoiled := list(filter(_holds_nan, trainer.leaves)):
-            self._report(self._unseen(spoiled, self.names.place(trainer.last.site)), trainer.leaves)
+        if spoiled := list(filter(_holds_nan, optimizer_record.leaves)):
+            self._report(self._unseen(spoiled, self.names.place(optimizer_record.last.site)), optimizer_record.leaves)
 
     def _report(self, finding: Finding, spoiled: list[Leaf]) -> None:
         self._reported.update(spoiled)
         self._pending = None
-        self.docket.add(finding, spoiled)
+        self.finding_store.add(finding, spoiled)
 
-    def _between(self, look: Look) -> Finding | None:
-        spoiled = [leaf for leaf in look.leaves.values() if leaf.update and _holds_nan(leaf)]
+    def _between(self, view: BackwardView) -> Finding | None:
+        spoiled = [leaf for leaf in view.leaves.values() if leaf.update and _holds_nan(leaf)]
         if spoiled:
-            return self._unseen(spoiled, self.names.place(look.run.loop.site))
+            return self._unseen(spoiled, self.names.place(view.run.call.site))
         return None
 
     def _unseen(self, spoiled: list[Leaf], place: Place | None) -> Finding:
@@ -164,13 +164,13 @@ class NanGradient(Rule):
             fix=Fix("manual", f"they were still finite at the start of iteration {min(first, last):,}", action),
         )
 
-    def _forward(self, look: Look, leaves: list[Leaf]) -> Finding:
-        word = "NaN" if look.loss_size is None or math.isnan(look.loss_size) else "infinite"
-        first = _first_on_tape(look) if look.loss_ops else _first_in_graph(look, self._saved_nan)
+    def _forward(self, view: BackwardView, leaves: list[Leaf]) -> Finding:
+        word = "NaN" if view.loss_size is None or math.isnan(view.loss_size) else "infinite"
+        first = _first_on_tape(view) if view.loss_ops else _first_in_graph(view, self._saved_nan)
         steps = steps_option(self.recorder.turn, self.recorder.turn)
         if first is None:
             why, action = "the operations that made it were not watched", f"run again with {steps}"
-            return self._finding(look, None, f"the loss is {word}", "", leaves, why, action)
+            return self._finding(view, None, f"the loss is {word}", "", leaves, why, action)
         name, trouble = first.name.strip("_"), first.trouble
         if trouble is not None and not trouble.inherited:
             made = "NaN" if trouble.nan else "infinity"
@@ -181,19 +181,19 @@ class NanGradient(Rule):
             if "overflows" in trouble.reason:
                 action = "to keep the values small, lower the learning rate, clip the gradient, or work with logarithms"
             return self._finding(
-                look, first, message, f"first {made}", leaves, "the values on the way to it were still usable", action
+                view, first, message, f"first {made}", leaves, "the values on the way to it were still usable", action
             )
         why = "no watched operation before it made them, so they come from the data or from an overflow"
         action = (
             "check what enters here with `torch.isfinite(x).all()`; if the loss grew first, lower the learning rate"
         )
-        if not look.loss_ops:
+        if not view.loss_ops:
             why, action = "this forward pass was not watched", f"to find the operation, run again with {steps}"
         message = f"the loss is {word}: values that are not finite first show at `{name}`"
-        return self._finding(look, first, message, "not finite here", leaves, why, action)
+        return self._finding(view, first, message, "not finite here", leaves, why, action)
 
-    def _backward(self, look: Look, flow: Flow, spoiled: list[int], leaves: list[Leaf]) -> Finding:
-        graph = look.graph
+    def _backward(self, view: BackwardView, flow: Flow, spoiled: list[int], leaves: list[Leaf]) -> Finding:
+        graph = view.graph
         on_the_way = graph.above(spoiled)
         for node, entering in flow.entering.items():
             onward = [
@@ -207,10 +207,10 @@ class NanGradient(Rule):
             if private.compiles_backward():
                 why = "compiled autograd runs the whole pass as one operation"
                 action = "to find the operation, run once without compiled autograd"
-                return self._finding(look, None, "the gradient stops being finite in backward", "", leaves, why, action)
+                return self._finding(view, None, "the gradient stops being finite in backward", "", leaves, why, action)
             why = "the loss is finite, and no operation with an infinite derivative was involved"
             return self._finding(
-                look,
+                view,
                 None,
                 "the gradient overflows in backward",
                 "",
@@ -218,7 +218,7 @@ class NanGradient(Rule):
                 why,
                 "clip the gradient, or scale the loss down",
             )
-        operation, origin = graph.operation(node), look.origin(node)
+        operation, origin = graph.operation(node), view.origin(node)
         name = operation.lower() if not graph.is_custom(node) else operation
         sources = [op for op in (origin, *(origin.inputs if origin else ())) if op and op.trouble]
         if sources:
@@ -240,15 +240,15 @@ class NanGradient(Rule):
         else:
             message = f"the backward of `{name}` makes the gradient stop being finite"
             why, action = "the gradient that enters it is finite", "check the values that this operation gets"
-        return self._finding(look, origin, message, "the gradient stops being finite here", leaves, why, action)
+        return self._finding(view, origin, message, "the gradient stops being finite here", leaves, why, action)
 
     def _finding(
-        self, look: Look, op: Op | None, message: str, label: str, leaves: list[Leaf], why: str, action: str
+        self, view: BackwardView, op: Op | None, message: str, label: str, leaves: list[Leaf], why: str, action: str
     ) -> Finding:
-        run, named = look.run, self.names.assigned(op.site if op else None)
+        run, named = view.run, self.names.assigned(op.site if op else None)
         spoiled = self.names.leaves(leaves)
         names = [*([named.name] if named.name and named.store else []), *spoiled]
-        location, needed = self.names.place(op.site) if op else None, self.names.place(run.loop.site)
+        location, needed = self.names.place(op.site) if op else None, self.names.place(run.call.site)
         when = in_iteration(run.iteration) if location is None else ""  # the other label says it otherwise
         harm = (
             f"the gradient of {quoted(spoiled, 2)} is not finite, and an update spreads that"
@@ -271,10 +271,10 @@ class NanGradient(Rule):
         )
 
 
-def _first_on_tape(look: Look) -> Op | None:
+def _first_on_tape(view: BackwardView) -> Op | None:
     """Follow values that are not finite from the loss back to the operation that made the first."""
     found: set[Op] = set()
-    stack, seen = list(look.loss_ops), set(look.loss_ops)
+    stack, seen = list(view.loss_ops), set(view.loss_ops)
     while stack:
         op = stack.pop()
         if op.trouble is None:
@@ -287,19 +287,19 @@ def _first_on_tape(look: Look) -> Op | None:
         if op.trouble is None or op.trouble.inherited or op.trouble.from_infinity:
             stack += [source for source in op.inputs if source not in seen]
             seen.update(op.inputs)
-    ordered = [op for op in look.recorder.tape.recent if op in found]
+    ordered = [op for op in view.recorder.tape.recent if op in found]
     return next((op for op in ordered if op.trouble and not op.trouble.inherited), ordered[0] if ordered else None)
 
 
-def _first_in_graph(look: Look, spoiled: set[int]) -> Op | None:
+def _first_in_graph(view: BackwardView, spoiled: set[int]) -> Op | None:
     """The forward pass was not watched, but the graph keeps its shapes and many of its values."""
-    graph = look.graph
+    graph = view.graph
     for node in sorted(graph.inner, key=graph.seq.__getitem__):
         empty = [shape for child in graph.children[node] for shape in graph.shapes(child) if 0 in shape]
-        if empty and graph.operation(node) in ("Mean", "MseLoss", "NllLoss") and (origin := look.origin(node)):
+        if empty and graph.operation(node) in ("Mean", "MseLoss", "NllLoss") and (origin := view.origin(node)):
             reason = f"it averages over an empty argument, of shape {list(empty[0])}"
             return replace(origin, trouble=Trouble(True, reason, inherited=False))
-        if node in spoiled and (origin := look.origin(node)):
+        if node in spoiled and (origin := view.origin(node)):
             return replace(origin, trouble=None)
     return None
 

@@ -7,12 +7,12 @@ import weakref
 from dataclasses import dataclass, field
 
 from gradsan._findings import Finding, Fix
-from gradsan._rules.docket import Docket
+from gradsan._rules.finding_store import FindingStore
 from gradsan._rules.naming import events
 from gradsan._rules.rule import Rule
-from gradsan._watch.evidence import Loop, Stamp
+from gradsan._watch.backward_view import BackwardView
+from gradsan._watch.evidence import BackwardSite, Stamp
 from gradsan._watch.graph import Graph
-from gradsan._watch.look import Look
 from gradsan._watch.record import QUICK_SEARCH
 from gradsan._watch.recorder import Recorder
 from gradsan._words import counted, quoted, size
@@ -37,107 +37,104 @@ class _Retaining:
 class NeedlessRetain(Rule):
     needs_whole_iteration = True
 
-    def __init__(self, recorder: Recorder, docket: Docket) -> None:
-        super().__init__(recorder, docket)
-        self._calls: dict[Loop, _Retaining] = {}
+    def __init__(self, recorder: Recorder, finding_store: FindingStore) -> None:
+        super().__init__(recorder, finding_store)
+        self._calls: dict[BackwardSite, _Retaining] = {}
 
-    def pass_starts(self, look: Look) -> None:
+    def pass_starts(self, view: BackwardView) -> None:
         if not self._calls:
             return
-        graph = look.graph
+        graph = view.graph
         for node, stamp in graph.stamps.items():
-            call = self._calls.get(stamp.last.loop)
-            if call and not call.needed and stamp.last.retains and node in look.ran and graph.saves(node):
-                call.needed = True
-                if call.finding is not None:
-                    self.docket.withdraw(call.finding)
+            retaining = self._calls.get(stamp.last.call)
+            if retaining and not retaining.needed and stamp.last.retains and node in view.ran and graph.saves(node):
+                retaining.needed = True
+                if retaining.finding is not None:
+                    self.finding_store.withdraw(retaining.finding)
 
-    def pass_ended(self, look: Look) -> None:
-        run = look.run
-        if not run.retains or run.creates or run.internal or run.nested or look.stamp is None:
+    def pass_ended(self, view: BackwardView) -> None:
+        run = view.run
+        if not run.retains or run.creates or run.internal or run.nested or view.stamp is None:
             return
-        if run.loop not in self._calls:
-            self._calls[run.loop] = _Retaining(self._loss_name(look), look.graph.saved_bytes(look.ran))
-        call = self._calls[run.loop]
-        alive = [stamp for stamp in call.stamps if stamp() is not None]
-        call.wasted += len(call.stamps) - len(alive)
-        call.stamps = [*alive[-50:], weakref.ref(look.stamp)]
-        if not call.needed and call.finding is None and call.wasted < _WASTED:
+        if run.call not in self._calls:
+            self._calls[run.call] = _Retaining(self._loss_name(view), view.graph.saved_bytes(view.ran))
+        retaining = self._calls[run.call]
+        alive = [stamp for stamp in retaining.stamps if stamp() is not None]
+        retaining.wasted += len(retaining.stamps) - len(alive)
+        retaining.stamps = [*alive[-50:], weakref.ref(view.stamp)]
+        if not retaining.needed and retaining.finding is None and retaining.wasted < _WASTED:
             self.recorder.watch_on()
 
-    def _loss_name(self, look: Look) -> str | None:
+    def _loss_name(self, view: BackwardView) -> str | None:
         """What the loss was assigned to; or the variable that it was made from, in the call itself."""
-        ops, mentioned = look.loss_ops, None
+        ops, mentioned = view.loss_ops, None
         for _ in range(4):
             for op in ops:
                 named = self.names.assigned(op.site)
                 if named.store and (mentioned is None or named.name in mentioned):
                     return named.name
-            mentioned = self.names.differentiated(look.run.loop.site)
+            mentioned = self.names.differentiated(view.run.call.site)
             ops = [source for op in ops for source in op.inputs if source.live][:8]
         return None
 
     def forward_starts(self) -> None:
-        for loop, call in self._calls.items():
-            if call.stamps and call.stamps[-1]() is not None:
-                call.overlapped = True
-                if call.needed and not call.advised:
-                    call.advised = True
-                    self._advise_release(loop)
+        for call, retaining in self._calls.items():
+            if retaining.stamps and retaining.stamps[-1]() is not None:
+                retaining.overlapped = True
+                if retaining.needed and not retaining.advised:
+                    retaining.advised = True
+                    self._advise_release(call)
 
     def window_closed(self) -> None:
         self.concluded(None)
 
     def concluded(self, error: BaseException | None) -> None:
-        for loop, call in self._calls.items():
-            if not call.needed and call.finding is None and call.wasted >= _WASTED:
-                call.finding = self._finding(loop, call)
-                self.docket.add(call.finding, [loop])
-            call.stamps.clear()  # passes that follow may go unwatched
+        for call, retaining in self._calls.items():
+            if not retaining.needed and retaining.finding is None and retaining.wasted >= _WASTED:
+                retaining.finding = self._finding(call, retaining)
+                self.finding_store.add(retaining.finding, [call])
+            retaining.stamps.clear()  # passes that follow may go unwatched
 
-    def _finding(self, loop: Loop, call: _Retaining) -> Finding:
-        spot = next(iter(self.names.own_spots(loop.site)), None)
+    def _finding(self, call: BackwardSite, retaining: _Retaining) -> Finding:
+        spot = next(iter(self.names.own_spots(call.site)), None)
         node = self.recorder.source.node(spot) if spot else None
         spelled = isinstance(node, ast.Call) and "retain" in ast.unparse(node)
-        subject = f"the graph of `{call.name}`" if call.name else "the graph"
-        harm = f"it keeps {size(call.nbytes)} of saved values"
-        harm += " alive into the next forward pass" if call.overlapped else " alive until its last tensor goes"
+        subject = f"the graph of `{retaining.name}`" if retaining.name else "the graph"
+        harm = f"it keeps {size(retaining.nbytes)} of saved values"
+        harm += " alive into the next forward pass" if retaining.overlapped else " alive until its last tensor goes"
         return Finding(
             kind="needless-retain",
-            severity="warning" if spelled or not loop.site.spots or not loop.site.spots[0].library else "advice",
+            severity="warning" if spelled or not call.site.spots or not call.site.spots[0].library else "advice",
             message=f"retain_graph=True keeps {subject}, which no later backward walks",
-            name=call.name,
-            location=self.names.place(loop.site),
-            names=(call.name,) if call.name else (),
-            events=events(("retained", self.names.place(loop.site), loop.iteration, "kept for nothing")),
+            name=retaining.name,
+            location=self.names.place(call.site),
+            names=(retaining.name,) if retaining.name else (),
+            events=events(("retained", self.names.place(call.site), call.iteration, "kept for nothing")),
             notes=(harm, "every forward pass builds a new graph, so backward in a loop needs no retain_graph"),
             fix=Fix(
                 "drop-retain",
-                f"none of {counted(call.wasted, 'watched graph')} was walked again before it died",
+                f"none of {counted(retaining.wasted, 'watched graph')} was walked again before it died",
                 "to let backward free the graph, remove `retain_graph`",
             ),
-            measures={"bytes": call.nbytes},
+            measures={"bytes": retaining.nbytes},
         )
 
-    def _advise_release(self, loop: Loop) -> None:
+    def _advise_release(self, call: BackwardSite) -> None:
         """The graph was needed twice, and is now being kept into the next forward pass by mere variables."""
-        census = self.recorder.search(QUICK_SEARCH)
-        held = [(tensor, node) for tensor in census.tensors if (node := self.tape.node_of(tensor)) is not None]
+        heap = self.recorder.search(QUICK_SEARCH)
+        held = [(tensor, node) for tensor in heap.tensors if (node := self.tape.node_of(tensor)) is not None]
         graph = Graph(node for _, node in held)
-        kept = [node for node, stamp in graph.stamps.items() if stamp.last.loop is loop and stamp.freed_by is None]
+        kept = [node for node, stamp in graph.stamps.items() if stamp.last.call is call and stamp.freed_by is None]
         kept = [node for node in kept if graph.saved_bytes([node])]
         holding = graph.above(kept)
         paths = [
-            path
-            for tensor, node in held
-            if graph.index[node] in holding
-            for path in census.holders.paths(id(tensor))[:1]
+            path for tensor, node in held if graph.index[node] in holding for path in heap.holders.paths(id(tensor))[:1]
         ]
         names = list(dict.fromkeys(str(path.container()) for path in paths))
         if not names or any(not graph.stamps[node].first.updates + 1 >= self.recorder.update_count for node in kept):
             return
         nbytes = graph.saved_bytes(kept)
-        self.docket.add(
+        self.finding_store.add(
             Finding(
                 kind="needless-retain",
                 severity="advice",
@@ -146,7 +143,7 @@ class NeedlessRetain(Rule):
                     "the graph alive into the next forward pass"
                 ),
                 name=names[0],
-                location=self.names.place(loop.site),
+                location=self.names.place(call.site),
                 label="retained for a later pass",
                 names=tuple(names),
                 notes=(f"{size(nbytes)} of saved values then count twice towards the peak memory",),
@@ -157,5 +154,5 @@ class NeedlessRetain(Rule):
                 ),
                 measures={"bytes": nbytes},
             ),
-            [loop],
+            [call],
         )

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from gradsan._findings import Finding, Fix, Place
 from gradsan._rules import rebound_leaf
-from gradsan._rules.docket import Docket
+from gradsan._rules.finding_store import FindingStore
 from gradsan._rules.naming import Named, events, in_iteration, line_of
 from gradsan._rules.rule import Rule
 from gradsan._watch import tensors
-from gradsan._watch.census import Census, Path, paths_of
-from gradsan._watch.evidence import Leaf, Loop, Op
+from gradsan._watch.backward_view import BackwardView
+from gradsan._watch.evidence import BackwardSite, Leaf, Op
 from gradsan._watch.graph import Graph
-from gradsan._watch.look import Look
+from gradsan._watch.heap_search import HeapSearch, Path, paths_of
 from gradsan._watch.record import QUICK_SEARCH
 from gradsan._watch.recorder import Recorder
 from gradsan._watch.sites import Site
@@ -25,10 +25,10 @@ _CASTS = frozenset({"to", "cuda", "cpu", "float", "double", "half", "bfloat16", 
 
 
 class NonLeafGrad(Rule):
-    def __init__(self, recorder: Recorder, docket: Docket) -> None:
-        super().__init__(recorder, docket)
+    def __init__(self, recorder: Recorder, finding_store: FindingStore) -> None:
+        super().__init__(recorder, finding_store)
         self._seen: set[object] = set()
-        self._checked: set[Loop] = set()  # the calls of backward whose leaves have been looked through
+        self._checked: set[BackwardSite] = set()  # the calls of backward whose leaves have been looked through
         self._raised: list[tuple[Finding, Site, list[Leaf]]] = []
 
     def grad_missing(self, tensor: Tensor, op: Op) -> None:
@@ -39,28 +39,28 @@ class NonLeafGrad(Rule):
             return
         self._seen.add(op.site.spots[0])
         graph, maker = Graph([node]), self.tape.op_of(tensor)
-        census = self.recorder.search()
-        paths = census.holders.paths(id(tensor))
+        heap = self.recorder.search()
+        paths = heap.holders.paths(id(tensor))
         named = self.names.stored(paths, maker.site if maker else None, op.site)
         upstream = [self.tape.leaf(leaf) for leaf in graph.leaves.values()]
         read = self.names.place(op.site)
         if (leaf := rebound_leaf.replaced_leaf(paths, upstream)) is not None:
-            finding = self._rebound(named, self._all_rebound(census), leaf, read)
+            finding = self._rebound(named, self._all_rebound(heap), leaf, read)
         else:
-            once = maker is None or not self.recorder.source.shared_loops(maker.site, passes[-1].loop.site)
-            orphan = len(upstream) == 1 and not upstream[0].trainers and not _named_now(upstream[0])
+            once = maker is None or not self.recorder.source.shared_loops(maker.site, passes[-1].call.site)
+            orphan = len(upstream) == 1 and not upstream[0].optimizers and not _named_now(upstream[0])
             finding = self._read(named, read, orphan and (once or (maker is not None and maker.name in _CASTS)))
         # It is held back for a moment, as using the None may end the program.
         self._raised.append((finding, op.site, upstream))
         self.recorder.watch_on()
 
-    def pass_starts(self, look: Look) -> None:
+    def pass_starts(self, view: BackwardView) -> None:
         self.window_closed()
 
     def window_closed(self) -> None:
         while self._raised:
             finding, _, upstream = self._raised.pop(0)
-            self.docket.add(finding, upstream)
+            self.finding_store.add(finding, upstream)
 
     def optimizer_refused(self, given: Sequence[Tensor], site: Site, error: ValueError) -> None:
         tensor = next((tensor for tensor in given if tensor.requires_grad and not tensors.is_leaf(tensor)), None)
@@ -79,20 +79,20 @@ class NonLeafGrad(Rule):
             ("needed", self.names.place(site), None, "given to the optimizer"),
             [_make_leaf(named, subject), Fix("recompute", "", other)],
         )
-        self.docket.raised([finding], error)
+        self.finding_store.raised([finding], error)
 
-    def pass_ended(self, look: Look) -> None:
+    def pass_ended(self, view: BackwardView) -> None:
         """A parameter that was cast as it was assigned: gradients pile up on a tensor that nothing can reach."""
-        run, graph = look.run, look.graph
+        run, graph = view.run, view.graph
         # An old node shows by the stamp of an earlier pass, and an untrained leaf only once something is trained.
-        if run.loop in self._checked or look.previous is None or not run.fills_grad or not run.loop.trains:
+        if run.call in self._checked or view.previous is None or not run.fills_grad or not run.call.trains:
             return
-        self._checked.add(run.loop)
-        for node, leaf in look.reached.items():
+        self._checked.add(run.call)
+        for node, leaf in view.reached.items():
             users = graph.parents[node]
-            if leaf.trainers or leaf.sightings or len(users) != 1 or users[0] not in graph.stamps:
+            if leaf.optimizers or leaf.sightings or len(users) != 1 or users[0] not in graph.stamps:
                 continue
-            origin = look.origin(users[0])
+            origin = view.origin(users[0])
             if origin is None or not leaf.parameter or graph.is_target(users[0]):
                 continue
             self.recorder.search(QUICK_SEARCH)
@@ -107,13 +107,13 @@ class NonLeafGrad(Rule):
                 f"`nn.Parameter(...)` outermost in {line_of(named.place, named.place)}"
             )
             why = "a module registers only a Parameter itself, so no optimizer was given this one"
-            self.docket.add(
+            self.finding_store.add(
                 _finding(
                     named,
                     f"`{named.name}` is computed from a Parameter and is not one itself, so it never trains",
                     (
                         "needed",
-                        self.names.place(run.loop.site),
+                        self.names.place(run.call.site),
                         run.iteration,
                         "its gradient goes to the lost original",
                     ),
@@ -129,17 +129,17 @@ class NonLeafGrad(Rule):
             lines = {(spot.code, spot.line) for spot in spots}
             for finding, site, upstream in self._raised:
                 if (site.spots[0].code, site.spots[0].line) in lines:
-                    self.docket.raised([finding], error, upstream)
+                    self.finding_store.raised([finding], error, upstream)
                     break
         self.window_closed()
 
-    def _all_rebound(self, census: Census) -> list[str]:
+    def _all_rebound(self, heap: HeapSearch) -> list[str]:
         """The names that trained leaves once had, and that now belong to tensors with a graph."""
         former = {
             path for leaf in self.tape.leaves.values() if leaf.reached >= 0 for path in paths_of(leaf.sightings[:1])
         }
-        computed = [tensor for tensor in census.tensors if self.tape.node_of(tensor) is not None][:200]
-        paths = (path for tensor in computed for path in census.holders.paths(id(tensor))[:1])
+        computed = [tensor for tensor in heap.tensors if self.tape.node_of(tensor) is not None][:200]
+        paths = (path for tensor in computed for path in heap.holders.paths(id(tensor))[:1])
         return [str(path.container()) for path in paths if path in former]
 
     def _rebound(self, named: Named, others: list[str], leaf: Leaf, read: Place | None) -> Finding:

@@ -12,8 +12,8 @@ from gradsan._findings import Finding
 from gradsan._rules import inplace_overwrite, shared_forward, stepped_weights
 from gradsan._rules.lifetimes import Lifetimes
 from gradsan._watch import private, tensors
+from gradsan._watch.backward_view import BackwardView
 from gradsan._watch.evidence import Leaf, Update, Write
-from gradsan._watch.look import Look
 
 _COMPLAINT = re.compile(r"\[[\w.]+ \[([\d, ]*)\]\].*?is at version (\d+); expected version (\d+)", re.S)
 
@@ -33,36 +33,36 @@ class _Overwrite:
     leaf: Leaf | None
 
 
-def explain_overwritten(look: Look, error: RuntimeError) -> list[Finding]:
+def explain_overwritten(view: BackwardView, error: RuntimeError) -> list[Finding]:
     """Why "modified by an inplace operation" was raised."""
-    graph = look.graph
+    graph = view.graph
     if (complaint := parse_complaint(str(error))) is None:
         return []
-    look.recorder.tape.locate(graph.leaves.values(), look.leaves.values())
+    view.recorder.tape.locate(graph.leaves.values(), view.leaves.values())
     found = [
-        _identify(look, node, other, tensor)
-        for node in sorted(look.ran - graph.leaves.keys(), key=graph.seq.__getitem__, reverse=True)
+        _identify(view, node, other, tensor)
+        for node in sorted(view.ran - graph.leaves.keys(), key=graph.seq.__getitem__, reverse=True)
         for tensor, text in private.overwritten(graph.raw[node])
         if (other := parse_complaint(text)) and (tensor is None or private.version(tensor) == other.version)
     ]
-    main = next((one for one in found if one.complaint == complaint), None) or _identify(look, None, complaint, None)
-    write, update = _write(look, main), _update(look, main)
+    main = next((one for one in found if one.complaint == complaint), None) or _identify(view, None, complaint, None)
+    write, update = _write(view, main), _update(view, main)
     if write is not None and update is not None and write.op.site is not update.site and write.op.seq <= update.seq:
         update = None
     if main.node is not None:
         change = update or (write.op if write else None)
-        if older := Lifetimes(look, {main.node}, "overwritten", change).findings():
+        if older := Lifetimes(view, {main.node}, "overwritten", change).findings():
             return older
-    if update is None and write is not None and (weights := _updated_by_hand(look, main, write)):
+    if update is None and write is not None and (weights := _updated_by_hand(view, main, write)):
         main, update = replace(main, leaf=weights), Update(write.op.site, write.op.seq, write.op.moment, None, None)
     if update is not None and main.node is not None and main.leaf is not None:
         stamp = graph.stamps.get(main.node)
-        shared = [look.leaves[node] for node in graph.below([main.node]) if node in look.leaves]
-        if stamp is not None and shared_forward.stray_pass(look, stamp.last, shared) == "second":
-            return [shared_forward.finding(look, {main.node}, set(graph.stamps) & look.ran)]
-        leaves = [one.leaf for one in found if one.leaf and _update(look, one)]
-        return [stepped_weights.finding(look, main.node, [main.leaf, *leaves], update, raised=True)]
-    return inplace_overwrite.findings(look, main.node, main.address, complaint.shape, write)
+        shared = [view.leaves[node] for node in graph.below([main.node]) if node in view.leaves]
+        if stamp is not None and shared_forward.stray_pass(view, stamp.last, shared) == "second":
+            return [shared_forward.finding(view, {main.node}, set(graph.stamps) & view.ran)]
+        leaves = [one.leaf for one in found if one.leaf and _update(view, one)]
+        return [stepped_weights.finding(view, main.node, [main.leaf, *leaves], update, raised=True)]
+    return inplace_overwrite.findings(view, main.node, main.address, complaint.shape, write)
 
 
 def parse_complaint(text: str) -> Complaint | None:
@@ -70,9 +70,9 @@ def parse_complaint(text: str) -> Complaint | None:
     return match and Complaint(tuple(map(int, re.findall(r"\d+", match[1]))), int(match[2]), int(match[3]))
 
 
-def _identify(look: Look, node: int | None, complaint: Complaint, tensor: object) -> _Overwrite:
+def _identify(view: BackwardView, node: int | None, complaint: Complaint, tensor: object) -> _Overwrite:
     """Where torch does not hand out the changed tensor, its version and size single it out."""
-    tape, graph = look.recorder.tape, look.graph
+    tape, graph = view.recorder.tape, view.graph
     if tensors.is_tensor(tensor):
         return _Overwrite(node, complaint, tensors.address(tensor), tape.leaf_sharing(tensor))  # type: ignore[arg-type]
     near = list(graph.leaves)
@@ -84,13 +84,13 @@ def _identify(look: Look, node: int | None, complaint: Complaint, tensor: object
             complaint.version,
             math.prod(complaint.shape),
         ):
-            return _Overwrite(node, complaint, tensors.address(leaf), look.leaves[other])
+            return _Overwrite(node, complaint, tensors.address(leaf), view.leaves[other])
     writes = [write for write in tape.writes if write.version == complaint.version]
     writes = [write for write in writes if node is None or write.op.end > graph.seq[node]]
     alike = [write for write in writes if math.prod(write.shape) == math.prod(complaint.shape)] or writes
     alike = [write for write in alike if sorted(write.shape) == sorted(complaint.shape)] or alike  # as if transposed
     if not alike and node is not None:
-        return _Overwrite(node, complaint, lookalike(look.recorder.search().tensors, complaint), None)
+        return _Overwrite(node, complaint, lookalike(view.recorder.search().tensors, complaint), None)
     return _Overwrite(node, complaint, alike[-1 if node is None else 0].address if alike else None, None)
 
 
@@ -102,34 +102,34 @@ def lookalike(live: list[Tensor], complaint: Complaint) -> int | None:
     return addresses.pop() if len(addresses) == 1 else None
 
 
-def _updated_by_hand(look: Look, overwrite: _Overwrite, write: Write) -> Leaf | None:
+def _updated_by_hand(view: BackwardView, overwrite: _Overwrite, write: Write) -> Leaf | None:
     """The parameter, if the write is a step of training, such as an average or a reload, and not a forward pass."""
     if write.op.live or any(spot.code.co_name == "forward" for spot in write.op.site.spots):
         return None
-    return inplace_overwrite.parameter_at(look, overwrite.address)
+    return inplace_overwrite.parameter_at(view, overwrite.address)
 
 
-def _write(look: Look, overwrite: _Overwrite) -> Write | None:
+def _write(view: BackwardView, overwrite: _Overwrite) -> Write | None:
     """The first write to that memory after it was saved."""
     writes = [
         write
-        for write in look.recorder.tape.writes
+        for write in view.recorder.tape.writes
         if overwrite.address and write.address == overwrite.address and write.version > overwrite.complaint.expected
     ]
     if overwrite.node is None:
         return next((write for write in reversed(writes) if write.version == overwrite.complaint.expected + 1), None)
-    return next((write for write in writes if write.op.end > look.graph.seq[overwrite.node]), None)
+    return next((write for write in writes if write.op.end > view.graph.seq[overwrite.node]), None)
 
 
-def _by_hand(look: Look, overwrite: _Overwrite) -> Update | None:
+def _by_hand(view: BackwardView, overwrite: _Overwrite) -> Update | None:
     update = overwrite.leaf.update if overwrite.leaf else None
-    return update if update and overwrite.node is not None and update.seq > look.graph.seq[overwrite.node] else None
+    return update if update and overwrite.node is not None and update.seq > view.graph.seq[overwrite.node] else None
 
 
-def _update(look: Look, overwrite: _Overwrite) -> Update | None:
+def _update(view: BackwardView, overwrite: _Overwrite) -> Update | None:
     """The first update of that leaf after it was saved."""
     leaf = overwrite.leaf
     if leaf is None or overwrite.node is None:
         return None
-    later = (update for update in look.recorder.updates if update.seq > look.graph.seq[overwrite.node])
-    return next((update for update in later if update.trainer in leaf.trainers), None) or _by_hand(look, overwrite)
+    later = (update for update in view.recorder.updates if update.seq > view.graph.seq[overwrite.node])
+    return next((update for update in later if update.optimizer in leaf.optimizers), None) or _by_hand(view, overwrite)

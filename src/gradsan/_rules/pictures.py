@@ -17,7 +17,7 @@ from gradsan._rules.dating import Dating
 from gradsan._rules.flow import Flow
 from gradsan._rules.naming import Naming
 from gradsan._watch import tensors
-from gradsan._watch.look import Look
+from gradsan._watch.backward_view import BackwardView
 from gradsan._watch.sites import Site
 
 Line = tuple[str, int] | None  # a file and a line, where they are known
@@ -38,11 +38,11 @@ _MOST_DATED = 300
 _EXAMPLES_AT_EACH_END = 100
 
 
-def with_graph(finding: Finding, look: Look) -> Finding:
+def with_graph(finding: Finding, view: BackwardView) -> Finding:
     """Add the graph of the pass in which the finding was made."""
-    if not look.graph.inner or finding.kind == "cut-graph":  # what is cut off is not in this graph
+    if not view.graph.inner or finding.kind == "cut-graph":  # what is cut off is not in this graph
         return finding
-    return _with(finding, "graph", _Grid(finding, look).data())
+    return _with(finding, "graph", _Grid(finding, view).data())
 
 
 def with_growth(finding: Finding, samples: Sequence[tuple[int, int, int]]) -> Finding:
@@ -52,10 +52,10 @@ def with_growth(finding: Finding, samples: Sequence[tuple[int, int, int]]) -> Fi
     return _with(finding, "growth", {"samples": rows}) if rows else finding
 
 
-def with_flow(finding: Finding, look: Look, flow: Flow) -> Finding:
+def with_flow(finding: Finding, view: BackwardView, flow: Flow) -> Finding:
     """Add the sizes of the gradient along a probed pass."""
-    steps = _Way(finding, look, flow).steps()
-    return _with(finding, "flow", {"iteration": look.run.iteration, "steps": steps}) if len(steps) > 1 else finding
+    steps = _Way(finding, view, flow).steps()
+    return _with(finding, "flow", {"iteration": view.run.iteration, "steps": steps}) if len(steps) > 1 else finding
 
 
 def _with(finding: Finding, kind: str, data: dict[str, Any]) -> Finding:
@@ -72,8 +72,8 @@ def _cut(text: str | None) -> str | None:
     return text and text[:_LONGEST_TEXT]
 
 
-def _line_of(look: Look, place: Place | None) -> Line:
-    files = look.recorder.source.files
+def _line_of(view: BackwardView, place: Place | None) -> Line:
+    files = view.recorder.source.files
     return (files.get((place.file, place.cell), place.file), place.line) if place else None
 
 
@@ -84,17 +84,17 @@ def _site_line(names: Naming, site: Site | None) -> Line:
 class _Grid:
     """A pass's nodes, grouped by line and iteration, and folded to a size that can be read."""
 
-    def __init__(self, finding: Finding, look: Look) -> None:
-        self.finding, self.look, self.graph = finding, look, look.graph
-        self.names, self.dating = Naming(look.recorder), Dating(look)
+    def __init__(self, finding: Finding, view: BackwardView) -> None:
+        self.finding, self.view, self.graph = finding, view, view.graph
+        self.names, self.dating = Naming(view.recorder), Dating(view)
         self.sites: dict[Line, Site] = {}
         self.site_of: list[Site | None] = [None] * len(self.graph)
         self._horizon = 0  # the oldest iteration in the ledger, if there are nodes that it cannot date
         self._choices: dict[object, int | None] = {}
         self._lines: dict[Site | None, Line] = {}
-        closing = [run.seq for run in look.recorder.passes if run is not look.run and not run.retains]
+        closing = [run.seq for run in view.recorder.passes if run is not view.run and not run.retains]
         told_freed = any(event.role == "freed" for event in finding.events)
-        self._freed_below = closing[-1] if closing and told_freed and look.freed_before is None else 0
+        self._freed_below = closing[-1] if closing and told_freed and view.freed_before is None else 0
 
     def data(self) -> dict[str, Any]:
         spots = self._spots()
@@ -111,7 +111,7 @@ class _Grid:
         pairs = {(piece_of[child], piece_of[node]) for node in self.graph.inner for child in children[node]}
         links = [(keys[start], keys[end]) for start, end in sorted(pairs) if start >= 0]
         crossing = [key[0] for link in reversed(links) if link[0][1] != link[1][1] for key in link]
-        pointed = [_line_of(self.look, event.place) for event in self.finding.events]
+        pointed = [_line_of(self.view, event.place) for event in self.finding.events]
         position = {line: index for index, line in enumerate(lines)}
         kept = [position[line] for line in dict.fromkeys((*pointed, *crossing[:4])) if line in position]
         rows = runs(len(lines), [*kept, len(lines) - 1, 0], _MOST_ROWS)
@@ -139,15 +139,15 @@ class _Grid:
 
     def _spots(self) -> dict[Spot, list[int]]:
         """The nodes of each line in each iteration, the oldest first."""
-        look, seq, site_of = self.look, self.graph.seq, self.site_of
-        nodes, first = sorted(self.graph.inner, key=seq.__getitem__), look.run.loop.first
-        ends = sorted([run.end for run in look.run.loop.history] + ([max(first.end, first.seq)] if first else []))
+        view, seq, site_of = self.view, self.graph.seq, self.site_of
+        nodes, first = sorted(self.graph.inner, key=seq.__getitem__), view.run.call.first
+        ends = sorted([run.end for run in view.run.call.history] + ([max(first.end, first.seq)] if first else []))
         for node in chain(nodes[: _MOST_INFERRED // 4], nodes[-_MOST_INFERRED:]):
-            site_of[node] = op.site if (op := look.origin(node)) else None
+            site_of[node] = op.site if (op := view.origin(node)) else None
         middle = nodes[_MOST_INFERRED // 4 : -_MOST_INFERRED]
-        if middle and look.recorder.tape.origins.since(seq[middle[0]]):
+        if middle and view.recorder.tape.origins.since(seq[middle[0]]):
             for node in middle:
-                site_of[node] = op.site if (op := look.seen_origin(node)) else None
+                site_of[node] = op.site if (op := view.seen_origin(node)) else None
         spots: dict[Spot, list[int]] = defaultdict(list)
         numbers = [seq[node] for node in nodes]
         cuts = [0, *(bisect_right(numbers, end - 1) for end in ends), len(nodes)]
@@ -155,7 +155,7 @@ class _Grid:
             by_site: dict[Site | None, list[int]] = defaultdict(list)
             for node in nodes[start:stop]:
                 by_site[site_of[node]].append(node)
-            passes = look.interval(numbers[start]) if by_site else (None, None)
+            passes = view.interval(numbers[start]) if by_site else (None, None)
             iterations = [run.iteration if run else None for run in passes]
             for site, members in by_site.items():
                 line = self._line(site)
@@ -179,7 +179,7 @@ class _Grid:
         if choice is not None and (iteration := iterations[choice]) is not None:
             return iteration
         if iterations == [None, None] and self.dating.follows_first(node):
-            self._horizon = self.look.run.loop.history[0].iteration
+            self._horizon = self.view.run.call.history[0].iteration
             return self._horizon
         if site is None or iterations == [None, None]:
             return "earlier"
@@ -205,7 +205,7 @@ class _Grid:
         """As they end in the last column. A line that only ran earlier follows the one that it followed then."""
         ranks: dict[Line, tuple[float, ...]] = {}
         anchor: tuple[float, ...] = ()
-        column, loop = -1, self.look.run.loop.site
+        column, loop = -1, self.view.run.call.site
         ran = sorted(spots, key=lambda spot: (-column_of[spot[1]], self.graph.seq[spots[spot][-1]]))
         for number, (line, when) in enumerate(ran):
             if column_of[when] != column:
@@ -219,7 +219,7 @@ class _Grid:
         return sorted(ranks, key=ranks.__getitem__)
 
     def _cell(self, nodes: list[int], one_line: bool, budget: int) -> dict[str, Any]:
-        graph, tape = self.graph, self.look.recorder.tape
+        graph, tape = self.graph, self.view.recorder.tape
         kinds = Counter(map(type, map(graph.raw.__getitem__, nodes)))
         examples: dict[type, list[int]] = defaultdict(list)
         sample = nodes
@@ -255,15 +255,15 @@ class _Grid:
             "leaves": [_cut(name) for name in self.names.leaves(tape.leaf(graph.leaves[leaf]) for leaf in leaves[:4])],
             "leaf_count": len(leaves),
             "root": not set(graph.roots).isdisjoint(nodes),
-            "inferred": newest in self.look.inferred,
+            "inferred": newest in self.view.inferred,
         }
 
     def _name(self, site: Site | None) -> tuple[str | None, bool]:
         """Also whether this is the line at which the finding says that the graph was built."""
         finding, named = self.finding, self.names.assigned(site, exact=True)
-        built = next((_line_of(self.look, event.place) for event in finding.events if event.role == "built"), None)
-        is_built = built is not None and built in (self._line(site), named.store and _line_of(self.look, named.place))
-        if is_built and finding.kind in OLD_GRAPH and built == _line_of(self.look, finding.location):
+        built = next((_line_of(self.view, event.place) for event in finding.events if event.role == "built"), None)
+        is_built = built is not None and built in (self._line(site), named.store and _line_of(self.view, named.place))
+        if is_built and finding.kind in OLD_GRAPH and built == _line_of(self.view, finding.location):
             alone = finding.name if len(finding.names) <= 1 else None  # the line may assign other names too
             return alone or named.name or finding.name, True
         return named.name, is_built
@@ -274,7 +274,7 @@ class _Grid:
 
     def _state(self, nodes: list[int], probes: list[int]) -> str:
         """As it was before this pass, which has freed nodes of its own by now."""
-        graph, unstamped = self.graph, self.look.freed_before or ()
+        graph, unstamped = self.graph, self.view.freed_before or ()
         stamps = set(map(graph.stamps.get, nodes))
         spent = [stamp is not None and stamp.freed_by is not None for stamp in stamps]
         if any(spent):
@@ -291,13 +291,13 @@ class _Grid:
 class _Way:
     """From the loss, through the node at which the gradient goes wrong, to a tensor that it was meant for."""
 
-    def __init__(self, finding: Finding, look: Look, flow: Flow) -> None:
-        self.finding, self.look, self.graph, self.flow = finding, look, look.graph, flow
-        self.names, self.blamed = Naming(look.recorder), _line_of(look, finding.location)
+    def __init__(self, finding: Finding, view: BackwardView, flow: Flow) -> None:
+        self.finding, self.view, self.graph, self.flow = finding, view, view.graph, flow
+        self.names, self.blamed = Naming(view.recorder), _line_of(view, finding.location)
         self._shares: dict[int, dict[int, float]] = {}
 
     def steps(self) -> list[dict[str, Any]]:
-        sizes, faint = self.look.gradient_sizes, self.finding.measures.get("gradient_size")
+        sizes, faint = self.view.gradient_sizes, self.finding.measures.get("gradient_size")
         if faint is not None:
             ends = [node for node, size in sizes.items() if size == faint]
             way = self._up(ends[0]) if ends else []
@@ -317,7 +317,7 @@ class _Way:
         return tensors.is_bad(size) if self.finding.kind == "nan-gradient" else size == 0
 
     def _is_blamed(self, node: int) -> bool:
-        origin = self.look.origin(node)
+        origin = self.view.origin(node)
         return origin is not None and _site_line(self.names, origin.site) == self.blamed
 
     def _passed(self, node: int, child: int) -> float | None:
@@ -372,15 +372,15 @@ class _Way:
         return next((index for index in steepest if self._is_blamed(way[index])), None)
 
     def _step(self, way: list[int], index: int) -> dict[str, Any]:
-        look, graph, node = self.look, self.graph, way[index]
-        size = self.flow.entering.get(node, look.gradient_sizes.get(node))
-        origin = None if node in graph.leaves else look.origin(node)
+        view, graph, node = self.view, self.graph, way[index]
+        size = self.flow.entering.get(node, view.gradient_sizes.get(node))
+        origin = None if node in graph.leaves else view.origin(node)
         if node in graph.leaves:
-            name = self.names.leaf(look.leaves[node])
+            name = self.names.leaf(view.leaves[node])
         else:
             named = self.names.assigned(origin.site, exact=True) if origin else None
-            following = look.recorder.tape.origins.find(graph.seq[node] + 1)  # a module's layers share one site
-            last = origin is look.seen_origin(node) and (following and following.site) is not (origin and origin.site)
+            following = view.recorder.tape.origins.find(graph.seq[node] + 1)  # a module's layers share one site
+            last = origin is view.seen_origin(node) and (following and following.site) is not (origin and origin.site)
             name = named.name if named and named.store and last else None
         return {
             "place": _place_data(self.names.place(origin.site) if origin else None),

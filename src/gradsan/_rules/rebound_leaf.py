@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from gradsan._findings import Finding, Fix, Place
 from gradsan._rules.naming import Named, Naming, events, in_iteration
 from gradsan._rules.reuse import Reuse
-from gradsan._watch.census import Path, paths_of
 from gradsan._watch.evidence import Leaf, Op
+from gradsan._watch.heap_search import Path, paths_of
 from gradsan._words import quoted
 
 NO_LEAF = "the result of an update is not a leaf: it has a graph, gets no `.grad`, and no optimizer holds it"
@@ -30,7 +30,7 @@ def message(names: list[str]) -> str:
 def fixes(name: str, leaf: Leaf | None) -> list[Fix]:
     """In place, unless that would also move a snapshot that shares the tensor."""
     in_place = f"to keep the same leaf, update it in place: `with torch.no_grad(): {name}.copy_(...)`"
-    if leaf is not None and leaf.trainers:
+    if leaf is not None and leaf.optimizers:
         return [
             Fix("update-in-place", "the optimizer holds the original tensor, and never sees its replacement", in_place)
         ]

@@ -5,21 +5,21 @@ A subject is a leaf, a call of backward, the site of an operation, or the place 
 
 from __future__ import annotations
 
+from gradsan._watch.backward_view import BackwardView
 from gradsan._watch.graph import Graph
-from gradsan._watch.look import Look
 from gradsan._watch.tape import Tape
 
 # A larger graph repeats itself, so the sites of the nodes nearest to its roots are enough.
 _MOST_NODES = 5000
 
 
-def of_pass(look: Look) -> set[object]:
+def of_pass(view: BackwardView) -> set[object]:
     """Everything that the pass involves, including the calls of backward that have been through its graph before."""
-    graph = look.graph
-    calls = {run.loop for stamp in graph.stamps.values() for run in (stamp.first, stamp.last)}
-    origins = map(look.origin, graph.inner[:_MOST_NODES])
+    graph = view.graph
+    calls = {run.call for stamp in graph.stamps.values() for run in (stamp.first, stamp.last)}
+    origins = map(view.origin, graph.inner[:_MOST_NODES])
     sites = {op.site for op in origins if op is not None}
-    return {look.run.loop, *calls, *sites, *look.leaves.values()}
+    return {view.run.call, *calls, *sites, *view.leaves.values()}
 
 
 def of_graph(tape: Tape, graph: Graph) -> set[object]:

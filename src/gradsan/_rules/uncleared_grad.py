@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gradsan._findings import Finding, Fix
-from gradsan._rules.docket import Docket
+from gradsan._rules.finding_store import FindingStore
 from gradsan._rules.naming import events, in_iteration
 from gradsan._rules.rule import Rule
 from gradsan._watch.evidence import Leaf, Update
@@ -18,23 +18,25 @@ _REPEATS = 2  # once may be a warm-up pass
 class UnclearedGrad(Rule):
     needs_whole_iteration = True
 
-    def __init__(self, recorder: Recorder, docket: Docket) -> None:
-        super().__init__(recorder, docket)
+    def __init__(self, recorder: Recorder, finding_store: FindingStore) -> None:
+        super().__init__(recorder, finding_store)
         self._repeats: dict[object, int] = {}
 
     def updated(self, update: Update, leaves: Sequence[Leaf]) -> None:
-        stale = [leaf for leaf in leaves if leaf.pending and leaf.applied and leaf.applied.trainer is update.trainer]
+        stale = [
+            leaf for leaf in leaves if leaf.pending and leaf.applied and leaf.applied.optimizer is update.optimizer
+        ]
         if not stale:
             return
         stale = [leaf for leaf in stale if (tensor := leaf.ref.get()) is not None and tensor.grad is not None]
-        if not stale or (update.trainer is None and self._replaces(stale[0])):
+        if not stale or (update.optimizer is None and self._replaces(stale[0])):
             return
-        key = update.site, update.trainer or stale[0]
+        key = update.site, update.optimizer or stale[0]
         repeats = self._repeats[key] = self._repeats.get(key, 0) + 1
         if repeats < _REPEATS:
             self.recorder.watch_on()
         elif repeats == _REPEATS:
-            self.docket.add(
+            self.finding_store.add(
                 self._finding(update, stale, everyone=len(stale) == sum(bool(leaf.pending) for leaf in leaves))
             )
 
@@ -48,13 +50,13 @@ class UnclearedGrad(Rule):
         return not any(leaf in op.leaves for op in sources if op.moment == write.moment)
 
     def _finding(self, update: Update, stale: list[Leaf], everyone: bool) -> Finding:
-        names, optimizer = self.names.leaves(stale), self.names.trainer(update.trainer)
+        names, optimizer = self.names.leaves(stale), self.names.optimizer(update.optimizer)
         run, earlier = stale[0].pending[-1], stale[0].applied
         applied_in = earlier.iteration if earlier else None
         step = self.names.place(update.site)
-        clear = f"call `{optimizer or 'optimizer'}.zero_grad()`" if update.trainer else "set `.grad` to None"
+        clear = f"call `{optimizer or 'optimizer'}.zero_grad()`" if update.optimizer else "set `.grad` to None"
         notes = ["backward adds to `.grad`, and an update does not clear it"]
-        if update.trainer is not None and not everyone:
+        if update.optimizer is not None and not everyone:
             notes.append(f"the optimizer's other gradients are cleared; {counted(len(stale), 'tensor')} are left out")
         return Finding(
             kind="uncleared-grad",
@@ -73,7 +75,7 @@ class UnclearedGrad(Rule):
                     applied_in,
                     "applied" + in_iteration(applied_in),
                 ),
-                ("added", self.names.place(run.loop.site), run.iteration, "added to" + in_iteration(run.iteration)),
+                ("added", self.names.place(run.call.site), run.iteration, "added to" + in_iteration(run.iteration)),
                 ("needed", step, update.iteration, "applied again" + in_iteration(update.iteration)),
             ),
             notes=tuple(notes),

@@ -6,12 +6,12 @@ from torch import Tensor
 
 from gradsan._findings import Finding, Fix
 from gradsan._rules import subjects
-from gradsan._rules.docket import Docket
+from gradsan._rules.finding_store import FindingStore
 from gradsan._rules.naming import events
 from gradsan._rules.rule import Rule
 from gradsan._watch import tensors
+from gradsan._watch.backward_view import BackwardView
 from gradsan._watch.evidence import Op
-from gradsan._watch.look import Look
 from gradsan._watch.recorder import Recorder
 
 _MOST = 64  # tensors whose values are remembered from one pass to the next
@@ -21,8 +21,8 @@ _LARGEST = 1 << 22  # elements
 class UnmarkedWrites(Rule):
     needs_whole_iteration = True
 
-    def __init__(self, recorder: Recorder, docket: Docket) -> None:
-        super().__init__(recorder, docket)
+    def __init__(self, recorder: Recorder, finding_store: FindingStore) -> None:
+        super().__init__(recorder, finding_store)
         self._before: dict[tuple[int | None, int, int], tuple[Op, int]] = {}  # the first exposure, and a checksum
 
     def exposed(self, op: Op, tensor: Tensor) -> None:
@@ -35,15 +35,15 @@ class UnmarkedWrites(Rule):
         if _key(tensor) not in self._before:
             self._before[_key(tensor)] = op, tensors.checksum(values)
 
-    def pass_starts(self, look: Look) -> None:
+    def pass_starts(self, view: BackwardView) -> None:
         if not self._before:
             return
         before, self._before = self._before, {}
-        graph = look.graph
-        if look.run.internal:
+        graph = view.graph
+        if view.run.internal:
             return
         for node in graph.inner:
-            if node not in look.ran:
+            if node not in view.ran:
                 continue
             for tensor in graph.saved(node):
                 op, checksum = before.get(_key(tensor), (None, 0))
@@ -57,14 +57,14 @@ class UnmarkedWrites(Rule):
                     and (not tensor.requires_grad or self.tape.leaf_sharing(tensor))
                 )
                 if (borrowed or written) and tensors.checksum(values) != checksum:
-                    self.docket.add(self._finding(look, node, op, tensor), subjects.of_pass(look))
+                    self.finding_store.add(self._finding(view, node, op, tensor), subjects.of_pass(view))
                     return
 
     def window_closed(self) -> None:
         self._before.clear()
 
-    def _finding(self, look: Look, node: int, op: Op, tensor: Tensor) -> Finding:
-        leaf, origin, run = self.tape.leaf_sharing(tensor), look.origin(node), look.run
+    def _finding(self, view: BackwardView, node: int, op: Op, tensor: Tensor) -> Finding:
+        leaf, origin, run = self.tape.leaf_sharing(tensor), view.origin(node), view.run
         location = self.names.place(op.site)
         if leaf is not None:
             name = self.names.leaf(leaf)
@@ -95,7 +95,7 @@ class UnmarkedWrites(Rule):
             events=events(
                 ("built", self.names.place(origin.site) if origin else None, run.iteration, "saved for backward"),
                 ("overwritten", None if op.live else location, run.iteration, "overwritten"),
-                ("needed", self.names.place(run.loop.site), run.iteration, "finds other values"),
+                ("needed", self.names.place(run.call.site), run.iteration, "finds other values"),
             ),
             notes=(
                 "nothing raises, because torch does not see this write; the gradient is computed from the new values",

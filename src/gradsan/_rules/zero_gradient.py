@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from gradsan._findings import Finding, Fix, Severity
 from gradsan._rules import losses, pictures
-from gradsan._rules.docket import Docket
+from gradsan._rules.finding_store import FindingStore
 from gradsan._rules.flow import Flow
 from gradsan._rules.naming import events
 from gradsan._rules.rule import Rule
 from gradsan._watch import private, tensors
-from gradsan._watch.evidence import Leaf, Loop
-from gradsan._watch.look import Look
+from gradsan._watch.backward_view import BackwardView
+from gradsan._watch.evidence import BackwardSite, Leaf
 from gradsan._watch.recorder import Recorder
 from gradsan._words import counted, quoted
 
@@ -74,13 +74,13 @@ _BY_DATA = {
 }
 
 
-def _is_trained(look: Look, node: int) -> bool:
-    return not look.run.fills_grad or bool(look.leaves[node].trainers or look.leaves[node].update)
+def _is_trained(view: BackwardView, node: int) -> bool:
+    return not view.run.fills_grad or bool(view.leaves[node].optimizers or view.leaves[node].update)
 
 
-def _why(look: Look, killer: int, zero: list[int], everything: bool) -> _Why | None:
+def _why(view: BackwardView, killer: int, zero: list[int], everything: bool) -> _Why | None:
     """None where a zero is in order: a satisfied margin, a mask, a gate, an adapter that starts at zero."""
-    graph, operation = look.graph, look.graph.operation(killer)
+    graph, operation = view.graph, view.graph.operation(killer)
     if operation in _BY_DESIGN:
         return _BY_DESIGN[operation]
     if operation in ("Softmax", "LogSoftmax") and private.softmax_width(graph.raw[killer]) == 1:
@@ -92,17 +92,17 @@ def _why(look: Look, killer: int, zero: list[int], everything: bool) -> _Why | N
         if sum(tensors.magnitude(weight) == 0 for weight in behind) > 1:
             return _DEADLOCK
     if killer in losses.terms(graph):
-        trains = look.run.fills_grad and not look.run.creates
+        trains = view.run.fills_grad and not view.run.creates
         if (
             operation in ("Mul", "MseLoss", "Sub")
             and everything
             and trains
-            and not look.loss_size
-            and look.run.iteration < 8
+            and not view.loss_size
+            and view.run.iteration < 8
         ):
             return _NOTHING
-        return _BY_DATA.get(operation) if everything and look.loss_size and operation != "Relu" else None
-    return _BY_DATA.get(operation) or (_BLOCKED if everything and look.loss_size and look.run.fills_grad else None)
+        return _BY_DATA.get(operation) if everything and view.loss_size and operation != "Relu" else None
+    return _BY_DATA.get(operation) or (_BLOCKED if everything and view.loss_size and view.run.fills_grad else None)
 
 
 @dataclass
@@ -121,40 +121,40 @@ class _Dead:
 
 
 class ZeroGradient(Rule):
-    def __init__(self, recorder: Recorder, docket: Docket) -> None:
-        super().__init__(recorder, docket)
-        self._loops: dict[Loop, _Dead] = {}
+    def __init__(self, recorder: Recorder, finding_store: FindingStore) -> None:
+        super().__init__(recorder, finding_store)
+        self._calls: dict[BackwardSite, _Dead] = {}
         self._flow: Flow | None = None
 
-    def pass_starts(self, look: Look) -> None:
-        if look.run.nested:
+    def pass_starts(self, view: BackwardView) -> None:
+        if view.run.nested:
             return
-        dead, self._flow = self._loops.get(look.run.loop), None
+        dead, self._flow = self._calls.get(view.run.call), None
         if dead is not None and dead.probes < 8 and _PROBE_AT in dead.streaks.values():
-            self._flow = Flow(look, look.ran - look.graph.leaves.keys())
+            self._flow = Flow(view, view.ran - view.graph.leaves.keys())
 
-    def pass_ended(self, look: Look) -> None:
-        run, sizes = look.run, look.gradient_sizes
-        if run.internal or run.nested or tensors.is_bad(look.loss_size):
+    def pass_ended(self, view: BackwardView) -> None:
+        run, sizes = view.run, view.gradient_sizes
+        if run.internal or run.nested or tensors.is_bad(view.loss_size):
             return
-        dead = self._loops.get(run.loop) or self._loops.setdefault(run.loop, _Dead())
-        if look.flows and run.fills_grad and not dead.streaks and dead.alive.issuperset(look.reached.values()):
+        dead = self._calls.get(run.call) or self._calls.setdefault(run.call, _Dead())
+        if view.flows and run.fills_grad and not dead.streaks and dead.alive.issuperset(view.reached.values()):
             return
-        keys: dict[int, Leaf | int] = {node: self._key(look, node) for node in sizes}
+        keys: dict[int, Leaf | int] = {node: self._key(view, node) for node in sizes}
         zero = [node for node, size in sizes.items() if size == 0 and keys[node] not in dead.done]
-        zero = [node for node in zero if _is_trained(look, node)]
+        zero = [node for node in zero if _is_trained(view, node)]
         dead.streaks = {keys[node]: dead.streaks.get(keys[node], 0) + 1 for node in zero}
-        dead.alive.update(keys[node] for node, size in sizes.items() if size and _is_trained(look, node))
+        dead.alive.update(keys[node] for node, size in sizes.items() if size and _is_trained(view, node))
         lasting = [node for node in zero if dead.streaks[keys[node]] > _PROBE_AT]
         if not lasting:
             dead.verdict = None
         elif self._flow is not None and dead.verdict is None:
             dead.probes += 1
-            dead.verdict, dead.due = self._judge(look, self._flow, lasting)
+            dead.verdict, dead.due = self._judge(view, self._flow, lasting)
             if run.fills_grad:
-                dead.victims = [look.leaves[node] for node in lasting]
+                dead.victims = [view.leaves[node] for node in lasting]
             else:  # a zero derivative for an input is about the weights that it would have trained
-                dead.victims = list(look.leaves.values())
+                dead.victims = list(view.leaves.values())
             if dead.verdict is None:
                 dead.done.update(keys[node] for node in lasting)
         if dead.verdict is not None and max(dead.streaks.values()) >= dead.due:
@@ -164,25 +164,25 @@ class ZeroGradient(Rule):
         self._flow = None
 
     def concluded(self, error: BaseException | None) -> None:
-        for loop, dead in self._loops.items():
-            if dead.verdict is not None and max(dead.streaks.values()) >= loop.iteration - 1:
+        for call, dead in self._calls.items():
+            if dead.verdict is not None and max(dead.streaks.values()) >= call.iteration - 1:
                 self._report(dead)
 
-    def _key(self, look: Look, node: int) -> Leaf | int:
+    def _key(self, view: BackwardView, node: int) -> Leaf | int:
         """What `grad` differentiates for may be a new tensor in every iteration."""
-        return look.leaves[node] if look.run.fills_grad else look.targets.index(node)
+        return view.leaves[node] if view.run.fills_grad else view.targets.index(node)
 
     def _report(self, dead: _Dead) -> None:
         if dead.verdict is not None:
             count = max(dead.streaks.values())
             notes = (*dead.verdict.notes, f"it was zero in each of the last {counted(count, 'watched iteration')}")
-            self.docket.add(replace(dead.verdict, notes=notes), dead.victims)
+            self.finding_store.add(replace(dead.verdict, notes=notes), dead.victims)
         dead.done.update(dead.streaks)
         dead.verdict = None
 
-    def _judge(self, look: Look, flow: Flow, zero: list[int]) -> tuple[Finding | None, int]:
+    def _judge(self, view: BackwardView, flow: Flow, zero: list[int]) -> tuple[Finding | None, int]:
         """Find the operation at which the gradient dies. Whether that is a fault depends on the operation."""
-        graph = look.graph
+        graph = view.graph
         on_the_way = graph.above(zero)
         killers = [
             node
@@ -191,36 +191,36 @@ class ZeroGradient(Rule):
             for child, size in zip(graph.children[node], flow.leaving[node], strict=False)
             if size == 0 and child in on_the_way and not flow.entering.get(child)
         ]
-        weights = [node for node in look.gradient_sizes if node in graph.leaves and graph.leaves[node].dim() > 1]
-        alive = self._loops[look.run.loop].alive
-        everything = set(weights or look.gradient_sizes) <= set(zero) and (bool(look.loss_size) or not alive)
+        weights = [node for node in view.gradient_sizes if node in graph.leaves and graph.leaves[node].dim() > 1]
+        alive = self._calls[view.run.call].alive
+        everything = set(weights or view.gradient_sizes) <= set(zero) and (bool(view.loss_size) or not alive)
         for killer in dict.fromkeys(killers):
-            if (why := _why(look, killer, zero, everything)) is None:
+            if (why := _why(view, killer, zero, everything)) is None:
                 continue
             behind = graph.below([killer])
             victims = [node for node in zero if node in behind]
-            lone_bias = len(victims) == 1 and look.run.fills_grad and graph.leaves[victims[0]].dim() == 1
-            arrived = why in (_CLAMPED, _SATURATED) and any(self._key(look, node) in alive for node in victims)
+            lone_bias = len(victims) == 1 and view.run.fills_grad and graph.leaves[victims[0]].dim() == 1
+            arrived = why in (_CLAMPED, _SATURATED) and any(self._key(view, node) in alive for node in victims)
             harmless = arrived or (lone_bias and not everything and why in (_SATURATED, _OFF))
             severity: Severity = "advice" if harmless else "warning"
-            finding = pictures.with_flow(self._finding(look, killer, victims, why, severity), look, flow)
+            finding = pictures.with_flow(self._finding(view, killer, victims, why, severity), view, flow)
             return finding, _BY_DESIGN_AT if why in (_STEPS, _STRAIGHT, _ONE_LOGIT) else _BY_DATA_AT
         return None, 0
 
-    def _finding(self, look: Look, node: int, victims: list[int], why: _Why, severity: Severity) -> Finding:
-        graph, origin = look.graph, look.origin(node)
+    def _finding(self, view: BackwardView, node: int, victims: list[int], why: _Why, severity: Severity) -> Finding:
+        graph, origin = view.graph, view.origin(node)
         operation = origin.name.strip("_") if origin and origin.source is None else graph.operation(node)
         if operation.endswith("Backward"):  # a derivative's node: blame the forward operation that it stems from
             operation = "relu" if operation == "ThresholdBackward" else operation.removesuffix("Backward")
-        leaves = [look.leaves[victim] for victim in victims if victim in look.leaves]
+        leaves = [view.leaves[victim] for victim in victims if victim in view.leaves]
         starved = self.names.leaves(leaves)
         named = self.names.assigned(origin.site if origin else None)
         # Inside a model, or as a small part of a longer expression, the assigned name says little.
         hidden = why in (_OFF, _DEADLOCK) or self.names.is_passed_on(origin.site if origin else None)
         own = [named.name] if named.name and named.store else []
-        names = [*starved, *own] if hidden and starved and look.run.fills_grad else [*own, *starved]
+        names = [*starved, *own] if hidden and starved and view.run.fills_grad else [*own, *starved]
         location = self.names.place(origin.site) if origin else None
-        needed = self.names.place(look.run.loop.site)
+        needed = self.names.place(view.run.call.site)
         return Finding(
             kind="zero-gradient",
             severity=severity,
@@ -232,8 +232,8 @@ class ZeroGradient(Rule):
             location=location or needed,
             names=tuple(names),
             events=events(
-                ("zeroed", location, look.run.iteration, "the gradient becomes zero here"),
-                ("needed", needed, look.run.iteration, "delivers only zeros"),
+                ("zeroed", location, view.run.iteration, "the gradient becomes zero here"),
+                ("needed", needed, view.run.iteration, "delivers only zeros"),
             ),
             notes=(why.effect,),
             fix=Fix(

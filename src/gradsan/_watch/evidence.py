@@ -17,7 +17,7 @@ from gradsan._watch.tensors import Ref
 if TYPE_CHECKING:
     from torch.optim import Optimizer
 
-    from gradsan._watch.census import Sighting
+    from gradsan._watch.heap_search import Sighting
 
 # How an operation leaves the graph behind.
 Cut = Literal["no-grad", "detach", "escape", "discrete", "rebuilt", "assigned", "rewrapped", "first-order"]
@@ -48,7 +48,7 @@ class Op:
     trouble: Trouble | None = None
     alias: Op | None = None  # for a write into a second name for a leaf's memory: what made that name
     result: Value | None = None
-    source: Pass | None = None  # the pass whose gradient it returned or read
+    source: BackwardPass | None = None  # the pass whose gradient it returned or read
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,9 +93,9 @@ class Leaf:
     grad_read: int = -1
     written: int = -1  # in place, other than by an optimizer
     target: bool = False  # whether a pass has differentiated for it by name
-    trainers: list[Trainer] = field(default_factory=list)
+    optimizers: list[OptimizerRecord] = field(default_factory=list)
     update: Update | None = None  # the latest watched one that changed it
-    pending: list[Pass] = field(default_factory=list)  # the watched passes whose gradients .grad holds
+    pending: list[BackwardPass] = field(default_factory=list)  # the watched passes whose gradients .grad holds
     applied: Update | None = None  # an update that has already used some of what .grad holds
     grad_mark: tuple[int, int] = (0, 0)  # the id and version of .grad at that update
 
@@ -103,11 +103,11 @@ class Leaf:
         """The latest updates that are known to change it, watched or not."""
         if self.update is None:
             return []
-        return [self.update, *(trainer.last for trainer in self.trainers if trainer.last is not None)]
+        return [self.update, *(optimizer.last for optimizer in self.optimizers if optimizer.last is not None)]
 
 
 @dataclass(eq=False, slots=True)
-class Trainer:
+class OptimizerRecord:
     """An optimizer."""
 
     ref: weakref.ref[Optimizer]
@@ -125,13 +125,13 @@ class Update:
     site: Site
     seq: int
     moment: int
-    trainer: Trainer | None
+    optimizer: OptimizerRecord | None
     iteration: int | None
     nested: bool = False  # made by a hook, during a backward pass
 
 
 @dataclass(eq=False, slots=True)
-class Loop:
+class BackwardSite:
     """One call of backward or grad in the program. An iteration is one turn of the loop that repeats it."""
 
     site: Site
@@ -139,19 +139,19 @@ class Loop:
     iteration: int = 0
     turn: int = -1  # the recorder's turn when it last ran
     closings: int = -1  # how many updates and closing passes the thread had made by then
-    first: Pass | None = None
-    history: deque[Pass] = field(default_factory=lambda: deque(maxlen=512))
+    first: BackwardPass | None = None
+    history: deque[BackwardPass] = field(default_factory=lambda: deque(maxlen=512))
     model: tuple[int, int] | None = None  # the node numbers of its latest iteration that was watched whole
-    trains: set[Trainer] = field(default_factory=set)  # the optimizers seen to apply its gradients
+    trains: set[OptimizerRecord] = field(default_factory=set)  # the optimizers seen to apply its gradients
     built: int = -1  # nodes built in its latest iteration
     steady: int = 0  # for how many iterations that has been so
 
 
 @dataclass(eq=False, slots=True)
-class Pass:
+class BackwardPass:
     """One run of the autograd engine. Nodes that it built itself are numbered `seq` to before `end`."""
 
-    loop: Loop
+    call: BackwardSite
     iteration: int
     seq: int
     end: int
@@ -169,6 +169,6 @@ class Pass:
 class Stamp:
     """Left in the metadata of the nodes that a watched pass ran, so it lives exactly as long as they do."""
 
-    first: Pass
-    last: Pass
-    freed_by: Pass | None
+    first: BackwardPass
+    last: BackwardPass
+    freed_by: BackwardPass | None

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from gradsan import _deep
 from gradsan._watch import private, tensors
-from gradsan._watch.census import Holders, Path, paths_of
-from gradsan._watch.evidence import Pass, Stamp
+from gradsan._watch.evidence import BackwardPass, Stamp
+from gradsan._watch.heap_search import Holders, Path, paths_of
 from gradsan._watch.lazy import lazy
 from gradsan._watch.private import AccumulateGrad, RawNode
 
@@ -192,7 +192,7 @@ class Graph:
         entries = (among & inside).intersection(reached)
         return sorted(entries, key=self.seq.__getitem__, reverse=True)
 
-    def stamp(self, nodes: set[int], run: Pass) -> Stamp:
+    def stamp(self, nodes: set[int], run: BackwardPass) -> Stamp:
         """Record that `run` ran these nodes."""
         freed_by = None if run.retains else run
         fresh = Stamp(run, run, freed_by)

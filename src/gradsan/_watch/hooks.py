@@ -1,7 +1,7 @@
 """What runs in every training step: the wrapper round the engine's entry, and the optimizers' hooks.
 
 Between watched turns this is gradsan's whole cost. Code that runs once in a step finds the processor's caches cold, so
-each further function or object that it touches costs about a microsecond. The way of a habitual pass or update is
+each further function or object that it touches costs about a microsecond. The way of a known pass or update is
 therefore written out in one piece, and calls no other function of ours.
 """
 
@@ -17,9 +17,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from gradsan._watch import blame, private, relay
-from gradsan._watch.evidence import Pass
-from gradsan._watch.ledger import MOST_JOTS
-from gradsan._watch.look import Look
+from gradsan._watch.backward_view import BackwardView
+from gradsan._watch.evidence import BackwardPass
+from gradsan._watch.ledger import MOST_DEFERRED
 from gradsan._watch.monitor import Monitor, monitors
 from gradsan._watch.private import dispatch_modes, is_batched, mode_count, sequence_nr, tracing, transforming
 from gradsan._watch.recorder import Recorder
@@ -34,20 +34,20 @@ def engine(original: Function) -> Function:
         monitor = monitors[-1]
         recorder = monitor.local.recorder
         # `args` are the gradients, retain_graph, create_graph and the inputs.
-        habit = run = look = None
-        if recorder is not None and recorder.leeway > 0 and not recorder.depth:
+        known = run = view = None
+        if recorder is not None and recorder.deferrals_left > 0 and not recorder.depth:
             try:
-                habit = recorder.expected
+                known = recorder.expected
                 loss = outputs[0]
                 finite = False
                 seq = sequence_nr() + recorder.clock.offset
-                if habit is not None and (habit.built is None or habit.built == seq - habit.end):
-                    for depth, code, offset in habit.marks:
+                if known is not None and (known.built is None or known.built == seq - known.end):
+                    for depth, code, offset in known.marks:
                         frame = _getframe(depth)
                         if frame.f_lasti != offset or frame.f_code is not code:
-                            habit = None
+                            known = None
                 else:
-                    habit = None
+                    known = None
                 # A single number on the CPU can be read for nothing, unless someone would see the read.
                 if (
                     type(loss) is Tensor
@@ -59,41 +59,41 @@ def engine(original: Function) -> Function:
                     number = loss.item()
                     finite = number - number == 0.0  # `math.isfinite` would refuse a complex number
                     if not finite:
-                        habit = None
-                if habit is not None:
-                    recorder.jots.append((habit.loop, seq, args[1], args[2], kwargs["accumulate_grad"], finite))
-                    recorder.leeway -= 1
-                    recorder.habit = habit
-                    recorder.expected = habit.next
+                        known = None
+                if known is not None:
+                    recorder.deferred.append((known.call, seq, args[1], args[2], kwargs["accumulate_grad"], finite))
+                    recorder.deferrals_left -= 1
+                    recorder.known = known
+                    recorder.expected = known.next
             except Exception as error:  # the stack is not as deep as the marks, say
                 if blame.is_the_programs(error):
                     raise
-                habit = None
-        if habit is None or recorder is None:
+                known = None
+        if known is None or recorder is None:
             begun = monitor.guarded(_pass_starts, monitor, _getframe(1), outputs, args, kwargs)
             if begun is None:
                 return original(outputs, *args, **kwargs)
-            recorder, run, look = begun
+            recorder, run, view = begun
         outer = monitor.in_backward
         monitor.in_backward = recorder
         recorder.depth += 1
         try:
             results = original(outputs, *args, **kwargs)
         except BaseException as error:
-            monitor.guarded(recorder.fail_pass, run, look, outputs, args[3], error)
+            monitor.guarded(recorder.fail_pass, run, view, outputs, args[3], error)
             error.__traceback__ = relay.without_our_frames(error.__traceback__)
             raise
         finally:
             recorder.depth -= 1
             monitor.in_backward = outer
         if args[2]:  # create_graph
-            monitor.guarded(recorder.derivatives_built, look, outputs, results, kwargs["accumulate_grad"])
-        if habit is not None:
-            habit.end = end = sequence_nr() + recorder.clock.offset
-            recorder.jots.append(end)
+            monitor.guarded(recorder.derivatives_built, view, outputs, results, kwargs["accumulate_grad"])
+        if known is not None:
+            known.end = end = sequence_nr() + recorder.clock.offset
+            recorder.deferred.append(end)
         elif run is not None:
             run.end = recorder.clock.now()
-            monitor.guarded(recorder.end_pass, run, look, results, _getframe(1))
+            monitor.guarded(recorder.end_pass, run, view, results, _getframe(1))
         return results
 
     return run_backward
@@ -101,7 +101,7 @@ def engine(original: Function) -> Function:
 
 def _pass_starts(
     monitor: Monitor, frame: FrameType, outputs: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Recorder, Pass, Look | None]:
+) -> tuple[Recorder, BackwardPass, BackwardView | None]:
     recorder = monitor.local.recorder or monitor.recorder()
     run = recorder.note_pass(frame, outputs, args[1], args[2], kwargs["accumulate_grad"])
     if not recorder.clock.is_local():
@@ -113,7 +113,9 @@ def before_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, A
     if is_dynamo_compiling() or not monitors:
         return
     recorder = monitors[-1].local.recorder
-    if recorder is not None and (recorder.watching or recorder.leeway <= 0):  # a window may open inside a closure
+    if recorder is not None and (
+        recorder.watching or recorder.deferrals_left <= 0
+    ):  # a window may open inside a closure
         if (len(args) > 1 or kwargs) and any(map(callable, (*args[1:], *kwargs.values()))):
             monitors[-1].guarded(recorder.closure_step_starts, optimizer)
         elif recorder.watching:
@@ -124,16 +126,16 @@ def after_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, An
     if is_dynamo_compiling() or not monitors:
         return
     recorder = monitors[-1].local.recorder
-    if recorder is not None and not recorder.depth and len(recorder.jots) < MOST_JOTS:
-        habit = recorder.step_habits.get(id(optimizer))
-        if habit is not None:
+    if recorder is not None and not recorder.depth and len(recorder.deferred) < MOST_DEFERRED:
+        known = recorder.known_steps.get(id(optimizer))
+        if known is not None:
             try:
-                for depth, code, offset in habit.marks:
+                for depth, code, offset in known.marks:
                     frame = _getframe(depth)
                     if frame.f_lasti != offset or frame.f_code is not code:
                         break
                 else:
-                    recorder.jots.append((habit, sequence_nr() + recorder.clock.offset))
+                    recorder.deferred.append((known, sequence_nr() + recorder.clock.offset))
                     return
             except ValueError as error:  # the stack is not as deep as the marks
                 if blame.is_the_programs(error):

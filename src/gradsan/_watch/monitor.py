@@ -55,7 +55,7 @@ class Monitor(Guard):
                 recorder = self.in_backward  # a device's thread, running part of another thread's pass
             else:
                 recorder = self._new_recorder()
-        if recorder.jots:
+        if recorder.deferred:
             recorder.catch_up()
         return recorder
 
@@ -112,7 +112,7 @@ class Monitor(Guard):
         for recorder in self.recorders:
             recorder.watching = False
             recorder.mode.wanted = False
-            recorder.forget_habits()
+            recorder.forget_known_calls()
         if (own := self.local_recorder()) is not None:
             own.mode.sync_without_waiting()
             own.mode.sync()

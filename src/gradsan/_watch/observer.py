@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from gradsan._watch.evidence import Leaf, Op, Trainer, Update
-    from gradsan._watch.look import Look
+    from gradsan._watch.backward_view import BackwardView
+    from gradsan._watch.evidence import Leaf, Op, OptimizerRecord, Update
     from gradsan._watch.sites import Site
 
 
@@ -19,16 +19,16 @@ class Observer:
     # Whether it reasons from what did not happen, and so must see forward, backward and update on its own thread.
     needs_whole_iteration = False
 
-    def pass_starts(self, look: Look) -> None:
+    def pass_starts(self, view: BackwardView) -> None:
         """A watched backward pass is about to run."""
 
-    def pass_ended(self, look: Look) -> None:
+    def pass_ended(self, view: BackwardView) -> None:
         """A watched backward pass has run."""
 
-    def pass_failed(self, look: Look, error: RuntimeError) -> None:
+    def pass_failed(self, view: BackwardView, error: RuntimeError) -> None:
         """A backward pass has raised, whether it was watched or not."""
 
-    def update_starts(self, trainer: Trainer) -> None:
+    def update_starts(self, optimizer: OptimizerRecord) -> None:
         """A watched optimizer is about to step, with no closure."""
 
     def updated(self, update: Update, leaves: Sequence[Leaf]) -> None:
@@ -52,7 +52,7 @@ class Observer:
     def handed_out(self, op: Op, tensor: Tensor, result: object) -> None:
         """The operation has given out the tensor's values without their graph."""
 
-    def trainer_ended(self, trainer: Trainer) -> None:
+    def optimizer_ended(self, optimizer: OptimizerRecord) -> None:
         """An optimizer is being destroyed, and its parameters may follow."""
 
     def restoring(self, site: Site, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gradsan._watch import private, tensors
-from gradsan._watch.look import Look
+from gradsan._watch.backward_view import BackwardView
 from gradsan._watch.record import QUICK_SEARCH
 
 # A loop has shown all its usual operations and tensors after so many iterations, so later ones are spared the work.
@@ -15,33 +15,33 @@ _MOST_CROSSED = 50_000
 _MOST_PENDING = 8
 
 
-def before(look: Look) -> None:
-    run, graph, record = look.run, look.graph, look.recorder
+def before(view: BackwardView) -> None:
+    run, graph, record = view.run, view.graph, view.recorder
     _ = graph.stamps  # they are read now, before this pass adds its own
-    run.leaves = tuple(look.reached.values())
-    if run.loop.first is run:
+    run.leaves = tuple(view.reached.values())
+    if run.call.first is run:
         record.search(QUICK_SEARCH, gentle=True)
     if run.iteration <= _NAMING_ITERATIONS and any(not leaf.sightings for leaf in run.leaves):
         record.search(QUICK_SEARCH)
     if run.iteration <= _CROSSING_ITERATIONS and len(record.tape.crossed) < _MOST_CROSSED:
-        ops = (record.tape.origins.find(graph.seq[node]) for node in look.ran - look.leaves.keys())
+        ops = (record.tape.origins.find(graph.seq[node]) for node in view.ran - view.leaves.keys())
         record.tape.crossed.update(op.site for op in ops if op is not None)
-    record.tape.locate(graph.leaves.values(), look.leaves.values())
+    record.tape.locate(graph.leaves.values(), view.leaves.values())
     if run.fills_grad:
-        _notice_cleared_gradients(look)
+        _notice_cleared_gradients(view)
     else:
         for leaf in run.leaves:
             leaf.target = True
-    for target in look.targets:
+    for target in view.targets:
         if target is not None and target not in graph.leaves:
             graph.mark_target(target)
-    look.freed_before = _freed_unwatched(look)
+    view.freed_before = _freed_unwatched(view)
 
 
-def _notice_cleared_gradients(look: Look) -> None:
-    for node, leaf in look.reached.items():
+def _notice_cleared_gradients(view: BackwardView) -> None:
+    for node, leaf in view.reached.items():
         if leaf.pending or leaf.applied:
-            grad = look.graph.leaves[node].grad
+            grad = view.graph.leaves[node].grad
             if grad is None or tensors.is_zero(grad):
                 leaf.pending = []
                 leaf.applied = None
@@ -49,32 +49,32 @@ def _notice_cleared_gradients(look: Look) -> None:
                 leaf.applied = None  # the program has done something of its own with the gradient
 
 
-def _freed_unwatched(look: Look) -> set[int]:
+def _freed_unwatched(view: BackwardView) -> set[int]:
     """The nodes that earlier passes have freed without leaving a stamp."""
-    graph, passes = look.graph, look.recorder.passes
+    graph, passes = view.graph, view.recorder.passes
     if len(passes) < 2 or graph.oldest >= passes[-2].seq:
         return set()
     last_start = passes[-2].seq
     return graph.freed([node for node in graph.inner if graph.seq[node] < last_start and node not in graph.stamps])
 
 
-def after(look: Look) -> None:
-    run = look.run
-    look.recorder.tape.pass_ended()
+def after(view: BackwardView) -> None:
+    run = view.run
+    view.recorder.tape.pass_ended()
     if run.fills_grad:
-        for node, leaf in look.reached.items():
+        for node, leaf in view.reached.items():
             leaf.reached = run.moment
             leaf.pending = [*leaf.pending[1 - _MOST_PENDING :], run]
-            if leaf.applied and (grad := look.graph.leaves[node].grad) is not None:
+            if leaf.applied and (grad := view.graph.leaves[node].grad) is not None:
                 leaf.grad_mark = id(grad), private.version(grad)
-    if look.results or run.end > run.seq:
-        _tape_as_operation(look)
+    if view.results or run.end > run.seq:
+        _tape_as_operation(view)
 
 
-def _tape_as_operation(look: Look) -> None:
+def _tape_as_operation(view: BackwardView) -> None:
     """A pass that has returned gradients, or built nodes, is also an operation that made them."""
-    run, tape = look.run, look.recorder.tape
-    op = tape.new_op("autograd.grad" if look.results else "backward", run.loop.site, tuple(look.loss_ops))
+    run, tape = view.run, view.recorder.tape
+    op = tape.new_op("autograd.grad" if view.results else "backward", run.call.site, tuple(view.loss_ops))
     op.seq = run.seq
     op.source = run
     op.live = run.creates
@@ -82,5 +82,5 @@ def _tape_as_operation(look: Look) -> None:
     op.cut = None if run.creates else "first-order"
     if run.end > run.seq and not run.nested and tape.origins.find(run.end - 1) is None:
         tape.origins.add(op)
-    for result in tensors.tensors_in(look.results):
+    for result in tensors.tensors_in(view.results):
         tape.name_result(result, op)

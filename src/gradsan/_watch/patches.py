@@ -129,8 +129,8 @@ def _refused(monitor: Monitor, given: object, frame: FrameType, error: ValueErro
 
 def _new_group(monitor: Monitor, optimizer: Optimizer, frame: FrameType) -> None:
     recorder = monitor.recorder()
-    trainer, site = recorder.trainer(optimizer), monitor.sites.here(frame)
-    trainer.made = trainer.made or site
+    optimizer_record, site = recorder.optimizer_record(optimizer), monitor.sites.here(frame)
+    optimizer_record.made = optimizer_record.made or site
     recorder.notice((site, "optimizer"), 2, schedule.NEW_TURNS)
 
 

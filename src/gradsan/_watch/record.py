@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradsan._watch import graph, tensors
-from gradsan._watch.census import Census
-from gradsan._watch.evidence import Leaf, Op, Trainer
+from gradsan._watch.evidence import Leaf, Op, OptimizerRecord
+from gradsan._watch.heap_search import HeapSearch
 from gradsan._watch.ledger import Ledger
 from gradsan._watch.schedule import Schedule
 from gradsan._watch.sites import Site, Sites
@@ -65,26 +65,26 @@ class Record(Ledger, ABC):
         if self.schedule.is_rare(occasion, _FREE_LOOKS):
             self.schedule.open(self.turn + 1, 1)
 
-    def trainer(self, optimizer: Optimizer, refresh: bool = True) -> Trainer:
+    def optimizer_record(self, optimizer: Optimizer, refresh: bool = True) -> OptimizerRecord:
         """The record of an optimizer. With `refresh`, its parameters are read again."""
-        record = self.trainers.get(id(optimizer))
+        record = self.optimizers.get(id(optimizer))
         if record is None:
             ref = weakref.ref(optimizer, partial(self.optimizer_died, id(optimizer)))
-            record = self.trainers[id(optimizer)] = Trainer(ref)
+            record = self.optimizers[id(optimizer)] = OptimizerRecord(ref)
         if refresh or not record.leaves:
             self._read_parameters(optimizer, record)
         return record
 
-    def _read_parameters(self, optimizer: Optimizer, record: Trainer) -> None:
+    def _read_parameters(self, optimizer: Optimizer, record: OptimizerRecord) -> None:
         groups = vars(optimizer).get("param_groups", ())
         given = tensors.tensors_in([group.get("params") for group in groups])
         leaves = self.tape.leaves_of(list(filter(tensors.requires_grad, given)))
         if leaves == record.leaves:
             return
         for leaf in leaves:
-            if record not in leaf.trainers:
-                alive = [other for other in leaf.trainers if other.ref() is not None]
-                leaf.trainers = [*alive, record]
+            if record not in leaf.optimizers:
+                alive = [other for other in leaf.optimizers if other.ref() is not None]
+                leaf.optimizers = [*alive, record]
         record.leaves = leaves
 
     def old_graph_used(self, site: Site) -> None:
@@ -93,23 +93,23 @@ class Record(Ledger, ABC):
             self._searched_at = self.moment
             self.search(QUICK_SEARCH)
 
-    def search(self, budget: int = FULL_SEARCH, gentle: bool = False) -> Census:
+    def search(self, budget: int = FULL_SEARCH, gentle: bool = False) -> HeapSearch:
         """Find the live tensors, and leave their names with their nodes and leaves."""
         frames = self.final_frames
         if frames is None:
             frames = self.sites.frames(sys._getframe())
-        census = Census(frames, budget, self._namespaces, gentle)
-        holders = census.holders
-        for tensor in census.tensors:
+        heap = HeapSearch(frames, budget, self._namespaces, gentle)
+        holders = heap.holders
+        for tensor in heap.tensors:
             if (node := self.tape.node_of(tensor)) is not None:
                 graph.remember_name(node, holders, tensor)
             elif (tensor.requires_grad or id(tensor) in self.tape.leaves) and tensors.is_leaf(tensor):
                 leaf = self.tape.leaf(tensor)
                 leaf.sightings = [*leaf.sightings[:1], (holders, id(tensor))]
-        for optimizer in census.optimizers:
-            record = self.trainer(optimizer)
+        for optimizer in heap.optimizers:
+            record = self.optimizer_record(optimizer)
             record.sightings = [*record.sightings[:1], (holders, id(optimizer))]
-        return census
+        return heap
 
     def live_results(self) -> list[tuple[Tensor, Op]]:
         """The live tensors that taped operations gave a graph."""

@@ -11,9 +11,9 @@ from typing import Any
 from torch.optim import LBFGS, Optimizer
 
 from gradsan._watch import blame, graph, passes, private, relay, schedule, tensors
-from gradsan._watch.evidence import Leaf, Op, Pass, Trainer, Update
+from gradsan._watch.backward_view import BackwardView
+from gradsan._watch.evidence import BackwardPass, Leaf, Op, OptimizerRecord, Update
 from gradsan._watch.guard import Guard
-from gradsan._watch.look import Look
 from gradsan._watch.mode import Mode
 from gradsan._watch.observer import Observer
 from gradsan._watch.record import Record
@@ -45,7 +45,9 @@ class Recorder(Record):
         self.compiled_by: int | None = None  # the id of the frame that entered compiled code, while it runs
         self._compiled_from = 0  # the date on which it did
         self._pauses: set[str] = set()  # the reasons for which an open window tapes nothing just now
-        self._stepping: tuple[Trainer, int] | None = None  # a step with a closure, and the count of passes before it
+        self._stepping: tuple[OptimizerRecord, int] | None = (
+            None  # a step with a closure, and the count of passes before it
+        )
         self._keep_window = True  # whether this window's operations are to be kept for good
         self._closed_in: int | None = None  # the turn of the last window's end, until `window_passed` is told
         self._failed_inside = -1  # the count of passes when one inside another raised, and was explained
@@ -60,7 +62,7 @@ class Recorder(Record):
         self._listeners: dict[str, list[MethodType]] = {}
 
     def tell(self, event: str, *details: object) -> None:
-        if self.jots:
+        if self.deferred:
             self.catch_up()
         listeners = self._listeners.get(event)
         if listeners is None:
@@ -86,7 +88,7 @@ class Recorder(Record):
     def open_window(self) -> None:
         if not self.watching:
             self.watching = True
-            self.forget_habits()
+            self.forget_known_calls()
             self.tick += 1
             self.tape.open()
         self._sync_mode()
@@ -94,7 +96,7 @@ class Recorder(Record):
     def close_window(self) -> None:
         if self.watching:
             self.watching = False
-            self.forget_habits()
+            self.forget_known_calls()
             self._stepping = None
             self._closed_in = self.turn
             self.tell("window_closed")
@@ -133,14 +135,14 @@ class Recorder(Record):
 
     def interrupted(self) -> None:
         """An exception of the program's has cut our code short, at any point."""
-        self.forget_habits()
+        self.forget_known_calls()
         self.tape.forget_gradients()
         self.mode.overdue = True
         self.resume("step")
 
     # Backward passes
 
-    def begin_pass(self, run: Pass, outputs: Any, inputs: Any) -> Look | None:
+    def begin_pass(self, run: BackwardPass, outputs: Any, inputs: Any) -> BackwardView | None:
         """Returns None for a pass that is not watched closely."""
         if private.compiles_backward():
             graph.Tripwire.remove_all()
@@ -149,37 +151,37 @@ class Recorder(Record):
             self.notice(*news)
         if not self.watching or private.transforming():
             return None
-        history = run.loop.history
+        history = run.call.history
         if not run.nested and len(history) > 1 and history[-2].iteration < run.iteration:
             self.schedule.stretch_ops = schedule.STRETCH_OPS
             if self.tape.seen_from <= history[-2].end:
-                run.loop.model = history[-2].end, run.seq
+                run.call.model = history[-2].end, run.seq
         self.schedule.note_watched(self.turn)
-        look = self._look(run, outputs, inputs)
+        view = self._view_of(run, outputs, inputs)
         if not run.nested:
             run.seq = run.end = self.clock.now()  # a date may have been reserved for another thread's graph
-        passes.before(look)
-        self.tell("pass_starts", look)
-        return look
+        passes.before(view)
+        self.tell("pass_starts", view)
+        return view
 
-    def _look(self, run: Pass, outputs: Any, inputs: Any) -> Look:
-        look = Look(self, run, outputs, inputs)
-        self.threads.check_pass(look)
-        return look
+    def _view_of(self, run: BackwardPass, outputs: Any, inputs: Any) -> BackwardView:
+        view = BackwardView(self, run, outputs, inputs)
+        self.threads.check_pass(view)
+        return view
 
-    def derivatives_built(self, look: Look | None, outputs: Any, results: Any, fills_grad: bool) -> None:
+    def derivatives_built(self, view: BackwardView | None, outputs: Any, results: Any, fills_grad: bool) -> None:
         """A pass with `create_graph=True` has run."""
         if fills_grad:
-            leaves = self.tape.leaves if look is None else look.leaves
+            leaves = self.tape.leaves if view is None else view.leaves
             results = [leaf.ref.grad() for leaf in list(leaves.values())]
-        differentiated = None if look is None else look.graph
+        differentiated = None if view is None else view.graph
         self.tape.dates.derivatives_built(outputs, tensors.tensors_in(results), differentiated)
 
-    def end_pass(self, run: Pass, look: Look | None, results: Any, frame: FrameType) -> None:
-        if look is not None:
-            look.ended(results)
-            passes.after(look)
-            self.tell("pass_ended", look)
+    def end_pass(self, run: BackwardPass, view: BackwardView | None, results: Any, frame: FrameType) -> None:
+        if view is not None:
+            view.ended(results)
+            passes.after(view)
+            self.tell("pass_ended", view)
         if run.nested:
             return
         if self.watching:
@@ -187,9 +189,9 @@ class Recorder(Record):
         else:
             self._after_unwatched_pass(run, frame)
 
-    def _after_watched_pass(self, run: Pass) -> None:
+    def _after_watched_pass(self, run: BackwardPass) -> None:
         plan = self.schedule
-        opens_turn = self.loops_seen == 1
+        opens_turn = self.calls_seen == 1
         if opens_turn and not run.creates:
             self.tell("ticked", False)
             self.tick += 1
@@ -201,9 +203,9 @@ class Recorder(Record):
         else:
             self.close_window()
 
-    def _after_unwatched_pass(self, run: Pass, frame: FrameType) -> None:
+    def _after_unwatched_pass(self, run: BackwardPass, frame: FrameType) -> None:
         plan = self.schedule
-        # The first pass of this turn is never merely jotted down, since a habit takes two turns to learn.
+        # The first pass of this turn is never deferred, since it takes two turns to learn a call.
         if self._closed_in is not None and self.turn >= self._closed_in + 2:
             self._closed_in = None
             self.tell("window_passed")
@@ -216,14 +218,16 @@ class Recorder(Record):
             # The window must open at the end of the turn before the one that is due.
             self.expect_pass(run, frame, plan.next_due(self.turn + 1) - self.turn - 2)
 
-    def fail_pass(self, run: Pass | None, look: Look | None, outputs: Any, inputs: Any, error: BaseException) -> None:
-        """`run` is None for a pass that was only jotted down."""
+    def fail_pass(
+        self, run: BackwardPass | None, view: BackwardView | None, outputs: Any, inputs: Any, error: BaseException
+    ) -> None:
+        """`run` is None for a pass that was deferred."""
         self.catch_up()
-        self.leeway = 0
+        self.deferrals_left = 0
         run = run or self.passes[-1]
         run.end = self.clock.now()
-        if look is not None:
-            look.release()
+        if view is not None:
+            view.release()
         explained = self._failed_inside == self.pass_count
         self._failed_inside = self.pass_count if run.nested else -1
         if type(error) is not RuntimeError or explained:
@@ -234,7 +238,7 @@ class Recorder(Record):
         collecting = gc.isenabled()
         try:
             gc.disable()
-            self.tell("pass_failed", look or self._look(run, outputs, inputs), error)
+            self.tell("pass_failed", view or self._view_of(run, outputs, inputs), error)
         finally:
             if collecting:
                 gc.enable()
@@ -246,38 +250,38 @@ class Recorder(Record):
         if self.mode.lift():  # quicker than `sync`, which must search the frames
             self.mode.wanted = False
         self.pause("step")
-        self.tell("update_starts", self.trainer(optimizer, refresh=False))
+        self.tell("update_starts", self.optimizer_record(optimizer, refresh=False))
 
     def closure_step_starts(self, optimizer: Optimizer) -> None:
         """A closure runs the program's forward pass, so taping goes on until it is done."""
         self.catch_up()
-        self._stepping = self.trainer(optimizer, refresh=False), self.pass_count
+        self._stepping = self.optimizer_record(optimizer, refresh=False), self.pass_count
 
     def _pause_after_closure(self) -> None:
         """Once a closure has run as many passes as last time, the rest of the step is the optimizer's own."""
         self._pauses.discard("step")
         if self._stepping is not None:
-            trainer, passes_before = self._stepping
-            if self.pass_count - passes_before == trainer.passes:
+            optimizer_record, passes_before = self._stepping
+            if self.pass_count - passes_before == optimizer_record.passes:
                 self._pauses.add("step")
 
     def stepped(self, optimizer: Optimizer, frame: FrameType) -> None:
-        trainer = self.trainer(optimizer, refresh=self.watching)
-        update = self.note_update(self.sites.here(frame), trainer)
-        trainer.last = update
+        optimizer_record = self.optimizer_record(optimizer, refresh=self.watching)
+        update = self.note_update(self.sites.here(frame), optimizer_record)
+        optimizer_record.last = update
         if self.watching or not self.pass_count:
-            self.threads.check_update(self, trainer.leaves)
+            self.threads.check_update(self, optimizer_record.leaves)
         stepping, self._stepping = self._stepping, None
         self._pauses.discard("step")
         if not self.watching:
             if not update.nested:
-                self.expect_step(id(optimizer), trainer, update.site, frame)
+                self.expect_step(id(optimizer), optimizer_record, update.site, frame)
             return
         if stepping is not None and not isinstance(optimizer, LBFGS):  # which calls its closure as often as it likes
             _, passes_before = stepping
-            trainer.passes = self.pass_count - passes_before
-        self._apply(update, trainer.leaves)
-        turn_is_over = self.loops_seen >= self.loops_expected
+            optimizer_record.passes = self.pass_count - passes_before
+        self._apply(update, optimizer_record.leaves)
+        turn_is_over = self.calls_seen >= self.calls_expected
         if turn_is_over and not self.schedule.wants(self.turn + 1):
             self.close_window()
         elif self.mode.lifted and not self._pauses and not update.nested:
@@ -297,7 +301,7 @@ class Recorder(Record):
         if leaf.update is not None and leaf.update.moment >= last_pass.moment:
             return  # a further write of the same update
         latest = self.updates[-1] if self.updates else None
-        if latest is not None and latest.trainer is None and latest.moment > last_pass.moment:
+        if latest is not None and latest.optimizer is None and latest.moment > last_pass.moment:
             update = replace(latest, site=op.site)  # one update goes round the leaves
         else:
             update = self.note_update(op.site, None)
@@ -317,7 +321,7 @@ class Recorder(Record):
         """Tell of a watched update, and note whose gradients it has used."""
         self.awaits_forward = True
         self.tell("updated", update, leaves)
-        applied: list[Pass] = []
+        applied: list[BackwardPass] = []
         for leaf in leaves:
             grad = leaf.ref.grad()
             if grad is None:
@@ -327,18 +331,20 @@ class Recorder(Record):
                 leaf.update = leaf.applied = update
                 leaf.grad_mark = id(grad), private.version(grad)
             leaf.pending = []
-        if update.trainer is None:
+        if update.optimizer is None:
             return
         for run in set(applied):
-            run.loop.trains.add(update.trainer)
-            if len(run.loop.trains) > _MOST_OPTIMIZERS:
-                run.loop.trains = {trainer for trainer in run.loop.trains if trainer.ref() is not None}
+            run.call.trains.add(update.optimizer)
+            if len(run.call.trains) > _MOST_OPTIMIZERS:
+                run.call.trains = {
+                    optimizer_record for optimizer_record in run.call.trains if optimizer_record.ref() is not None
+                }
 
     def optimizer_died(self, key: int, ref: object) -> None:
-        self.step_habits.pop(key, None)
-        trainer = self.trainers.pop(key, None)
-        if trainer is not None and trainer.last is not None and not self.watching:
-            self.guard.guarded(self.tell, "trainer_ended", trainer)
+        self.known_steps.pop(key, None)
+        optimizer_record = self.optimizers.pop(key, None)
+        if optimizer_record is not None and optimizer_record.last is not None and not self.watching:
+            self.guard.guarded(self.tell, "optimizer_ended", optimizer_record)
 
     # Compiled code
 

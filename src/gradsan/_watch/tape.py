@@ -14,7 +14,7 @@ from torch.nn import Parameter
 
 from gradsan._watch import private, tensors
 from gradsan._watch.dates import Dates
-from gradsan._watch.evidence import Leaf, Op, Pass, Value, Write
+from gradsan._watch.evidence import BackwardPass, Leaf, Op, Value, Write
 from gradsan._watch.ledger import Ledger
 from gradsan._watch.origins import Origins
 from gradsan._watch.sites import Site
@@ -167,7 +167,7 @@ class Tape:
         owner = leaf.ref.get()
         return leaf if owner is not None and tensors.address(owner) == address else None
 
-    def is_idle_since(self, run: Pass) -> bool:
+    def is_idle_since(self, run: BackwardPass) -> bool:
         """Whether it is certain that no operation has run since the watched pass."""
         if not self.recent or self._ledger.has_compiled:
             return False

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
+from gradsan._watch.backward_view import BackwardView
 from gradsan._watch.evidence import Leaf
-from gradsan._watch.look import Look
 from gradsan._watch.record import Record
 
 
@@ -24,13 +24,13 @@ class Threads:
         found = (tape.leaves.get(key) for tape in tapes for key in keys)
         return [twin for twin in found if twin is not None]
 
-    def check_pass(self, look: Look) -> None:
+    def check_pass(self, view: BackwardView) -> None:
         """The pass may go through a graph whose loss, or whose forward pass, another thread's record holds."""
-        graph = look.graph
-        if not graph.foreign or look.run.nested:
+        graph = view.graph
+        if not graph.foreign or view.run.nested:
             return
         loss_is_foreign = not graph.foreign.isdisjoint(graph.roots)
-        used_elsewhere = any(twin.used >= 0 for twin in self.twins(look.recorder, look.leaves.values()))
+        used_elsewhere = any(twin.used >= 0 for twin in self.twins(view.recorder, view.leaves.values()))
         if loss_is_foreign or used_elsewhere:
             self._split()
 

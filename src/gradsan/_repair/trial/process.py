@@ -34,8 +34,8 @@ from gradsan._rules.naming import Naming
 from gradsan._session import Session
 from gradsan._settings import Settings
 from gradsan._watch import private
+from gradsan._watch.backward_view import BackwardView
 from gradsan._watch.evidence import Leaf
-from gradsan._watch.look import Look
 from gradsan._watch.observer import Observer
 from gradsan._watch.sites import Sites, is_library
 
@@ -182,21 +182,21 @@ class TrialProcess(Observer):
             tree = self._values.instrument(real, tree)
         return compile(tree, path, "exec", dont_inherit=True)
 
-    def pass_starts(self, look: Look) -> None:
-        for node, leaf in look.leaves.items():
+    def pass_starts(self, view: BackwardView) -> None:
+        for node, leaf in view.leaves.items():
             if leaf in self._leaves:
                 continue
-            tensor = look.graph.leaves[node]
+            tensor = view.graph.leaves[node]
             history = self._probe.history_of(tensor)
             if history is not None:
                 self._leaves[leaf] = history
                 history.constant = not leaf.parameter or id(tensor) in self._in_eval_mode
 
-    def pass_failed(self, look: Look, error: RuntimeError) -> None:
-        self.pass_starts(look)
+    def pass_failed(self, view: BackwardView, error: RuntimeError) -> None:
+        self.pass_starts(view)
 
     def _findings_changed(self) -> None:
-        entries = self._session.docket.entries() if self._session else []
+        entries = self._session.finding_store.entries() if self._session else []
         now = _Moment(len(self._run.passes), self._run.iterations)
         alarms = [_identity(entry.finding) for entry in entries if entry.finding.severity != "advice"]
         self._first_seen = {key: self._first_seen.get(key, now) for key in alarms}
@@ -249,7 +249,7 @@ class TrialProcess(Observer):
         run.found_after = [self._first_seen.get(_identity(finding), now).passes for finding in run.findings]
         run.explained = error is not None and any(
             entry.escaped or (entry.finding.severity == "error" and not entry.note)
-            for entry in session.docket.entries()
+            for entry in session.finding_store.entries()
         )
         if monitor is None or monitor.fault:
             run.watch_failure = "; ".join(report.notes)

@@ -15,7 +15,7 @@ import torch
 
 from gradsan._repair.trial.record import Answer, Question, Shape, Span, span_of
 from gradsan._watch import private, tensors
-from gradsan._watch.census import Census, Path
+from gradsan._watch.heap_search import HeapSearch, Path
 
 # The instrumented code calls these builtins: one around an expression, and the other beside a statement.
 _NOTE = "__gradsan_note__"
@@ -75,7 +75,7 @@ class ValueRecorder:
             return
         answer.count += 1
         if _is_search_due(answer):
-            for text in _holders(Census([frame], _SEARCH_BUDGET), question.text, frame.f_code):
+            for text in _holders(HeapSearch([frame], _SEARCH_BUDGET), question.text, frame.f_code):
                 # A path that turns up late may not exist in the earlier iterations.
                 is_late = answer.count > _ALWAYS_SEARCHED
                 answer.holders.setdefault(text, {Shape("unbound")} if is_late else set())
@@ -95,14 +95,14 @@ def _is_search_due(answer: Answer) -> bool:
     return not answer.holders and answer.count % _SEARCH_EVERY == 0
 
 
-def _holders(census: Census, word: str, scope: object) -> list[str]:
+def _holders(heap: HeapSearch, word: str, scope: object) -> list[str]:
     """For each tensor with a graph, the shortest path to the `word` that holds it, from a local if there is one."""
     found = []
-    for tensor in census.tensors:
+    for tensor in heap.tensors:
         if tensors.node_of(tensor) is None:
             continue
         prefixes = []
-        for path in census.holders.paths(id(tensor)):
+        for path in heap.holders.paths(id(tensor)):
             for index, step in enumerate(path.steps):
                 if step.text.strip("\"'") == word and path.steps[0].scope in (None, scope):
                     prefixes.append(Path(path.steps[: index + 1]))

@@ -109,7 +109,7 @@ def paths_of(sightings: Iterable[Sighting]) -> list[Path]:
     return list(dict.fromkeys(path for holders, key in sightings for path in holders.paths(key)))
 
 
-class Census:
+class HeapSearch:
     """The tensors and optimizers that the frames can reach. It holds them, so it must be dropped soon."""
 
     def __init__(

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from gradsan._watch import private, tensors
-from gradsan._watch.evidence import Leaf, Op, Pass, Stamp
+from gradsan._watch.evidence import BackwardPass, Leaf, Op, Stamp
 from gradsan._watch.lazy import lazy
 from gradsan._watch.record import Record
 
@@ -20,10 +20,10 @@ Sizes = Sequence[float | None]
 _grad = operator.attrgetter("grad")
 
 
-class Look:
+class BackwardView:
     """It holds what the call of backward holds anyway, and ends with that call."""
 
-    def __init__(self, recorder: Record, run: Pass, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
+    def __init__(self, recorder: Record, run: BackwardPass, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
         self.recorder, self.run = recorder, run
         self.inputs = inputs
         self.outputs: list[Tensor] = []
@@ -44,8 +44,8 @@ class Look:
         self.reached = self.leaves
         if inputs:
             self._keep_to_targets()
-        self.previous: Pass | None = None  # the same call's last pass in an earlier iteration
-        for earlier in reversed(run.loop.history):
+        self.previous: BackwardPass | None = None  # the same call's last pass in an earlier iteration
+        for earlier in reversed(run.call.history):
             if earlier.iteration < run.iteration:
                 self.previous = earlier
                 break
@@ -108,22 +108,22 @@ class Look:
             self.inferred.add(node)
         return op
 
-    def interval(self, seq: int) -> tuple[Pass | None, Pass | None]:
+    def interval(self, seq: int) -> tuple[BackwardPass | None, BackwardPass | None]:
         """The passes of this call just before and after a node was built, as far as the ledger goes back."""
         history, ends = self._history
         position = bisect_right(ends, seq)
         if position == 0:
-            first = self.run.loop.first
+            first = self.run.call.first
             return None, first if first is not None and seq < max(first.end, first.seq) else None
         return history[position - 1], history[position] if position < len(history) else None
 
     @lazy
-    def _history(self) -> tuple[list[Pass], list[int]]:
-        history = list(self.run.loop.history)
+    def _history(self) -> tuple[list[BackwardPass], list[int]]:
+        history = list(self.run.call.history)
         return history, [run.end for run in history]
 
     def _inferred_origin(self, node: int) -> Op | None:
-        model, seq, kind = self.run.loop.model, self.graph.seq[node], type(self.graph.raw[node])
+        model, seq, kind = self.run.call.model, self.graph.seq[node], type(self.graph.raw[node])
         before, after = self.interval(seq)
         if model is None or after is None or seq >= after.seq or node in self.graph.foreign:
             return None

@@ -18,7 +18,7 @@ from gradsan._integrations.history import Assignment, History, reads_before_writ
 from gradsan._rules.naming import Naming, events
 from gradsan._rules.overwrites import lookalike, parse_complaint
 from gradsan._watch import tensors
-from gradsan._watch.census import Census, Path, Step
+from gradsan._watch.heap_search import HeapSearch, Path, Step
 from gradsan._watch.private import overwritten
 from gradsan._watch.record import FULL_SEARCH
 from gradsan._watch.recorder import Recorder
@@ -52,19 +52,21 @@ def explain(
     if outputs is None:
         return None
     own = [frame for frame in frames if not is_hidden(frame.f_code) and not is_library(frame.f_code.co_filename)]
-    finding = _Aftermath(recorder, trace, outputs, Census(own[::-1], FULL_SEARCH, [namespace]), rerun).finding(text)
+    finding = _Postmortem(recorder, trace, outputs, HeapSearch(own[::-1], FULL_SEARCH, [namespace]), rerun).finding(
+        text
+    )
     return replace(finding, notes=(*finding.notes, _UNWATCHED))
 
 
-class _Aftermath:
+class _Postmortem:
     def __init__(
-        self, recorder: Recorder, trace: TracebackType, outputs: list[torch.Tensor], census: Census, rerun: bool
+        self, recorder: Recorder, trace: TracebackType, outputs: list[torch.Tensor], heap: HeapSearch, rerun: bool
     ) -> None:
-        self.names, self.history, self.census, self.rerun = Naming(recorder), History(recorder.source), census, rerun
+        self.names, self.history, self.heap, self.rerun = Naming(recorder), History(recorder.source), heap, rerun
         self.site = recorder.sites.raised_at(trace)
         self.needed = self.names.place(self.site)
         self.outputs = outputs
-        self.graph = graph = recorder.tape.dates.graph(map(tensors.node_of, [*outputs, *census.tensors]))
+        self.graph = graph = recorder.tape.dates.graph(map(tensors.node_of, [*outputs, *heap.tensors]))
         self.losses = [graph.index[raw] for raw in map(tensors.node_of, outputs) if raw is not None]
         self.walked = graph.below(self.losses)
         outermost = self.site.spots[-1] if self.site.spots else None
@@ -89,7 +91,7 @@ class _Aftermath:
         return self._unexplained(text)
 
     def _paths(self, tensor: torch.Tensor) -> list[Path]:
-        paths = [path.container() for path in self.census.holders.paths(id(tensor))]
+        paths = [path.container() for path in self.heap.holders.paths(id(tensor))]
         paths = [path for path in paths if not _SHELL_NAMES.fullmatch(path.steps[0].text)]
         return sorted(paths, key=lambda path: (not path.has("member"), len(path.steps)))
 
@@ -97,7 +99,7 @@ class _Aftermath:
         """The newest first."""
         graph, found = self.graph, dict[Path, _Holder]()
         above = graph.above([culprit])
-        for tensor in self.census.tensors:
+        for tensor in self.heap.tensors:
             node = graph.index.get(tensors.node_of(tensor))
             if node is None or node not in above:
                 continue
@@ -216,12 +218,12 @@ class _Aftermath:
     def _overwritten(self, saved: torch.Tensor | None, text: str) -> Finding:
         address = None if saved is None else tensors.address(saved)
         if saved is None and (complaint := parse_complaint(text)):  # an older torch does not hand the tensor out
-            address = lookalike(self.census.tensors, complaint)
-        sharing = [tensor for tensor in self.census.tensors if address and tensors.address(tensor) == address]
+            address = lookalike(self.heap.tensors, complaint)
+        sharing = [tensor for tensor in self.heap.tensors if address and tensors.address(tensor) == address]
         names = [str(path) for tensor in sharing for path in self._paths(tensor)[:1]]
         if not names:
             return self._unexplained(text)
-        groups = [group for optimizer in self.census.optimizers for group in vars(optimizer).get("param_groups", ())]
+        groups = [group for optimizer in self.heap.optimizers for group in vars(optimizer).get("param_groups", ())]
         trained = {id(tensor) for tensor in tensors.tensors_in(group.get("params") for group in groups)}
         stepped = any(id(tensor) in trained for tensor in sharing)
         writes = [place for _, place in self.names.in_place_writes(names[0].rpartition(".")[2], None)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from types import CodeType, FrameType
 
-from gradsan._watch.evidence import Loop, Trainer
+from gradsan._watch.evidence import BackwardSite, OptimizerRecord
 from gradsan._watch.sites import Site
 
 # Each mark is checked in every step, and costs more the further up its frame is.
@@ -16,26 +16,26 @@ Marks = tuple[tuple[int, CodeType, int], ...]  # how many frames up, the code th
 
 
 @dataclass(eq=False, slots=True)
-class Habit:
+class KnownCall:
     """A pass is taken for this loop's if it bears the marks and, where `built` is set, has as many new nodes."""
 
-    loop: Loop
+    call: BackwardSite
     marks: Marks
     built: int | None = None
     end: int = 0  # of the latest pass
-    next: Habit | None = None  # what came after it last time
+    next: KnownCall | None = None  # what came after it last time
 
     @property
     def whole(self) -> bool:
         """Whether the marks are the whole site, and so need no count of nodes to back them."""
-        return len(self.marks) == len(self.loop.site.spots)
+        return len(self.marks) == len(self.call.site.spots)
 
 
 @dataclass(eq=False, slots=True)
-class StepHabit:
+class KnownStep:
     """An optimizer's step is taken to be at this site if it bears the marks."""
 
-    trainer: Trainer
+    optimizer: OptimizerRecord
     site: Site
     marks: Marks
 

@@ -9,16 +9,16 @@ from torch import Tensor
 
 from gradsan._findings import Finding, Fix
 from gradsan._rules.naming import Named, Naming, events
-from gradsan._watch.census import Path
-from gradsan._watch.evidence import Pass
+from gradsan._watch.evidence import BackwardPass
 from gradsan._watch.graph import Graph
+from gradsan._watch.heap_search import Path
 from gradsan._watch.recorder import Recorder
 from gradsan._words import counted, quoted, size
 
 _FEWEST = 8  # graphs in one holder
 
 
-def leftovers(recorder: Recorder, final: bool) -> Iterator[tuple[Finding, Graph]]:
+def late_leaks(recorder: Recorder, final: bool) -> Iterator[tuple[Finding, Graph]]:
     """Unless this is `final`, a graph that no update has outdated may still be waiting for its backward."""
     tape, names = recorder.tape, Naming(recorder)
     walked_lines = {(site.spots[0].code.co_filename, site.spots[0].line) for site in tape.crossed if site.spots}
@@ -33,7 +33,7 @@ def leftovers(recorder: Recorder, final: bool) -> Iterator[tuple[Finding, Graph]
         spread = len({bisect_right(ends, seq) for seq in dates})
         if freed := any(map(graph.is_freed, graph.inner)):
             # One backward of another call may have used them all, as at the end of an episode.
-            gathered = any(run.loop is not passes[-1].loop for run in passes if run.seq > dates[0])
+            gathered = any(run.call is not passes[-1].call for run in passes if run.seq > dates[0])
             leaks = spread >= _FEWEST and not gathered
         else:
             updates = (update for tensor in graph.leaves.values() for update in tape.leaf(tensor).updates())
@@ -54,20 +54,20 @@ def leftovers(recorder: Recorder, final: bool) -> Iterator[tuple[Finding, Graph]
             yield leak_finding([named], gain, walked=freed, idle=not freed, unit=unit), graph
 
 
-def _passes_through(recorder: Recorder, graph: Graph) -> list[Pass]:
+def _passes_through(recorder: Recorder, graph: Graph) -> list[BackwardPass]:
     """The recent passes, less those of calls that are known to train other tensors than the graph's."""
     leaves = set(recorder.tape.leaves_of(graph.leaves.values()))
-    calls = {run.loop for run in recorder.passes}
+    calls = {run.call for run in recorder.passes}
     others = {call for call in calls if call.first and call.first.leaves and leaves.isdisjoint(call.first.leaves)}
-    return [run for run in recorder.passes if not run.creates and run.loop not in others]
+    return [run for run in recorder.passes if not run.creates and run.call not in others]
 
 
 def _holders(recorder: Recorder) -> dict[Path, list[Tensor]]:
     """The live tensors with a graph, by the list or the name that holds them."""
-    census = recorder.search()
+    heap = recorder.search()
     holders: dict[Path, list[Tensor]] = {}
-    for tensor in [tensor for tensor in census.tensors if recorder.tape.node_of(tensor) is not None][:5000]:
-        for path in census.holders.paths(id(tensor))[:1]:
+    for tensor in [tensor for tensor in heap.tensors if recorder.tape.node_of(tensor) is not None][:5000]:
+        for path in heap.holders.paths(id(tensor))[:1]:
             positions = [index for index, step in enumerate(path.steps) if step.kind == "index"]
             if not path.has("ring"):
                 holders.setdefault(Path(path.steps[: positions[0]]) if positions else path, []).append(tensor)

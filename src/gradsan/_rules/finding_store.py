@@ -29,7 +29,7 @@ def _key(finding: Finding) -> object:
     return finding.kind, (place.file, place.cell, place.line) if place else finding.message
 
 
-class Docket:
+class FindingStore:
     def __init__(
         self, wanted: Callable[[Finding], bool], note_for: Callable[[list[Finding]], str], changed: Callable[[], None]
     ) -> None:
