@@ -1,7 +1,8 @@
 """What the watcher remembers. None of it keeps a tensor, a node or a frame alive.
 
-Three counters date things, each per thread. `seq` is PyTorch's count of nodes. A `moment` passes with
-every backward pass and update. A `tick` passes with every turn of a loop, whether it calls backward or not.
+Three counters date things, each per thread. `seq` is a date: PyTorch's count of nodes, as `clock.py` adjusts it. A
+`moment` passes with every backward pass and update. A `tick` passes with every turn of a loop, whether it calls
+backward or not.
 """
 
 from __future__ import annotations
