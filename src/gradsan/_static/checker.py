@@ -14,9 +14,9 @@ from gradsan import _settings
 from gradsan._errors import UsageError
 from gradsan._findings import Finding, Place
 from gradsan._reading import MB
-from gradsan._static import entries, rules, sources, timer
-from gradsan._static.flow import expressions, statements  # noqa: F401  they fill the machine's tables
+from gradsan._static import entries, sources, timer
 from gradsan._static.project import Project
+from gradsan._static.rules import selection
 from gradsan._static.sources import Source
 
 _BYTES_PER_WORKER = 1_000_000  # less than this is done before a process has started
@@ -24,7 +24,7 @@ _RECURSION_LIMIT = 5000
 # The processor time for one file: over five times what the slowest files of torch and transformers take.
 _SECONDS, _SECONDS_PER_MB = 30, 20
 
-Function = tuple[str, int]  # a file, and the line of a def in it
+FunctionId = tuple[str, int]  # a file, and the line of a def in it
 
 
 @dataclass
@@ -32,8 +32,8 @@ class Outcome:
     """`problems` are reasons why a file was not checked; `notes`, why a part of one was not."""
 
     # Each with the function from which it was found, if that was followed without its caller.
-    found: list[tuple[Finding, Function | None]] = field(default_factory=list)
-    called: set[Function] = field(default_factory=set)  # followed from a caller in another file
+    found: list[tuple[Finding, FunctionId | None]] = field(default_factory=list)
+    called: set[FunctionId] = field(default_factory=set)  # followed from a caller in another file
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     files: int = 0
@@ -176,7 +176,7 @@ def _gather(run: entries.Run, source: Source, outcome: Outcome) -> None:
         before = next((line for line, cell in home.cells if cell == place.cell), 0)
         return {line - before: kinds for line, kinds in _comments(home)[0].items()}
 
-    for finding in rules.findings(m.tape):
+    for finding in selection.findings(m.tape):
         if not _settings.is_silenced(finding, comments_of):
             outcome.found.append((finding, (source.path, entry.lineno) if entry else None))
     if not run.cut_short and m.tape.passes:

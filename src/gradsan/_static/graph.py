@@ -5,14 +5,10 @@ from __future__ import annotations
 import ast
 import heapq
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
-from gradsan._static.flow.guards import Cond, Facts
-
-if TYPE_CHECKING:
-    from gradsan._static.flow.machine import Machine
-    from gradsan._static.flow.values import Frame, Unknown
-    from gradsan._static.tape import Binding, Pass
+from gradsan._static.flow.frames import Frame
+from gradsan._static.flow.guards import Cond, Facts, Value
+from gradsan._static.moments import Moment, ProgramPoint
 
 NO, MAYBE, YES = range(3)  # whether a value requires grad
 
@@ -24,52 +20,12 @@ OPAQUE = "opaque"  # code that was not seen: a gradient may or may not flow back
 CHOICE = "choice"  # one of two graphs, by an unknown condition
 
 
-class Loop:
-    """One execution of a loop. `exact`: every iteration is followed. `implied`: the loop is in an unseen caller."""
-
-    __slots__ = ("again", "at", "exact", "frame", "implied")
-
-    def __init__(self, at: ast.AST, frame: Frame, *, exact: bool = False, implied: bool = False) -> None:
-        self.at = at
-        self.frame = frame
-        self.exact = exact
-        self.implied = implied
-        self.again = False  # a third iteration is worth following
-
-
-class Turn:
-    """One iteration of a loop."""
-
-    __slots__ = ("loop", "number")
-
-    def __init__(self, loop: Loop, number: int) -> None:
-        self.loop = loop
-        self.number = number
-
-
-class Moment:
-    """Where and when something happens. `turns` has the iterations under way, outermost first."""
-
-    time: int
-    turns: tuple[Turn, ...]
-
-    def __init__(self, m: Machine, at: ast.AST) -> None:
-        self.at = at
-        self.frame = m.frame
-        self.guard = m.guard
-        self.turns = m.turns
-        self.time = m.time = m.time + 1
-
-    def turn_of(self, loop: Loop) -> Turn | None:
-        return next((turn for turn in self.turns if turn.loop is loop), None)
-
-
 class Write(Moment):
     """A change in place. `how` is step, in-place, data (unseen by autograd) or replaced (`.data = `)."""
 
     by_gradient = False  # an update written by hand
 
-    def __init__(self, m: Machine, at: ast.AST, how: str, target: ast.AST | None) -> None:
+    def __init__(self, m: ProgramPoint, at: ast.AST, how: str, target: ast.AST | None) -> None:
         super().__init__(m, at)
         self.how = how
         self.target = target
@@ -97,11 +53,11 @@ class Node(Moment):
     bindings: tuple[Binding, ...] = ()
     passes: tuple[Pass, ...] = ()  # those that certainly cross it
     weight: Weight | None = None
-    callee: Unknown | None = None  # the unseen code that made it
+    callee: Value = None  # the unseen code that made it
     cause: Moment | None = None  # what turned gradients off, or the pass that gave this gradient
     choice: tuple[Cond, Node | None, Node | None] | None = None
 
-    def __init__(self, m: Machine, at: ast.AST, kind: str, op: str, inputs: list[Node], live: int) -> None:
+    def __init__(self, m: ProgramPoint, at: ast.AST, kind: str, op: str, inputs: list[Node], live: int) -> None:
         self.at = at
         self.frame = m.frame
         self.guard = m.guard
@@ -129,7 +85,7 @@ class Weight:
     origin: Node | None = None  # the cut that it was made from
     optimizers: tuple[object, ...] = ()
 
-    def __init__(self, m: Machine, at: ast.AST, storage: Storage) -> None:
+    def __init__(self, m: ProgramPoint, at: ast.AST, storage: Storage) -> None:
         self.node = Node(m, at, LEAF, "", [], YES)
         self.node.weight = self
         self.storage = storage
@@ -235,3 +191,35 @@ def behind(roots: Iterable[Node], *, cuts: bool = False, seen: set[Node] | None 
 
 def weights_behind(roots: Iterable[Node], seen: set[Node] | None = None) -> list[Weight]:
     return [node.weight for node in behind(roots, seen=seen) if node.weight]
+
+
+class Binding(Moment):
+    """A tensor gets a name. `how` is name, attribute, item, append or entry (of a dict being built)."""
+
+    scope: Frame | None = None  # of a plain name
+    replaced: Weight | None = None  # the leaf that had the name before
+    container: Value = None  # what was appended to
+
+    def __init__(self, m: ProgramPoint, at: ast.AST, target: ast.AST, how: str, nodes: list[Node]) -> None:
+        super().__init__(m, at)
+        self.target = target
+        self.how = how
+        self.nodes = nodes
+
+
+class Pass(Moment):
+    """A call of backward or autograd.grad. `frees` is None where retain_graph is not known."""
+
+    walk: Walk
+    frees: bool | None = True
+    retain: ast.AST | None = None  # the retain_graph argument, if the program chose to retain
+    targets: list[Node] | None = None  # what it differentiates for, if not for everything
+    strict = False  # it raises if a target is not part of the graph
+    accumulates = True  # it adds to .grad
+    framework = ""  # who makes the call, if not the program
+    caught = False  # the program catches what it raises
+    subject: ast.AST | None = None  # the expression that is differentiated
+
+    def __init__(self, m: ProgramPoint, at: ast.AST, roots: list[Node]) -> None:
+        super().__init__(m, at)
+        self.roots = roots

@@ -3,46 +3,12 @@
 from __future__ import annotations
 
 import ast
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from gradsan._static.graph import Moment, Node, Storage, Walk, Weight, Write
-
-if TYPE_CHECKING:
-    from gradsan._static.flow.guards import Value
-    from gradsan._static.flow.machine import Machine
-    from gradsan._static.flow.values import Frame, Optimizer, Seq
-
-
-class Binding(Moment):
-    """A tensor gets a name. `how` is name, attribute, item, append or entry (of a dict being built)."""
-
-    scope: Frame | None = None  # of a plain name
-    replaced: Weight | None = None  # the leaf that had the name before
-    container: Seq | None = None  # what was appended to
-
-    def __init__(self, m: Machine, at: ast.AST, target: ast.AST, how: str, nodes: list[Node]) -> None:
-        super().__init__(m, at)
-        self.target = target
-        self.how = how
-        self.nodes = nodes
-
-
-class Pass(Moment):
-    """A call of backward or autograd.grad. `frees` is None where retain_graph is not known."""
-
-    walk: Walk
-    frees: bool | None = True
-    retain: ast.AST | None = None  # the retain_graph argument, if the program chose to retain
-    targets: list[Node] | None = None  # what it differentiates for, if not for everything
-    strict = False  # it raises if a target is not part of the graph
-    accumulates = True  # it adds to .grad
-    framework = ""  # who makes the call, if not the program
-    caught = False  # the program catches what it raises
-    subject: ast.AST | None = None  # the expression that is differentiated
-
-    def __init__(self, m: Machine, at: ast.AST, roots: list[Node]) -> None:
-        super().__init__(m, at)
-        self.roots = roots
+from gradsan._static.flow.guards import Value
+from gradsan._static.flow.values import Optimizer
+from gradsan._static.graph import Binding, Node, Pass, Storage, Walk, Weight, Write
+from gradsan._static.moments import Moment
 
 
 class Fault(NamedTuple):

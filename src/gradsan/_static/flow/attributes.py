@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import ast
 
-from gradsan._static.flow import calls, names
+from gradsan._static.flow import definitions, names, naming, unseen_code
+from gradsan._static.flow.frames import Class, Function
 from gradsan._static.flow.guards import ABSENT, ALWAYS, Phi, Value, arms, settled
 from gradsan._static.flow.machine import Machine
 from gradsan._static.flow.values import (
     Call,
-    Class,
-    Function,
     Instance,
     Layer,
     Library,
@@ -23,8 +22,9 @@ from gradsan._static.flow.values import (
     given,
     number,
 )
-from gradsan._static.graph import OUTSIDE, Moment, Write
-from gradsan._static.pytorch import modules, tensors, updates
+from gradsan._static.graph import OUTSIDE, Write
+from gradsan._static.moments import Moment
+from gradsan._static.pytorch import tensor_methods, tensors, unseen_modules, updates
 from gradsan._static.tape import NonLeaf
 
 
@@ -40,13 +40,13 @@ def get(m: Machine, value: Value, name: str, at: ast.AST) -> Value:
     if kind is Tensor or kind is Unknown:
         if kind is Unknown and value.attributes and name in value.attributes:
             return settled(value.attributes[name], m.guard.facts)
-        if (found := tensors.attribute(m, at, value, name)) is not None:
+        if (found := tensor_methods.attribute(m, at, value, name)) is not None:
             return found
-        return unseen_member(m, value, name, at) if kind is Unknown else m.opaque(at, [value])
+        return unseen_code.unseen_member(m, value, name, at) if kind is Unknown else m.opaque(at, [value])
     if kind is Phi:
         return m.spread(value, lambda arm: get(m, arm, name, at))
     if kind is Class:
-        found = names.class_member(m, value.lineage, name)
+        found = definitions.class_member(m, value.lineage, name)
         if type(found) is Function and found.kind == "classmethod":
             return Partial(found, [value], {})
         return Special("method", value, name) if found is ABSENT else found
@@ -61,7 +61,7 @@ def get(m: Machine, value: Value, name: str, at: ast.AST) -> Value:
     if kind is Special and value.kind == "module":
         return names.member(m, value, name)
     if kind is Special and value.kind == "super":
-        found = names.class_member(m, value.parts[1], name)
+        found = definitions.class_member(m, value.parts[1], name)
         return Unknown() if found is ABSENT else _bound(m, value.parts[0], found, name, at)
     if (
         kind is Special
@@ -72,21 +72,11 @@ def get(m: Machine, value: Value, name: str, at: ast.AST) -> Value:
     return m.known.setdefault((value, name), Unknown() if kind is Layer else m.opaque(at, [value]))
 
 
-def unseen_member(m: Machine, value: Unknown, key: Value, at: ast.AST) -> Value:
-    """An attribute or item of something unknown. It is the same one each time."""
-    if value.attributes is None:
-        value.attributes = {}
-    if key not in value.attributes:
-        value.attributes[key] = found = tensors.part(m, at, value)
-        found.parent, found.given = value, value.given or value.role == "module"
-    return settled(value.attributes[key], m.guard.facts)
-
-
 def _inherited(m: Machine, value: Instance, name: str, at: ast.AST) -> Value:
     if name == "__dict__":
-        return calls.unseen(m, Call(at, [value], {}))
+        return unseen_code.call_unseen_code(m, Call(at, [value], {}))
     if value.of:
-        found = names.class_member(m, value.of.lineage, name)
+        found = definitions.class_member(m, value.of.lineage, name)
         if found is not ABSENT:
             return _bound(m, value, found, name, at)
         if name == "training" and value.of.is_module:
@@ -101,10 +91,10 @@ def _bound(m: Machine, value: Value, found: Value, name: str, at: ast.AST) -> Va
         return found
     if not found.kind.endswith("property"):
         return Partial(found, [value.of if found.kind == "classmethod" and type(value) is Instance else value], {})
-    result = calls.call(m, found, Call(at, [value], {}))
+    result = m.call(found, Call(at, [value], {}))
     if found.kind == "cached_property" and type(value) is Instance:
         value.attributes[name] = result
-        names.note(m, at, at, "cache", result)
+        naming.record_name(m, at, at, "cache", result)
     return result
 
 
@@ -128,18 +118,18 @@ def store(m: Machine, holder: Value, name: str, value: Value, target: ast.AST, a
         _store_on_tensor(m, holder, name, value, target, at)
         return
     elif kind is Unknown:
-        old = unseen_member(m, holder, name, at)
+        old = unseen_code.unseen_member(m, holder, name, at)
         holder.attributes[name] = m.written(ALWAYS, value, old)
     elif kind is Class:
-        holder.members[name] = m.written(ALWAYS, value, names.class_member(m, holder.lineage, name))
+        holder.members[name] = m.written(ALWAYS, value, definitions.class_member(m, holder.lineage, name))
     elif kind is Special and holder.kind == "module" and holder.parts[1]:
         holder.parts[1].variables[name] = m.written(ALWAYS, value, names.member(m, holder, name))
     elif kind is Layer and name == "weight":
         tied = [arm for arm in arms(value) if type(arm) is Tensor]
-        holder.weight = tied[0] if tied else modules.unseen_parameters(m, Unknown(), at)
+        holder.weight = tied[0] if tied else unseen_modules.unseen_parameters(m, Unknown(), at)
     else:
         m.tape.escaped += tensors.operands(m, [value], at)
-    names.note(m, at, target, "attribute", value, old)
+    naming.record_name(m, at, target, "attribute", value, old)
 
 
 def _store_on_tensor(m: Machine, tensor: Tensor, name: str, value: Value, target: ast.AST, at: ast.AST) -> None:

@@ -6,10 +6,10 @@ import ast
 import operator
 from collections.abc import Callable
 
-from gradsan._static.flow.guards import ABSENT, Cond, Literal, Phi, Truth, Value, negated, settled
+from gradsan._static.flow.frames import Class
+from gradsan._static.flow.guards import ABSENT, Cond, Literal, Phi, Truth, Value, negated, remainder, settled
 from gradsan._static.flow.machine import Machine
 from gradsan._static.flow.values import (
-    Class,
     Instance,
     Layer,
     Library,
@@ -183,3 +183,22 @@ def _is_a(value: Value, wanted: Value) -> bool | None:
             return bool(value.name == name)
         return None if kind in (Seq, Map) or (kind is Instance and (value.of is None or value.of.open)) else False
     return None
+
+
+def branch(m: Machine, literal: Literal, then: list[ast.stmt], otherwise: list[ast.stmt], at: ast.AST) -> bool:
+    before = m.guard
+    m.guard = start = before.also(literal)
+    first_ends, first = m.run(then), m.guard
+    whole = first is start
+    if not otherwise and whole and not first_ends:
+        m.guard = before
+        return False
+    m.guard = start = before.also((literal[0], not literal[1]))
+    second_ends = m.run(otherwise)
+    if first_ends:
+        return second_ends
+    if second_ends:
+        m.guard = first
+    else:
+        m.guard = before if whole and m.guard is start else remainder(before, at)
+    return False

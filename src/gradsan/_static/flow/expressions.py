@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import ast
-import operator
 from collections.abc import Callable
+from typing import Any
 
-from gradsan._static.flow import attributes, calls, conditions, containers, loops, names, statements
-from gradsan._static.flow.guards import ABSENT, Literal, Phi, Value, arms, either, negated, settled
+from gradsan._static.flow import (
+    arithmetic,
+    assignment,
+    attributes,
+    conditions,
+    definitions,
+    iterables,
+    loops,
+    mappings,
+    names,
+    naming,
+    subscripts,
+)
+from gradsan._static.flow.guards import ABSENT, Literal, Phi, Value, either, negated, settled
 from gradsan._static.flow.limits import LONGEST_TEXT
-from gradsan._static.flow.machine import EXPRESSIONS, Machine
-from gradsan._static.flow.values import Call, Library, Map, Seq, Special, Tensor, Unknown, is_constant, number
-from gradsan._static.graph import OUTSIDE
-from gradsan._static.pytorch import tensors, updates
-
-OPERATIONS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.MatMult: "matmul", ast.Pow: "pow"}
-_FOLDED: dict[type, Callable[[Value, Value], Value]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
-}
+from gradsan._static.flow.machine import Machine
+from gradsan._static.flow.values import Call, Map, Seq, Special, Tensor, Unknown, is_constant, number
+from gradsan._static.pytorch import tensors
 
 
 def _constant(m: Machine, node: ast.Constant) -> Value:
@@ -44,7 +46,7 @@ def _attribute(m: Machine, node: ast.Attribute) -> Value:
 
 
 def _subscript(m: Machine, node: ast.Subscript) -> Value:
-    return containers.get_item(m, m.eval(node.value), m.eval(node.slice), node)
+    return subscripts.get_item(m, m.eval(node.value), m.eval(node.slice), node)
 
 
 def _slice(m: Machine, node: ast.Slice) -> Value:
@@ -56,11 +58,11 @@ def unpacked(m: Machine, elements: list[ast.expr]) -> tuple[list[Value], bool]:
     values, exact = [], True
     for element in elements:
         if type(element) is ast.Starred:
-            inner = containers.collected(m, m.eval(element.value), "list", element)
+            inner = iterables.collected(m, m.eval(element.value), "list", element)
             values += inner.items
             exact &= inner.exact
         else:
-            values.append(EXPRESSIONS[type(element)](m, element))
+            values.append(HANDLERS[type(element)](m, element))
     return values, exact
 
 
@@ -74,13 +76,13 @@ def _dict(m: Machine, node: ast.Dict) -> Value:
     table = Map({}, True, m.guard)
     for key, value in zip(node.keys, node.values, strict=True):
         if key is None:
-            containers.merge(m, table, m.eval(value), value)
+            mappings.merge(m, table, m.eval(value), value)
             continue
         name = m.eval(key)
         table.exact &= is_constant(name)
         table.entries[name] = entry = m.eval(value)
         if isinstance(entry, Tensor):
-            names.note(m, value, key, "entry", entry)
+            naming.record_name(m, value, key, "entry", entry)
     return table
 
 
@@ -91,11 +93,11 @@ def _call(m: Machine, node: ast.Call) -> Value:
     loose = False
     for argument in node.args:
         if type(argument) is ast.Starred:
-            inner = containers.collected(m, m.eval(argument.value), "list", argument)
+            inner = iterables.collected(m, m.eval(argument.value), "list", argument)
             loose |= not inner.exact
             arguments += inner.items if inner.exact else [inner]
         else:
-            arguments.append(EXPRESSIONS[type(argument)](m, argument))
+            arguments.append(HANDLERS[type(argument)](m, argument))
     call = Call(node, arguments, {}, loose)
     for word in node.keywords:
         value = m.eval(word.value)
@@ -107,64 +109,12 @@ def _call(m: Machine, node: ast.Call) -> Value:
         else:
             call.loose, call.keywords["**"] = True, value
     if type(function) is ast.Attribute:
-        return calls.method(m, receiver, function.attr, call)
-    return calls.call(m, receiver, call)
+        return m.call_method(receiver, function.attr, call)
+    return m.call(receiver, call)
 
 
 def _binary(m: Machine, node: ast.BinOp) -> Value:
-    return binary(m, type(node.op), m.eval(node.left), m.eval(node.right), node)
-
-
-def binary(m: Machine, op: type, left: Value, right: Value, at: ast.AST) -> Value:
-    kinds = type(left), type(right)
-    if Phi in kinds:
-        if all(isinstance(arm, Tensor) or is_constant(arm) for side in (left, right) for arm in arms(side)):
-            left, right = (m.merged(side, at) if type(side) is Phi else side for side in (left, right))
-            return binary(m, op, left, right, at)
-        if kinds[0] is Phi:
-            return m.spread(left, lambda arm: binary(m, op, arm, right, at))
-        return m.spread(right, lambda arm: binary(m, op, left, arm, at))
-    if Library in kinds:  # a constant, such as math.pi
-        left, right = (
-            m.known.setdefault(("constant", side.name), number()) if type(side) is Library else side
-            for side in (left, right)
-        )
-        return binary(m, op, left, right, at)
-    if Seq in kinds and Tensor not in kinds:
-        return containers.joined(m, op, left, right, at)
-    if kinds[0] is str:
-        joins = op is ast.Add and kinds[1] is str
-        return left + right if joins and max(len(left), len(right)) < LONGEST_TEXT else number()
-    if is_constant(left) and is_constant(right):
-        # In a loop, a number that changes takes many values that are not followed.
-        if op in _FOLDED and not m.turns and all(kind in (int, float) for kind in kinds) and right:
-            return _FOLDED[op](left, right) if abs(left) < 1e9 and abs(right) < 1e9 else number()
-        return _computed(m, (op, left, right, m.time), left, right)
-    if not all(kind is Tensor or kind is Unknown or kind in (int, float, bool) for kind in kinds):
-        return m.opaque(at, [left, right])
-    if Tensor not in kinds and all(getattr(side, "node", None) in (None, OUTSIDE) for side in (left, right)):
-        return _computed(m, (op, left, right), left, right)
-    if op not in OPERATIONS:
-        return m.opaque(at, [left, right])
-    if op is ast.Sub:
-        updates.compared(m, at, left, right)
-    result = tensors.apply(m, at, OPERATIONS[op], [left, right])
-    return result if Tensor in kinds else Unknown(result.node)
-
-
-def _computed(m: Machine, key: tuple[Value, ...], left: Value, right: Value) -> Value:
-    """Arithmetic with no history. The same sum on the same unknowns is the same value."""
-    value = m.known.get(key)
-    if value is None:
-        m.time += 1
-        outside = key[0] is not ast.Mod and OUTSIDE in (getattr(left, "node", None), getattr(right, "node", None))
-        m.known[key] = value = Unknown() if outside else number()
-        value.periodic = key[0] is ast.Mod
-        value.period = right if value.periodic and type(right) is int else 0
-        if type(left) is Unknown and left.index and type(right) is int and key[0] in (ast.Add, ast.Sub):
-            start = left.index[0]
-            value.index = None if start is None else _FOLDED[key[0]](start, right), *left.index[1:]
-    return value
+    return arithmetic.binary(m, type(node.op), m.eval(node.left), m.eval(node.right), node)
 
 
 def _unary(m: Machine, node: ast.UnaryOp) -> Value:
@@ -233,7 +183,7 @@ def _formatted(m: Machine, node: ast.JoinedStr) -> Value:
 
 def _named(m: Machine, node: ast.NamedExpr) -> Value:
     value = m.eval(node.value)
-    statements.assign(m, node.target, value, node)
+    assignment.assign(m, node.target, value, node)
     return value
 
 
@@ -241,7 +191,7 @@ def _yield(m: Machine, node: ast.Yield | ast.YieldFrom) -> Value:
     value = m.eval(node.value) if node.value else None
     deliver = m.frame.on_yield
     if deliver and type(node) is ast.YieldFrom:
-        loops.iterate(m, node, value, deliver)
+        iterables.iterate(m, node, value, deliver)
     elif deliver:
         deliver(value)
     return Unknown()
@@ -251,37 +201,37 @@ def _wrapper(m: Machine, node: ast.Await | ast.Starred) -> Value:
     return m.opaque(node, [m.eval(node.value)])
 
 
+def _lambda(m: Machine, node: ast.Lambda) -> Value:
+    return definitions.define_function(m, node, m.frame)
+
+
 def _template(m: Machine, node: ast.AST) -> Value:
     return number()
 
 
-EXPRESSIONS.update(dict.fromkeys(ast.expr.__subclasses__(), _template))  # whatever a newer Python adds
-EXPRESSIONS.update(
-    {
-        ast.Constant: _constant,
-        ast.Name: _name,
-        ast.Attribute: _attribute,
-        ast.Subscript: _subscript,
-        ast.Slice: _slice,
-        ast.List: _sequence,
-        ast.Tuple: _sequence,
-        ast.Set: _sequence,
-        ast.Dict: _dict,
-        ast.Call: _call,
-        ast.BinOp: _binary,
-        ast.UnaryOp: _unary,
-        ast.BoolOp: _boolean,
-        ast.Compare: _compare,
-        ast.IfExp: _conditional,
-        ast.JoinedStr: _formatted,
-        ast.NamedExpr: _named,
-        ast.Yield: _yield,
-        ast.YieldFrom: _yield,
-        ast.Await: _wrapper,
-        ast.Starred: _wrapper,
-        ast.Lambda: lambda m, node: names.function(m, node, m.frame),
-        **dict.fromkeys(
-            (ast.ListComp, ast.SetComp, ast.GeneratorExp, ast.DictComp), lambda m, node: loops.comprehension(m, node)
-        ),
-    }
-)
+HANDLERS: dict[type, Callable[[Machine, Any], Value]] = {
+    **dict.fromkeys(ast.expr.__subclasses__(), _template),  # This covers whatever a newer Python adds.
+    ast.Constant: _constant,
+    ast.Name: _name,
+    ast.Attribute: _attribute,
+    ast.Subscript: _subscript,
+    ast.Slice: _slice,
+    ast.List: _sequence,
+    ast.Tuple: _sequence,
+    ast.Set: _sequence,
+    ast.Dict: _dict,
+    ast.Call: _call,
+    ast.BinOp: _binary,
+    ast.UnaryOp: _unary,
+    ast.BoolOp: _boolean,
+    ast.Compare: _compare,
+    ast.IfExp: _conditional,
+    ast.JoinedStr: _formatted,
+    ast.NamedExpr: _named,
+    ast.Yield: _yield,
+    ast.YieldFrom: _yield,
+    ast.Await: _wrapper,
+    ast.Starred: _wrapper,
+    ast.Lambda: _lambda,
+    **dict.fromkeys((ast.ListComp, ast.SetComp, ast.GeneratorExp, ast.DictComp), loops.comprehension),
+}

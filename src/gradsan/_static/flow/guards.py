@@ -7,6 +7,7 @@ of the moment decides. So no state is ever copied or merged.
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -135,3 +136,8 @@ def together(first: Guard, second: Guard) -> bool:
             return False
         extras.append({(cond if cond.once and outcome else cond.site, outcome) for cond, outcome in extra})
     return extras[0] <= extras[1] or extras[1] <= extras[0]
+
+
+def remainder(before: Guard, at: ast.AST) -> Guard:
+    """The guard of the paths that go on, where some have left under conditions that one literal cannot negate."""
+    return before.also((Cond(at), False))

@@ -12,6 +12,8 @@ CONDITIONS = 1000
 # Texts are followed because they serve as keys and names. Those are short, and joining texts can double them.
 LONGEST_TEXT = 200
 
+LONGEST_LIST = 64  # a longer list, made by repeating or joining, keeps samples only
+
 
 class LimitReached(Exception):
     """The entry point is not followed to its end. The message says what it does, as in `calls too much code`."""

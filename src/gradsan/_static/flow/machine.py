@@ -1,12 +1,18 @@
-"""The state of the interpreter while it follows one entry point."""
+"""The state of the interpreter while it follows one entry point, and the operations on that state.
+
+Any construct of Python can contain any other, so the modules that model them need each other. They call
+back through this base class, and `wiring.py` supplies the subclass that connects them all.
+"""
 
 from __future__ import annotations
 
+import abc
 import ast
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar
 
 from gradsan._static.flow import limits
+from gradsan._static.flow.frames import Frame
 from gradsan._static.flow.guards import (
     ABSENT,
     ALWAYS,
@@ -21,23 +27,22 @@ from gradsan._static.flow.guards import (
     either,
     settled,
 )
-from gradsan._static.flow.values import Frame, Tensor, Unknown, histories, is_constant
-from gradsan._static.graph import CHOICE, MAYBE, OPAQUE, OUTSIDE, Moment, Node, Turn, choice_liveness
+from gradsan._static.flow.values import Call, Tensor, Unknown, histories, is_constant
+from gradsan._static.graph import CHOICE, MAYBE, OPAQUE, OUTSIDE, Node, choice_liveness
+from gradsan._static.moments import Moment, Turn
+from gradsan._static.project import Project
+from gradsan._static.sources import Source
 from gradsan._static.tape import Tape
-
-if TYPE_CHECKING:
-    from gradsan._static.project import Project
-    from gradsan._static.sources import Source
-
-# By the type of a syntax node: filled in by expressions.py and statements.py.
-EXPRESSIONS: dict[type, Callable[[Machine, Any], Value]] = {}
-STATEMENTS: dict[type, Callable[[Machine, Any], bool | None]] = {}
 
 _MOST_ALTERNATIVES = 8
 _UNUSABLE = (None, ABSENT)
 
 
-class Machine:
+class Machine(abc.ABC):
+    # What each type of syntax node does.
+    expression_handlers: ClassVar[dict[type, Callable[[Machine, Any], Value]]]
+    statement_handlers: ClassVar[dict[type, Callable[[Machine, Any], bool | None]]]
+
     def __init__(self, project: Project, source: Source, lines: int) -> None:
         """`lines` is the length of the entry point. A longer one is allowed more work."""
         self.project = project
@@ -59,6 +64,14 @@ class Machine:
         self.followed: dict[ast.AST, Source] = {}  # the functions that have been called
         self.known: dict[tuple[Value, ...], Value] = {}  # so that equal computations on unknowns are one value
 
+    @abc.abstractmethod
+    def call(self, callee: Value, call: Call, /) -> Value:
+        """Call any value, and give the result."""
+
+    @abc.abstractmethod
+    def call_method(self, receiver: Value, name: str, call: Call, /) -> Value:
+        """Call a method of any value, and give the result."""
+
     def count_steps(self, count: int) -> None:
         self._steps += count
         if self._steps > self._most_steps:
@@ -71,13 +84,13 @@ class Machine:
             raise limits.LimitReached("makes too many values", self._most_values, "values")
 
     def eval(self, node: ast.AST) -> Value:
-        return EXPRESSIONS[type(node)](self, node)
+        return self.expression_handlers[type(node)](self, node)
 
     def run(self, body: list[ast.stmt]) -> bool:
         """Follow the statements. True if no path comes out at their end."""
         self.count_steps(len(body))
         for statement in body:  # noqa: SIM110  a generator costs more, here where it counts
-            if STATEMENTS[type(statement)](self, statement):
+            if self.statement_handlers[type(statement)](self, statement):
                 return True
         return False
 

@@ -3,10 +3,23 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Callable
+from typing import Any
 
-from gradsan._static.flow import attributes, calls, conditions, containers, expressions, loops, names
-from gradsan._static.flow.guards import ABSENT, Cond, Guard, Literal, Value, arms
-from gradsan._static.flow.machine import STATEMENTS, Machine
+from gradsan._static.flow import (
+    arithmetic,
+    assignment,
+    attributes,
+    conditions,
+    definitions,
+    iterables,
+    loops,
+    names,
+    sequences,
+    subscripts,
+)
+from gradsan._static.flow.guards import ABSENT, Cond, Value, arms, remainder
+from gradsan._static.flow.machine import Machine
 from gradsan._static.flow.values import Instance, Seq, Special, Tensor, Unknown
 from gradsan._static.pytorch import library, tensors
 
@@ -16,29 +29,15 @@ _EXPECTS_ERROR = ("raises", "assertRaises", "assertRaisesRegex", "suppress")
 _NEVER_IN_TRAINING = ("ImportError", "ModuleNotFoundError", "KeyboardInterrupt")
 
 
-def assign(m: Machine, target: ast.expr, value: Value, at: ast.AST) -> None:
-    if type(target) is ast.Name:
-        names.store(m, target, value, at)
-    elif type(target) is ast.Attribute:
-        attributes.store(m, m.eval(target.value), target.attr, value, target, at)
-    elif type(target) is ast.Subscript:
-        containers.set_item(m, m.eval(target.value), m.eval(target.slice), value, target, at)
-    elif isinstance(target, ast.Tuple | ast.List):
-        count = len(target.elts)
-        star = next((i for i, part in enumerate(target.elts) if type(part) is ast.Starred), None)
-        for part, item in zip(target.elts, containers.unpack(m, value, count, star, target), strict=True):
-            assign(m, part.value if type(part) is ast.Starred else part, item, at)
-
-
 def _assign(m: Machine, node: ast.Assign) -> None:
     value = m.eval(node.value)
     for target in node.targets:
-        assign(m, target, value, node)
+        assignment.assign(m, target, value, node)
 
 
 def _annotated(m: Machine, node: ast.AnnAssign) -> None:
     if node.value:
-        assign(m, node.target, m.eval(node.value), node)
+        assignment.assign(m, node.target, m.eval(node.value), node)
 
 
 def _augmented(m: Machine, node: ast.AugAssign) -> None:
@@ -49,25 +48,25 @@ def _augmented(m: Machine, node: ast.AugAssign) -> None:
         holder = m.eval(target.value)
         index = m.eval(target.slice) if isinstance(target, ast.Subscript) else None
         if isinstance(target, ast.Subscript):
-            old = containers.get_item(m, holder, index, target)
+            old = subscripts.get_item(m, holder, index, target)
         else:
             old = attributes.get(m, holder, target.attr, target)
     value = m.eval(node.value)
     if type(old) is Seq and old.kind != "tuple" and op is ast.Add:
-        containers.extend(m, old, value, node, target)
+        sequences.extend(m, old, value, node, target)
         return
     in_tensor = isinstance(target, ast.Subscript) and isinstance(holder, Tensor)
     tensor = type(old) is Tensor or (type(old) is Unknown and old.storage.gradient_of is not None)
-    if tensor and not in_tensor and op in expressions.OPERATIONS:
-        tensors.write(m, node, target, old, expressions.OPERATIONS[op], [value])
+    if tensor and not in_tensor and op in arithmetic.OPERATIONS:
+        tensors.write(m, node, target, old, arithmetic.OPERATIONS[op], [value])
         return
-    result = expressions.binary(m, op, old, value, node)
+    result = arithmetic.binary(m, op, old, value, node)
     if in_tensor and isinstance(result, Tensor) and result.node:
         result.node.saved = ()  # in place, the old values are copied if they are needed
     if isinstance(target, ast.Name):
         names.store(m, target, result, node)
     elif isinstance(target, ast.Subscript):
-        containers.set_item(m, holder, index, result, target, node)
+        assignment.set_item(m, holder, index, result, target, node)
     else:
         attributes.store(m, holder, target.attr, result, target, node)
 
@@ -99,31 +98,7 @@ def _if(m: Machine, node: ast.If) -> bool:
         return m.run(node.orelse)
     if _gives_up(node.orelse):
         return m.run(node.body)
-    return branch(m, truth, node.body, node.orelse, node)
-
-
-def branch(m: Machine, literal: Literal, then: list[ast.stmt], otherwise: list[ast.stmt], at: ast.AST) -> bool:
-    before = m.guard
-    m.guard = start = before.also(literal)
-    first_ends, first = m.run(then), m.guard
-    whole = first is start
-    if not otherwise and whole and not first_ends:
-        m.guard = before
-        return False
-    m.guard = start = before.also((literal[0], not literal[1]))
-    second_ends = m.run(otherwise)
-    if first_ends:
-        return second_ends
-    if second_ends:
-        m.guard = first
-    else:
-        m.guard = before if whole and m.guard is start else remainder(before, at)
-    return False
-
-
-def remainder(before: Guard, at: ast.AST) -> Guard:
-    """The guard of the paths that go on, where some have left under conditions that one literal cannot negate."""
-    return before.also((Cond(at), False))
+    return conditions.branch(m, truth, node.body, node.orelse, node)
 
 
 def _return(m: Machine, node: ast.Return) -> bool:
@@ -146,11 +121,11 @@ def _with(m: Machine, node: ast.With, position: int = 0) -> bool:
 
     def body(value: Value) -> bool:
         if item.optional_vars:
-            assign(m, item.optional_vars, value, item.optional_vars)
+            assignment.assign(m, item.optional_vars, value, item.optional_vars)
         return _with(m, node, position + 1)
 
     if type(manager) is Special and manager.kind == "context-manager":
-        return loops.enter_generator(m, manager, body)
+        return iterables.enter_generator(m, manager, body)
     before = m.grad, m.grad_cause, m.catching
     modes = [arm for arm in arms(manager) if type(arm) is Special and arm.kind == "grad-mode"]
     if modes:
@@ -158,9 +133,9 @@ def _with(m: Machine, node: ast.With, position: int = 0) -> bool:
     elif isinstance(item.context_expr, ast.Call) and _last_name(item.context_expr.func) in _EXPECTS_ERROR:
         m.catching = len(m.turns)
     own = type(manager) is Instance
-    ends = body(calls.special(m, manager, "__enter__", [], node) if own else Unknown())
+    ends = body(definitions.call_if_defined(m, manager, "__enter__", [], node) if own else Unknown())
     if own:
-        calls.special(m, manager, "__exit__", [None, None, None], node)
+        definitions.call_if_defined(m, manager, "__exit__", [None, None, None], node)
     if modes or own:
         m.grad, m.grad_cause = before[:2]
     m.catching = before[2]
@@ -216,9 +191,9 @@ def _match(m: Machine, node: ast.Match) -> bool:
 def _delete(m: Machine, node: ast.Delete) -> None:
     for target in node.targets:
         if isinstance(target, ast.Subscript):
-            containers.delete_item(m, m.eval(target.value), m.eval(target.slice))
+            subscripts.delete_item(m, m.eval(target.value), m.eval(target.slice))
         elif isinstance(target, ast.Name | ast.Attribute):
-            assign(m, target, ABSENT, node)
+            assignment.assign(m, target, ABSENT, node)
 
 
 def _share(m: Machine, node: ast.Global | ast.Nonlocal) -> None:
@@ -233,33 +208,31 @@ def _nothing(m: Machine, node: ast.stmt) -> None:
     pass
 
 
-STATEMENTS.update(dict.fromkeys(ast.stmt.__subclasses__(), _nothing))
-STATEMENTS.update(
-    {
-        ast.Assign: _assign,
-        ast.AnnAssign: _annotated,
-        ast.AugAssign: _augmented,
-        ast.Expr: _expression,
-        ast.If: _if,
-        ast.Return: _return,
-        ast.Break: _leave,
-        ast.Continue: _leave,
-        ast.Raise: _leave,
-        ast.With: _with,
-        ast.AsyncWith: _with,
-        ast.Try: _try,
-        ast.TryStar: _try,
-        ast.Match: _match,
-        ast.Delete: _delete,
-        ast.For: lambda m, node: loops.for_loop(m, node),
-        ast.AsyncFor: lambda m, node: loops.for_loop(m, node),
-        ast.While: lambda m, node: loops.while_loop(m, node),
-        ast.Global: _share,
-        ast.Nonlocal: _share,
-        ast.FunctionDef: _define,
-        ast.AsyncFunctionDef: _define,
-        ast.ClassDef: _define,
-        ast.Import: _define,
-        ast.ImportFrom: _define,
-    }
-)
+HANDLERS: dict[type, Callable[[Machine, Any], bool | None]] = {
+    **dict.fromkeys(ast.stmt.__subclasses__(), _nothing),
+    ast.Assign: _assign,
+    ast.AnnAssign: _annotated,
+    ast.AugAssign: _augmented,
+    ast.Expr: _expression,
+    ast.If: _if,
+    ast.Return: _return,
+    ast.Break: _leave,
+    ast.Continue: _leave,
+    ast.Raise: _leave,
+    ast.With: _with,
+    ast.AsyncWith: _with,
+    ast.Try: _try,
+    ast.TryStar: _try,
+    ast.Match: _match,
+    ast.Delete: _delete,
+    ast.For: loops.for_loop,
+    ast.AsyncFor: loops.for_loop,
+    ast.While: loops.while_loop,
+    ast.Global: _share,
+    ast.Nonlocal: _share,
+    ast.FunctionDef: _define,
+    ast.AsyncFunctionDef: _define,
+    ast.ClassDef: _define,
+    ast.Import: _define,
+    ast.ImportFrom: _define,
+}

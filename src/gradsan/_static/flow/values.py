@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
 
+from gradsan._static.flow.frames import Class
 from gradsan._static.flow.guards import ALWAYS, Guard, Literal, Phi, Value
 from gradsan._static.flow.limits import LONGEST_TEXT
-from gradsan._static.graph import OUTSIDE, Moment, Node, Storage, Turn, Weight
-
-if TYPE_CHECKING:
-    from gradsan._static.sources import Source
-
-Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+from gradsan._static.graph import OP, OUTSIDE, VIEW, YES, Node, Storage, Weight
+from gradsan._static.moments import Moment, Turn
 
 
 class Tensor:
@@ -105,42 +101,6 @@ class Map:
         self.stores: dict[Value, Moment] = {}  # for keys that are not constants
 
 
-class Frame:
-    """The variables of a module or of one call. `outer` is where other names are looked up."""
-
-    lazy = False  # a module whose names are worked out when asked for
-    owner: Class | None = None
-    function: Definition | None = None
-    receiver: Value = None
-    shared: dict[str, Frame] | None = None  # global and nonlocal names
-    on_yield: Callable[[Value], bool] | None = None
-    finished = False
-
-    def __init__(
-        self, source: Source, outer: Frame | None, guard: Guard, caller: Frame | None, call: ast.AST | None
-    ) -> None:
-        self.source = source
-        self.outer = outer
-        self.guard = guard
-        self.caller = caller
-        self.call = call
-        self.variables: dict[str, Value] = {}
-        self.imports: dict[str, ast.stmt] = {}  # of a module: followed only if the name is used
-        self.returns: list[tuple[Guard, Value, ast.AST]] = []
-
-
-class Function:
-    kind = ""  # staticmethod, classmethod, property, cached_property or contextmanager
-    grad_mode: bool | None = None
-    cache: dict[tuple[Value, ...], Value] | None = None
-    owner: Class | None = None
-    defaults: dict[str, Value] | None = None
-
-    def __init__(self, definition: Definition, outer: Frame) -> None:
-        self.definition = definition
-        self.outer = outer
-
-
 class Partial:
     """A bound method, or what functools.partial gives."""
 
@@ -148,21 +108,6 @@ class Partial:
         self.function = function
         self.arguments = arguments
         self.keywords = keywords
-
-
-class Class:
-    def __init__(self, definition: ast.ClassDef, outer: Frame, bases: list[Value]) -> None:
-        self.definition = definition
-        self.outer = outer
-        self.members: dict[str, Value] = {}
-        self.statements: dict[str, ast.stmt] = {}
-        self.record = False  # a dataclass or NamedTuple
-        inherited = [ancestor for base in bases if type(base) is Class for ancestor in base.lineage]
-        self.lineage: list[Class] = [self, *reversed(dict.fromkeys(reversed(inherited)))]
-        # The bases whose source is not followed, by dotted name.
-        self.foreign: list[str] = list(dict.fromkeys(name for ancestor in inherited for name in ancestor.foreign))
-        self.is_module: bool = any(ancestor.is_module for ancestor in inherited)
-        self.open: bool = any(ancestor.open for ancestor in inherited)  # it has members that cannot be seen
 
 
 class Instance:
@@ -271,3 +216,8 @@ def histories(value: Value, *, objects: bool = False) -> list[Node]:
     """The history of every tensor that the value may hold."""
     found = [value] if isinstance(value, Tensor) else contents(value, objects=objects)
     return [item.node for item in found if isinstance(item, Tensor) and item.node and item.node is not OUTSIDE]
+
+
+def is_non_leaf(tensor: Tensor) -> bool:
+    node = tensor.node
+    return bool(node and node.live == YES and node.kind in (OP, VIEW) and not tensor.members and not tensor.weight)

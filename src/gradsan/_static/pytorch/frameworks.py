@@ -4,23 +4,12 @@ from __future__ import annotations
 
 import ast
 
-from gradsan._static.flow import attributes, calls, containers, loops, names
+from gradsan._static.flow import attributes, definitions, loop_runner, subscripts
+from gradsan._static.flow.frames import Class, Frame, Function
 from gradsan._static.flow.guards import Value
 from gradsan._static.flow.machine import Machine
-from gradsan._static.flow.values import (
-    Call,
-    Class,
-    Frame,
-    Function,
-    Instance,
-    Map,
-    Optimizer,
-    Seq,
-    Unknown,
-    contents,
-    number,
-)
-from gradsan._static.pytorch import backward, modules, tensors, updates
+from gradsan._static.flow.values import Call, Instance, Map, Optimizer, Seq, Unknown, contents, number
+from gradsan._static.pytorch import backward, modules, tensors, unseen_modules, updates
 
 _BEFORE_FIT = ("setup", "configure_model", "on_fit_start", "on_train_start")
 _BEFORE_STEP = ("on_batch_start", "on_train_batch_start")
@@ -82,14 +71,14 @@ def _toggle(m: Machine, module: Instance, call: Call, back: bool) -> None:
 
 def _hooks(m: Machine, module: Instance, hooks: tuple[str, ...], at: ast.AST) -> None:
     for name in hooks:
-        if calls.has_method(m, module, name):
-            calls.method(m, module, name, Call(at, [], {}, loose=True))
+        if definitions.has_method(m, module, name):
+            m.call_method(module, name, Call(at, [], {}, loose=True))
 
 
 def _differentiate(m: Machine, owner: Instance, name: str, result: Value, framework: str) -> None:
     """The framework's backward, placed on the last `return` of the method that gave the loss."""
     assert owner.of
-    function = names.class_member(m, owner.of.lineage, name)
+    function = definitions.class_member(m, owner.of.lineage, name)
     if type(function) is not Function:
         return
     returns = [node for node in ast.walk(function.definition) if isinstance(node, ast.Return) and node.value]
@@ -98,7 +87,7 @@ def _differentiate(m: Machine, owner: Instance, name: str, result: Value, framew
     at = max(returns, key=lambda node: node.lineno)
     loss = result
     if type(result) is Map or type(result) is Seq:
-        loss = containers.get_item(m, result, "loss" if type(result) is Map else 0, at)
+        loss = subscripts.get_item(m, result, "loss" if type(result) is Map else 0, at)
     before, m.frame = m.frame, Frame(function.outer.source, function.outer, m.guard, None, None)
     backward.backward(m, Call(at, [loss], {}), at.value if loss is result else None, framework)
     m.frame = before
@@ -107,20 +96,20 @@ def _differentiate(m: Machine, owner: Instance, name: str, result: Value, framew
 def run_lightning(m: Machine, module: Instance, at: ast.AST) -> None:
     assert module.of
     _hooks(m, module, _BEFORE_FIT, at)
-    configured = calls.special(m, module, "configure_optimizers", [], at)
+    configured = definitions.call_if_defined(m, module, "configure_optimizers", [], at)
     optimizers = [item for item in contents(configured) if type(item) is Optimizer]
     module.attributes["<optimizers>"] = Seq(optimizers, "list") if optimizers else None
     automatic = attributes.get(m, module, "automatic_optimization", at) is not False
-    own_backward = calls.has_method(m, module, "backward")
+    own_backward = definitions.has_method(m, module, "backward")
     m.tape.complete &= len(optimizers) == 1 or (bool(optimizers) and not automatic)
 
     def batch() -> bool:
         _hooks(m, module, _BEFORE_STEP, at)
         index = number()
         index.index = 0, m.turns[-1].number - 1, False
-        loss = calls.method(m, module, "training_step", Call(at, [Unknown(), index], {}, loose=True))
+        loss = m.call_method(module, "training_step", Call(at, [Unknown(), index], {}, loose=True))
         if automatic and own_backward:
-            calls.method(m, module, "backward", Call(at, [loss], {}, loose=True))
+            m.call_method(module, "backward", Call(at, [loss], {}, loose=True))
         elif automatic:
             _differentiate(m, module, "training_step", loss, "Lightning")
         if automatic:
@@ -131,22 +120,22 @@ def run_lightning(m: Machine, module: Instance, at: ast.AST) -> None:
 
     def epoch() -> bool:
         _hooks(m, module, ("on_epoch_start", "on_train_epoch_start"), at)
-        loops.repeat(m, at, batch)
+        loop_runner.repeat(m, at, batch)
         _hooks(m, module, _AFTER_EPOCH, at)
         return False
 
-    loops.repeat(m, at, epoch)
+    loop_runner.repeat(m, at, epoch)
 
 
 def run_trainer(m: Machine, trainer: Instance, at: ast.AST) -> None:
-    model = modules.unseen_module()
+    model = unseen_modules.unseen_module()
     trainer.attributes.setdefault("model", model)
 
     def batch() -> bool:
-        loss = calls.method(m, trainer, "compute_loss", Call(at, [model, Unknown()], {}))
+        loss = m.call_method(trainer, "compute_loss", Call(at, [model, Unknown()], {}))
         _differentiate(m, trainer, "compute_loss", loss, "Trainer")
         updates.step(m, None, Call(at, [], {}))
         updates.clear(m, None)
         return False
 
-    loops.repeat(m, at, batch)
+    loop_runner.repeat(m, at, batch)

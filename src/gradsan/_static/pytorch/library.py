@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ast
 
-from gradsan._static.flow import attributes, calls, conditions
+from gradsan._static.flow import attributes, conditions, invocation, unseen_code
+from gradsan._static.flow.frames import Function
 from gradsan._static.flow.guards import ALWAYS, Value, either
 from gradsan._static.flow.machine import Machine
-from gradsan._static.flow.values import Call, Function, Optimizer, Partial, Seq, Special, Tensor, Unknown, contents
-from gradsan._static.graph import OUTSIDE, Moment
-from gradsan._static.pytorch import backward, modules, tensors, updates
+from gradsan._static.flow.values import Call, Optimizer, Partial, Seq, Special, Tensor, Unknown, contents
+from gradsan._static.graph import OUTSIDE
+from gradsan._static.moments import Moment
+from gradsan._static.pytorch import backward, layers, tensor_methods, tensors, unseen_modules, updates
 from gradsan._static.pytorch import operations as ops
 
 _OPERATORS = ("torch", "torch.nn.functional", "torch.linalg", "torch.fft", "torch.special", "torch.cuda")
@@ -28,7 +30,7 @@ def call(m: Machine, name: str, call: Call) -> Value:
     if name == "torch.device" and type(first) is str:
         return first
     if name == "torch.hub.load":
-        return modules.unseen_module()
+        return unseen_modules.unseen_module()
     if short in _GRAD_MODES:
         return _grad_mode(m, short, call)
     if short in ("Parameter", "Variable"):
@@ -38,7 +40,7 @@ def call(m: Machine, name: str, call: Call) -> Value:
     if short in _REPARAMETRIZED:  # the layer now computes its weight, so it keeps a tensor of its own
         return _reparametrized(m, first, at)
     if home == "torch.nn" and not short[0].islower() and short != "Module":
-        return modules.layer(m, short, call)
+        return layers.layer(m, short, call)
     if home.startswith("torch.optim") and "lr_scheduler" in name:
         return Special("inert")
     if home.startswith("torch.optim") and "swa_utils" not in name and not short[0].islower():
@@ -54,9 +56,9 @@ def call(m: Machine, name: str, call: Call) -> Value:
         return None
     if short == "checkpoint" and call.arguments:
         keywords = {key: value for key, value in call.keywords.items() if key != "use_reentrant"}
-        return calls.call(m, first, Call(at, call.arguments[1:], keywords, call.loose))
+        return m.call(first, Call(at, call.arguments[1:], keywords, call.loose))
     if short == "data_parallel" and len(call.arguments) > 1:
-        return calls.call(m, first, Call(at, call.arguments[1:2], {}))
+        return m.call(first, Call(at, call.arguments[1:2], {}))
     if short == "functional_call":
         return tensors.apply(m, at, "layer", call.values()[1:], saves=True)
     if short in ("kl_divergence", *_LIST_OPERATIONS):
@@ -77,14 +79,14 @@ def call(m: Machine, name: str, call: Call) -> Value:
     elif home == "torch.nn.init":
         return first
     elif home.startswith(("torch.autograd", "torch.func", "torch.distributed")) or short.startswith("_foreach"):
-        return calls.unseen(m, call)
+        return unseen_code.call_unseen_code(m, call)
     return m.opaque(at, call.values())
 
 
 def _operator(m: Machine, home: str, name: str, call: Call) -> Value:
     at = call.at
     if name in ops.DIFFERENTIABLE:
-        return tensors.operation(m, name, call.values(), call)
+        return tensor_methods.operation(m, name, call.values(), call)
     if name in ops.FACTORIES or name in ops.CONSTRUCTORS:
         node = tensors.cut(m, at, "tensor", call.arguments[:1]) if name in ops.CONSTRUCTORS else None
         if name == "from_numpy":
@@ -101,8 +103,8 @@ def _operator(m: Machine, home: str, name: str, call: Call) -> Value:
         if type(first) is Seq:
             return Tensor(tensors.cut(m, at, "tensor", [first]))
         return first if type(first) is Tensor else Tensor(m.merged(first, at).node)
-    if name == "detach" or (name in tensors.METHODS and name.endswith("_")):
-        return tensors.method(m, m.merged(call.get(0), at), name, Call(at, call.arguments[1:], call.keywords))
+    if name == "detach" or (name in tensor_methods.METHODS and name.endswith("_")):
+        return tensor_methods.method(m, m.merged(call.get(0), at), name, Call(at, call.arguments[1:], call.keywords))
     if home == "torch.nn.functional" and not name.endswith("_") and "inplace" not in call.keywords:
         saves = "loss" in name or "entropy" in name or name.endswith(("_norm", "attention", "_div", "elu", "sigmoid"))
         return tensors.apply(m, at, name, call.values(), saves=saves)
@@ -112,7 +114,7 @@ def _operator(m: Machine, home: str, name: str, call: Call) -> Value:
 def _grad_mode(m: Machine, name: str, call: Call) -> Value:
     first = call.get(0, "mode", True)
     if name in ("no_grad", "enable_grad") and call.arguments:  # a decorator without brackets
-        return calls.with_grad_mode(first, _GRAD_MODES[name])
+        return invocation.with_grad_mode(first, _GRAD_MODES[name])
     mode = conditions.truth(m, first, call.at)
     if not _GRAD_MODES[name]:
         mode = not mode if isinstance(mode, bool) else (mode[0], not mode[1])
@@ -133,7 +135,7 @@ def _wrapped(m: Machine, name: str, call: Call) -> Value:
         made.placed = data.placed
     if name == "Variable":
         return tensors.created(m, call, made, call.get(1, "requires_grad"))
-    modules.parameter(m, call.at, made)
+    tensors.make_parameter(m, call.at, made)
     if (wanted := call.get(1, "requires_grad", True)) is not True:
         tensors.set_requires_grad(m, call.at, made, wanted)
     return made
@@ -147,7 +149,7 @@ def _reparametrized(m: Machine, module: Value, at: ast.AST) -> Value:
 
 def special_method(m: Machine, value: Special, name: str, call: Call) -> Value:
     if value.kind == "scaler":
-        return updates.scaler_method(m, value, name, call)
+        return scaler_method(m, value, name, call)
     if value.kind == "distribution":
         if name == "sample":
             return Tensor(tensors.cut(m, call.at, "sample", [value]))
@@ -166,7 +168,7 @@ def apply_function(m: Machine, owner: Value, call: Call) -> Value:
     """`apply` of a custom autograd.Function. Its forward is followed only to learn what it saves."""
     at, context = call.at, Special("context", Seq([], "list"))
     before, m.grad = m.grad, False
-    result = calls.call(m, attributes.get(m, owner, "forward", at), Call(at, [context, *call.arguments], {}))
+    result = m.call(attributes.get(m, owner, "forward", at), Call(at, [context, *call.arguments], {}))
     m.grad = before
     saved = [item for item in contents(context) if type(item) is Tensor]
     node = tensors.build(m, at, "function", tensors.operands(m, call.arguments, at), bool(saved))
@@ -189,7 +191,7 @@ def unseen_method(m: Machine, receiver: Unknown, name: str, call: Call) -> Value
         updates.clear(m, None)
         return None
     if name == "scale" and len(call.arguments) == 1:
-        return updates.scaler_method(m, Special("scaler"), name, call)
+        return scaler_method(m, Special("scaler"), name, call)
     if (
         name in ("backward", "manual_backward")
         and call.arguments
@@ -209,3 +211,11 @@ def unseen_method(m: Machine, receiver: Unknown, name: str, call: Call) -> Value
 def _is_tool(value: Unknown) -> bool:
     """Whether it is an object that a library made, such as an Accelerator, and not the result of a model."""
     return value.node is not None and value.node.callee is None and not value.node.inputs
+
+
+def scaler_method(m: Machine, scaler: Special, name: str, call: Call) -> Value:
+    if name == "scale":
+        return tensors.apply(m, call.at, "scale", call.arguments[:1], saves=False)
+    if name == "step":
+        return updates.step(m, call.get(0, "optimizer"), Call(call.at, [], {}))
+    return Unknown(None)

@@ -4,35 +4,16 @@ from __future__ import annotations
 
 import ast
 
-from gradsan._static.flow import conditions
+from gradsan._static.flow import conditions, naming
 from gradsan._static.flow.guards import Cond, Phi, Value, settled
 from gradsan._static.flow.machine import Machine
-from gradsan._static.flow.values import Call, Library, Map, Seq, Special, Tensor, Unknown, number
-from gradsan._static.graph import (
-    CUT,
-    LEAF,
-    MAYBE,
-    NO,
-    OP,
-    OUTSIDE,
-    VIEW,
-    YES,
-    Moment,
-    Node,
-    Storage,
-    Weight,
-    Write,
-)
-from gradsan._static.pytorch import backward, updates
+from gradsan._static.flow.values import Call, Map, Seq, Special, Tensor, Unknown
+from gradsan._static.graph import CUT, LEAF, NO, OP, OUTSIDE, VIEW, YES, Node, Storage, Weight, Write
+from gradsan._static.moments import Moment
 from gradsan._static.pytorch import operations as ops
-from gradsan._static.tape import Binding, NonLeaf
+from gradsan._static.pytorch import updates
 
 _VIEW_LIKE = ops.VIEWS | ops.RESHAPES | ops.SPLITS | {"index", "part"}
-_USUAL = ("cpu", "torch.float", "torch.float32", "torch.FloatTensor")  # what a new tensor is anyway
-_HOOKS = ("register_hook", "register_post_accumulate_grad_hook")
-PURE_METHODS = ops.DIFFERENTIABLE | ops.DISCRETE | ops.EXPORTS | ops.FACTS | ops.FACTORIES | {"detach", "backward"}
-METHODS = PURE_METHODS | {"requires_grad_", "retain_grad", "detach_", "new_tensor", *_HOOKS}
-METHODS |= {f"{name}_" for name in ops.DIFFERENTIABLE | ops.FILLS}
 
 
 def operands(m: Machine, values: list[Value], at: ast.AST, depth: int = 0) -> list[Node]:
@@ -195,20 +176,11 @@ def write(m: Machine, at: ast.AST, target: ast.AST | None, tensor: Tensor, op: s
         if op in ops.SAVES_RESULT and node.saves:
             node.saved = (tensor.storage,)
         if target is not None and values:
-            note_binding(m, at, target, "item", [node])
+            naming.record_binding(m, at, target, "item", [node])
         elif tensor.node:
             node.bindings = tensor.node.bindings
     m.rewrite(tensor, node, at)
     return tensor
-
-
-def note_binding(m: Machine, at: ast.AST, target: ast.AST, how: str, nodes: list[Node]) -> Binding:
-    binding = Binding(m, at, target, how, nodes)
-    m.tape.bindings.append(binding)
-    for node in nodes:
-        if len(node.bindings) < 12:
-            node.bindings += (binding,)
-    return binding
 
 
 def detached(m: Machine, at: ast.AST, op: str, tensor: Tensor) -> Tensor:
@@ -221,109 +193,6 @@ def detached(m: Machine, at: ast.AST, op: str, tensor: Tensor) -> Tensor:
     return result
 
 
-def attribute(m: Machine, at: ast.AST, tensor: Tensor, name: str) -> Value:
-    """An attribute that tensors have, or None."""
-    if name in ops.FACTS:
-        return m.known.setdefault((name, tensor), number())
-    if name == "data":
-        return detached(m, at, "data", tensor)
-    if name in ("T", "mT"):
-        return apply(m, at, name, [tensor])
-    if name == "requires_grad":
-        nodes = [member.node for member in tensor.members or [tensor]]
-        states = {node.live if node else NO for node in nodes}
-        return states == {YES} if states in ({YES}, {NO}) else m.known.setdefault((name, tensor), number())
-    if name != "grad":
-        return None
-    node = tensor.node
-    if node and type(tensor) is Tensor and is_non_leaf(tensor) and not tensor.retains and m.catching is None:
-        m.tape.non_leaves.append(NonLeaf("grad", Moment(m, at), node, getattr(at, "value", None)))
-    gradient = Unknown(OUTSIDE)
-    gradient.storage.gradient_of = updates.weights_of(tensor)
-    for weight in gradient.storage.gradient_of:
-        weight.wanted = True
-    return gradient
-
-
-def is_non_leaf(tensor: Tensor) -> bool:
-    node = tensor.node
-    return bool(node and node.live == YES and node.kind in (OP, VIEW) and not tensor.members and not tensor.weight)
-
-
-def method(m: Machine, tensor: Tensor, name: str, call: Call) -> Value:
-    """Call one of METHODS, or the function of torch's that has the same name."""
-    at = call.at
-    if name in ops.DIFFERENTIABLE:
-        return operation(m, name, [tensor, *call.values()], call)
-    if name in ops.FACTS:
-        return number()
-    if name == "detach":
-        return detached(m, at, name, tensor)
-    if name in ops.EXPORTS:
-        return Unknown(cut(m, at, name, [tensor]))
-    if name in ops.DISCRETE:
-        return Tensor(cut(m, at, name, [tensor]))
-    if name in ops.FACTORIES or name == "new_tensor":
-        node = cut(m, at, "tensor", call.arguments[:1]) if name == "new_tensor" else None
-        return created(m, call, Tensor(node), call.keywords.get("requires_grad"))
-    receiver = at.func.value if isinstance(at, ast.Call) and isinstance(at.func, ast.Attribute) else None
-    if name == "backward":
-        backward.backward(m, Call(at, [tensor, *call.arguments], call.keywords, call.loose), receiver)
-        return None
-    if name == "requires_grad_":
-        set_requires_grad(m, at, tensor, call.get(0, "requires_grad", True))
-    elif name == "retain_grad":
-        tensor.retains = True
-    elif name in _HOOKS:
-        for weight in updates.weights_of(tensor):
-            weight.wanted = True
-        return Unknown()
-    elif name == "detach_" and (tensor.weight or tensor.members):
-        set_requires_grad(m, at, tensor, False)
-    elif name == "detach_":
-        m.rewrite(tensor, cut(m, at, "detach", [tensor]), at)
-    else:
-        write(m, at, receiver, tensor, name[:-1], call.values())
-    return tensor
-
-
-def operation(m: Machine, name: str, values: list[Value], call: Call) -> Value:
-    at, first = call.at, values[0] if values else None
-    if name in ops.CASTS and isinstance(first, Tensor):
-        return _cast(m, name, first, values[1:], at)
-    if "out" in call.keywords:
-        return m.opaque(at, values)
-    if call.keywords.get("inplace") is True and type(first) is Tensor:
-        return write(m, at, at.args[0] if isinstance(at, ast.Call) and at.args else None, first, name, [])
-    if name in ("mse_loss", "l1_loss", "dist", "sub") and len(values) > 1:
-        updates.compared(m, at, first, values[1])
-    result = apply(m, at, name, values)
-    if name in ops.SPLITS:
-        return Special("pieces", result)
-    if name in ops.WITH_INDICES:
-        axis = call.keywords.get("dim", values[1] if len(values) > 1 else None)
-        if name in ("topk", "sort") or type(axis) is int or "dim" in call.keywords:
-            pair = Seq([result, Tensor(cut(m, at, "argmax", [first]))], "tuple")
-            pair.fields = ("values", "indices")
-            return pair
-        if axis is not None and type(axis) is not Tensor:
-            return m.opaque(at, [result])
-    return result
-
-
-def _cast(m: Machine, name: str, tensor: Tensor, arguments: list[Value], at: ast.AST) -> Value:
-    if any(type(value) is Library and value.name.rpartition(".")[2] in ops.INTEGER_TYPES for value in arguments):
-        return Tensor(cut(m, at, "long", [tensor]))
-    if name == "type" and not arguments:
-        return number()
-    if tensor.weight or tensor.members:
-        usual = [value.name if type(value) is Library else value for value in arguments]
-        if tensor.placed or name in ("cpu", "float", "pin_memory") or (usual and all(u in _USUAL for u in usual)):
-            return tensor  # a cast that changes nothing gives the tensor itself
-        return apply(m, at, "cast", [tensor])
-    node = tensor.node
-    if type(tensor) is Unknown and (node is OUTSIDE or tensor.role or (node and node.live == MAYBE and node.callee)):
-        return tensor  # it may be a module
-    result = apply(m, at, "part", [tensor])
-    result.retains = tensor.retains
-    return Unknown(result.node) if type(tensor) is Unknown else result
+def make_parameter(m: Machine, at: ast.AST, tensor: Tensor) -> Tensor:
+    tensor.parameter = True
+    return leaf(m, at, tensor)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable
 
-from gradsan._static.flow import calls
+from gradsan._static.flow.frames import Function
 from gradsan._static.flow.guards import ABSENT, Phi, Value, arms, together
 from gradsan._static.flow.machine import Machine
-from gradsan._static.flow.values import Call, Function, Map, Optimizer, Partial, Seq, Special, Tensor, Unknown, contents
-from gradsan._static.graph import Moment, Weight, Write
-from gradsan._static.pytorch import tensors
+from gradsan._static.flow.values import Call, Map, Optimizer, Partial, Seq, Tensor, Unknown, contents, is_non_leaf
+from gradsan._static.graph import Weight, Write
+from gradsan._static.moments import Moment
 from gradsan._static.tape import Alias, NonLeaf, Uncleared
 
 
@@ -43,7 +43,7 @@ def _collect(m: Machine, made: Optimizer, value: Value, certain: bool, depth: in
         for weight in weights:
             if made not in weight.optimizers:
                 weight.optimizers += (made,)
-    elif type(value) is Tensor and value.node and tensors.is_non_leaf(value):
+    elif type(value) is Tensor and value.node and is_non_leaf(value):
         if not value.retains and m.catching is None:
             m.tape.non_leaves.append(NonLeaf("optimizer", made.made, value.node, None))
     elif value is not ABSENT and type(value) is not str:
@@ -65,7 +65,7 @@ def step(m: Machine, made: Value, call: Call) -> Value:
     result = None
     closure = call.get(0, "closure")
     if type(closure) in (Function, Partial):
-        result = calls.call(m, closure, Call(call.at, [], {}))
+        result = m.call(closure, Call(call.at, [], {}))
     write = Write(m, call.at, "step", None)
     m.tape.updates.append(write)
     if type(made) is not Optimizer:
@@ -153,11 +153,3 @@ def _write_since(m: Machine, weight: Weight, taken: Moment) -> Write | None:
         if write.time > taken.time and not contradicted and (write.how == "step" or write.by_gradient):
             return write
     return None
-
-
-def scaler_method(m: Machine, scaler: Special, name: str, call: Call) -> Value:
-    if name == "scale":
-        return tensors.apply(m, call.at, "scale", call.arguments[:1], saves=False)
-    if name == "step":
-        return step(m, call.get(0, "optimizer"), Call(call.at, [], {}))
-    return Unknown(None)

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 
 from gradsan._findings import Event, Finding, Fix
 from gradsan._static.flow.values import contents
-from gradsan._static.graph import Moment, Node, behind
+from gradsan._static.graph import Binding, Node, behind
+from gradsan._static.moments import Moment
 from gradsan._static.rules import wording as say
-from gradsan._static.tape import Alias, Binding, NonLeaf, Tape
+from gradsan._static.tape import Alias, NonLeaf, Tape
 
 
 def rebinding(tape: Tape, binding: Binding) -> Binding | None:

@@ -7,90 +7,18 @@ in this iteration                       shared-forward, stepped-weights or inpla
 
 from __future__ import annotations
 
-import ast
-from collections.abc import Callable
 from dataclasses import replace
 
 from gradsan._findings import Event, Finding, Fix, Severity
-from gradsan._static.graph import OPAQUE, VIEW, Loop, Moment, Node, Turn, Walk, Weight, behind, weights_behind
-from gradsan._static.rules import leaves, overwrites
+from gradsan._static.graph import Binding, Node, Weight, behind, weights_behind
+from gradsan._static.moments import Loop, Moment, Turn
+from gradsan._static.rules import leaves, old_graph, overwrites
 from gradsan._static.rules import wording as say
-from gradsan._static.tape import Binding, Fault, Tape
-from gradsan._words import quoted
+from gradsan._static.rules.old_graph import Crossing
+from gradsan._static.tape import Fault, Tape
 
 _SERVES_ONCE = "backward releases the values that a graph saved, so the graph serves once"
 _REPEATS = "the loop runs more than once"
-
-
-class Crossing:
-    """Where the needing pass enters the older graph, and the names under which that was kept."""
-
-    def __init__(self, fault: Fault, is_old: Callable[[Node], bool], pick: Callable[[Node], Binding | None]) -> None:
-        walk = fault.walk
-        spoiled = walk.leading_to(fault.spoiled)
-        self.nodes = [
-            node
-            for node in _entries(walk, is_old)
-            if node in spoiled or (node not in walk.edges and not spoiled.isdisjoint(behind([node])))
-        ] or [fault.node]
-        picked = [(binding, node) for node in self.nodes if (binding := _named(node, pick))]
-        picked.sort(key=lambda pair: pair[0].time)
-        self.bindings = [binding for binding, _ in picked]
-        self.node = picked[0][1] if picked else self.nodes[0]
-        self.names = tuple(dict.fromkeys(filter(None, map(say.binding_name, self.bindings))))
-        self.name = self.names[0] if self.names else None
-        self.places = list(dict.fromkeys(map(say.place, self.bindings))) or [say.place(self.node)]
-        self.location = self.places[0]
-        self.weights = weights_behind(self.nodes)
-        self.elsewhere = set(weights_behind(walk.roots, set(self.nodes)))  # reached without the old graph
-
-    @property
-    def subject(self) -> str:
-        return quoted(self.names) or "a tensor"
-
-    def verb(self, one: str, several: str) -> str:
-        return several if len(self.names) > 1 else one
-
-
-def _entries(walk: Walk, is_old: Callable[[Node], bool]) -> list[Node]:
-    """The old nodes that new ones lead to. Names lie on the arms of an open choice, so both are taken."""
-    found, seen, stack = [], set(), walk.roots[::-1]
-    while stack:
-        node = stack.pop()
-        if node in seen or not node.live or node.kind is OPAQUE:
-            continue
-        seen.add(node)
-        if is_old(node):
-            found.append(node)
-        else:
-            settled = node.choice is not None and node.choice[0] in walk.facts
-            stack += reversed(walk.edges.get(node, node.inputs) if settled else node.inputs)
-    return found
-
-
-def _named(node: Node, pick: Callable[[Node], Binding | None]) -> Binding | None:
-    """The node's binding, or that of what it is a view of."""
-    while not (binding := pick(node)) and (node.kind is VIEW or node.choice) and node.inputs:
-        node = node.inputs[0]
-    return binding
-
-
-def _lasting(node: Node, needed: Moment, before: Callable[[Binding], bool]) -> list[Binding]:
-    """The node's bindings, without those to locals of calls that had returned by the time of the pass."""
-    bindings = [binding for binding in node.bindings if binding.time < needed.time and before(binding)]
-    alive = {frame for frame, _ in say.callers(needed)}
-
-    def lasts(binding: Binding) -> bool:
-        target, frame = binding.target, binding.frame
-        while isinstance(target, ast.Subscript):
-            target = target.value
-        if binding.how == "entry" or not isinstance(target, ast.Name):
-            return binding.how != "entry"
-        return (
-            frame in alive or frame.outer is None or (target.id not in frame.variables and frame.function is not None)
-        )
-
-    return list(filter(lasts, bindings)) or bindings
 
 
 def explain(tape: Tape, fault: Fault) -> Finding:
@@ -134,7 +62,9 @@ def _before_loop(fault: Fault, loop: Loop) -> Crossing:
     running = {frame for frame, _ in say.callers(fault.needed)}
 
     def pick(node: Node) -> Binding | None:
-        own = next(iter(_lasting(node, fault.needed, lambda binding: not binding.turn_of(loop))), None)
+        own = next(
+            iter(old_graph.lasting_bindings(node, fault.needed, lambda binding: not binding.turn_of(loop))), None
+        )
         whole = pick(node.inputs[0]) if node.op == "index" else None  # of which the node is one row
         return whole if whole and (whole.frame in running or (own and whole.frame is own.frame)) else own
 
@@ -143,7 +73,7 @@ def _before_loop(fault: Fault, loop: Loop) -> Crossing:
 
 def _from_earlier_iteration(tape: Tape, fault: Fault, turn: Turn) -> Finding:
     def pick(node: Node) -> Binding | None:
-        bindings = _lasting(node, fault.needed, lambda binding: turn not in binding.turns)
+        bindings = old_graph.lasting_bindings(node, fault.needed, lambda binding: turn not in binding.turns)
         held = [binding for binding in bindings if binding.how != "name"]
         return next(reversed(held or bindings), None)
 
@@ -289,7 +219,7 @@ def _shared(tape: Tape, fault: Fault) -> Finding:
     assert first
 
     def pick(node: Node) -> Binding | None:
-        return next(iter(_lasting(node, second, lambda binding: binding.time < first.time)), None)
+        return next(iter(old_graph.lasting_bindings(node, second, lambda binding: binding.time < first.time)), None)
 
     crossing = Crossing(fault, lambda node: first in node.passes, pick)
     who, repeated = crossing.subject, first.at is second.at and first.frame is second.frame

@@ -6,10 +6,11 @@ import ast
 from collections.abc import Iterator
 
 from gradsan._findings import Event, Finding, Fix
-from gradsan._static.graph import LEAF, OP, OPAQUE, OUTSIDE, YES, Loop, Node, behind
+from gradsan._static.graph import LEAF, OP, OPAQUE, OUTSIDE, YES, Binding, Node, Pass, behind
+from gradsan._static.moments import Loop
 from gradsan._static.rules import leaves
 from gradsan._static.rules import wording as say
-from gradsan._static.tape import Binding, Pass, Tape
+from gradsan._static.tape import Tape
 from gradsan._words import quoted
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "cat", "copy", "part", "")

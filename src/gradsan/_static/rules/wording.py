@@ -7,11 +7,13 @@ import bisect
 from collections.abc import Iterable
 
 from gradsan._findings import Event, Place
+from gradsan._static.flow.frames import Frame
 from gradsan._static.flow.guards import Value
-from gradsan._static.flow.values import Frame, Layer, Tensor, Unknown, contents, is_module
-from gradsan._static.graph import Moment, Node, Weight, behind
+from gradsan._static.flow.values import Layer, Tensor, Unknown, contents, is_module
+from gradsan._static.graph import Binding, Node, Pass, Weight, behind
+from gradsan._static.moments import Moment
 from gradsan._static.pytorch import modules
-from gradsan._static.tape import Binding, Pass, Tape
+from gradsan._static.tape import Tape
 from gradsan._words import quoted
 
 _LONGEST_NAME = 48

@@ -1,0 +1,46 @@
+"""What `copy.deepcopy` makes of each sort of value."""
+
+from __future__ import annotations
+
+import ast
+
+from gradsan._static.flow.guards import Cond, Phi, Value
+from gradsan._static.flow.machine import Machine
+from gradsan._static.flow.values import Instance, Layer, Map, Seq, Tensor, Unknown
+from gradsan._static.graph import OUTSIDE
+from gradsan._static.pytorch import tensors
+
+
+def copied(m: Machine, value: Value, at: ast.AST, copies: dict[int, Value]) -> Value:
+    """What copy.deepcopy gives."""
+    m.count_values(1)
+    if id(value) in copies:
+        return copies[id(value)]
+    kind, result = type(value), value
+    if kind is Instance:
+        copies[id(value)] = result = Instance(value.of, m.guard)
+        result.training = value.training
+        result.attributes = {name: copied(m, item, at, copies) for name, item in value.attributes.items()}
+    elif kind is Layer:
+        copies[id(value)] = result = Layer(value.name, value.made)
+        result.inplace, result.training = value.inplace, value.training
+        result.weight, result.children = copied(m, value.weight, at, copies), copied(m, value.children, at, copies)
+    elif kind is Seq:
+        copies[id(value)] = result = Seq([], value.kind, value.exact, m.guard, m.turns)
+        result.fields, result.items = value.fields, [copied(m, item, at, copies) for item in value.items]
+    elif kind is Map:
+        copies[id(value)] = result = Map({}, value.exact, m.guard)
+        result.modules = value.modules
+        result.entries = {key: copied(m, item, at, copies) for key, item in value.entries.items()}
+    elif kind is Phi:
+        result = Phi(value.cond, copied(m, value.yes, at, copies), copied(m, value.no, at, copies))
+    elif kind is Tensor:
+        copies[id(value)] = result = Tensor(OUTSIDE if value.node and value.node.live else None)
+        if value.weight:
+            tensors.leaf(m, at, result).parameter = value.parameter
+            if value.node is not value.weight.node:
+                result.node = value.node and m.choice(Cond(at), result.node, None, at)
+    elif kind is Unknown and not value.number:
+        copies[id(value)] = result = Unknown()
+        result.given = value.given
+    return result

@@ -1,0 +1,103 @@
+"""The values of `def`, `lambda` and `class`, and the members of the program's classes."""
+
+from __future__ import annotations
+
+import ast
+
+from gradsan._static.flow.frames import Class, Definition, Frame, Function
+from gradsan._static.flow.guards import ABSENT, ALWAYS, Value
+from gradsan._static.flow.machine import Machine
+from gradsan._static.flow.values import Call, Instance, Library, Special
+
+_METHOD_KINDS = ("staticmethod", "classmethod", "property", "cached_property", "contextmanager")
+_TRANSPARENT_BASES = ("object", "ABC", "Generic", "Protocol", "Dataset", "IterableDataset", "NamedTuple", "Module")
+
+
+def define_function(m: Machine, node: Definition, frame: Frame, owner: Class | None = None) -> Value:
+    made = Function(node, frame)
+    made.owner = owner
+    if frame.outer or m.turns:  # defaults may capture a variable's value of the moment
+        made.defaults = {name: m.eval(value) for name, value in default_expressions(node).items()}
+    result: Value = made
+    for decorator in reversed(getattr(node, "decorator_list", ())):
+        result = _decorated(m, result, decorator)
+    return result
+
+
+def _decorated(m: Machine, value: Value, decorator: ast.expr) -> Value:
+    applied = m.eval(decorator)
+    if type(applied) is Function:
+        wrapped = m.call(applied, Call(decorator, [value], {}))
+        return wrapped if type(wrapped) is Function else value
+    if type(value) is not Function:
+        return value
+    named = decorator.func if isinstance(decorator, ast.Call) else decorator
+    name = getattr(named, "attr", None) or getattr(named, "id", "")
+    if type(applied) is Special and applied.kind == "grad-mode" and isinstance(applied.parts[0], bool):
+        value.grad_mode = applied.parts[0]
+    elif name in ("no_grad", "inference_mode", "enable_grad"):
+        value.grad_mode = name == "enable_grad"
+    elif name in _METHOD_KINDS:
+        value.kind = name
+    elif name in ("lru_cache", "cache"):
+        value.cache = {}
+    return value
+
+
+def define_class(m: Machine, node: ast.ClassDef, frame: Frame) -> Class:
+    bases = [m.eval(base.value if isinstance(base, ast.Subscript) else base) for base in node.bases]
+    made = Class(node, frame, bases)
+    for base, written in zip(bases, node.bases, strict=True):
+        if type(base) is not Class:
+            name = base.name if type(base) is Library else ast.unparse(written)
+            made.foreign.append(name)
+            made.open |= not name.endswith(_TRANSPARENT_BASES) or name.endswith("LightningModule")
+            made.is_module |= name.startswith("torch.nn.") or name.endswith(("Module", "PreTrainedModel"))
+    marks = [ast.unparse(decorator).partition("(")[0] for decorator in node.decorator_list] + made.foreign
+    made.record = any(mark.endswith(("dataclass", "NamedTuple")) for mark in marks)
+    for statement in node.body:
+        if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            if not any(getattr(mark, "attr", "") in ("setter", "deleter") for mark in statement.decorator_list):
+                made.statements[statement.name] = statement
+        elif isinstance(statement, ast.Assign | ast.AnnAssign):
+            for target in statement.targets if isinstance(statement, ast.Assign) else [statement.target]:
+                if isinstance(target, ast.Name):
+                    made.statements[target.id] = statement
+    return made
+
+
+def class_member(m: Machine, lineage: list[Class], name: str) -> Value:
+    """The first definition of the name among the classes, worked out when it is first needed."""
+    for owner in lineage:
+        if name not in owner.members and (statement := owner.statements.get(name)):
+            owner.members[name] = ABSENT
+            before = m.frame, m.guard, m.turns
+            m.frame, m.guard, m.turns = owner.outer, ALWAYS, ()
+            if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef):
+                owner.members[name] = define_function(m, statement, owner.outer, owner)
+            elif isinstance(statement, ast.ClassDef):
+                owner.members[name] = define_class(m, statement, owner.outer)
+            elif isinstance(value := getattr(statement, "value", None), ast.Name) and value.id in owner.statements:
+                owner.members[name] = class_member(m, [owner], value.id)
+            elif value:
+                owner.members[name] = m.eval(value)
+            m.frame, m.guard, m.turns = before
+        if owner.members.get(name, ABSENT) is not ABSENT:
+            return owner.members[name]
+    return ABSENT
+
+
+def has_method(m: Machine, value: Instance, name: str) -> bool:
+    return value.of is not None and class_member(m, value.of.lineage, name) is not ABSENT
+
+
+def call_if_defined(m: Machine, value: Instance, name: str, arguments: list[Value], at: ast.AST) -> Value:
+    """Call a method such as __getitem__, if the class has it."""
+    return m.call_method(value, name, Call(at, arguments, {})) if has_method(m, value, name) else m.opaque(at, [value])
+
+
+def default_expressions(node: Definition) -> dict[str, ast.expr]:
+    signature = node.args
+    positional = zip(reversed(signature.posonlyargs + signature.args), reversed(signature.defaults), strict=False)
+    named = zip(signature.kwonlyargs, signature.kw_defaults, strict=True)
+    return {parameter.arg: default for parameter, default in (*positional, *named) if default}

@@ -1,0 +1,59 @@
+"""Recording the names that values get, so that a finding can use the words of the program."""
+
+from __future__ import annotations
+
+import ast
+
+from gradsan._static.flow.frames import Function
+from gradsan._static.flow.guards import ABSENT, Value, arms
+from gradsan._static.flow.machine import Machine
+from gradsan._static.flow.values import (
+    Instance,
+    Layer,
+    Library,
+    Map,
+    Optimizer,
+    Seq,
+    Tensor,
+    Unknown,
+    contents,
+    is_constant,
+)
+from gradsan._static.graph import LEAF, OUTSIDE, Binding, Node
+from gradsan._static.moments import Moment
+
+
+def record_name(m: Machine, at: ast.AST, target: ast.AST, how: str, value: Value, old: Value = None) -> Binding | None:
+    """Record that a value got a name, so that a finding can use it."""
+    kind = type(value)
+    if kind is Tensor or kind is Unknown:
+        node = value.node
+        if value.weight or value.alias or (kind is Unknown and value.role == "module"):
+            m.tape.named.append((Moment(m, at), target, value))
+        if node is None or node is OUTSIDE or node.kind is LEAF or value.members:
+            return None
+        nodes = [node]
+    elif is_constant(value) or kind is Function or kind is Library:
+        return None
+    else:
+        if kind in (Layer, Instance, Optimizer, Map, Seq):
+            m.tape.named.append((Moment(m, at), target, value))
+        held = (item.node for item in contents(value) if isinstance(item, Tensor) and not item.members)
+        nodes = [node for node in held if node and node is not OUTSIDE and node.kind is not LEAF]
+        if not nodes:
+            return None
+    binding = record_binding(m, at, target, how, nodes)
+    if old is not None and old is not ABSENT and m.turns:
+        for arm in arms(old):
+            if type(arm) is Tensor and arm.weight and arm.node is arm.weight.node:
+                binding.replaced = arm.weight
+    return binding
+
+
+def record_binding(m: Machine, at: ast.AST, target: ast.AST, how: str, nodes: list[Node]) -> Binding:
+    binding = Binding(m, at, target, how, nodes)
+    m.tape.bindings.append(binding)
+    for node in nodes:
+        if len(node.bindings) < 12:
+            node.bindings += (binding,)
+    return binding

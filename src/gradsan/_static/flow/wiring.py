@@ -1,0 +1,13 @@
+"""Connects the interpreter's base class to the modules that model each construct."""
+
+from __future__ import annotations
+
+from gradsan._static.flow import calls, expressions, statements
+from gradsan._static.flow.machine import Machine
+
+
+class WiredInterpreter(Machine):
+    expression_handlers = expressions.HANDLERS
+    statement_handlers = statements.HANDLERS
+    call = calls.call
+    call_method = calls.method

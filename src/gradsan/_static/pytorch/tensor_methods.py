@@ -1,0 +1,123 @@
+"""The methods and attributes of tensors, and torch's functions of the same names."""
+
+from __future__ import annotations
+
+import ast
+
+from gradsan._static.flow.guards import Value
+from gradsan._static.flow.machine import Machine
+from gradsan._static.flow.values import Call, Library, Seq, Special, Tensor, Unknown, is_non_leaf, number
+from gradsan._static.graph import MAYBE, NO, OUTSIDE, YES
+from gradsan._static.moments import Moment
+from gradsan._static.pytorch import backward, tensors, updates
+from gradsan._static.pytorch import operations as ops
+from gradsan._static.tape import NonLeaf
+
+_USUAL = ("cpu", "torch.float", "torch.float32", "torch.FloatTensor")  # what a new tensor is anyway
+_HOOKS = ("register_hook", "register_post_accumulate_grad_hook")
+PURE_METHODS = ops.DIFFERENTIABLE | ops.DISCRETE | ops.EXPORTS | ops.FACTS | ops.FACTORIES | {"detach", "backward"}
+METHODS = PURE_METHODS | {"requires_grad_", "retain_grad", "detach_", "new_tensor", *_HOOKS}
+METHODS |= {f"{name}_" for name in ops.DIFFERENTIABLE | ops.FILLS}
+
+
+def method(m: Machine, tensor: Tensor, name: str, call: Call) -> Value:
+    """Call one of METHODS, or the function of torch's that has the same name."""
+    at = call.at
+    if name in ops.DIFFERENTIABLE:
+        return operation(m, name, [tensor, *call.values()], call)
+    if name in ops.FACTS:
+        return number()
+    if name == "detach":
+        return tensors.detached(m, at, name, tensor)
+    if name in ops.EXPORTS:
+        return Unknown(tensors.cut(m, at, name, [tensor]))
+    if name in ops.DISCRETE:
+        return Tensor(tensors.cut(m, at, name, [tensor]))
+    if name in ops.FACTORIES or name == "new_tensor":
+        node = tensors.cut(m, at, "tensor", call.arguments[:1]) if name == "new_tensor" else None
+        return tensors.created(m, call, Tensor(node), call.keywords.get("requires_grad"))
+    receiver = at.func.value if isinstance(at, ast.Call) and isinstance(at.func, ast.Attribute) else None
+    if name == "backward":
+        backward.backward(m, Call(at, [tensor, *call.arguments], call.keywords, call.loose), receiver)
+        return None
+    if name == "requires_grad_":
+        tensors.set_requires_grad(m, at, tensor, call.get(0, "requires_grad", True))
+    elif name == "retain_grad":
+        tensor.retains = True
+    elif name in _HOOKS:
+        for weight in updates.weights_of(tensor):
+            weight.wanted = True
+        return Unknown()
+    elif name == "detach_" and (tensor.weight or tensor.members):
+        tensors.set_requires_grad(m, at, tensor, False)
+    elif name == "detach_":
+        m.rewrite(tensor, tensors.cut(m, at, "detach", [tensor]), at)
+    else:
+        tensors.write(m, at, receiver, tensor, name[:-1], call.values())
+    return tensor
+
+
+def operation(m: Machine, name: str, values: list[Value], call: Call) -> Value:
+    at, first = call.at, values[0] if values else None
+    if name in ops.CASTS and isinstance(first, Tensor):
+        return _cast(m, name, first, values[1:], at)
+    if "out" in call.keywords:
+        return m.opaque(at, values)
+    if call.keywords.get("inplace") is True and type(first) is Tensor:
+        return tensors.write(m, at, at.args[0] if isinstance(at, ast.Call) and at.args else None, first, name, [])
+    if name in ("mse_loss", "l1_loss", "dist", "sub") and len(values) > 1:
+        updates.compared(m, at, first, values[1])
+    result = tensors.apply(m, at, name, values)
+    if name in ops.SPLITS:
+        return Special("pieces", result)
+    if name in ops.WITH_INDICES:
+        axis = call.keywords.get("dim", values[1] if len(values) > 1 else None)
+        if name in ("topk", "sort") or type(axis) is int or "dim" in call.keywords:
+            pair = Seq([result, Tensor(tensors.cut(m, at, "argmax", [first]))], "tuple")
+            pair.fields = ("values", "indices")
+            return pair
+        if axis is not None and type(axis) is not Tensor:
+            return m.opaque(at, [result])
+    return result
+
+
+def _cast(m: Machine, name: str, tensor: Tensor, arguments: list[Value], at: ast.AST) -> Value:
+    if any(type(value) is Library and value.name.rpartition(".")[2] in ops.INTEGER_TYPES for value in arguments):
+        return Tensor(tensors.cut(m, at, "long", [tensor]))
+    if name == "type" and not arguments:
+        return number()
+    if tensor.weight or tensor.members:
+        usual = [value.name if type(value) is Library else value for value in arguments]
+        if tensor.placed or name in ("cpu", "float", "pin_memory") or (usual and all(u in _USUAL for u in usual)):
+            return tensor  # a cast that changes nothing gives the tensor itself
+        return tensors.apply(m, at, "cast", [tensor])
+    node = tensor.node
+    if type(tensor) is Unknown and (node is OUTSIDE or tensor.role or (node and node.live == MAYBE and node.callee)):
+        return tensor  # it may be a module
+    result = tensors.apply(m, at, "part", [tensor])
+    result.retains = tensor.retains
+    return Unknown(result.node) if type(tensor) is Unknown else result
+
+
+def attribute(m: Machine, at: ast.AST, tensor: Tensor, name: str) -> Value:
+    """An attribute that tensors have, or None."""
+    if name in ops.FACTS:
+        return m.known.setdefault((name, tensor), number())
+    if name == "data":
+        return tensors.detached(m, at, "data", tensor)
+    if name in ("T", "mT"):
+        return tensors.apply(m, at, name, [tensor])
+    if name == "requires_grad":
+        nodes = [member.node for member in tensor.members or [tensor]]
+        states = {node.live if node else NO for node in nodes}
+        return states == {YES} if states in ({YES}, {NO}) else m.known.setdefault((name, tensor), number())
+    if name != "grad":
+        return None
+    node = tensor.node
+    if node and type(tensor) is Tensor and is_non_leaf(tensor) and not tensor.retains and m.catching is None:
+        m.tape.non_leaves.append(NonLeaf("grad", Moment(m, at), node, getattr(at, "value", None)))
+    gradient = Unknown(OUTSIDE)
+    gradient.storage.gradient_of = updates.weights_of(tensor)
+    for weight in gradient.storage.gradient_of:
+        weight.wanted = True
+    return gradient
