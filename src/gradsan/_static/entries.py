@@ -107,7 +107,7 @@ def _method(m: Machine, instance: Instance, node: ast.FunctionDef | ast.AsyncFun
 
     turns.run(step)
     if m.tape.passes and m.tape.updates and all(len(done.turns) == 1 for done in m.tape.passes):
-        while turns.count < turns.wanted():
+        while turns.count < turns.planned():
             for holder in contents(instance, objects=True):
                 _forget_what_others_change(m, holder, node)
             turns.run(step)

@@ -1,4 +1,4 @@
-"""The modelled autograd graph, and the ways to walk it."""
+"""The modelled autograd graph: its nodes, what the program does to them, and the ways to walk it."""
 
 from __future__ import annotations
 
@@ -10,20 +10,28 @@ from gradsan._static.flow.frames import Frame
 from gradsan._static.flow.guards import Cond, Facts, Value
 from gradsan._static.moments import Moment, ProgramPoint
 
-NO, MAYBE, YES = range(3)  # whether a value requires grad
+# Whether a value requires grad. They are ordered, so a result has the greatest of its inputs, and only NO is false.
+NO, MAYBE, YES = range(3)
 
+# The kinds of node.
 LEAF = "leaf"
 OP = "op"
-VIEW = "view"  # the same values, which follow their base when that is updated
-CUT = "cut"  # the values of its inputs flow on, and no gradient flows back
-OPAQUE = "opaque"  # code that was not seen: a gradient may or may not flow back
-CHOICE = "choice"  # one of two graphs, by an unknown condition
+VIEW = "view"  # It has the values of its base, and follows the base when that is updated.
+CUT = "cut"  # The values of its inputs flow on, and no gradient flows back.
+OPAQUE = "opaque"  # It comes from code that was not seen, so a gradient may or may not flow back.
+CHOICE = "choice"  # It is one of two graphs, by an unknown condition.
+# In the search for what two graphs share, these bits say which of them reach a node.
+_NEITHER, _FIRST, _SECOND, _BOTH = 0b00, 0b01, 0b10, 0b11
 
 
 class Write(Moment):
-    """A change in place. `how` is step, in-place, data (unseen by autograd) or replaced (`.data = `)."""
+    """A tensor is changed in place.
 
-    by_gradient = False  # an update written by hand
+    `how` is "step" for an optimizer's step, "in-place" for an operation, "data" for an operation on `.data`,
+    which autograd does not see, or "replaced" for an assignment to `.data`.
+    """
+
+    by_gradient = False  # It is an update written by hand.
 
     def __init__(self, m: ProgramPoint, at: ast.AST, how: str, target: ast.AST | None) -> None:
         super().__init__(m, at)
@@ -39,25 +47,30 @@ class Storage:
     def __init__(self) -> None:
         self.writes: list[Write] = []
         self.weight: Weight | None = None
-        self.gradient_of: list[Weight] | None = None
+        self.gradient_of: list[Weight] | None = None  # It is the `.grad` of these weights.
 
 
 class Node(Moment):
+    """How a tensor was computed. Unlike PyTorch's nodes, these also exist where no gradient flows."""
+
     kind: str
+    # The name of one of torch's operations, or "layer" for a layer's call, "unseen" for the call of a module whose
+    # source was not seen, "part" for one of several results, or "group" for a stand-in for several parameters.
     op: str
     inputs: list[Node]
-    live: int
+    live: int  # This is NO, MAYBE or YES.
     # Most nodes never set these, and reading a class's default costs nothing to build.
-    saves = False  # it keeps values for backward, and so serves one pass
-    saved: tuple[Storage, ...] = ()  # those that it is known to keep
+    saves = False  # It keeps values for backward, and so serves only one pass.
+    saved: tuple[Storage, ...] = ()  # The values that it is known to keep.
     bindings: tuple[Binding, ...] = ()
-    passes: tuple[Pass, ...] = ()  # those that certainly cross it
+    passes: tuple[Pass, ...] = ()  # The backward passes that certainly cross it.
     weight: Weight | None = None
-    callee: Value = None  # the unseen code that made it
-    cause: Moment | None = None  # what turned gradients off, or the pass that gave this gradient
+    callee: Value = None  # The unknown object whose call made it.
+    cause: Moment | None = None  # What turned gradients off, or the pass that gave this gradient.
     choice: tuple[Cond, Node | None, Node | None] | None = None
 
     def __init__(self, m: ProgramPoint, at: ast.AST, kind: str, op: str, inputs: list[Node], live: int) -> None:
+        # This repeats Moment.__init__, because nodes are made so often that the call would be felt.
         self.at = at
         self.frame = m.frame
         self.guard = m.guard
@@ -71,18 +84,23 @@ class Node(Moment):
 
 # The history of every value that comes from outside and has not been computed with.
 OUTSIDE = Node.__new__(Node)
-OUTSIDE.kind, OUTSIDE.op, OUTSIDE.inputs, OUTSIDE.live, OUTSIDE.time, OUTSIDE.turns = OPAQUE, "", [], MAYBE, 0, ()
+OUTSIDE.kind = OPAQUE
+OUTSIDE.op = ""
+OUTSIDE.inputs = []
+OUTSIDE.live = MAYBE
+OUTSIDE.time = 0
+OUTSIDE.turns = ()
 
 
 class Weight:
     """A leaf that requires grad, or all the parameters of one layer or one unseen module."""
 
-    pending: Pass | None = None  # the last pass that added to its gradient, since that was cleared
-    applied: Write | None = None  # the update that used the gradient which it still holds
-    wanted = False  # something reads or sets its gradient, or asks for it
-    handed_over = False  # unseen code was given its module, and may have frozen it
-    unseen = False  # it stands for the parameters of a module whose source was not seen
-    origin: Node | None = None  # the cut that it was made from
+    pending: Pass | None = None  # The last pass that added to its gradient, since that was cleared.
+    applied: Write | None = None  # The update that used the gradient which it still holds.
+    wanted = False  # Something reads or sets its gradient, or asks for it.
+    handed_over = False  # Unseen code was given its module, and may have frozen it.
+    unseen = False  # It stands for the parameters of a module whose source was not seen.
+    origin: Node | None = None  # The cut that it was made from.
     optimizers: tuple[object, ...] = ()
 
     def __init__(self, m: ProgramPoint, at: ast.AST, storage: Storage) -> None:
@@ -94,6 +112,7 @@ class Weight:
 
 
 def choice_liveness(node: Node) -> int:
+    """Whether a choice between two graphs requires grad. That is known only if both agree."""
     assert node.choice
     first, second = (arm.live if arm else NO for arm in node.choice[1:])
     return first if first == second else MAYBE
@@ -107,8 +126,8 @@ class Walk:
 
     def __init__(self, roots: Iterable[Node], facts: Facts) -> None:
         self.facts = facts
-        self.open: set[Cond] = set()
-        self.forks: list[Cond] = []  # the open conditions that choose between two graphs
+        self.open: set[Cond] = set()  # The conditions that were met, and that the facts do not decide.
+        self.forks: list[Cond] = []  # The open conditions that choose between two graphs.
         self._shared: dict[Node, list[Node]] = {}
         self.roots = list(roots)
         edges: dict[Node, list[Node]] = {}
@@ -116,9 +135,11 @@ class Walk:
         while stack:
             node = stack.pop()
             if node.live and node not in edges and node.kind is not OPAQUE:
-                edges[node] = inputs = node.inputs if node.choice is None else self._inputs(node)
+                inputs = node.inputs if node.choice is None else self._inputs(node)
+                edges[node] = inputs
                 stack += inputs
-        self.edges: dict[Node, list[Node]] = {}  # oldest first
+        # The inputs of each node that certainly requires grad, oldest node first.
+        self.edges: dict[Node, list[Node]] = {}
         for node in sorted(edges, key=_time):
             if node.live == YES or any(source in self.edges for source in edges[node]):
                 self.edges[node] = edges[node]
@@ -138,36 +159,43 @@ class Walk:
         return self._shared[node]
 
     def _common(self, first: Node, second: Node) -> list[Node]:
-        """The newest nodes that both reach, found as a merge base is: newest first, until one side runs out."""
+        """The newest nodes that both reach, found as git finds a merge base: newest first, until one side runs out."""
         if first is second:
             return [first]
-        sides = {first: 1, second: 2}
-        waiting = [0, 1, 1, 0]
+        sides = {first: _FIRST, second: _SECOND}
+        queued = {_NEITHER: 0, _FIRST: 1, _SECOND: 1, _BOTH: 0}
         heap = sorted((-node.time, node) for node in sides)
         common = []
-        while waiting[1] + waiting[3] and waiting[2] + waiting[3] and waiting[1] + waiting[2]:
-            node = heapq.heappop(heap)[1]
+        while _can_still_meet(queued):
+            _, node = heapq.heappop(heap)
             side = sides.pop(node)
-            waiting[side] -= 1
-            if side == 3:
+            queued[side] -= 1
+            if side == _BOTH:
                 common.append(node)
                 continue
             for source in self._inputs(node):
-                before = sides.get(source, 0)
-                if not before:
+                before = sides.get(source, _NEITHER)
+                if before == _NEITHER:
                     heapq.heappush(heap, (-source.time, source))
                 sides[source] = before | side
-                waiting[before] -= 1
-                waiting[before | side] += 1
-        return common + [node for node, side in sides.items() if side == 3]
+                queued[before] -= 1
+                queued[before | side] += 1
+        return common + [node for node, side in sides.items() if side == _BOTH]
 
     def leading_to(self, targets: Iterable[Node]) -> set[Node]:
-        """The targets in this walk, and every node of it that they lie behind."""
+        """The targets that are in this walk, and every node of it from which one of them is reached."""
         found = {node for node in targets if node in self.edges}
         for node, inputs in self.edges.items():
             if not found.isdisjoint(inputs):
                 found.add(node)
         return found
+
+
+def _can_still_meet(queued: dict[int, int]) -> bool:
+    """Whether each side has a node left to visit, and not all of those are shared already."""
+    first_goes_on = queued[_FIRST] + queued[_BOTH] > 0
+    second_goes_on = queued[_SECOND] + queued[_BOTH] > 0
+    return first_goes_on and second_goes_on and queued[_FIRST] + queued[_SECOND] > 0
 
 
 def _time(node: Node) -> int:
@@ -194,11 +222,14 @@ def weights_behind(roots: Iterable[Node], seen: set[Node] | None = None) -> list
 
 
 class Binding(Moment):
-    """A tensor gets a name. `how` is name, attribute, item, append or entry (of a dict being built)."""
+    """A tensor gets a name.
 
-    scope: Frame | None = None  # of a plain name
-    replaced: Weight | None = None  # the leaf that had the name before
-    container: Value = None  # what was appended to
+    `how` is "name", "attribute", "item", "append", "cache", or "entry" for one of a dict that is being built.
+    """
+
+    scope: Frame | None = None  # The frame that holds a plain name.
+    replaced: Weight | None = None  # The leaf that had the name before.
+    container: Value = None  # The list that was appended to.
 
     def __init__(self, m: ProgramPoint, at: ast.AST, target: ast.AST, how: str, nodes: list[Node]) -> None:
         super().__init__(m, at)
@@ -208,17 +239,17 @@ class Binding(Moment):
 
 
 class Pass(Moment):
-    """A call of backward or autograd.grad. `frees` is None where retain_graph is not known."""
+    """A backward pass: a call of backward or autograd.grad."""
 
     walk: Walk
-    frees: bool | None = True
-    retain: ast.AST | None = None  # the retain_graph argument, if the program chose to retain
-    targets: list[Node] | None = None  # what it differentiates for, if not for everything
-    strict = False  # it raises if a target is not part of the graph
-    accumulates = True  # it adds to .grad
-    framework = ""  # who makes the call, if not the program
-    caught = False  # the program catches what it raises
-    subject: ast.AST | None = None  # the expression that is differentiated
+    frees: bool | None = True  # This is None where the value of retain_graph is not known.
+    retain: ast.AST | None = None  # The retain_graph argument, if the program gave one.
+    targets: list[Node] | None = None  # What it differentiates for, if not for everything.
+    strict = False  # It raises if a target is not part of the graph.
+    accumulates = True  # It adds to `.grad`.
+    framework = ""  # The framework that makes the call, if the program does not.
+    caught = False  # The program catches what it raises.
+    subject: ast.AST | None = None  # The expression that is differentiated.
 
     def __init__(self, m: ProgramPoint, at: ast.AST, roots: list[Node]) -> None:
         super().__init__(m, at)

@@ -10,20 +10,20 @@ from gradsan._static.flow.guards import Guard
 
 
 class Loop:
-    """One execution of a loop. `exact`: every iteration is followed. `implied`: the loop is in an unseen caller."""
+    """One execution of a loop."""
 
     __slots__ = ("again", "at", "exact", "frame", "implied")
 
     def __init__(self, at: ast.AST, frame: Frame, *, exact: bool = False, implied: bool = False) -> None:
         self.at = at
         self.frame = frame
-        self.exact = exact
-        self.implied = implied
-        self.again = False  # a third iteration is worth following
+        self.exact = exact  # Every iteration is followed.
+        self.implied = implied  # The loop is assumed to be in a caller whose source was not seen.
+        self.again = False  # A fault would first show in a third iteration, so one is followed.
 
 
 class Turn:
-    """One iteration of a loop."""
+    """One iteration of a loop. Their numbers count from 1."""
 
     __slots__ = ("loop", "number")
 

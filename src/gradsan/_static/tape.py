@@ -12,24 +12,25 @@ from gradsan._static.moments import Moment
 
 
 class Fault(NamedTuple):
-    """A pass needs `node`, which an `earlier` pass has crossed, or whose values a `write` has changed.
+    """The pass `needed` needs `node`, which an `earlier` pass has crossed, or whose values a `write` has changed.
 
-    `symptom` is freed, changed (a saved value) or outdated (nothing raises).
+    `symptom` is "freed", "changed" for a saved value that was overwritten, or "outdated" for a value that
+    was computed from weights which have been updated since. The last of these raises no error.
     """
 
     symptom: str
     needed: Pass
     walk: Walk
     node: Node
-    spoiled: list[Node]  # `node`, and all others with the same symptom
+    spoiled: list[Node]  # These are `node` and all others with the same symptom.
     earlier: Pass | None
     write: Write | None = None
     storage: Storage | None = None
-    condition: ast.AST | None = None  # a setting that chooses between two graphs, of which one has the fault
+    condition: ast.AST | None = None  # A setting that chooses between two graphs, of which one has the fault.
 
 
 class NonLeaf(NamedTuple):
-    """A tensor that is not a leaf is treated as one. `use` is grad, optimizer or parameter."""
+    """A tensor that is not a leaf is treated as one. `use` is "grad", "optimizer" or "parameter"."""
 
     use: str
     moment: Moment
@@ -47,6 +48,8 @@ class Alias(NamedTuple):
 
 
 class Uncleared(NamedTuple):
+    """Between the updates `first` and `second`, a pass `added` to a gradient that nothing had cleared."""
+
     weight: Weight
     first: Write
     added: Pass
@@ -54,18 +57,20 @@ class Uncleared(NamedTuple):
 
 
 class Tape:
+    """What the interpreter saw happen, in order. The rules read nothing else."""
+
     def __init__(self) -> None:
         self.passes: list[Pass] = []
-        self.updates: list[Moment] = []  # also the steps of optimizers whose weights are not known
+        self.updates: list[Moment] = []  # This includes the steps of optimizers whose weights are not known.
         self.bindings: list[Binding] = []
-        self.named: list[tuple[Moment, ast.AST, Value]] = []  # assignments of modules, leaves and aliases
+        self.named: list[tuple[Moment, ast.AST, Value]] = []  # The assignments of modules, leaves and aliases.
         self.optimizers: list[Optimizer] = []
-        self.holding: set[Weight] = set()  # those whose gradient has not been cleared
-        self.escaped: list[Node] = []  # handed to code that was not seen, and that may call backward
+        self.holding: set[Weight] = set()  # The weights whose gradient has not been cleared.
+        self.escaped: list[Node] = []  # These were handed to code that was not seen, and that may call backward.
         self.faults: list[Fault] = []
         self.non_leaves: list[NonLeaf] = []
         self.aliases: list[Alias] = []
         self.uncleared: list[Uncleared] = []
-        self.complete = True  # nothing was passed over, so what was not seen to happen does not happen
-        self.whole = False  # the entry point is the program's own start
-        self.unseen_update = False  # something may be updated that is in none of `optimizers`
+        self.complete = True  # Nothing was passed over, so what was not seen to happen does not happen.
+        self.whole = False  # The entry point is the whole program, so no caller goes on with its results.
+        self.unseen_update = False  # Something may be updated that is in none of `optimizers`.

@@ -7,10 +7,10 @@ import operator
 from collections.abc import Callable
 
 from gradsan._static.flow import sequences
-from gradsan._static.flow.guards import Phi, Value, arms
+from gradsan._static.flow.guards import Phi, Value
 from gradsan._static.flow.limits import LONGEST_TEXT
 from gradsan._static.flow.machine import Machine
-from gradsan._static.flow.values import Library, Seq, Tensor, Unknown, is_constant, number
+from gradsan._static.flow.values import Library, Seq, Tensor, Unknown, all_tensors_or_constants, is_constant, number
 from gradsan._static.graph import OUTSIDE
 from gradsan._static.pytorch import tensors, updates
 
@@ -22,37 +22,27 @@ _FOLDED: dict[type, Callable[[Value, Value], Value]] = {
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
 }
+# Larger numbers are not computed with, since a few multiplications would give an integer that fills the memory.
+_LARGEST_FOLDED = 1e9
 
 
 def binary(m: Machine, op: type, left: Value, right: Value, at: ast.AST) -> Value:
     kinds = type(left), type(right)
     if Phi in kinds:
-        if all(isinstance(arm, Tensor) or is_constant(arm) for side in (left, right) for arm in arms(side)):
-            left, right = (m.merged(side, at) if type(side) is Phi else side for side in (left, right))
-            return binary(m, op, left, right, at)
-        if kinds[0] is Phi:
-            return m.spread(left, lambda arm: binary(m, op, arm, right, at))
-        return m.spread(right, lambda arm: binary(m, op, left, arm, at))
-    if Library in kinds:  # a constant, such as math.pi
-        left, right = (
-            m.known.setdefault(("constant", side.name), number()) if type(side) is Library else side
-            for side in (left, right)
-        )
-        return binary(m, op, left, right, at)
+        return _on_alternatives(m, op, left, right, at)
+    if Library in kinds:
+        return binary(m, op, _library_constant(m, left), _library_constant(m, right), at)
     if Seq in kinds and Tensor not in kinds:
         return sequences.joined(m, op, left, right, at)
-    if kinds[0] is str:
-        joins = op is ast.Add and kinds[1] is str
+    if type(left) is str:
+        joins = op is ast.Add and type(right) is str
         return left + right if joins and max(len(left), len(right)) < LONGEST_TEXT else number()
     if is_constant(left) and is_constant(right):
-        # In a loop, a number that changes takes many values that are not followed.
-        if op in _FOLDED and not m.turns and all(kind in (int, float) for kind in kinds) and right:
-            return _FOLDED[op](left, right) if abs(left) < 1e9 and abs(right) < 1e9 else number()
-        return _computed(m, (op, left, right, m.time), left, right)
-    if not all(kind is Tensor or kind is Unknown or kind in (int, float, bool) for kind in kinds):
+        return _on_constants(m, op, left, right)
+    if not all(kind in (Tensor, Unknown, int, float, bool) for kind in kinds):
         return m.opaque(at, [left, right])
     if Tensor not in kinds and all(getattr(side, "node", None) in (None, OUTSIDE) for side in (left, right)):
-        return _computed(m, (op, left, right), left, right)
+        return _without_history(m, (op, left, right), op, left, right)
     if op not in OPERATIONS:
         return m.opaque(at, [left, right])
     if op is ast.Sub:
@@ -61,16 +51,47 @@ def binary(m: Machine, op: type, left: Value, right: Value, at: ast.AST) -> Valu
     return result if Tensor in kinds else Unknown(result.node)
 
 
-def _computed(m: Machine, key: tuple[Value, ...], left: Value, right: Value) -> Value:
-    """Arithmetic with no history. The same sum on the same unknowns is the same value."""
-    value = m.known.get(key)
-    if value is None:
-        m.time += 1
-        outside = key[0] is not ast.Mod and OUTSIDE in (getattr(left, "node", None), getattr(right, "node", None))
-        m.known[key] = value = Unknown() if outside else number()
-        value.periodic = key[0] is ast.Mod
-        value.period = right if value.periodic and type(right) is int else 0
-        if type(left) is Unknown and left.index and type(right) is int and key[0] in (ast.Add, ast.Sub):
-            start = left.index[0]
-            value.index = None if start is None else _FOLDED[key[0]](start, right), *left.index[1:]
+def _on_alternatives(m: Machine, op: type, left: Value, right: Value, at: ast.AST) -> Value:
+    if all_tensors_or_constants(left) and all_tensors_or_constants(right):
+        if type(left) is Phi:
+            left = m.merged(left, at)
+        if type(right) is Phi:
+            right = m.merged(right, at)
+        return binary(m, op, left, right, at)
+    if type(left) is Phi:
+        return m.spread(left, lambda arm: binary(m, op, arm, right, at))
+    return m.spread(right, lambda arm: binary(m, op, left, arm, at))
+
+
+def _library_constant(m: Machine, operand: Value) -> Value:
+    """An operand that comes from a library is taken for a constant, such as `math.pi`."""
+    if type(operand) is Library:
+        return m.known.setdefault(("constant", operand.name), number())
+    return operand
+
+
+def _on_constants(m: Machine, op: type, left: Value, right: Value) -> Value:
+    both_numbers = type(left) in (int, float) and type(right) in (int, float)
+    # In a loop, a number that changes takes many values that are not followed.
+    if op in _FOLDED and both_numbers and right != 0 and not m.turns:
+        small = abs(left) < _LARGEST_FOLDED and abs(right) < _LARGEST_FOLDED
+        return _FOLDED[op](left, right) if small else number()
+    return _without_history(m, (op, left, right, m.time), op, left, right)
+
+
+def _without_history(m: Machine, key: tuple[Value, ...], op: type, left: Value, right: Value) -> Value:
+    """Arithmetic that adds nothing to a graph. Computations with equal keys give the same value."""
+    if key in m.known:
+        return m.known[key]
+    m.time += 1
+    may_be_tensor = op is not ast.Mod and OUTSIDE in (getattr(left, "node", None), getattr(right, "node", None))
+    value = Unknown() if may_be_tensor else number()
+    if op is ast.Mod:
+        value.periodic = True
+        value.period = right if type(right) is int else 0
+    if type(left) is Unknown and left.loop_index and type(right) is int and op in (ast.Add, ast.Sub):
+        start = left.loop_index.start
+        shifted = None if start is None else _FOLDED[op](start, right)
+        value.loop_index = left.loop_index._replace(start=shifted)
+    m.known[key] = value
     return value

@@ -17,7 +17,7 @@ from gradsan._static.flow import (
 )
 from gradsan._static.flow.guards import ABSENT, ALWAYS, Phi, Value
 from gradsan._static.flow.machine import Machine
-from gradsan._static.flow.values import Instance, Map, Seq, Special, Tensor, Unknown, is_constant
+from gradsan._static.flow.values import Instance, Map, Seq, Tensor, Unknown, counter_value, is_constant, is_special
 from gradsan._static.pytorch import tensors
 
 
@@ -54,27 +54,30 @@ def set_item(m: Machine, holder: Value, index: Value, value: Value, target: ast.
         m.tape.escaped += tensors.operands(m, [value], at)
         if kind is Unknown:
             old = unseen_code.unseen_member(m, holder, index, at)
-            holder.attributes = (holder.attributes if is_constant(index) else {}) | {
-                index: m.written(ALWAYS, value, old)
-            }
+            # An unknown index may replace any of the items that were known.
+            others = holder.attributes if is_constant(index) else {}
+            holder.attributes = others | {index: m.written(ALWAYS, value, old)}
             naming.record_name(m, at, target, "item", value)
 
 
 def _set_in_sequence(m: Machine, sequence: Seq, index: Value, value: Value, at: ast.AST) -> None:
-    items, position, rest = sequence.items, None, range(len(sequence.items))
-    if type(index) is Special and index.kind == "slice":
+    if is_special(index, "slice"):
         subscripts.delete_item(m, sequence, index)
         sequences.extend(m, sequence, value, at, None)
         return
-    if type(index) is int:
-        position, rest = index, range(0)
-    elif type(index) is Unknown and index.index and index.index[0] is not None:
-        position = index.index[0] + index.index[1]
-        rest = range(max(position + 1, 0), len(items)) if index.index[2] else range(0)
-    for other in rest:
+    items = sequence.items
+    position = index if type(index) is int else counter_value(index)
+    if position is None:
+        maybe_replaced = range(len(items))
+    elif type(index) is Unknown and index.loop_index and index.loop_index.last:
+        # The iterations that are not followed would go on to the later items.
+        maybe_replaced = range(max(position + 1, 0), len(items))
+    else:
+        maybe_replaced = range(0)
+    for other in maybe_replaced:
         items[other] = subscripts.weak_update(m, value, items[other], at)
     if position is not None and -len(items) <= position < len(items):
         items[position] = m.written(sequence.guard, value, items[position])
-    elif not rest:
+    elif not maybe_replaced:
         items.append(subscripts.weak_update(m, value, ABSENT, at))
         sequence.exact = False

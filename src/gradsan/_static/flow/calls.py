@@ -207,7 +207,7 @@ def instantiate(m: Machine, of: Class, call_: Call) -> Value:
     made = Instance(of, m.guard)
     if definitions.has_method(m, made, "__init__"):
         method(m, made, "__init__", call_)
-    elif any(owner.record for owner in of.lineage):
+    elif any(owner.is_record for owner in of.lineage):
         fields = _fields(m, of, call_)
         if any(base.endswith("NamedTuple") for base in of.foreign):
             return sequences.named_tuple(m, tuple(fields), Call(call_.at, list(fields.values()), {}))

@@ -1,4 +1,4 @@
-"""Tests and comparisons: decided where the source tells, and otherwise given an identity."""
+"""Tests, comparisons and branches. A test is decided where the source tells, and otherwise given an identity."""
 
 from __future__ import annotations
 
@@ -7,18 +7,20 @@ import operator
 from collections.abc import Callable
 
 from gradsan._static.flow.frames import Class
-from gradsan._static.flow.guards import ABSENT, Cond, Literal, Phi, Truth, Value, negated, remainder, settled
+from gradsan._static.flow.guards import ABSENT, Cond, Literal, Phi, Truth, Value, negated, opposite, remainder, settled
 from gradsan._static.flow.machine import Machine
 from gradsan._static.flow.values import (
     Instance,
     Layer,
     Library,
+    LoopIndex,
     Map,
     Seq,
     Tensor,
     Unknown,
     is_constant,
     is_module,
+    is_module_container,
     number,
 )
 
@@ -30,12 +32,14 @@ _COMPARISONS: dict[type, Callable[[Value, Value], bool]] = {
     ast.Is: operator.is_,
 }
 _OPPOSITES = {ast.NotEq: ast.Eq, ast.GtE: ast.Lt, ast.LtE: ast.Gt, ast.NotIn: ast.In, ast.IsNot: ast.Is}
+# A test such as `i % n == 0` with at least this `n` fails for so long that what piles up meanwhile counts as a leak.
 _LONG_PERIOD = 50
 _TENSOR_TYPES = ("Tensor", "Variable")
 _PLAIN_TYPES = {"tuple", "list", "dict", "str", "int", "float", "bool", "set"}
 
 
 def as_value(truth: Truth) -> Value:
+    """The result of a test, as a value that a variable can hold."""
     if isinstance(truth, bool):
         return truth
     value = number()
@@ -44,40 +48,52 @@ def as_value(truth: Truth) -> Value:
 
 
 def truth(m: Machine, value: Value, at: ast.AST) -> Truth:
+    """What `bool(value)` gives."""
     kind = type(value)
-    if kind is bool:
-        return value  # type: ignore[no-any-return]
-    if is_constant(value):
+    if kind is bool or is_constant(value):
         return bool(value)
     if kind is Phi:
         return _by_arms(m, value, lambda arm: truth(m, arm, at), ("truth", value), at)
-    if kind is Unknown and value.index and value.index[0] == 0:
+    if kind is Unknown and value.loop_index and value.loop_index.start == 0:
         m.first_turn_tests += 1
-        return bool(value.index[1])
+        return bool(value.loop_index.position)
     if kind is Seq or kind is Map:
         items = value.items if kind is Seq else list(value.entries.values())
-        if any(type(item) is not Phi for item in items) or (value.exact and not items):
-            return bool(items)
+        if any(type(item) is not Phi for item in items):
+            return True
+        if value.exact and not items:
+            return False
         return Cond(at), True
+    if kind is Unknown and value.truth:
+        return _decided(m, value.truth)
     if isinstance(value, Tensor) or kind is Library:
-        if kind is Unknown and value.truth:
-            return _decided(m, value.truth)
-        return _unknown(m, ("truth", value.name if kind is Library else value), at)
-    return (Cond(at), True) if value is ABSENT or kind is Instance else True
+        return _unknown(m, ("truth", _identity(value)), at)
+    if value is ABSENT or kind is Instance:
+        return Cond(at), True
+    return True
+
+
+def _identity(value: Value) -> Value:
+    """What tells a value apart in a key. A library's object is made anew each time, so its name stands for it."""
+    return value.name if type(value) is Library else value
 
 
 def _decided(m: Machine, literal: Literal) -> Truth:
-    outcome = m.guard.facts.get(literal[0])
-    return literal if outcome is None else outcome == literal[1]
+    """The literal, or its outcome if the current guard knows that."""
+    cond, wanted = literal
+    outcome = m.guard.facts.get(cond)
+    return literal if outcome is None else outcome == wanted
 
 
 def _unknown(m: Machine, key: tuple[Value, ...], at: ast.AST, *, once: bool = False) -> Truth:
+    """The result of a test that cannot be decided. Tests with equal keys share one condition."""
     if key not in m.known:
         m.known[key] = Cond(at, once=once)
     return _decided(m, (m.known[key], True))
 
 
 def _by_arms(m: Machine, value: Phi, test: Callable[[Value], Truth], key: tuple[Value, ...], at: ast.AST) -> Truth:
+    """Test each alternative of a value, and combine the results."""
     value = settled(value, m.guard.facts)
     if type(value) is not Phi:
         return test(value)
@@ -96,15 +112,17 @@ def combined(m: Machine, parts: list[Literal], conjunction: bool, at: ast.AST) -
     key = (conjunction, *parts)
     if key not in m.known:
         once = [cond.once and outcome for cond, outcome in parts]
-        m.known[key] = cond = Cond(at, once=any(once) if conjunction else all(once))
-        cond.implies = conjunction, [(part, outcome == conjunction) for part, outcome in parts]
+        cond = Cond(at, once=any(once) if conjunction else all(once))
+        # If an `and` is true then all its parts are, and if an `or` is false then all its parts are.
+        cond.implies = conjunction, parts if conjunction else [opposite(part) for part in parts]
+        m.known[key] = cond
     return _decided(m, (m.known[key], True))
 
 
 def compare(m: Machine, op: type, left: Value, right: Value, at: ast.AST) -> Truth:
     if op in _OPPOSITES:
         return negated(compare(m, _OPPOSITES[op], left, right, at))
-    key = (op, *(side.name if type(side) is Library else side for side in (left, right)))
+    key = (op, _identity(left), _identity(right))
     if type(left) is Phi:
         return _by_arms(m, left, lambda arm: compare(m, op, arm, right, at), key, at)
     if type(right) is Phi:
@@ -117,16 +135,11 @@ def compare(m: Machine, op: type, left: Value, right: Value, at: ast.AST) -> Tru
     if op is ast.In:
         return _contains(m, left, right, key, at)
     if right is None and op in (ast.Is, ast.Eq):
-        if type(left) is Unknown and not (left.number or left.role or (left.node and left.node.op == "part")):
-            return _unknown(m, (ast.Is, left, None), at)
-        return False if left is not ABSENT and type(left) is not Library else _unknown(m, key, at)
-    if type(left) is Unknown and left.index and type(right) is int and left.index[0] is not None:
-        start, later = left.index[0], left.index[1] > 0
-        m.first_turn_tests += right in (start, start + 1)
-        if (op is ast.Eq and right == start) or (op is ast.Lt and right == start + 1):
-            return not later
-        if op is ast.Gt and right == start:
-            return later
+        return _is_none(m, left, key, at)
+    if type(left) is Unknown and left.loop_index and type(right) is int:
+        answer = _compare_counter(m, op, left.loop_index, right)
+        if answer is not None:
+            return answer
     if left is right and op in (ast.Is, ast.Eq):
         return True
     periodic = any(type(side) is Unknown and side.periodic for side in (left, right))
@@ -135,11 +148,38 @@ def compare(m: Machine, op: type, left: Value, right: Value, at: ast.AST) -> Tru
     return result
 
 
+def _is_none(m: Machine, value: Value, key: tuple[Value, ...], at: ast.AST) -> Truth:
+    if type(value) is Unknown:
+        is_part_of_result = value.node is not None and value.node.op == "part"
+        if value.number or value.role or is_part_of_result:
+            return False
+        return _unknown(m, (ast.Is, value, None), at)
+    if value is ABSENT or type(value) is Library:
+        return _unknown(m, key, at)
+    return False
+
+
+def _compare_counter(m: Machine, op: type, counter: LoopIndex, bound: int) -> bool | None:
+    """Decide a comparison that only asks whether a loop is in its first iteration. None for any other."""
+    if counter.start is None:
+        return None
+    if bound in (counter.start, counter.start + 1):
+        m.first_turn_tests += 1
+    later = counter.position > 0
+    if (op is ast.Eq and bound == counter.start) or (op is ast.Lt and bound == counter.start + 1):
+        return not later
+    if op is ast.Gt and bound == counter.start:
+        return later
+    return None
+
+
 def _contains(m: Machine, item: Value, whole: Value, key: tuple[Value, ...], at: ast.AST) -> Truth:
     if type(whole) is Map:
         entry = whole.entries.get(item, ABSENT)
+        if type(entry) is Phi:
+            return _by_arms(m, entry, lambda arm: arm is not ABSENT, (ast.In, entry), at)
         if entry is not ABSENT:
-            return type(entry) is not Phi or _by_arms(m, entry, lambda arm: arm is not ABSENT, (ast.In, entry), at)
+            return True
         if whole.exact and (is_constant(item) or not whole.entries):
             return False
         return Cond(at), True
@@ -156,12 +196,19 @@ def is_instance(m: Machine, value: Value, types: list[Value], at: ast.AST) -> Va
 
     def test(arm: Value) -> Truth:
         answers = [_is_a(arm, wanted) for wanted in types]
-        return any(answers) or (False if None not in answers else _unknown(m, ("type", arm, *types), at))
+        if any(answers):
+            return True
+        if None in answers:
+            return _unknown(m, ("type", arm, *types), at)
+        return False
 
-    return as_value(_by_arms(m, value, test, ("type", value, *types), at) if type(value) is Phi else test(value))
+    if type(value) is Phi:
+        return as_value(_by_arms(m, value, test, ("type", value, *types), at))
+    return as_value(test(value))
 
 
 def _is_a(value: Value, wanted: Value) -> bool | None:
+    """Whether the value has the type. None if that is not known."""
     kind = type(value)
     if kind is Unknown or value is ABSENT or type(wanted) not in (Class, str):
         return None
@@ -169,36 +216,56 @@ def _is_a(value: Value, wanted: Value) -> bool | None:
         return kind is Instance and value.of is not None and wanted in value.of.lineage
     name = wanted.rpartition(".")[2]
     if name == "Module":
-        return is_module(value) or (kind is Seq and value.kind == "modules") or (kind is Map and value.modules)
+        return is_module(value) or is_module_container(value)
     if name in _TENSOR_TYPES:
         return kind is Tensor
     if name in _PLAIN_TYPES:
-        if kind is Seq:
-            return bool(value.kind == name)
-        if is_constant(value):
-            return name in (base.__name__ for base in kind.__mro__)
-        return name == "dict" and not value.modules if kind is Map else False if kind in (Tensor, Layer) else None
+        return _has_builtin_type(value, name)
     if wanted.startswith("torch.nn.") and name != "Parameter" and not name.startswith("_"):
-        if kind is Layer:
-            return bool(value.name == name)
-        return None if kind in (Seq, Map) or (kind is Instance and (value.of is None or value.of.open)) else False
+        return _is_layer_named(value, name)
     return None
 
 
+def _has_builtin_type(value: Value, name: str) -> bool | None:
+    kind = type(value)
+    if kind is Seq:
+        return bool(value.kind == name)
+    if is_constant(value):
+        return name in (base.__name__ for base in kind.__mro__)
+    if kind is Map:
+        return name == "dict" and not value.modules
+    return False if kind in (Tensor, Layer) else None
+
+
+def _is_layer_named(value: Value, name: str) -> bool | None:
+    kind = type(value)
+    if kind is Layer:
+        return bool(value.name == name)
+    has_unseen_base = kind is Instance and (value.of is None or value.of.open)
+    return None if has_unseen_base or kind in (Seq, Map) else False
+
+
 def branch(m: Machine, literal: Literal, then: list[ast.stmt], otherwise: list[ast.stmt], at: ast.AST) -> bool:
+    """Follow both arms of an unknown condition. True if no path comes out of either."""
     before = m.guard
-    m.guard = start = before.also(literal)
-    first_ends, first = m.run(then), m.guard
-    whole = first is start
-    if not otherwise and whole and not first_ends:
+    then_start = before.also(literal)
+    m.guard = then_start
+    then_ends = m.run(then)
+    then_finish = m.guard
+    # A block changes the guard only if some of its paths leave it early, by a return, break or continue.
+    then_keeps_paths = then_finish is then_start
+    if not otherwise and then_keeps_paths and not then_ends:
         m.guard = before
         return False
-    m.guard = start = before.also((literal[0], not literal[1]))
-    second_ends = m.run(otherwise)
-    if first_ends:
-        return second_ends
-    if second_ends:
-        m.guard = first
+    otherwise_start = before.also(opposite(literal))
+    m.guard = otherwise_start
+    otherwise_ends = m.run(otherwise)
+    if then_ends:
+        return otherwise_ends
+    if otherwise_ends:
+        m.guard = then_finish
+    elif then_keeps_paths and m.guard is otherwise_start:
+        m.guard = before
     else:
-        m.guard = before if whole and m.guard is start else remainder(before, at)
+        m.guard = remainder(before, at)
     return False

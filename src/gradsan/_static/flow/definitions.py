@@ -54,7 +54,7 @@ def define_class(m: Machine, node: ast.ClassDef, frame: Frame) -> Class:
             made.open |= not name.endswith(_TRANSPARENT_BASES) or name.endswith("LightningModule")
             made.is_module |= name.startswith("torch.nn.") or name.endswith(("Module", "PreTrainedModel"))
     marks = [ast.unparse(decorator).partition("(")[0] for decorator in node.decorator_list] + made.foreign
-    made.record = any(mark.endswith(("dataclass", "NamedTuple")) for mark in marks)
+    made.is_record = any(mark.endswith(("dataclass", "NamedTuple")) for mark in marks)
     for statement in node.body:
         if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             if not any(getattr(mark, "attr", "") in ("setter", "deleter") for mark in statement.decorator_list):

@@ -19,16 +19,19 @@ from gradsan._static.flow import (
     naming,
     subscripts,
 )
-from gradsan._static.flow.guards import ABSENT, Literal, Phi, Value, either, negated, settled
+from gradsan._static.flow.guards import ABSENT, Literal, Phi, Value, either, negated, opposite, settled
 from gradsan._static.flow.limits import LONGEST_TEXT
 from gradsan._static.flow.machine import Machine
-from gradsan._static.flow.values import Call, Map, Seq, Special, Tensor, Unknown, is_constant, number
+from gradsan._static.flow.values import Call, Map, Special, Tensor, Unknown, is_constant, number
 from gradsan._static.pytorch import tensors
+
+_SEQUENCE_KINDS = {ast.Tuple: "tuple", ast.List: "list", ast.Set: "set"}
 
 
 def _constant(m: Machine, node: ast.Constant) -> Value:
-    value = node.value
-    return value if is_constant(value) else Special("slice") if value is ... else number()
+    if is_constant(node.value):
+        return node.value
+    return Special("slice") if node.value is ... else number()
 
 
 def _name(m: Machine, node: ast.Name) -> Value:
@@ -50,26 +53,21 @@ def _subscript(m: Machine, node: ast.Subscript) -> Value:
 
 
 def _slice(m: Machine, node: ast.Slice) -> Value:
-    return Special("slice", *[part and m.eval(part) for part in (node.lower, node.upper, node.step)])
-
-
-def unpacked(m: Machine, elements: list[ast.expr]) -> tuple[list[Value], bool]:
-    """The values of a list of expressions, and whether those are all that its `*`s hold."""
-    values, exact = [], True
-    for element in elements:
-        if type(element) is ast.Starred:
-            inner = iterables.collected(m, m.eval(element.value), "list", element)
-            values += inner.items
-            exact &= inner.exact
-        else:
-            values.append(HANDLERS[type(element)](m, element))
-    return values, exact
+    bounds = [m.eval(part) if part else None for part in (node.lower, node.upper, node.step)]
+    return Special("slice", *bounds)
 
 
 def _sequence(m: Machine, node: ast.List | ast.Tuple | ast.Set) -> Value:
-    items, exact = unpacked(m, node.elts)
-    kind = "tuple" if type(node) is ast.Tuple else "list" if type(node) is ast.List else "set"
-    return Seq(items, kind, exact, m.guard, m.turns)
+    items = []
+    exact = True
+    for element in node.elts:
+        if type(element) is ast.Starred:
+            inner = iterables.collected(m, m.eval(element.value), "list", element)
+            items += inner.items
+            exact &= inner.exact
+        else:
+            items.append(HANDLERS[type(element)](m, element))
+    return m.new_sequence(items, _SEQUENCE_KINDS[type(node)], exact=exact)
 
 
 def _dict(m: Machine, node: ast.Dict) -> Value:
@@ -80,7 +78,8 @@ def _dict(m: Machine, node: ast.Dict) -> Value:
             continue
         name = m.eval(key)
         table.exact &= is_constant(name)
-        table.entries[name] = entry = m.eval(value)
+        entry = m.eval(value)
+        table.entries[name] = entry
         if isinstance(entry, Tensor):
             naming.record_name(m, value, key, "entry", entry)
     return table
@@ -107,7 +106,8 @@ def _call(m: Machine, node: ast.Call) -> Value:
             m.count_values(len(value.entries))
             call.keywords |= {key: item for key, item in value.entries.items() if type(key) is str}
         else:
-            call.loose, call.keywords["**"] = True, value
+            call.loose = True
+            call.keywords["**"] = value
     if type(function) is ast.Attribute:
         return m.call_method(receiver, function.attr, call)
     return m.call(receiver, call)
@@ -130,40 +130,47 @@ def _unary(m: Machine, node: ast.UnaryOp) -> Value:
 
 
 def _boolean(m: Machine, node: ast.BoolOp) -> Value:
-    conjunction, before = type(node.op) is ast.And, m.guard
+    """`and` and `or`. Each operand is evaluated on the path where those before it have not ended the evaluation."""
+    conjunction = type(node.op) is ast.And
+    before = m.guard
     undecided: list[tuple[Literal, Value]] = []
+    short_circuits = False
     for operand in node.values:
         value = m.eval(operand)
         truth = conditions.truth(m, value, operand)
-        if truth is not conjunction and isinstance(truth, bool):
-            break
         if not isinstance(truth, bool):
             undecided.append((truth, value))
-            m.guard = m.guard.also((truth[0], truth[1] == conjunction))
+            m.guard = m.guard.also(truth if conjunction else opposite(truth))
+        elif truth is not conjunction:
+            short_circuits = True
+            break
     m.guard = before
     if not undecided:
         return value
-    if not (is_constant(value) or type(value) is Unknown):  # as in `model or Net()`
+    if not (is_constant(value) or type(value) is Unknown):  # The operands matter as objects, as in `model or Net()`.
         for literal, other in reversed(undecided):
             value = either(literal, value, other) if conjunction else either(literal, other, value)
         return m.bounded(value)
-    if truth is not conjunction and isinstance(truth, bool):
-        return truth if type(value) is bool else number()
-    result = conditions.as_value(conditions.combined(m, [literal for literal, _ in undecided], conjunction, node))
-    if type(result) is Unknown:
-        result.node, result.number = m.opaque(node, [other for _, other in undecided]).node, False
+    if short_circuits:
+        return value if type(value) is bool else number()
+    literals = [literal for literal, _ in undecided]
+    result = conditions.as_value(conditions.combined(m, literals, conjunction, node))
+    if type(result) is Unknown:  # The result is one of the operands, and so may have its history.
+        result.node = m.opaque(node, [other for _, other in undecided]).node
+        result.number = False
     return result
 
 
 def _compare(m: Machine, node: ast.Compare) -> Value:
-    left, rights = m.eval(node.left), [m.eval(right) for right in node.comparators]
-    op = type(node.ops[0])
-    if len(rights) > 1:
+    left = m.eval(node.left)
+    right, *further = [m.eval(comparator) for comparator in node.comparators]
+    if further:
         return number()
-    elementwise = op not in (ast.Is, ast.IsNot, ast.In, ast.NotIn) and rights[0] is not None
-    if elementwise and Tensor in (type(left), type(rights[0])):
-        return Tensor(tensors.cut(m, node, "comparison", [left, rights[0]]))
-    return conditions.as_value(conditions.compare(m, op, left, rights[0], node))
+    op = type(node.ops[0])
+    elementwise = op not in (ast.Is, ast.IsNot, ast.In, ast.NotIn) and right is not None
+    if elementwise and Tensor in (type(left), type(right)):
+        return Tensor(tensors.cut(m, node, "comparison", [left, right]))
+    return conditions.as_value(conditions.compare(m, op, left, right, node))
 
 
 def _conditional(m: Machine, node: ast.IfExp) -> Value:
@@ -171,7 +178,8 @@ def _conditional(m: Machine, node: ast.IfExp) -> Value:
     if isinstance(truth, bool):
         return m.eval(node.body if truth else node.orelse)
     then = m.under(truth, lambda: m.eval(node.body))
-    return m.bounded(either(truth, then, m.under((truth[0], not truth[1]), lambda: m.eval(node.orelse))))
+    otherwise = m.under(opposite(truth), lambda: m.eval(node.orelse))
+    return m.bounded(either(truth, then, otherwise))
 
 
 def _formatted(m: Machine, node: ast.JoinedStr) -> Value:
@@ -205,12 +213,12 @@ def _lambda(m: Machine, node: ast.Lambda) -> Value:
     return definitions.define_function(m, node, m.frame)
 
 
-def _template(m: Machine, node: ast.AST) -> Value:
+def _not_modelled(m: Machine, node: ast.AST) -> Value:
     return number()
 
 
 HANDLERS: dict[type, Callable[[Machine, Any], Value]] = {
-    **dict.fromkeys(ast.expr.__subclasses__(), _template),  # This covers whatever a newer Python adds.
+    **dict.fromkeys(ast.expr.__subclasses__(), _not_modelled),  # This covers whatever a newer Python adds.
     ast.Constant: _constant,
     ast.Name: _name,
     ast.Attribute: _attribute,

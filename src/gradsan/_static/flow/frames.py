@@ -14,12 +14,12 @@ Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 class Frame:
     """The variables of a module or of one call. `outer` is where other names are looked up."""
 
-    lazy = False  # a module whose names are worked out when asked for
-    owner: Class | None = None
+    lazy = False  # It is a module that is not run, and whose names are worked out when they are asked for.
+    owner: Class | None = None  # The class of the method that is running.
     function: Definition | None = None
-    receiver: Value = None
-    shared: dict[str, Frame] | None = None  # global and nonlocal names
-    on_yield: Callable[[Value], bool] | None = None
+    receiver: Value = None  # The `self` of the method that is running.
+    shared: dict[str, Frame] | None = None  # The frame that holds each global or nonlocal name.
+    on_yield: Callable[[Value], bool] | None = None  # A generator hands each of its values to this.
     finished = False
 
     def __init__(
@@ -31,14 +31,16 @@ class Frame:
         self.caller = caller
         self.call = call
         self.variables: dict[str, Value] = {}
-        self.imports: dict[str, ast.stmt] = {}  # of a module: followed only if the name is used
+        self.imports: dict[str, ast.stmt] = {}  # A module's imports are followed only if the name is used.
         self.returns: list[tuple[Guard, Value, ast.AST]] = []
 
 
 class Function:
-    kind = ""  # staticmethod, classmethod, property, cached_property or contextmanager
-    grad_mode: bool | None = None
-    cache: dict[tuple[Value, ...], Value] | None = None
+    """A function that the program defines."""
+
+    kind = ""  # This is the name of a decorator such as staticmethod or property, if it has one.
+    grad_mode: bool | None = None  # A decorator turns gradients on or off while it runs.
+    cache: dict[tuple[Value, ...], Value] | None = None  # It is under `lru_cache`, and has given these results.
     owner: Class | None = None
     defaults: dict[str, Value] | None = None
 
@@ -48,15 +50,18 @@ class Function:
 
 
 class Class:
+    """A class that the program defines. Its `members` are worked out from its `statements` when first needed."""
+
     def __init__(self, definition: ast.ClassDef, outer: Frame, bases: list[Value]) -> None:
         self.definition = definition
         self.outer = outer
         self.members: dict[str, Value] = {}
         self.statements: dict[str, ast.stmt] = {}
-        self.record = False  # a dataclass or NamedTuple
+        self.is_record = False  # It is a dataclass or a NamedTuple.
         inherited = [ancestor for base in bases if type(base) is Class for ancestor in base.lineage]
+        # This approximates Python's method resolution order: an ancestor that occurs twice keeps its last place.
         self.lineage: list[Class] = [self, *reversed(dict.fromkeys(reversed(inherited)))]
         # The bases whose source is not followed, by dotted name.
         self.foreign: list[str] = list(dict.fromkeys(name for ancestor in inherited for name in ancestor.foreign))
         self.is_module: bool = any(ancestor.is_module for ancestor in inherited)
-        self.open: bool = any(ancestor.open for ancestor in inherited)  # it has members that cannot be seen
+        self.open: bool = any(ancestor.open for ancestor in inherited)  # It has members that cannot be seen.

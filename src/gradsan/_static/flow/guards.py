@@ -1,8 +1,8 @@
 """Conditions whose outcome the source does not tell, and values that depend on them.
 
-Both arms of an unknown `if` run, one after the other, each under a guard. A write under a guard
-leaves a `Phi`: the new value if the guard holds, else the old one. A read resolves what the guard
-of the moment decides. So no state is ever copied or merged.
+Both arms of an unknown `if` run, one after the other, each under a guard: the conditions that hold there.
+A write under a guard leaves a `Phi`, as in SSA form: the new value if the guard holds, else the old one.
+A read resolves whatever the current guard decides. So no state is ever copied or merged.
 """
 
 from __future__ import annotations
@@ -13,30 +13,37 @@ from typing import Any
 
 from gradsan._static.flow.limits import CONDITIONS, LimitReached
 
-Value = Any  # a constant of Python's, a Phi, or one of the classes in values.py
-ABSENT: Any = object()  # no value: an unset variable, or an entry that is not in its container
+# An abstract value: a constant of Python's, a Phi, or an object that models a tensor, list, function and so on.
+Value = Any
+# The lack of a value: an unset variable, or an entry that is not in its container.
+ABSENT: Any = object()
 
 
 class Cond:
-    """One unknown truth. `site` is the expression that it came from, which a loop may meet again."""
+    """One unknown truth value. `site` is the expression that it came from, which a loop may meet again."""
 
     __slots__ = ("implies", "once", "rare", "seldom", "site")
 
     def __init__(self, site: object, *, once: bool = False, rare: bool = False) -> None:
         self.site = site
-        self.once = once  # like `i == last`: may hold in one iteration only
-        self.seldom = False  # like `i % 1000 == 0`: it fails for many iterations on end
-        self.rare = rare  # an exception was raised
-        self.implies: tuple[bool, Sequence[Literal]] | None = None  # with this outcome, these hold too
+        self.once = once  # It may hold in one iteration only, as `i == last` does.
+        self.seldom = False  # It fails for many iterations on end, as `i % 1000 == 0` does.
+        self.rare = rare  # It holds only if an exception was raised.
+        # An outcome, and the literals that follow from it: if `a and b` is true, so are `a` and `b`.
+        self.implies: tuple[bool, Sequence[Literal]] | None = None
 
 
-Literal = tuple[Cond, bool]
-Truth = bool | Literal
+Literal = tuple[Cond, bool]  # As in logic, this is a condition together with one of its outcomes.
+Truth = bool | Literal  # The result of a test is either known, or is true exactly when a literal holds.
 Facts = dict[Cond, bool]
 
 
 class Guard:
-    """What holds where the program now is. Writes depend on `chain`; the other facts are assumed."""
+    """What holds where the program now is.
+
+    `facts` has every known outcome. `chain` has only the branches that were entered, which are the
+    conditions that a write depends on.
+    """
 
     __slots__ = ("chain", "facts")
 
@@ -45,11 +52,12 @@ class Guard:
         self.chain = chain
 
     def also(self, literal: Literal, *, assumed: bool = False) -> Guard:
+        """The guard under which the literal holds too. Writes do not depend on a literal that is only `assumed`."""
         if len(self.facts) > CONDITIONS:
             raise LimitReached("depends on too many unknown conditions", CONDITIONS, "at once")
         facts = dict(self.facts)
         pending = [literal]
-        expanded = set()  # conditions share their parts, so there may be very many ways to one of them
+        expanded = set()  # Conditions share their parts, so there may be very many ways to one of them.
         while pending:
             cond, outcome = pending.pop()
             facts[cond] = outcome
@@ -59,6 +67,7 @@ class Guard:
         return Guard(facts, self.chain if assumed else (*self.chain, literal))
 
     def since(self, other: Guard) -> list[Literal]:
+        """The branches that have been entered here, and whose outcome the other guard does not know."""
         return [literal for literal in self.chain if literal[0] not in other.facts]
 
 
@@ -66,7 +75,7 @@ ALWAYS = Guard({}, ())
 
 
 class Phi:
-    """`yes` if `cond` holds, else `no`."""
+    """`yes` if `cond` holds, else `no`. These two are its arms, and each may be a Phi again."""
 
     __slots__ = ("cond", "merged", "no", "size", "yes")
 
@@ -74,18 +83,32 @@ class Phi:
         self.cond = cond
         self.yes = yes
         self.no = no
-        self.size: int = (yes.size if type(yes) is Phi else 1) + (no.size if type(no) is Phi else 1)
-        self.merged: Value = None  # the same as one tensor, once an operation has needed that
+        self.size: int = _count_alternatives(yes) + _count_alternatives(no)
+        # A cache: the nodes that the arms had, and the one tensor that was made to stand for all of them.
+        self.merged: Value = None
+
+
+def _count_alternatives(value: Value) -> int:
+    return value.size if type(value) is Phi else 1
+
+
+def opposite(literal: Literal) -> Literal:
+    cond, outcome = literal
+    return cond, not outcome
 
 
 def negated(truth: Truth) -> Truth:
-    return not truth if isinstance(truth, bool) else (truth[0], not truth[1])
+    return not truth if isinstance(truth, bool) else opposite(truth)
 
 
 def either(literal: Literal, then: Value, otherwise: Value) -> Value:
-    if then is otherwise or (type(then) is type(otherwise) and type(then) in (int, str, float) and then == otherwise):
+    """The value that is `then` if the literal holds, and else `otherwise`."""
+    if then is otherwise:
         return then
-    return Phi(literal[0], then, otherwise) if literal[1] else Phi(literal[0], otherwise, then)
+    if type(then) is type(otherwise) and type(then) in (int, str, float) and then == otherwise:
+        return then
+    cond, outcome = literal
+    return Phi(cond, then, otherwise) if outcome else Phi(cond, otherwise, then)
 
 
 def settled(value: Value, facts: Facts) -> Value:
@@ -95,7 +118,7 @@ def settled(value: Value, facts: Facts) -> Value:
     outcome = facts.get(value.cond)
     if outcome is not None:
         return settled(value.yes if outcome else value.no, facts)
-    if value.size == 2:
+    if value.size == 2:  # Neither arm is a Phi, so there is nothing more to resolve.
         return value
     yes, no = settled(value.yes, facts), settled(value.no, facts)
     return value if yes is value.yes and no is value.no else either((value.cond, True), yes, no)
@@ -129,13 +152,25 @@ def together(first: Guard, second: Guard) -> bool:
     """
     if first is second:
         return True
-    extras = []
-    for mine, theirs in ((first.facts, second.facts), (second.facts, first.facts)):
-        extra = [(cond, outcome) for cond, outcome in mine.items() if theirs.get(cond) is not outcome]
-        if any(cond in theirs or (cond.rare and outcome) for cond, outcome in extra):
-            return False
-        extras.append({(cond if cond.once and outcome else cond.site, outcome) for cond, outcome in extra})
-    return extras[0] <= extras[1] or extras[1] <= extras[0]
+    only_first = _further_tests(first.facts, second.facts)
+    only_second = _further_tests(second.facts, first.facts)
+    if only_first is None or only_second is None:
+        return False
+    return only_first <= only_second or only_second <= only_first
+
+
+def _further_tests(mine: Facts, theirs: Facts) -> set[tuple[object, bool]] | None:
+    """The tests that only `mine` depends on. None if one contradicts `theirs`, or needs an exception to be raised."""
+    tests = set()
+    for cond, outcome in mine.items():
+        if theirs.get(cond) is outcome:
+            continue
+        if cond in theirs or (cond.rare and outcome):
+            return None
+        # The same test in another iteration counts as the same, unless it can succeed only once.
+        test = cond if cond.once and outcome else cond.site
+        tests.add((test, outcome))
+    return tests
 
 
 def remainder(before: Guard, at: ast.AST) -> Guard:

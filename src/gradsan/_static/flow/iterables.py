@@ -6,17 +6,34 @@ import ast
 from collections.abc import Callable
 from typing import NamedTuple
 
-from gradsan._static.flow import definitions, guards, invocation, subscripts, unseen_code
-from gradsan._static.flow.guards import ABSENT, Phi, Value, arms, chosen, either, settled
+from gradsan._static.flow import definitions, invocation, subscripts, unseen_code
+from gradsan._static.flow.guards import ABSENT, Phi, Value, arms, chosen, either, opposite, remainder, settled
 from gradsan._static.flow.limits import LONGEST_LIST
-from gradsan._static.flow.loop_runner import Iterations
+from gradsan._static.flow.loop_runner import Iterations, Surroundings
 from gradsan._static.flow.machine import Machine
-from gradsan._static.flow.values import Call, Instance, Layer, Map, Seq, Special, Tensor, Unknown, is_constant, number
+from gradsan._static.flow.values import (
+    Call,
+    Instance,
+    Layer,
+    Map,
+    Seq,
+    Special,
+    Tensor,
+    Unknown,
+    all_tensors_or_constants,
+    is_constant,
+    is_special,
+    loop_counter,
+    number,
+)
 from gradsan._static.pytorch import tensors
 
+# Each item that is followed costs one run of the loop's body, so no more than this many are.
 _MOST_ITEMS = 16
+# A longer list of numbers is taken for a sweep over settings, in which every iteration does the same.
 _MOST_CONSTANTS = 4
 
+# The body of a loop takes an item, and gives True if no path comes out at its end.
 Body = Callable[[Value], bool]
 
 
@@ -24,14 +41,8 @@ class Stream(NamedTuple):
     """What a loop goes over. `item` takes the position, and whether that is the last one followed."""
 
     item: Callable[[int, bool], Value]
-    length: int | None = None  # None: as many as are asked for
+    length: int | None = None  # If this is None, there are as many items as are asked for.
     exact: bool = False
-
-
-def _index(start: int | None, position: int, last: bool) -> Unknown:
-    value = number()
-    value.index = start, position, last
-    return value
 
 
 def stream(m: Machine, value: Value, at: ast.AST) -> Stream:
@@ -42,37 +53,52 @@ def stream(m: Machine, value: Value, at: ast.AST) -> Stream:
     if kind is Layer and value.children:
         return stream(m, value.children, at)
     if kind is Seq or kind is Map:
-        items = list(value.items) if kind is Seq else subscripts.keys_of(value)
-        m.count_values(len(items))
-        if not items and not value.exact:
-            return Stream(lambda position, last: Unknown())
-        if len(items) > _MOST_CONSTANTS and all(type(item) in (int, float) for item in items):
-            return Stream(lambda position, last: number())
-        if len(items) > _MOST_ITEMS:
-            m.tape.complete &= all(map(is_constant, items))
-            unseen_code.forget(m, items[_MOST_ITEMS:], at)
-        return Stream(lambda position, last: items[position], min(len(items), _MOST_ITEMS), value.exact)
+        return _collection_stream(m, value, at)
     if kind is Tensor:
         return Stream(lambda position, last: tensors.indexed(m, at, value, position))
     if kind is Unknown:
         return Stream(lambda position, last: _element(m, value, at))
     if kind is Instance:
-        if definitions.has_method(m, value, "__iter__"):
-            inner = definitions.call_if_defined(m, value, "__iter__", [], at)
-            if not any(type(arm) is Instance for arm in arms(inner)):
-                return stream(m, inner, at)
-            return Stream(lambda position, last: m.call_method(inner, "__next__", Call(at, [], {})))
-        return Stream(lambda position, last: subscripts.get_item(m, value, _index(0, position, last), at))
-    return _special_stream(m, value, at) if kind is Special else _unseen()
+        return _instance_stream(m, value, at)
+    if kind is Special:
+        return _special_stream(m, value, at)
+    return _unknown_items()
 
 
-def _unseen() -> Stream:
+def _unknown_items() -> Stream:
     return Stream(lambda position, last: Unknown())
+
+
+def _by_indexing(m: Machine, value: Value, at: ast.AST) -> Stream:
+    return Stream(lambda position, last: subscripts.get_item(m, value, loop_counter(0, position, last), at))
+
+
+def _collection_stream(m: Machine, value: Seq | Map, at: ast.AST) -> Stream:
+    items = list(value.items) if isinstance(value, Seq) else subscripts.keys_of(value)
+    m.count_values(len(items))
+    if not items and not value.exact:
+        return _unknown_items()
+    if len(items) > _MOST_CONSTANTS and all(type(item) in (int, float) for item in items):
+        return Stream(lambda position, last: number())
+    if len(items) > _MOST_ITEMS:
+        m.tape.complete &= all(map(is_constant, items))
+        unseen_code.forget(m, items[_MOST_ITEMS:], at)
+    return Stream(lambda position, last: items[position], min(len(items), _MOST_ITEMS), value.exact)
+
+
+def _instance_stream(m: Machine, value: Instance, at: ast.AST) -> Stream:
+    if not definitions.has_method(m, value, "__iter__"):
+        return _by_indexing(m, value, at)
+    iterator = definitions.call_if_defined(m, value, "__iter__", [], at)
+    if any(type(arm) is Instance for arm in arms(iterator)):
+        return Stream(lambda position, last: m.call_method(iterator, "__next__", Call(at, [], {})))
+    return stream(m, iterator, at)
 
 
 def _element(m: Machine, whole: Unknown, at: ast.AST) -> Unknown:
     item = tensors.part(m, at, whole)
-    item.drawn, item.given = whole.drawn, whole.given
+    item.drawn = whole.drawn
+    item.given = whole.given
     return item
 
 
@@ -80,45 +106,73 @@ def _special_stream(m: Machine, value: Special, at: ast.AST) -> Stream:
     kind, parts = value.kind, value.parts
     m.count_values(len(parts))
     if kind == "range":
-        start = 0 if len(parts) == 1 else parts[0] if type(parts[0]) is int and len(parts) < 4 else None
-        if all(type(part) is int for part in parts) and 0 < len(parts) < 4 and parts[2:] != (0,):
-            numbers = range(*parts)
-            if len(numbers[:2]) < 2:
-                return Stream(lambda position, last: numbers[0], len(numbers), True)
-        return Stream(lambda position, last: _index(start, position, last))
+        return _range_stream(parts)
     if kind == "enumerate":
-        inner, start = stream(m, parts[0], at), parts[1] if type(parts[1]) is int else None
-
-        def counted(position: int, last: bool) -> Value:
-            count = start + position if inner.exact and start is not None else _index(start, position, last)
-            return _row([count, inner.item(position, last)], at)
-
-        return Stream(counted, inner.length, inner.exact)
+        iterable, start = parts
+        return _enumerated(stream(m, iterable, at), start if type(start) is int else None, at)
     if kind == "zip":
-        return _zipped(m, [stream(m, part, at) if not _is_generator(part) else _unseen() for part in parts], at)
+        streams = [_unknown_items() if is_special(part, "generator") else stream(m, part, at) for part in parts]
+        return _zipped(streams, at)
     if kind == "generator":
         return stream(m, collected(m, value, "list", at), at)
     if kind == "iterator":
         return stream(m, parts[0], at)
-    if kind == "DataLoader" and parts[1] is not None:
-        rows = _special_stream(m, Special(kind, parts[0], None), at).item
-        return Stream(lambda *where: m.call(parts[1], Call(at, [Seq([rows(*where)], "list", False)], {})))
     if kind in ("DataLoader", "Subset"):
-        return Stream(lambda position, last: subscripts.get_item(m, parts[0], _index(0, position, last), at))
+        dataset, collate = parts
+        if kind == "DataLoader" and collate is not None:
+            return _collated(m, dataset, collate, at)
+        return _by_indexing(m, dataset, at)
     if kind in ("pieces", "TensorDataset"):
         return Stream(lambda position, last: subscripts.get_item(m, value, position, at))
     return Stream(lambda position, last: m.opaque(at, [value]))
 
 
-def _zipped(m: Machine, streams: list[Stream], at: ast.AST) -> Stream:
-    exact = [inner.length or 0 for inner in streams if inner.exact]
-    lengths = [inner.length for inner in streams if inner.length is not None]
+def _range_stream(arguments: tuple[Value, ...]) -> Stream:
+    """A range is followed exactly only if it has at most one item, since then its loop does not repeat."""
+    start = None
+    match arguments:
+        case [_]:
+            start = 0
+        case [first, _] | [first, _, _] if type(first) is int:
+            start = first
+    has_zero_step = arguments[2:] == (0,)
+    if start is not None and all(type(argument) is int for argument in arguments) and not has_zero_step:
+        numbers = range(*arguments)
+        if not numbers[1:]:  # `len` would overflow on a huge range.
+            return Stream(lambda position, last: numbers[0], len(numbers), exact=True)
+    return Stream(lambda position, last: loop_counter(start, position, last))
 
+
+def _enumerated(inner: Stream, start: int | None, at: ast.AST) -> Stream:
     def item(position: int, last: bool) -> Value:
-        present = [inner.length is None or position < inner.length for inner in streams]
-        return _row([s.item(position, last) if has else Unknown() for s, has in zip(streams, present, strict=True)], at)
+        count = start + position if inner.exact and start is not None else loop_counter(start, position, last)
+        return _row([count, inner.item(position, last)], at)
 
-    return Stream(item, min(exact) if exact else max(lengths, default=None), bool(exact))
+    return Stream(item, inner.length, inner.exact)
+
+
+def _collated(m: Machine, dataset: Value, collate: Value, at: ast.AST) -> Stream:
+    rows = _special_stream(m, Special("DataLoader", dataset, None), at)
+
+    def batch(position: int, last: bool) -> Value:
+        samples = Seq([rows.item(position, last)], "list", exact=False)
+        return m.call(collate, Call(at, [samples], {}))
+
+    return Stream(batch)
+
+
+def _zipped(streams: list[Stream], at: ast.AST) -> Stream:
+    def item(position: int, last: bool) -> Value:
+        items = []
+        for inner in streams:
+            has_item = inner.length is None or position < inner.length
+            items.append(inner.item(position, last) if has_item else Unknown())
+        return _row(items, at)
+
+    exact_lengths = [inner.length or 0 for inner in streams if inner.exact]
+    if exact_lengths:
+        return Stream(item, min(exact_lengths), exact=True)
+    return Stream(item, max((inner.length for inner in streams if inner.length is not None), default=None))
 
 
 def _row(items: list[Value], at: ast.AST) -> Value:
@@ -128,80 +182,89 @@ def _row(items: list[Value], at: ast.AST) -> Value:
     return chosen(literals, Seq(items, "tuple"), ABSENT)
 
 
-def _is_generator(value: Value) -> bool:
-    return type(value) is Special and value.kind == "generator"
-
-
 def iterate(m: Machine, at: ast.AST, iterable: Value, body: Body) -> tuple[Iterations, bool]:
-    """Run `body` on the items. Also tells whether those were all."""
-    if _is_generator(iterable):
+    """Run `body` on the items. Gives the loop, which the caller must finish, and whether those were all the items."""
+    if is_special(iterable, "generator"):
         return _over_generator(m, at, iterable, body), False
-    if type(iterable) is Special and iterable.kind == "enumerate" and _is_generator(iterable.parts[0]):
+    if is_special(iterable, "enumerate") and is_special(iterable.parts[0], "generator"):
         return _over_generator(m, at, iterable.parts[0], lambda item: body(Seq([number(), item], "tuple"))), False
     source = stream(m, iterable, at)
-    turns = Iterations(m, at, exact=source.exact)
+    runner = Iterations(m, at, exact=source.exact)
 
-    def one() -> bool:
-        position = turns.count - 1
-        item = source.item(position, turns.count >= (turns.wanted() if source.length is None else source.length))
-        if type(item) is not Phi:
-            return body(item)
-        present = subscripts.presence(settled(item, m.guard.facts), at)
-        if isinstance(present, bool):
-            return present and body(settled(item, m.guard.facts))
-        before, mark = m.guard, len(m.exits)
-        m.guard = before.also(present)
-        body(settled(item, m.guard.facts))
-        m.guard = before if len(m.exits) == mark else guards.remainder(before, at)
-        return False
+    def length() -> int:
+        return runner.planned() if source.length is None else source.length
 
-    while not turns.over and turns.count < (turns.wanted() if source.length is None else source.length):
-        turns.run(one)
-    return turns, source.exact
+    def one_iteration() -> bool:
+        item = source.item(runner.count - 1, runner.count >= length())
+        return _run_if_present(m, at, item, body) if type(item) is Phi else body(item)
+
+    while not runner.over and runner.count < length():
+        runner.run(one_iteration)
+    return runner, source.exact
+
+
+def _run_if_present(m: Machine, at: ast.AST, item: Phi, body: Body) -> bool:
+    """Run the body on an item that may not be in its collection, on the path where it is."""
+    present = subscripts.presence(settled(item, m.guard.facts), at)
+    if isinstance(present, bool):
+        return present and body(settled(item, m.guard.facts))
+    before = m.guard
+    exit_count = len(m.exits)
+    m.guard = before.also(present)
+    body(settled(item, m.guard.facts))
+    m.guard = before if len(m.exits) == exit_count else remainder(before, at)
+    return False
 
 
 def _over_generator(m: Machine, at: ast.AST, generator: Special, body: Body) -> Iterations:
-    """The generator runs, and each `yield` runs the body: so everything happens in its true order."""
-    turns = Iterations(m, at)
-    frame, exits = m.frame, m.exits
+    """The generator runs, and each `yield` runs the body, so that everything happens in its true order."""
+    runner = Iterations(m, at)
+    outside = runner.outside
+    frame = m.frame
+    exits = m.exits
 
     def deliver(item: Value) -> bool:
-        if turns.over or turns.count >= _MOST_ITEMS:
+        if runner.over or runner.count >= _MOST_ITEMS:
             return False
-        inner = m.frame, m.guard, m.turns, m.repeating, m.exits, m.grad
-        turns.before = m.guard, m.turns, m.repeating, len(exits)
-        m.frame, m.exits = frame, exits
-        turns.loop.exact = len(m.turns) > depth  # then the generator's own loop counts the iterations
-        turns.run(lambda: body(item))
-        turns.before = before
-        m.frame, m.guard, m.turns, m.repeating, m.exits, m.grad = inner
+        generator_state = m.frame, m.guard, m.turns, m.repeating, m.exits, m.grad
+        runner.outside = Surroundings(m.guard, m.turns, m.repeating, len(exits))
+        m.frame = frame
+        m.exits = exits
+        # If the `yield` is in a loop of the generator's own, then that loop counts the iterations.
+        runner.loop.exact = len(m.turns) > len(outside.turns)
+        runner.run(lambda: body(item))
+        runner.outside = outside
+        m.frame, m.guard, m.turns, m.repeating, m.exits, m.grad = generator_state
         return False
 
-    before, depth = turns.before, len(m.turns)
     invocation.resume(m, generator, deliver)
-    if not turns.count:  # nothing was seen to be yielded
-        turns.run(lambda: body(Unknown()))
-    return turns
+    if not runner.count:  # Nothing was seen to be yielded.
+        runner.run(lambda: body(Unknown()))
+    return runner
 
 
 def enter_generator(m: Machine, manager: Special, body: Body) -> bool:
-    """`with` on a function under @contextmanager."""
-    frame, exits, outcomes = m.frame, m.exits, []
+    """Follow a `with` on a function under @contextmanager. Its `yield` runs the body."""
+    frame = m.frame
+    exits = m.exits
+    exit_count = len(exits)
+    body_ends = []
 
     def deliver(value: Value) -> bool:
-        inner = m.frame, m.guard, m.exits
-        m.frame, m.exits = frame, exits
-        outcomes.append(body(value))
-        m.frame, m.guard, m.exits = inner
+        generator_state = m.frame, m.guard, m.exits
+        m.frame = frame
+        m.exits = exits
+        body_ends.append(body(value))
+        m.frame, m.guard, m.exits = generator_state
         return False
 
-    mark = len(exits)
     invocation.resume(m, manager, deliver)
-    if not outcomes:
+    if not body_ends:
         return body(Unknown())
-    if len(exits) > mark and not all(outcomes):
-        m.guard = guards.remainder(m.guard, manager.parts[1])
-    return all(outcomes)
+    if len(exits) > exit_count and not all(body_ends):
+        _, definition, _ = manager.parts
+        m.guard = remainder(m.guard, definition)
+    return all(body_ends)
 
 
 def collected(m: Machine, value: Value, kind: str, at: ast.AST) -> Seq:
@@ -216,26 +279,32 @@ def collected(m: Machine, value: Value, kind: str, at: ast.AST) -> Seq:
         result.items.append(m.written(result.guard, item, ABSENT))
         return False
 
-    turns, result.exact = iterate(m, at, value, add)
-    turns.finish()
+    runner, result.exact = iterate(m, at, value, add)
+    runner.finish()
     return result
 
 
 def flattened(m: Machine, value: Phi, at: ast.AST) -> Value:
     """Alternative collections as one, whose items are alternatives."""
-    if all(isinstance(arm, Tensor) or is_constant(arm) for arm in arms(value)):
+    if all_tensors_or_constants(value):
         return m.merged(value, at)
-    if value.yes in (None, ABSENT) or value.no in (None, ABSENT):
-        return value.no if value.yes in (None, ABSENT) else value.yes
-    yes, no = (m.under((value.cond, side), lambda: collected(m, value, "list", at)) for side in (True, False))
+    if value.yes in (None, ABSENT):
+        return value.no
+    if value.no in (None, ABSENT):
+        return value.yes
+    holds = value.cond, True
+    yes = m.under(holds, lambda: collected(m, value, "list", at))
+    no = m.under(opposite(holds), lambda: collected(m, value, "list", at))
     if len(yes.items) == len(no.items):
         pairs = zip(yes.items, no.items, strict=True)
-        return Seq([m.bounded(either((value.cond, True), a, b)) for a, b in pairs], "list", yes.exact and no.exact)
-    items = [m.bounded(either((value.cond, side is yes), item, ABSENT)) for side in (yes, no) for item in side.items]
-    return Seq(items[:LONGEST_LIST], "list", False)
+        return Seq([m.bounded(either(holds, *pair)) for pair in pairs], "list", yes.exact and no.exact)
+    items = [m.bounded(either(holds, item, ABSENT)) for item in yes.items]
+    items += [m.bounded(either(opposite(holds), item, ABSENT)) for item in no.items]
+    return Seq(items[:LONGEST_LIST], "list", exact=False)
 
 
 def unpack(m: Machine, value: Value, count: int, star: int | None, at: ast.AST) -> list[Value]:
+    """The values for `count` targets, as in `a, *b = value`. `star` is the position of the starred target, if any."""
     kind = type(value)
     if kind is Phi:
         if all(type(arm) is Tensor for arm in arms(value)):

@@ -1,9 +1,4 @@
-"""Loops, comprehensions and generators.
-
-A loop over a short, known collection is followed to its end. Any other is followed for its first
-iteration and for one that stands for all later ones. Within a later iteration inner loops run once,
-so that nesting adds to the cost and does not multiply it.
-"""
+"""`for` and `while` statements, and comprehensions."""
 
 from __future__ import annotations
 
@@ -14,7 +9,7 @@ from gradsan._static.flow.frames import Frame
 from gradsan._static.flow.guards import ABSENT, Cond, Value
 from gradsan._static.flow.loop_runner import Iterations
 from gradsan._static.flow.machine import Machine
-from gradsan._static.flow.values import Map, Seq
+from gradsan._static.flow.values import Map
 
 
 def for_loop(m: Machine, node: ast.For) -> bool:
@@ -22,32 +17,34 @@ def for_loop(m: Machine, node: ast.For) -> bool:
         assignment.assign(m, node.target, item, node.target)
         return m.run(node.body)
 
-    return _after(m, iterables.iterate(m, node, m.eval(node.iter), body)[0], node)
+    runner, _ = iterables.iterate(m, node, m.eval(node.iter), body)
+    return _after(m, runner, node)
 
 
 def while_loop(m: Machine, node: ast.While) -> bool:
-    turns = Iterations(m, node)
-    while not turns.over and turns.count < turns.wanted():
+    runner = Iterations(m, node)
+    while not runner.over and runner.count < runner.planned():
         truth = conditions.truth(m, m.eval(node.test), node.test)
         if truth is False:
             break
-        if truth is not True and turns.count:
+        if truth is not True and runner.count:
             m.guard = m.guard.also(truth, assumed=True)
-        turns.run(lambda: m.run(node.body))
-    return _after(m, turns, node)
+        runner.run(lambda: m.run(node.body))
+    return _after(m, runner, node)
 
 
-def _after(m: Machine, turns: Iterations, node: ast.For | ast.While) -> bool:
-    if turns.finish():
+def _after(m: Machine, runner: Iterations, node: ast.For | ast.While) -> bool:
+    """Leave a loop, and follow its `else` block."""
+    if runner.finish():
         return True
-    if node.orelse and turns.broken:
+    if node.orelse and runner.broken:
         return conditions.branch(m, (Cond(node), True), node.orelse, [], node)
     return m.run(node.orelse)
 
 
 def comprehension(m: Machine, node: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp) -> Value:
     outer = m.frame
-    result = Seq([], "list", True, m.guard, m.turns)
+    result = m.new_sequence([])
     table = Map({}, True, m.guard)
 
     def level(depth: int) -> None:
@@ -61,7 +58,8 @@ def comprehension(m: Machine, node: ast.ListComp | ast.SetComp | ast.GeneratorEx
                 if truth is False:
                     m.guard = before
                     return False
-                m.guard = m.guard if truth is True else m.guard.also(truth)
+                if truth is not True:
+                    m.guard = m.guard.also(truth)
             if depth + 1 < len(node.generators):
                 level(depth + 1)
             elif isinstance(node, ast.DictComp):
@@ -72,13 +70,16 @@ def comprehension(m: Machine, node: ast.ListComp | ast.SetComp | ast.GeneratorEx
             m.guard = before
             return False
 
-        turns, exact = iterables.iterate(m, node, m.eval(clause.iter), body)
-        turns.finish()
+        runner, exact = iterables.iterate(m, node, m.eval(clause.iter), body)
+        runner.finish()
         result.exact &= exact
         table.exact &= exact
 
-    m.frame = inner = Frame(outer.source, outer, m.guard, outer.caller, outer.call)
-    inner.owner, inner.receiver = outer.owner, outer.receiver
+    inner = Frame(outer.source, outer, m.guard, outer.caller, outer.call)
+    inner.owner = outer.owner
+    inner.receiver = outer.receiver
+    m.frame = inner
     level(0)
-    m.frame, inner.finished = outer, True
+    inner.finished = True
+    m.frame = outer
     return table if isinstance(node, ast.DictComp) else result

@@ -27,13 +27,14 @@ from gradsan._static.flow.guards import (
     either,
     settled,
 )
-from gradsan._static.flow.values import Call, Tensor, Unknown, histories, is_constant
+from gradsan._static.flow.values import Call, Seq, Tensor, Unknown, all_tensors_or_constants, histories, is_constant
 from gradsan._static.graph import CHOICE, MAYBE, OPAQUE, OUTSIDE, Node, choice_liveness
 from gradsan._static.moments import Moment, Turn
 from gradsan._static.project import Project
 from gradsan._static.sources import Source
 from gradsan._static.tape import Tape
 
+# Each alternative multiplies the work of what is done with a value, so one with more is widened to an unknown.
 _MOST_ALTERNATIVES = 8
 _UNUSABLE = (None, ABSENT)
 
@@ -46,23 +47,25 @@ class Machine(abc.ABC):
     def __init__(self, project: Project, source: Source, lines: int) -> None:
         """`lines` is the length of the entry point. A longer one is allowed more work."""
         self.project = project
-        self._steps, self._most_steps = 0, limits.STEPS + limits.STEPS_PER_LINE * lines
-        self._values, self._most_values = 0, limits.VALUES + limits.VALUES_PER_LINE * lines
+        self._steps = 0
+        self._most_steps = limits.STEPS + limits.STEPS_PER_LINE * lines
+        self._values = 0
+        self._most_values = limits.VALUES + limits.VALUES_PER_LINE * lines
         self.time = 0
         self.guard = ALWAYS
         self.turns: tuple[Turn, ...] = ()
         self.frame = Frame(source, None, ALWAYS, None, None)
         self.modules: dict[str, Frame] = {source.path: self.frame}
         self.tape = Tape()
-        self.grad: Truth = True
-        self.grad_cause: Moment | None = None
-        self.repeating = False  # in a later iteration of some loop, where inner loops run once
-        self.first_turn_tests = 0  # how often a test has been decided by a loop's being in its first iteration
-        self.catching: int | None = None  # how many loops were under way where errors began to be caught
-        self.exits: list[str] = []  # each break, continue and return that was met under a condition
-        self.active: list[ast.AST] = []  # the functions being called
-        self.followed: dict[ast.AST, Source] = {}  # the functions that have been called
-        self.known: dict[tuple[Value, ...], Value] = {}  # so that equal computations on unknowns are one value
+        self.grad: Truth = True  # This says whether gradients are on.
+        self.grad_cause: Moment | None = None  # This is what last turned them on or off.
+        self.repeating = False  # Some loop is in a later iteration, in which inner loops run only once.
+        self.first_turn_tests = 0  # This counts the tests that asked whether a loop is in its first iteration.
+        self.catching: int | None = None  # Errors are being caught, since a time when this many loops were under way.
+        self.exits: list[str] = []  # This has each break, continue and return that was met under a condition.
+        self.active: list[ast.AST] = []  # These functions are being called.
+        self.followed: dict[ast.AST, Source] = {}  # These functions have been called.
+        self.known: dict[tuple[Value, ...], Value] = {}  # Equal computations on unknown values give the same value.
 
     @abc.abstractmethod
     def call(self, callee: Value, call: Call, /) -> Value:
@@ -94,6 +97,18 @@ class Machine(abc.ABC):
                 return True
         return False
 
+    def eval_in(self, frame: Frame, node: ast.AST) -> Value:
+        """Evaluate an expression with the variables of another frame."""
+        current = self.frame
+        self.frame = frame
+        value = self.eval(node)
+        self.frame = current
+        return value
+
+    def new_sequence(self, items: list[Value], kind: str = "list", *, exact: bool = True) -> Seq:
+        """A sequence that knows where it was made, so that later changes to it can depend on later conditions."""
+        return Seq(items, kind, exact, self.guard, self.turns)
+
     def written(self, since: Guard, new: Value, old: Value) -> Value:
         """What a place holds after a write, which happens only if the guards entered `since` it was made hold."""
         if since is self.guard:
@@ -101,10 +116,11 @@ class Machine(abc.ABC):
         return self.bounded(chosen(self.guard.since(since), new, old))
 
     def bounded(self, value: Value) -> Value:
+        """The value, widened to an unknown one if it has too many alternatives."""
         if type(value) is not Phi or value.size <= _MOST_ALTERNATIVES:
             return value
         at = self.frame.source.tree
-        if all(isinstance(arm, Tensor) or is_constant(arm) for arm in arms(value)):
+        if all_tensors_or_constants(value):
             return Unknown(self.merged(value, at).node or OUTSIDE)
         return self.opaque(at, [value])
 
@@ -114,17 +130,21 @@ class Machine(abc.ABC):
         if type(value) is not Phi:
             return Unknown() if value is ABSENT else action(value)
         self.count_values(value.size)
-        before, results = self.guard, []
+        before = self.guard
+        results = []
         options = [(outcome, arm) for outcome, arm in ((True, value.yes), (False, value.no)) if arm not in _UNUSABLE]
         for outcome, arm in options:
             self.guard = before.also((value.cond, outcome)) if len(options) == 2 else before
             results.append(self.spread(arm, action) if type(arm) is Phi else action(arm))
         self.guard = before
-        if len(results) < 2:
-            return results[0] if results else Unknown()
+        if not results:
+            return Unknown()
+        if len(results) == 1:
+            return results[0]
         return self.bounded(either((value.cond, True), *results))
 
     def under(self, literal: Literal, action: Callable[[], Value]) -> Value:
+        """Do the action on the path where the literal holds."""
         before = self.guard
         self.guard = before.also(literal)
         result = action()
@@ -138,14 +158,16 @@ class Machine(abc.ABC):
         if type(value) is not Phi:
             nodes = histories(value)
             return Unknown(Node(self, at, OPAQUE, "", nodes, MAYBE) if nodes else None)
-        if value.merged is None or value.merged[0] != [arm.node for arm in arms(value) if isinstance(arm, Tensor)]:
+        # An operation in place may have given one of the arms another node since the last time.
+        if value.merged is None or value.merged[0] != _nodes_of_arms(value):
             node = self.choice(value.cond, self.merged(value.yes, at).node, self.merged(value.no, at).node, at)
             kind = Tensor if all(type(arm) is Tensor for arm in arms(value)) else Unknown
-            value.merged = [arm.node for arm in arms(value) if isinstance(arm, Tensor)], kind(node)
+            value.merged = _nodes_of_arms(value), kind(node)
         result: Tensor = value.merged[1]
         return result
 
     def choice(self, cond: Cond, yes: Node | None, no: Node | None, at: ast.AST) -> Node | None:
+        """The history that is `yes` if the condition holds, and else `no`."""
         if yes is no:
             return yes
         inputs = [arm for arm in (yes, no) if arm]
@@ -153,7 +175,10 @@ class Machine(abc.ABC):
         if newest is OUTSIDE:
             return OUTSIDE
         node = Node(self, at, CHOICE, "", inputs, MAYBE)
-        node.at, node.frame, node.turns = newest.at, newest.frame, newest.turns
+        # A finding should point to where the value was computed, and not to where the alternatives met.
+        node.at = newest.at
+        node.frame = newest.frame
+        node.turns = newest.turns
         node.choice = cond, yes, no
         node.live = choice_liveness(node)
         node.saves = bool(yes and no and _saves(yes) and _saves(no))
@@ -174,6 +199,10 @@ class Machine(abc.ABC):
         return Unknown(Node(self, at, OPAQUE, "", nodes, MAYBE) if nodes else OUTSIDE)
 
 
+def _nodes_of_arms(value: Phi) -> list[Node | None]:
+    return [arm.node for arm in arms(value) if isinstance(arm, Tensor)]
+
+
 def _saves(node: Node) -> bool:
-    """One of an operation's several results stands for that operation."""
+    """Whether the node saves values. One of an operation's several results stands for that operation."""
     return node.saves or (node.op == "part" and len(node.inputs) == 1 and _saves(node.inputs[0]))

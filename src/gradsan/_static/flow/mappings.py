@@ -5,13 +5,14 @@ from __future__ import annotations
 import ast
 
 from gradsan._static.flow import iterables, subscripts
-from gradsan._static.flow.guards import ABSENT, Value, either
+from gradsan._static.flow.guards import ABSENT, Value
 from gradsan._static.flow.machine import Machine
 from gradsan._static.flow.values import Call, Map, Seq, Special, given, is_constant
 from gradsan._static.moments import Moment
 
 
 def put(m: Machine, table: Map, key: Value, value: Value, written: ast.AST) -> None:
+    """`table[key] = value`, where `written` is the key's expression. An unknown key may replace any other entry."""
     table.snapshot = None
     if key not in table.entries and not is_constant(key):
         m.count_values(len(table.entries))
@@ -29,9 +30,8 @@ def merge(m: Machine, table: Map, other: Value, at: ast.AST) -> None:
     if type(other) is Map:
         m.count_values(len(other.entries))
         for key, value in other.entries.items():
-            present = subscripts.presence(value, at)
             old = table.entries.get(key, ABSENT)
-            put(m, table, key, value if isinstance(present, bool) else m.bounded(either(present, value, old)), at)
+            put(m, table, key, subscripts.if_present(m, value, value, old, at), at)
         table.exact &= other.exact
     elif type(other) is Seq or type(other) is Special:
         pairs = iterables.collected(m, other, "list", at)
@@ -53,21 +53,26 @@ def dictionary(m: Machine, call: Call) -> Map:
     return table
 
 
+def _view(m: Machine, table: Map, name: str, at: ast.AST) -> Seq:
+    """`keys()`, `values()` or `items()`."""
+    m.count_values(len(table.entries))
+    entries = {key: value for key, value in table.entries.items() if value is not ABSENT}
+    if name == "keys":
+        items = subscripts.keys_of(table)
+    elif name == "values":
+        items = list(entries.values())
+    else:
+        items = [subscripts.only_if_present(value, Seq([key, value], "tuple"), at) for key, value in entries.items()]
+    exact = table.exact and all(subscripts.presence(item, at) is True for item in items)
+    return m.new_sequence(items, exact=exact)
+
+
 def mapping_method(m: Machine, table: Map, name: str, call: Call) -> Value:
-    at, key = call.at, call.get(0)
+    at = call.at
     if name in ("keys", "values", "items"):
-        m.count_values(len(table.entries))
-        entries = {key: value for key, value in table.entries.items() if value is not ABSENT}
-        pairs = [subscripts.only_if_present(value, Seq([key, value], "tuple"), at) for key, value in entries.items()]
-        items = pairs if name == "items" else subscripts.keys_of(table) if name == "keys" else list(entries.values())
-        return Seq(
-            items,
-            "list",
-            table.exact and all(subscripts.presence(item, at) is True for item in items),
-            m.guard,
-            m.turns,
-        )
+        return _view(m, table, name, at)
     if name in ("get", "pop", "setdefault"):
+        key = call.get(0)
         found = subscripts.from_mapping(m, table, key, call.get(1), at)
         if name == "pop":
             subscripts.delete_item(m, table, key)
@@ -77,11 +82,11 @@ def mapping_method(m: Machine, table: Map, name: str, call: Call) -> Value:
     if name == "update":
         merge(m, table, dictionary(m, call), at)
         return None
-    elif name == "clear":
+    if name == "copy":
+        return dictionary(m, Call(at, [table], {}))
+    if name == "clear":
         for key in list(table.entries):
             subscripts.delete_item(m, table, key)
         table.entries = {key: value for key, value in table.entries.items() if value is not ABSENT}
         table.exact = not table.entries
-    elif name == "copy":
-        return dictionary(m, Call(at, [table], {}))
     return m.opaque(at, [table])

@@ -1,4 +1,4 @@
-"""Lists, tuples and dicts: their items, and what their methods do."""
+"""Making and changing lists, tuples, sets and deques."""
 
 from __future__ import annotations
 
@@ -9,18 +9,27 @@ from gradsan._static.flow.guards import ABSENT, Value
 from gradsan._static.flow.limits import LONGEST_LIST
 from gradsan._static.flow.machine import Machine
 from gradsan._static.flow.values import Call, Seq, Special, Unknown, is_constant, number
+from gradsan._static.syntax import receiver_of
+
+# `[a] * n` is spelled out up to this `n`. Beyond it, two copies stand for all, as two iterations do for a loop.
+_MOST_REPEATS = 8
+_SAMPLE_REPEATS = 2
 
 
 def append(m: Machine, sequence: Seq, value: Value, at: ast.AST, target: ast.AST | None) -> None:
+    """`target` is the expression for the sequence, if the program names it."""
     entry = m.written(sequence.guard, value, ABSENT)
-    if type(sequence.limit) is int and sequence.limit <= LONGEST_LIST:  # the older items may fall out
+    if type(sequence.limit) is int and sequence.limit <= LONGEST_LIST:  # The older items may fall out of the deque.
         sequence.items = [subscripts.weak_update(m, ABSENT, item, at) for item in sequence.items[-LONGEST_LIST:]]
     sequence.items.append(entry)
-    sequence.exact &= sequence.limit is None
-    if entry is not value or not all(turn.loop.exact or turn in sequence.turns for turn in m.turns):
+    conditional = entry is not value
+    all_iterations_followed = all(turn.loop.exact or turn in sequence.turns for turn in m.turns)
+    if conditional or not all_iterations_followed or sequence.limit is not None:
         sequence.exact = False
-    if target is not None and (binding := naming.record_name(m, at, target, "append", value)):
-        binding.container = sequence
+    if target is not None:
+        binding = naming.record_name(m, at, target, "append", value)
+        if binding:
+            binding.container = sequence
 
 
 def extend(m: Machine, sequence: Seq, values: Value, at: ast.AST, target: ast.AST | None) -> None:
@@ -35,10 +44,11 @@ def joined(m: Machine, op: type, left: Value, right: Value, at: ast.AST) -> Valu
     sequence, other = (left, right) if type(left) is Seq else (right, left)
     if op is ast.Add:
         first, second = (iterables.collected(m, side, sequence.kind, at) for side in (left, right))
-        items, exact = first.items + second.items, first.exact and second.exact
+        items = first.items + second.items
+        exact = first.exact and second.exact
     elif op is ast.Mult:
-        exact = sequence.exact and type(other) is int and other <= 8
-        items = sequence.items * (max(other, 0) if exact else 2)
+        exact = sequence.exact and type(other) is int and other <= _MOST_REPEATS
+        items = sequence.items * (max(other, 0) if exact else _SAMPLE_REPEATS)
     else:
         return number() if op is ast.Mod else m.opaque(at, [left, right])
     m.tape.complete &= len(items) <= LONGEST_LIST or all(map(is_constant, items))
@@ -53,18 +63,15 @@ def named_tuple(m: Machine, fields: tuple[str, ...], call: Call) -> Seq:
     return made
 
 
-def _receiver(at: ast.AST) -> ast.AST | None:
-    return at.func.value if isinstance(at, ast.Call) and isinstance(at.func, ast.Attribute) else None
-
-
 def sequence_method(m: Machine, sequence: Seq, name: str, call: Call) -> Value:
     at = call.at
     if name in ("append", "appendleft", "add", "insert"):
-        append(m, sequence, call.get(name == "insert"), at, _receiver(at))
-        if call.get(0) == 0 if name == "insert" else name == "appendleft":
+        item = call.get(1) if name == "insert" else call.get(0)
+        append(m, sequence, item, at, receiver_of(at))
+        if name == "appendleft" or (name == "insert" and call.get(0) == 0):
             sequence.items.insert(0, sequence.items.pop())
     elif name in ("extend", "update"):
-        extend(m, sequence, call.get(0), at, _receiver(at))
+        extend(m, sequence, call.get(0), at, receiver_of(at))
     elif name == "clear":
         subscripts.delete_item(m, sequence, Special("slice"))
     elif name == "copy":
@@ -72,8 +79,11 @@ def sequence_method(m: Machine, sequence: Seq, name: str, call: Call) -> Value:
     elif name == "reverse":
         sequence.items.reverse()
     elif name in ("pop", "popleft", "remove"):
-        if name == "pop" and not call.arguments and sequence.items and m.guard is sequence.guard and sequence.exact:
+        takes_last = name == "pop" and not call.arguments
+        if takes_last and sequence.items and sequence.exact and m.guard is sequence.guard:
             return sequence.items.pop()
         sequence.bounded = True
         subscripts.delete_item(m, sequence, None)
-    return None if name in ("append", "extend", "clear") else m.opaque(at, [sequence, *call.values()])
+    if name in ("append", "extend", "clear"):
+        return None
+    return m.opaque(at, [sequence, *call.values()])

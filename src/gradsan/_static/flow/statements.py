@@ -18,15 +18,16 @@ from gradsan._static.flow import (
     sequences,
     subscripts,
 )
-from gradsan._static.flow.guards import ABSENT, Cond, Value, arms, remainder
+from gradsan._static.flow.guards import ABSENT, Cond, Guard, Value, arms, remainder
 from gradsan._static.flow.machine import Machine
-from gradsan._static.flow.values import Instance, Seq, Special, Tensor, Unknown
+from gradsan._static.flow.values import Instance, Seq, Tensor, Unknown, is_special
 from gradsan._static.pytorch import library, tensors
 
 _EXITS = ("exit", "quit", "_exit")
 _CATCH_ALL = ("RuntimeError", "Exception", "BaseException")
 _EXPECTS_ERROR = ("raises", "assertRaises", "assertRaisesRegex", "suppress")
 _NEVER_IN_TRAINING = ("ImportError", "ModuleNotFoundError", "KeyboardInterrupt")
+_EXIT_KINDS = {ast.Break: "break", ast.Continue: "continue", ast.Raise: "return"}
 
 
 def _assign(m: Machine, node: ast.Assign) -> None:
@@ -41,28 +42,30 @@ def _annotated(m: Machine, node: ast.AnnAssign) -> None:
 
 
 def _augmented(m: Machine, node: ast.AugAssign) -> None:
-    target, op = node.target, type(node.op)
+    target = node.target
+    op = type(node.op)
+    holder = index = None
     if isinstance(target, ast.Name):
         old = m.eval(target)
+    elif isinstance(target, ast.Subscript):
+        holder = m.eval(target.value)
+        index = m.eval(target.slice)
+        old = subscripts.get_item(m, holder, index, target)
     else:
         holder = m.eval(target.value)
-        index = m.eval(target.slice) if isinstance(target, ast.Subscript) else None
-        if isinstance(target, ast.Subscript):
-            old = subscripts.get_item(m, holder, index, target)
-        else:
-            old = attributes.get(m, holder, target.attr, target)
+        old = attributes.get(m, holder, target.attr, target)
     value = m.eval(node.value)
     if type(old) is Seq and old.kind != "tuple" and op is ast.Add:
         sequences.extend(m, old, value, node, target)
         return
-    in_tensor = isinstance(target, ast.Subscript) and isinstance(holder, Tensor)
-    tensor = type(old) is Tensor or (type(old) is Unknown and old.storage.gradient_of is not None)
-    if tensor and not in_tensor and op in arithmetic.OPERATIONS:
+    is_item_of_tensor = isinstance(target, ast.Subscript) and isinstance(holder, Tensor)
+    is_gradient = type(old) is Unknown and old.storage.gradient_of is not None
+    if (type(old) is Tensor or is_gradient) and not is_item_of_tensor and op in arithmetic.OPERATIONS:
         tensors.write(m, node, target, old, arithmetic.OPERATIONS[op], [value])
         return
     result = arithmetic.binary(m, op, old, value, node)
-    if in_tensor and isinstance(result, Tensor) and result.node:
-        result.node.saved = ()  # in place, the old values are copied if they are needed
+    if is_item_of_tensor and isinstance(result, Tensor) and result.node:
+        result.node.saved = ()  # An operation in place copies the old values if it needs them.
     if isinstance(target, ast.Name):
         names.store(m, target, result, node)
     elif isinstance(target, ast.Subscript):
@@ -72,21 +75,29 @@ def _augmented(m: Machine, node: ast.AugAssign) -> None:
 
 
 def _expression(m: Machine, node: ast.Expr) -> None:
-    if type(node.value) is not ast.Constant:
-        value = m.eval(node.value)
-        if type(value) is Special and value.kind == "grad-mode" and value.parts[2]:
+    if type(node.value) is ast.Constant:
+        return
+    value = m.eval(node.value)
+    if is_special(value, "grad-mode"):
+        _, _, acts_at_once = value.parts
+        if acts_at_once:
             library.switch_grad(m, value)
+
+
+def _jump(m: Machine, node: ast.Break | ast.Continue | ast.Raise) -> bool:
+    m.exits.append(_EXIT_KINDS[type(node)])
+    return True
 
 
 def _gives_up(body: list[ast.stmt]) -> bool:
     """Whether the block ends the program or raises: such a path is not followed."""
     last = body[-1] if body else None
     if isinstance(last, ast.Expr) and isinstance(last.value, ast.Call):
-        return _last_name(last.value.func) in _EXITS
+        return last_name(last.value.func) in _EXITS
     return type(last) is ast.Raise
 
 
-def _last_name(node: ast.AST | None) -> str:
+def last_name(node: ast.AST | None) -> str:
     return getattr(node, "attr", None) or getattr(node, "id", "")
 
 
@@ -108,12 +119,8 @@ def _return(m: Machine, node: ast.Return) -> bool:
     return True
 
 
-def _leave(m: Machine, node: ast.Break | ast.Continue | ast.Raise) -> bool:
-    m.exits.append("break" if type(node) is ast.Break else "continue" if type(node) is ast.Continue else "return")
-    return True
-
-
 def _with(m: Machine, node: ast.With, position: int = 0) -> bool:
+    """Enter the context managers from `position` on, and follow the body within them."""
     if position == len(node.items):
         return m.run(node.body)
     item = node.items[position]
@@ -124,42 +131,42 @@ def _with(m: Machine, node: ast.With, position: int = 0) -> bool:
             assignment.assign(m, item.optional_vars, value, item.optional_vars)
         return _with(m, node, position + 1)
 
-    if type(manager) is Special and manager.kind == "context-manager":
+    if is_special(manager, "context-manager"):
         return iterables.enter_generator(m, manager, body)
-    before = m.grad, m.grad_cause, m.catching
-    modes = [arm for arm in arms(manager) if type(arm) is Special and arm.kind == "grad-mode"]
-    if modes:
-        m.grad, m.grad_cause = (modes[0].parts[0] if manager is modes[0] else (Cond(node), True)), modes[0].parts[1]
-    elif isinstance(item.context_expr, ast.Call) and _last_name(item.context_expr.func) in _EXPECTS_ERROR:
+    grad_state = m.grad, m.grad_cause
+    catching = m.catching
+    mode = next((arm for arm in arms(manager) if is_special(arm, "grad-mode")), None)
+    if mode:
+        enabled, m.grad_cause, _ = mode.parts
+        # If the grad mode is only one of the manager's alternatives, it is not known whether gradients are on.
+        m.grad = enabled if manager is mode else (Cond(node), True)
+    elif isinstance(item.context_expr, ast.Call) and last_name(item.context_expr.func) in _EXPECTS_ERROR:
         m.catching = len(m.turns)
-    own = type(manager) is Instance
-    ends = body(definitions.call_if_defined(m, manager, "__enter__", [], node) if own else Unknown())
-    if own:
+    if type(manager) is Instance:
+        ends = body(definitions.call_if_defined(m, manager, "__enter__", [], node))
         definitions.call_if_defined(m, manager, "__exit__", [None, None, None], node)
-    if modes or own:
-        m.grad, m.grad_cause = before[:2]
-    m.catching = before[2]
+    else:
+        ends = body(Unknown())
+    if mode or type(manager) is Instance:
+        m.grad, m.grad_cause = grad_state
+    m.catching = catching
     return ends
 
 
 def _try(m: Machine, node: ast.Try) -> bool:
-    before, catching, exits = m.guard, m.catching, len(m.exits)
+    """The body is taken to succeed. Each handler is then followed under a condition that rarely holds."""
+    before = m.guard
+    catching = m.catching
     caught = {handler: _caught(handler) for handler in node.handlers if not _gives_up(handler.body)}
     if any(not kinds.isdisjoint(_CATCH_ALL) for kinds in caught.values()):
         m.catching = len(m.turns)
     ends = m.run(node.body)
     m.catching = catching
-    ends = ends or m.run(node.orelse)
+    if not ends:
+        ends = m.run(node.orelse)
     for handler, kinds in caught.items():
-        if kinds.issubset(_NEVER_IN_TRAINING):
-            continue
-        after, exits = m.guard, len(m.exits)
-        m.guard = (before if ends else after).also((Cond(handler, rare=True), True))
-        if handler.name:
-            m.frame.variables[handler.name] = Unknown(None)
-        m.run(handler.body)
-        m.guard = after
-        del m.exits[exits:]
+        if not kinds.issubset(_NEVER_IN_TRAINING):
+            _follow_handler(m, handler, before if ends else m.guard)
     if not ends:
         return m.run(node.finalbody)
     m.guard = before
@@ -167,24 +174,38 @@ def _try(m: Machine, node: ast.Try) -> bool:
     return True
 
 
+def _follow_handler(m: Machine, handler: ast.ExceptHandler, guard: Guard) -> None:
+    """Follow an `except` block. However it ends, the code after it is followed as if no error had been raised."""
+    after = m.guard
+    exit_count = len(m.exits)
+    m.guard = guard.also((Cond(handler, rare=True), True))
+    if handler.name:
+        m.frame.variables[handler.name] = Unknown(None)
+    m.run(handler.body)
+    m.guard = after
+    del m.exits[exit_count:]
+
+
 def _caught(handler: ast.ExceptHandler) -> set[str]:
     kinds = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
-    return {_last_name(kind) if kind else "BaseException" for kind in kinds}
+    return {last_name(kind) if kind else "BaseException" for kind in kinds}
 
 
 def _match(m: Machine, node: ast.Match) -> bool:
     subject = m.eval(node.subject)
-    before, exits = m.guard, len(m.exits)
+    before = m.guard
+    exit_count = len(m.exits)
     for case in node.cases:
         for part in ast.walk(case.pattern):
-            if name := getattr(part, "name", None) or getattr(part, "rest", None):
-                m.frame.variables[name] = m.opaque(part, [subject])
+            captured = getattr(part, "name", None) or getattr(part, "rest", None)
+            if captured:
+                m.frame.variables[captured] = m.opaque(part, [subject])
         matches = Cond(case)
         rest = m.guard.also((matches, False))
         m.guard = m.guard.also((matches, True))
         m.run(case.body)
         m.guard = rest
-    m.guard = before if len(m.exits) == exits else remainder(before, node)
+    m.guard = before if len(m.exits) == exit_count else remainder(before, node)
     return False
 
 
@@ -216,9 +237,9 @@ HANDLERS: dict[type, Callable[[Machine, Any], bool | None]] = {
     ast.Expr: _expression,
     ast.If: _if,
     ast.Return: _return,
-    ast.Break: _leave,
-    ast.Continue: _leave,
-    ast.Raise: _leave,
+    ast.Break: _jump,
+    ast.Continue: _jump,
+    ast.Raise: _jump,
     ast.With: _with,
     ast.AsyncWith: _with,
     ast.Try: _try,

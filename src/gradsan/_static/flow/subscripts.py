@@ -1,4 +1,4 @@
-"""Reading an item of a list, dict, tensor or any other value."""
+"""Reading and deleting the items of a list, dict, tensor or any other value."""
 
 from __future__ import annotations
 
@@ -16,12 +16,18 @@ from gradsan._static.flow.values import (
     Special,
     Tensor,
     Unknown,
+    counter_value,
     is_constant,
     is_module,
+    is_special,
     number,
 )
 from gradsan._static.graph import OUTSIDE
 from gradsan._static.pytorch import tensors
+from gradsan._static.syntax import first_argument
+
+# A dict of this many modules that is read with an unknown key gives one or the other, which a Phi can express.
+_MOST_MODULES_TO_CHOOSE_FROM = 2
 
 
 def presence(value: Value, at: ast.AST) -> Truth:
@@ -35,8 +41,19 @@ def presence(value: Value, at: ast.AST) -> Truth:
 
 
 def only_if_present(entry: Value, value: Value, at: ast.AST) -> Value:
+    """The value on the paths where the entry is in its container, and ABSENT on the others."""
     present = presence(entry, at)
-    return either(present, value, ABSENT) if not isinstance(present, bool) else value if present else ABSENT
+    if isinstance(present, bool):
+        return value if present else ABSENT
+    return either(present, value, ABSENT)
+
+
+def if_present(m: Machine, entry: Value, value: Value, otherwise: Value, at: ast.AST) -> Value:
+    """The value, with `otherwise` as its alternative if it depends on a condition whether the entry is there."""
+    present = presence(entry, at)
+    if isinstance(present, bool):
+        return value
+    return m.bounded(either(present, value, otherwise))
 
 
 def keys_of(table: Map) -> list[Value]:
@@ -77,20 +94,26 @@ def _element(m: Machine, value: Unknown, at: ast.AST) -> Unknown:
 def _from_sequence(m: Machine, sequence: Seq, index: Value, at: ast.AST) -> Value:
     if type(index) is int:
         return sample_at(m, sequence, index, at)
-    if type(index) is Special and index.kind == "slice":
-        m.count_values(len(sequence.items))
-        bounds = index.parts
-        if sequence.exact and all(bound is None or type(bound) is int for bound in bounds) and bounds[2:] != (0,):
-            return Seq(sequence.items[slice(*bounds or [None])], sequence.kind, True, m.guard, m.turns)
-        whole = all(bound is None for bound in bounds[:2]) or all(map(is_module, sequence.items))
-        return Seq(
-            list(sequence.items) if whole else [m.opaque(at, [sequence])], sequence.kind, False, m.guard, m.turns
-        )
-    if type(index) is Unknown and index.drawn:
+    if is_special(index, "slice"):
+        return _sliced(m, sequence, index.parts, at)
+    if type(index) is Unknown and index.drawn:  # A random index can hit any item, so the first stands for all.
         return sample_at(m, sequence, 0, at)
-    if type(index) is Unknown and index.index and index.index[0] is not None:
-        return sample_at(m, sequence, index.index[0] + index.index[1], at)
-    return sample_at(m, sequence, len(sequence.items), at)
+    position = counter_value(index)
+    if position is None:  # A position beyond the known items gives an unknown one.
+        position = len(sequence.items)
+    return sample_at(m, sequence, position, at)
+
+
+def _sliced(m: Machine, sequence: Seq, bounds: tuple[Value, ...], at: ast.AST) -> Seq:
+    """`bounds` are the start, stop and step. For `...` there are none."""
+    m.count_values(len(sequence.items))
+    has_zero_step = bounds[2:] == (0,)
+    if sequence.exact and all(bound is None or type(bound) is int for bound in bounds) and not has_zero_step:
+        items = sequence.items[slice(*bounds)] if bounds else sequence.items[:]
+        return m.new_sequence(items, sequence.kind)
+    keeps_samples = all(bound is None for bound in bounds[:2]) or all(map(is_module, sequence.items))
+    samples = list(sequence.items) if keeps_samples else [m.opaque(at, [sequence])]
+    return m.new_sequence(samples, sequence.kind, exact=False)
 
 
 def sample_at(m: Machine, sequence: Seq, position: int, at: ast.AST) -> Value:
@@ -102,43 +125,63 @@ def sample_at(m: Machine, sequence: Seq, position: int, at: ast.AST) -> Value:
             return item
     result = m.opaque(at, [sequence])
     if items and all(is_module(item) for item in items):
-        result.role, result.node = "module", OUTSIDE
+        result.role = "module"
+        result.node = OUTSIDE
     return result
 
 
 def from_mapping(m: Machine, table: Map, key: Value, default: Value, at: ast.AST) -> Value:
+    """`table.get(key, default)`, or `table[key]` if the default is ABSENT."""
     entry = settled(table.entries.get(key, ABSENT), m.guard.facts)
     if entry is not ABSENT:
-        present = presence(entry, at)
-        return entry if isinstance(present, bool) or default is ABSENT else m.bounded(either(present, entry, default))
+        return entry if default is ABSENT else if_present(m, entry, entry, default, at)
     if not is_constant(key) and isinstance(at, ast.Subscript | ast.Call):
-        # A table that is written and read by one key expression, in successive iterations, is meant to hit.
-        asked = at.slice if isinstance(at, ast.Subscript) else at.args[0] if at.args else at
-        for stored, moment in reversed(table.stores.items()):
-            earlier = any(turn not in moment.turns and moment.turn_of(turn.loop) for turn in m.turns)
-            if earlier and stored in table.entries and ast.dump(moment.at) == ast.dump(asked):
-                return settled(table.entries[stored], m.guard.facts)
-    missing = table.exact and (is_constant(key) or not table.entries)
+        stored = _key_from_earlier_iteration(m, table, at)
+        if stored is not ABSENT:
+            return settled(table.entries[stored], m.guard.facts)
+    certainly_missing = table.exact and (is_constant(key) or not table.entries)
     if table.factory is not None and default is ABSENT:
-        made = m.call(table.factory, Call(at, [], {}))
-        if not missing and not is_constant(made):
-            unseen_code.forget(m, [table], at)
-        table.entries[key], table.exact = made, table.exact and is_constant(key)
-        return made if missing or not is_constant(made) else m.opaque(at, [table])
-    if missing and default is not ABSENT:
+        return _from_factory(m, table, key, certainly_missing, at)
+    if certainly_missing and default is not ABSENT:
         return default
-    values = list(table.entries.values())
-    if values and len(values) <= 2 and all(is_module(value) for value in values) and not table.modules:
-        return values[0] if len(values) == 1 else either((Cond(at), True), *values)
+    held = list(table.entries.values())
+    if 0 < len(held) <= _MOST_MODULES_TO_CHOOSE_FROM and all(map(is_module, held)) and not table.modules:
+        return held[0] if len(held) == 1 else either((Cond(at), True), *held)
     result = m.opaque(at, [table, default])
     result.given = True
     if table.modules:
-        result.role, result.node = "module", OUTSIDE
+        result.role = "module"
+        result.node = OUTSIDE
     return result
 
 
+def _key_from_earlier_iteration(m: Machine, table: Map, at: ast.Subscript | ast.Call) -> Value:
+    """A table that is written and read by one key expression, in successive iterations, is meant to hit.
+
+    Gives the key that was written in that way, or ABSENT.
+    """
+    asked = at.slice if isinstance(at, ast.Subscript) else first_argument(at)
+    for key, moment in reversed(table.stores.items()):
+        earlier = any(turn not in moment.turns and moment.turn_of(turn.loop) for turn in m.turns)
+        if earlier and key in table.entries and ast.dump(moment.at) == ast.dump(asked or at):
+            return key
+    return ABSENT
+
+
+def _from_factory(m: Machine, table: Map, key: Value, certainly_missing: bool, at: ast.AST) -> Value:
+    """Read a key that a defaultdict is not known to have."""
+    made = m.call(table.factory, Call(at, [], {}))
+    if not certainly_missing and not is_constant(made):  # The program may get, and change, any of the entries.
+        unseen_code.forget(m, [table], at)
+    table.entries[key] = made
+    table.exact &= is_constant(key)
+    if certainly_missing or not is_constant(made):
+        return made
+    return m.opaque(at, [table])
+
+
 def weak_update(m: Machine, new: Value, old: Value, at: ast.AST) -> Value:
-    """An entry that a write may have replaced."""
+    """The value of an entry that a write may or may not have replaced."""
     return m.bounded(either((Cond(at), True), new, old))
 
 

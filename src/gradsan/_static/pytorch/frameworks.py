@@ -8,7 +8,7 @@ from gradsan._static.flow import attributes, definitions, loop_runner, subscript
 from gradsan._static.flow.frames import Class, Frame, Function
 from gradsan._static.flow.guards import Value
 from gradsan._static.flow.machine import Machine
-from gradsan._static.flow.values import Call, Instance, Map, Optimizer, Seq, Unknown, contents, number
+from gradsan._static.flow.values import Call, Instance, Map, Optimizer, Seq, Unknown, contents, loop_counter, number
 from gradsan._static.pytorch import backward, modules, tensors, unseen_modules, updates
 
 _BEFORE_FIT = ("setup", "configure_model", "on_fit_start", "on_train_start")
@@ -105,8 +105,7 @@ def run_lightning(m: Machine, module: Instance, at: ast.AST) -> None:
 
     def batch() -> bool:
         _hooks(m, module, _BEFORE_STEP, at)
-        index = number()
-        index.index = 0, m.turns[-1].number - 1, False
+        index = loop_counter(0, m.turns[-1].number - 1, last=False)
         loss = m.call_method(module, "training_step", Call(at, [Unknown(), index], {}, loose=True))
         if automatic and own_backward:
             m.call_method(module, "backward", Call(at, [loss], {}, loose=True))

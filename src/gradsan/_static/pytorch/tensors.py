@@ -107,7 +107,7 @@ def indexed(m: Machine, at: ast.AST, tensor: Tensor, index: Value) -> Tensor:
     result = Tensor(build(m, at, "index", [tensor.node], False) if tensor.node else None)
     parts = index.items if type(index) is Seq and index.kind == "tuple" else [index]
     for item in parts:
-        if not (item is None or type(item) in (int, Special) or (type(item) is Unknown and item.index)):
+        if not (item is None or type(item) in (int, Special) or (type(item) is Unknown and item.loop_index)):
             return result  # indexing by a tensor or a list makes a copy
     return result.sharing(tensor)
 
