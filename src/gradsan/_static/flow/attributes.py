@@ -20,12 +20,16 @@ from gradsan._static.flow.values import (
     Tensor,
     Unknown,
     given,
+    is_module,
+    is_special,
     number,
 )
 from gradsan._static.graph import OUTSIDE, Write
 from gradsan._static.moments import Moment
 from gradsan._static.pytorch import tensor_methods, tensors, unseen_modules, updates
 from gradsan._static.tape import NonLeaf
+
+_DISTRIBUTION_PARAMETERS = ("mean", "loc", "probs", "logits", "stddev", "scale")
 
 
 def get(m: Machine, value: Value, name: str, at: ast.AST) -> Value:
@@ -40,7 +44,8 @@ def get(m: Machine, value: Value, name: str, at: ast.AST) -> Value:
     if kind is Tensor or kind is Unknown:
         if kind is Unknown and value.attributes and name in value.attributes:
             return settled(value.attributes[name], m.guard.facts)
-        if (found := tensor_methods.attribute(m, at, value, name)) is not None:
+        found = tensor_methods.attribute(m, at, value, name)
+        if found is not None:
             return found
         return unseen_code.unseen_member(m, value, name, at) if kind is Unknown else m.opaque(at, [value])
     if kind is Phi:
@@ -58,21 +63,19 @@ def get(m: Machine, value: Value, name: str, at: ast.AST) -> Value:
         return value.weight
     if kind is Layer and name == "training":
         return value.training
-    if kind is Special and value.kind == "module":
+    if is_special(value, "module"):
         return names.member(m, value, name)
-    if kind is Special and value.kind == "super":
-        found = definitions.class_member(m, value.parts[1], name)
-        return Unknown() if found is ABSENT else _bound(m, value.parts[0], found, name, at)
-    if (
-        kind is Special
-        and value.kind == "distribution"
-        and name in ("mean", "loc", "probs", "logits", "stddev", "scale")
-    ):
+    if is_special(value, "super"):
+        instance, classes = value.parts
+        found = definitions.class_member(m, classes, name)
+        return Unknown() if found is ABSENT else _bound(m, instance, found, name, at)
+    if is_special(value, "distribution") and name in _DISTRIBUTION_PARAMETERS:
         return tensors.apply(m, at, "part", [value])
     return m.known.setdefault((value, name), Unknown() if kind is Layer else m.opaque(at, [value]))
 
 
 def _inherited(m: Machine, value: Instance, name: str, at: ast.AST) -> Value:
+    """An attribute that the instance does not hold itself."""
     if name == "__dict__":
         return unseen_code.call_unseen_code(m, Call(at, [value], {}))
     if value.of:
@@ -87,6 +90,7 @@ def _inherited(m: Machine, value: Instance, name: str, at: ast.AST) -> Value:
 
 
 def _bound(m: Machine, value: Value, found: Value, name: str, at: ast.AST) -> Value:
+    """A class's member, as it is read from an object: a method is bound to it, and a property is called."""
     if type(found) is not Function or found.kind == "staticmethod":
         return found
     if not found.kind.endswith("property"):
@@ -99,37 +103,43 @@ def _bound(m: Machine, value: Value, found: Value, name: str, at: ast.AST) -> Va
 
 
 def store(m: Machine, holder: Value, name: str, value: Value, target: ast.AST, at: ast.AST) -> None:
-    kind, old = type(holder), None
+    kind = type(holder)
     if kind is Phi:
         m.spread(holder, lambda arm: store(m, arm, name, value, target, at))
         return
+    if isinstance(holder, Tensor) and name in ("requires_grad", "grad", "data"):
+        _store_on_tensor(m, holder, name, value, target, at)
+        return
+    old = None
     if kind is Instance:
         old = holder.attributes.get(name, ABSENT)
         holder.attributes[name] = m.written(holder.guard, value, old)
-        if type(value) is Tensor and value.node and value.node.op == "cast" and holder.of and holder.of.is_module:
-            source = value.node.inputs[0]
-            if (
-                source.weight
-                and source.frame is m.frame
-                and getattr(source.at, "lineno", 0) >= getattr(at, "lineno", 0)
-            ):
-                m.tape.non_leaves.append(NonLeaf("parameter", Moment(m, at), value.node, target))
-    elif isinstance(holder, Tensor) and name in ("requires_grad", "grad", "data"):
-        _store_on_tensor(m, holder, name, value, target, at)
-        return
+        if is_module(holder) and _is_cast_of_new_parameter(m, value, at):
+            m.tape.non_leaves.append(NonLeaf("parameter", Moment(m, at), value.node, target))
     elif kind is Unknown:
         old = unseen_code.unseen_member(m, holder, name, at)
         holder.attributes[name] = m.written(ALWAYS, value, old)
     elif kind is Class:
         holder.members[name] = m.written(ALWAYS, value, definitions.class_member(m, holder.lineage, name))
-    elif kind is Special and holder.kind == "module" and holder.parts[1]:
-        holder.parts[1].variables[name] = m.written(ALWAYS, value, names.member(m, holder, name))
+    elif is_special(holder, "module") and holder.parts[1]:
+        _, frame = holder.parts
+        frame.variables[name] = m.written(ALWAYS, value, names.member(m, holder, name))
     elif kind is Layer and name == "weight":
         tied = [arm for arm in arms(value) if type(arm) is Tensor]
         holder.weight = tied[0] if tied else unseen_modules.unseen_parameters(m, Unknown(), at)
     else:
         m.tape.escaped += tensors.operands(m, [value], at)
     naming.record_name(m, at, target, "attribute", value, old)
+
+
+def _is_cast_of_new_parameter(m: Machine, value: Value, statement: ast.AST) -> bool:
+    """Whether the statement makes a parameter and keeps only a cast of it, as `nn.Parameter(x).cuda()` does."""
+    if type(value) is not Tensor or value.node is None or value.node.op != "cast":
+        return False
+    source = value.node.inputs[0]
+    if not source.weight or source.frame is not m.frame:
+        return False
+    return getattr(source.at, "lineno", 0) >= getattr(statement, "lineno", 0)
 
 
 def _store_on_tensor(m: Machine, tensor: Tensor, name: str, value: Value, target: ast.AST, at: ast.AST) -> None:

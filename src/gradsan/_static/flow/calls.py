@@ -1,4 +1,4 @@
-"""Calls: of the program's own functions and classes, which are followed, and of everything else."""
+"""Calls of any value: this decides which model applies to a callee, or to a receiver and a method's name."""
 
 from __future__ import annotations
 
@@ -33,180 +33,228 @@ from gradsan._static.flow.values import (
     histories,
     is_constant,
     is_module,
+    is_module_container,
 )
 from gradsan._static.graph import LEAF, OUTSIDE
 from gradsan._static.pytorch import frameworks, layers, library, modules, tensor_methods, unseen_modules, updates
+from gradsan._static.syntax import receiver_of
 
 # Methods of an unknown object that change nothing, and keep nothing.
-READS = {"get", "items", "keys", "values", "copy", "index", "count", "astype"}
-READS |= {"format", "join", "startswith", "endswith", "lower", "upper", "strip", "write", "print"}
-READS |= {"info", "debug", "warning", "error", "log", "add_scalar", "add_scalars", "set_description", "set_postfix"}
+_READ_ONLY_METHODS = {"get", "items", "keys", "values", "copy", "index", "count", "astype"}
+_READ_ONLY_METHODS |= {"format", "join", "startswith", "endswith", "lower", "upper", "strip", "write", "print"}
+_READ_ONLY_METHODS |= {"info", "debug", "warning", "error", "log"}
+_READ_ONLY_METHODS |= {"add_scalar", "add_scalars", "set_description", "set_postfix"}
 # Tensors have methods of these names, and so do too many other things.
-ALSO_ON_CONTAINERS = frozenset(["add", "copy", "sort", "select", "fill", "pad", "normalize", "new", "solve", "scatter"])
-
-
-def call(m: Machine, callee: Value, call_: Call) -> Value:
-    kind = type(callee)
-    if kind is Library:
-        name = callee.name
-        return library.call(m, name, call_) if name.startswith("torch.") else standard.call(m, name, call_)
-    if kind is Layer:
-        result = layers.call_layer(m, callee, call_)
-        return layers.hooked(m, callee, call_, result) if callee.hooks else result
-    if kind is Function:
-        return invocation.call_function(m, callee, call_)
-    if kind is Partial:
-        m.count_values(len(callee.arguments))
-        arguments, keywords = [*callee.arguments, *call_.arguments], callee.keywords | call_.keywords
-        return call(m, callee.function, Call(call_.at, arguments, keywords, call_.loose))
-    if kind is Instance:
-        name = "__call__" if definitions.has_method(m, callee, "__call__") or not is_module(callee) else "forward"
-        result = _instance_method(m, callee, name, call_)
-        return layers.hooked(m, callee, call_, result) if callee.hooks else result
-    if kind is Class:
-        return instantiate(m, callee, call_)
-    if kind is Phi:
-        return m.spread(callee, lambda arm: call(m, arm, call_))
-    if kind is Unknown:
-        if callee.role or callee.given or (callee.node and callee.node is not OUTSIDE) or _is_named_module(m, call_):
-            unseen_code.forget(
-                m, [value for value in call_.values() if not isinstance(value, Tensor | Seq | Map)], call_.at
-            )
-            result = unseen_modules.call_unseen(m, callee, call_)
-            if not callee.role:
-                m.tape.escaped += histories(result)
-                unseen_code.forget(m, call_.values(), call_.at)
-            return result
-    elif kind is Special:
-        return _call_special(m, callee, call_)
-    return unseen_code.call_unseen_code(m, call_)
+_AMBIGUOUS_METHODS = {"add", "copy", "sort", "select", "fill", "pad", "normalize", "new", "solve", "scatter"}
 
 
 def _is_named_module(m: Machine, call_: Call) -> bool:
     return isinstance(call_.at, ast.Call) and m.frame.source.used_as_module(call_.at.func)
 
 
-def _call_special(m: Machine, callee: Special, call_: Call) -> Value:
-    if callee.kind == "method":
-        return method(m, callee.parts[0], callee.parts[1], call_)
-    if callee.kind == "namedtuple":
-        return sequences.named_tuple(m, callee.parts[0], call_)
-    if callee.kind == "grad-mode" and isinstance(callee.parts[0], bool):
-        return invocation.with_grad_mode(call_.get(0), callee.parts[0])
-    return call_.get(0) if callee.kind == "decorator" else unseen_code.call_unseen_code(m, call_)
-
-
-def method(m: Machine, receiver: Value, name: str, call_: Call) -> Value:
-    kind, at = type(receiver), call_.at
+def call_value(m: Machine, callee: Value, call: Call) -> Value:
+    kind = type(callee)
     if kind is Library:
-        return call(m, Library(f"{receiver.name}.{name}"), call_)
-    if kind is Tensor:
-        if name in tensor_methods.METHODS:
-            return tensor_methods.method(m, receiver, name, call_)
-        if name.endswith("_"):  # in place, in a way that is not understood
-            m.rewrite(
-                receiver, m.opaque(at, [receiver, *call_.values()]).node if not receiver.weight else receiver.node, at
-            )
-        return m.opaque(at, [receiver, *call_.values()])
+        if callee.name.startswith("torch."):
+            return library.call_torch(m, callee.name, call)
+        return standard.call_library(m, callee.name, call)
+    if kind is Layer:
+        result = layers.call_layer(m, callee, call)
+        return layers.hooked(m, callee, call, result) if callee.hooks else result
+    if kind is Function:
+        return invocation.call_function(m, callee, call)
+    if kind is Partial:
+        m.count_values(len(callee.arguments))
+        arguments = [*callee.arguments, *call.arguments]
+        keywords = callee.keywords | call.keywords
+        return call_value(m, callee.function, Call(call.at, arguments, keywords, call.loose))
     if kind is Instance:
-        return _instance_method(m, receiver, name, call_)
+        runs_forward = not definitions.has_method(m, callee, "__call__") and is_module(callee)
+        result = _instance_method(m, callee, "forward" if runs_forward else "__call__", call)
+        return layers.hooked(m, callee, call, result) if callee.hooks else result
+    if kind is Class:
+        return instantiate(m, callee, call)
+    if kind is Phi:
+        return m.spread(callee, lambda arm: call_value(m, arm, call))
+    if kind is Unknown and _may_be_module(m, callee, call):
+        return _call_possible_module(m, callee, call)
+    if kind is Special:
+        return _call_special(m, callee, call)
+    return unseen_code.call_unseen_code(m, call)
+
+
+def _may_be_module(m: Machine, callee: Unknown, call: Call) -> bool:
+    was_computed = callee.node is not None and callee.node is not OUTSIDE
+    return bool(callee.role) or callee.given or was_computed or _is_named_module(m, call)
+
+
+def _call_possible_module(m: Machine, callee: Unknown, call: Call) -> Value:
+    objects = [value for value in call.values() if not isinstance(value, Tensor | Seq | Map)]
+    unseen_code.forget(m, objects, call.at)
+    result = unseen_modules.call_unseen(m, callee, call)
+    if not callee.role:  # It may just as well be a function that calls backward, or changes its arguments.
+        m.tape.escaped += histories(result)
+        unseen_code.forget(m, call.values(), call.at)
+    return result
+
+
+def _call_special(m: Machine, callee: Special, call: Call) -> Value:
+    if callee.kind == "method":
+        receiver, name = callee.parts
+        return call_method(m, receiver, name, call)
+    if callee.kind == "namedtuple":
+        return sequences.named_tuple(m, callee.parts[0], call)
+    if callee.kind == "grad-mode" and isinstance(callee.parts[0], bool):
+        return invocation.with_grad_mode(call.get(0), callee.parts[0])
+    if callee.kind == "decorator":
+        return call.get(0)
+    return unseen_code.call_unseen_code(m, call)
+
+
+def call_method(m: Machine, receiver: Value, name: str, call: Call) -> Value:
+    kind = type(receiver)
+    if kind is Library:
+        return call_value(m, Library(f"{receiver.name}.{name}"), call)
+    if kind is Tensor:
+        return _tensor_method(m, receiver, name, call)
+    if kind is Instance:
+        return _instance_method(m, receiver, name, call)
     if kind is Unknown:
-        return _unseen_method(m, receiver, name, call_)
+        return _unseen_method(m, receiver, name, call)
     if kind is Phi:
         if name in tensor_methods.PURE_METHODS and all(_is_operand(arm) for arm in arms(receiver)):
-            return tensor_methods.method(m, m.merged(receiver, at), name, call_)
-        return m.spread(receiver, lambda arm: method(m, arm, name, call_))
-    if name in modules.METHODS and (
-        kind is Layer or getattr(receiver, "modules", getattr(receiver, "kind", "") == "modules")
-    ):
-        return modules.method(m, receiver, name, call_)
+            return tensor_methods.method(m, m.merged(receiver, call.at), name, call)
+        return m.spread(receiver, lambda arm: call_method(m, arm, name, call))
+    if name in modules.METHODS and (kind is Layer or is_module_container(receiver)):
+        return modules.method(m, receiver, name, call)
     if kind is Layer and name == "forward":
-        return layers.call_layer(m, receiver, call_)
-    if kind is Seq or (kind is Layer and receiver.children and name in ("append", "extend", "insert")):
-        return sequences.sequence_method(m, receiver if kind is Seq else receiver.children, name, call_)
+        return layers.call_layer(m, receiver, call)
+    if kind is Layer and receiver.children and name in ("append", "extend", "insert"):
+        return sequences.sequence_method(m, receiver.children, name, call)
+    if kind is Seq:
+        return sequences.sequence_method(m, receiver, name, call)
     if kind is Map:
-        return mappings.mapping_method(m, receiver, name, call_)
-    if name == "cache_clear" and type(function := getattr(receiver, "function", receiver)) is Function:
-        function.cache = {}
+        return mappings.mapping_method(m, receiver, name, call)
     if kind is Optimizer:
-        return updates.optimizer_method(m, receiver, name, call_)
-    if kind is Special and receiver.kind not in ("module", "super"):
-        return library.special_method(m, receiver, name, call_)
-    if kind is Special and receiver.kind == "super" and definitions.class_member(m, receiver.parts[1], name) is ABSENT:
-        return _foreign_method(m, receiver.parts[0], name, call_)
-    if kind is Class and definitions.class_member(m, receiver.lineage, name) is ABSENT:
-        custom = name == "apply" and any(base.endswith("Function") for base in receiver.foreign)
-        return library.apply_function(m, receiver, call_) if custom else unseen_code.call_unseen_code(m, call_)
-    if kind is Class or kind is Special:
-        return call(m, attributes.get(m, receiver, name, at), call_)
-    return Unknown(None) if is_constant(receiver) else m.opaque(at, call_.values())
+        return updates.optimizer_method(m, receiver, name, call)
+    if kind is Special:
+        return _special_method(m, receiver, name, call)
+    if kind is Class:
+        return _class_method(m, receiver, name, call)
+    if name == "cache_clear":
+        function = receiver.function if kind is Partial else receiver
+        if type(function) is Function:
+            function.cache = {}
+    return Unknown(None) if is_constant(receiver) else m.opaque(call.at, call.values())
+
+
+def _tensor_method(m: Machine, tensor: Tensor, name: str, call: Call) -> Value:
+    if name in tensor_methods.METHODS:
+        return tensor_methods.method(m, tensor, name, call)
+    operands = [tensor, *call.values()]
+    if name.endswith("_"):  # It works in place, in a way that is not modelled. A leaf stays a leaf.
+        node = tensor.node if tensor.weight else m.opaque(call.at, operands).node
+        m.rewrite(tensor, node, call.at)
+    return m.opaque(call.at, operands)
+
+
+def _special_method(m: Machine, receiver: Special, name: str, call: Call) -> Value:
+    if receiver.kind not in ("module", "super"):
+        return library.special_method(m, receiver, name, call)
+    if receiver.kind == "super":
+        instance, classes = receiver.parts
+        if definitions.class_member(m, classes, name) is ABSENT:
+            return _foreign_method(m, instance, name, call)
+    return call_value(m, attributes.get(m, receiver, name, call.at), call)
+
+
+def _class_method(m: Machine, receiver: Class, name: str, call: Call) -> Value:
+    if definitions.class_member(m, receiver.lineage, name) is not ABSENT:
+        return call_value(m, attributes.get(m, receiver, name, call.at), call)
+    if name == "apply" and any(base.endswith("Function") for base in receiver.foreign):
+        return library.apply_function(m, receiver, call)
+    return unseen_code.call_unseen_code(m, call)
 
 
 def _is_operand(value: Value) -> bool:
+    """Whether the value can be merged with other alternatives into one tensor. A weight or a possible module
+    cannot.
+    """
     if type(value) is Unknown:
         return not value.role and (value.node is not OUTSIDE or not value.given)
     return (type(value) is Tensor and not value.weight) or is_constant(value)
 
 
-def _instance_method(m: Machine, receiver: Instance, name: str, call_: Call) -> Value:
+def _instance_method(m: Machine, receiver: Instance, name: str, call: Call) -> Value:
     if name in receiver.attributes or definitions.has_method(m, receiver, name):
-        return call(m, attributes.get(m, receiver, name, call_.at), call_)
-    return _foreign_method(m, receiver, name, call_)
+        return call_value(m, attributes.get(m, receiver, name, call.at), call)
+    return _foreign_method(m, receiver, name, call)
 
 
-def _foreign_method(m: Machine, receiver: Value, name: str, call_: Call) -> Value:
+def _foreign_method(m: Machine, receiver: Value, name: str, call: Call) -> Value:
     """A method that the class has from a base whose source is not followed."""
     if type(receiver) is not Instance or receiver.of is None:
-        return unseen_code.call_unseen_code(m, call_)
+        return unseen_code.call_unseen_code(m, call)
     if name == "__init__":
         m.tape.unseen_update |= any("optim" in base.lower() for base in receiver.of.foreign)
         return None
-    if (result := frameworks.inherited(m, receiver, name, call_)) is not NotImplemented:
+    result = frameworks.inherited(m, receiver, name, call)
+    if result is not NotImplemented:
         return result
     if receiver.of.is_module and name in modules.METHODS:
-        return modules.method(m, receiver, name, call_)
-    if not receiver.of.open or name in ("forward", "model"):
-        return call(m, attributes.get(m, receiver, name if name != "forward" else "<forward>", call_.at), call_)
-    if name == "zero_grad" or name == "step":
-        return library.unseen_method(m, Unknown(), name, Call(call_.at, [], {}))
-    return unseen_code.call_unseen_code(m, Call(call_.at, [receiver, *call_.arguments], call_.keywords))
+        return modules.method(m, receiver, name, call)
+    if name == "forward":  # No attribute can have this name, so the lookup gives one lasting unknown callee.
+        return call_value(m, attributes.get(m, receiver, "<forward>", call.at), call)
+    if not receiver.of.open or name == "model":
+        return call_value(m, attributes.get(m, receiver, name, call.at), call)
+    if name in ("zero_grad", "step"):
+        return library.unseen_method(m, Unknown(), name, Call(call.at, [], {}))
+    return unseen_code.call_unseen_code(m, Call(call.at, [receiver, *call.arguments], call.keywords))
 
 
-def _unseen_method(m: Machine, receiver: Unknown, name: str, call_: Call) -> Value:
-    at = call_.at
-    if name in ("fit", "train") and (result := frameworks.fit(m, call_)) is not NotImplemented:
-        return result
-    if (result := library.unseen_method(m, receiver, name, call_)) is not NotImplemented:
+def _unseen_method(m: Machine, receiver: Unknown, name: str, call: Call) -> Value:
+    """A method of an unknown object, of which only its name and its use tell what it does."""
+    at = call.at
+    if name in ("fit", "train"):
+        result = frameworks.fit(m, call)
+        if result is not NotImplemented:
+            return result
+    result = library.unseen_method(m, receiver, name, call)
+    if result is not NotImplemented:
         return result
     if name in modules.EVIDENCE or (receiver.role == "module" and name in modules.METHODS):
-        return modules.method(m, receiver, name, call_)
+        return modules.method(m, receiver, name, call)
     if name == "forward":
-        return call(m, receiver, call_)
-    if name in tensor_methods.METHODS and not receiver.role and name not in ALSO_ON_CONTAINERS:
-        return tensor_methods.method(m, receiver, name, call_)
-    if name == "get" and len(call_.arguments) == 1:
-        return subscripts.get_item(m, receiver, call_.arguments[0], at)
-    if name in READS or receiver.number:
-        return m.opaque(at, [receiver, *call_.values()])
-    held = receiver.attributes and receiver.attributes.get(name)
+        return call_value(m, receiver, call)
+    if name in tensor_methods.METHODS and not receiver.role and name not in _AMBIGUOUS_METHODS:
+        return tensor_methods.method(m, receiver, name, call)
+    if name == "get" and len(call.arguments) == 1:
+        return subscripts.get_item(m, receiver, call.arguments[0], at)
+    if name in _READ_ONLY_METHODS or receiver.number:
+        return m.opaque(at, [receiver, *call.values()])
+    held = receiver.attributes.get(name) if receiver.attributes else None
     if held and type(held) is not Unknown:
-        return call(m, held, call_)
-    on_self = isinstance(at, ast.Call) and getattr(getattr(at.func, "value", None), "id", "") == "self"
-    if call_.arguments and (on_self or (held and held.role) or _is_named_module(m, call_)):
-        return call(m, unseen_code.unseen_member(m, receiver, name, at), call_)
-    # The object may have changed, so what was read from it or put on it no longer counts.
+        return call_value(m, held, call)
+    on_self = getattr(receiver_of(at), "id", "") == "self"
+    if call.arguments and (on_self or (held and held.role) or _is_named_module(m, call)):
+        return call_value(m, unseen_code.unseen_member(m, receiver, name, at), call)
+    _forget_state(receiver)
+    return unseen_code.call_unseen_code(m, call, receiver)
+
+
+def _forget_state(receiver: Unknown) -> None:
+    """The object may have changed, so what was read from it or put on it no longer counts."""
     if receiver.attributes:
-        kept = {key: item for key, item in receiver.attributes.items() if not histories(item)}
-        receiver.attributes = kept
-    if receiver.node and receiver.node.live and receiver.node.kind is not LEAF and not receiver.node.inputs:
+        receiver.attributes = {key: item for key, item in receiver.attributes.items() if not histories(item)}
+    node = receiver.node
+    if node and node.live and node.kind is not LEAF and not node.inputs:
         receiver.node = OUTSIDE
-    return unseen_code.call_unseen_code(m, call_, receiver)
 
 
 def instantiate(m: Machine, of: Class, call_: Call) -> Value:
     made = Instance(of, m.guard)
     if definitions.has_method(m, made, "__init__"):
-        method(m, made, "__init__", call_)
+        call_method(m, made, "__init__", call_)
     elif any(owner.is_record for owner in of.lineage):
         fields = _fields(m, of, call_)
         if any(base.endswith("NamedTuple") for base in of.foreign):
@@ -217,6 +265,7 @@ def instantiate(m: Machine, of: Class, call_: Call) -> Value:
 
 
 def _fields(m: Machine, of: Class, call_: Call) -> dict[str, Value]:
+    """The values that a dataclass or a NamedTuple gives its fields, when it is called with these arguments."""
     declared = {
         name: (owner, statement.value)
         for owner in reversed(of.lineage)
@@ -229,8 +278,6 @@ def _fields(m: Machine, of: Class, call_: Call) -> dict[str, Value]:
         if call_.loose and name not in call_.keywords:
             value = m.opaque(call_.at, call_.values())
         elif value is ABSENT and default:
-            before, m.frame = m.frame, owner.outer
-            value = m.eval(default)
-            m.frame = before
+            value = m.eval_in(owner.outer, default)
         fields[name] = given() if value is ABSENT else value
     return fields

@@ -12,22 +12,26 @@ from gradsan._static.pytorch import tensors
 
 
 def copied(m: Machine, value: Value, at: ast.AST, copies: dict[int, Value]) -> Value:
-    """What copy.deepcopy gives."""
+    """What copy.deepcopy gives. `copies` has those made so far, by the id of the original, since values form cycles."""
     m.count_values(1)
     if id(value) in copies:
         return copies[id(value)]
-    kind, result = type(value), value
+    kind = type(value)
+    result = value
     if kind is Instance:
         copies[id(value)] = result = Instance(value.of, m.guard)
         result.training = value.training
         result.attributes = {name: copied(m, item, at, copies) for name, item in value.attributes.items()}
     elif kind is Layer:
         copies[id(value)] = result = Layer(value.name, value.made)
-        result.inplace, result.training = value.inplace, value.training
-        result.weight, result.children = copied(m, value.weight, at, copies), copied(m, value.children, at, copies)
+        result.inplace = value.inplace
+        result.training = value.training
+        result.weight = copied(m, value.weight, at, copies)
+        result.children = copied(m, value.children, at, copies)
     elif kind is Seq:
-        copies[id(value)] = result = Seq([], value.kind, value.exact, m.guard, m.turns)
-        result.fields, result.items = value.fields, [copied(m, item, at, copies) for item in value.items]
+        copies[id(value)] = result = m.new_sequence([], value.kind, exact=value.exact)
+        result.fields = value.fields
+        result.items = [copied(m, item, at, copies) for item in value.items]
     elif kind is Map:
         copies[id(value)] = result = Map({}, value.exact, m.guard)
         result.modules = value.modules
@@ -35,12 +39,20 @@ def copied(m: Machine, value: Value, at: ast.AST, copies: dict[int, Value]) -> V
     elif kind is Phi:
         result = Phi(value.cond, copied(m, value.yes, at, copies), copied(m, value.no, at, copies))
     elif kind is Tensor:
-        copies[id(value)] = result = Tensor(OUTSIDE if value.node and value.node.live else None)
-        if value.weight:
-            tensors.leaf(m, at, result).parameter = value.parameter
-            if value.node is not value.weight.node:
-                result.node = value.node and m.choice(Cond(at), result.node, None, at)
+        copies[id(value)] = result = _copied_tensor(m, value, at)
     elif kind is Unknown and not value.number:
         copies[id(value)] = result = Unknown()
         result.given = value.given
+    return result
+
+
+def _copied_tensor(m: Machine, tensor: Tensor, at: ast.AST) -> Tensor:
+    result = Tensor(OUTSIDE if tensor.node and tensor.node.live else None)
+    if tensor.weight:
+        tensors.leaf(m, at, result)
+        result.parameter = tensor.parameter
+        if tensor.node is None:  # The original is frozen.
+            result.node = None
+        elif tensor.node is not tensor.weight.node:  # The original may be frozen.
+            result.node = m.choice(Cond(at), result.node, None, at)
     return result

@@ -5,18 +5,20 @@ from __future__ import annotations
 import ast
 
 from gradsan._static.flow.frames import Class, Definition, Frame, Function
-from gradsan._static.flow.guards import ABSENT, ALWAYS, Value
+from gradsan._static.flow.guards import ABSENT, Value
 from gradsan._static.flow.machine import Machine
-from gradsan._static.flow.values import Call, Instance, Library, Special
+from gradsan._static.flow.values import Call, Instance, Library, is_special
+from gradsan._static.syntax import assignment_targets, last_name
 
 _METHOD_KINDS = ("staticmethod", "classmethod", "property", "cached_property", "contextmanager")
+# These bases add no members that matter, or only ones that are modelled.
 _TRANSPARENT_BASES = ("object", "ABC", "Generic", "Protocol", "Dataset", "IterableDataset", "NamedTuple", "Module")
 
 
 def define_function(m: Machine, node: Definition, frame: Frame, owner: Class | None = None) -> Value:
     made = Function(node, frame)
     made.owner = owner
-    if frame.outer or m.turns:  # defaults may capture a variable's value of the moment
+    if frame.outer or m.turns:  # Its defaults may capture the value that a variable has just now.
         made.defaults = {name: m.eval(value) for name, value in default_expressions(node).items()}
     result: Value = made
     for decorator in reversed(getattr(node, "decorator_list", ())):
@@ -31,9 +33,8 @@ def _decorated(m: Machine, value: Value, decorator: ast.expr) -> Value:
         return wrapped if type(wrapped) is Function else value
     if type(value) is not Function:
         return value
-    named = decorator.func if isinstance(decorator, ast.Call) else decorator
-    name = getattr(named, "attr", None) or getattr(named, "id", "")
-    if type(applied) is Special and applied.kind == "grad-mode" and isinstance(applied.parts[0], bool):
+    name = last_name(decorator.func if isinstance(decorator, ast.Call) else decorator)
+    if is_special(applied, "grad-mode") and isinstance(applied.parts[0], bool):
         value.grad_mode = applied.parts[0]
     elif name in ("no_grad", "inference_mode", "enable_grad"):
         value.grad_mode = name == "enable_grad"
@@ -57,10 +58,11 @@ def define_class(m: Machine, node: ast.ClassDef, frame: Frame) -> Class:
     made.is_record = any(mark.endswith(("dataclass", "NamedTuple")) for mark in marks)
     for statement in node.body:
         if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            if not any(getattr(mark, "attr", "") in ("setter", "deleter") for mark in statement.decorator_list):
+            accessors = [getattr(decorator, "attr", "") for decorator in statement.decorator_list]
+            if "setter" not in accessors and "deleter" not in accessors:
                 made.statements[statement.name] = statement
         elif isinstance(statement, ast.Assign | ast.AnnAssign):
-            for target in statement.targets if isinstance(statement, ast.Assign) else [statement.target]:
+            for target in assignment_targets(statement):
                 if isinstance(target, ast.Name):
                     made.statements[target.id] = statement
     return made
@@ -69,22 +71,26 @@ def define_class(m: Machine, node: ast.ClassDef, frame: Frame) -> Class:
 def class_member(m: Machine, lineage: list[Class], name: str) -> Value:
     """The first definition of the name among the classes, worked out when it is first needed."""
     for owner in lineage:
-        if name not in owner.members and (statement := owner.statements.get(name)):
-            owner.members[name] = ABSENT
+        if name not in owner.members and name in owner.statements:
+            owner.members[name] = ABSENT  # A definition that refers to itself sees this.
             before = m.frame, m.guard, m.turns
-            m.frame, m.guard, m.turns = owner.outer, ALWAYS, ()
-            if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef):
-                owner.members[name] = define_function(m, statement, owner.outer, owner)
-            elif isinstance(statement, ast.ClassDef):
-                owner.members[name] = define_class(m, statement, owner.outer)
-            elif isinstance(value := getattr(statement, "value", None), ast.Name) and value.id in owner.statements:
-                owner.members[name] = class_member(m, [owner], value.id)
-            elif value:
-                owner.members[name] = m.eval(value)
+            m.go_to_top_level(owner.outer)
+            owner.members[name] = _member_value(m, owner, owner.statements[name])
             m.frame, m.guard, m.turns = before
         if owner.members.get(name, ABSENT) is not ABSENT:
             return owner.members[name]
     return ABSENT
+
+
+def _member_value(m: Machine, owner: Class, statement: ast.stmt) -> Value:
+    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef):
+        return define_function(m, statement, owner.outer, owner)
+    if isinstance(statement, ast.ClassDef):
+        return define_class(m, statement, owner.outer)
+    value = getattr(statement, "value", None)
+    if isinstance(value, ast.Name) and value.id in owner.statements:  # This is a second name for another member.
+        return class_member(m, [owner], value.id)
+    return m.eval(value) if value else ABSENT
 
 
 def has_method(m: Machine, value: Instance, name: str) -> bool:

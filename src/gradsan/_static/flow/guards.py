@@ -147,8 +147,8 @@ def arms(value: Value) -> Iterator[Value]:
 def together(first: Guard, second: Guard) -> bool:
     """Whether a program that gets to one of these places can be taken to get to both.
 
-    That is so if one lies under no condition but the other's, be it in another iteration. Two
-    unrelated conditions may well exclude each other.
+    That is so if one lies under no condition but the other's, be it in another iteration. Two unrelated
+    conditions may well exclude each other.
     """
     if first is second:
         return True
@@ -176,3 +176,7 @@ def _further_tests(mine: Facts, theirs: Facts) -> set[tuple[object, bool]] | Non
 def remainder(before: Guard, at: ast.AST) -> Guard:
     """The guard of the paths that go on, where some have left under conditions that one literal cannot negate."""
     return before.also((Cond(at), False))
+
+
+def contradict(first: Facts, second: Facts) -> bool:
+    return any(first.get(cond, outcome) != outcome for cond, outcome in second.items())

@@ -105,6 +105,15 @@ class Machine(abc.ABC):
         self.frame = current
         return value
 
+    def go_to_top_level(self, frame: Frame) -> None:
+        """Leave all conditions and loops, to work out a definition that really ran before them.
+
+        The caller restores `frame`, `guard` and `turns` afterwards.
+        """
+        self.frame = frame
+        self.guard = ALWAYS
+        self.turns = ()
+
     def new_sequence(self, items: list[Value], kind: str = "list", *, exact: bool = True) -> Seq:
         """A sequence that knows where it was made, so that later changes to it can depend on later conditions."""
         return Seq(items, kind, exact, self.guard, self.turns)

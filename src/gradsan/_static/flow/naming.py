@@ -22,9 +22,12 @@ from gradsan._static.flow.values import (
 from gradsan._static.graph import LEAF, OUTSIDE, Binding, Node
 from gradsan._static.moments import Moment
 
+# A finding uses only a node's early names, and a value that is passed round a loop can get any number of them.
+_MOST_BINDINGS = 12
+
 
 def record_name(m: Machine, at: ast.AST, target: ast.AST, how: str, value: Value, old: Value = None) -> Binding | None:
-    """Record that a value got a name, so that a finding can use it."""
+    """Record that a value got a name, in place of the `old` value. Gives the binding, if the value has a graph."""
     kind = type(value)
     if kind is Tensor or kind is Unknown:
         node = value.node
@@ -54,6 +57,6 @@ def record_binding(m: Machine, at: ast.AST, target: ast.AST, how: str, nodes: li
     binding = Binding(m, at, target, how, nodes)
     m.tape.bindings.append(binding)
     for node in nodes:
-        if len(node.bindings) < 12:
+        if len(node.bindings) < _MOST_BINDINGS:
             node.bindings += (binding,)
     return binding

@@ -1,4 +1,4 @@
-"""Calls of Python's builtins and standard library, of NumPy, and of libraries that are not known."""
+"""Calls of Python's standard library, of NumPy, and of libraries that are not known."""
 
 from __future__ import annotations
 
@@ -12,86 +12,110 @@ from gradsan._static.pytorch import tensors, unseen_modules
 
 # Their results are not tensors, and they neither call backward nor change their arguments' graphs.
 _NUMERIC = frozenset(["numpy", "scipy", "sklearn", "math", "cv2", "pandas", "matplotlib", "statistics", "PIL"])
-_ONLOOKERS = frozenset(["wandb", "tensorboardX", "tqdm", "rich", "torchvision", "loguru", "mlflow"])
+# Unlike the rest of the standard library, these call the functions that they are given.
 _RUNS_CODE = frozenset(["multiprocessing", "threading", "concurrent", "asyncio", "timeit", "functools"])
+# Going through the result of one of these gives the items of its first argument.
 _PASS_THROUGH = frozenset(["tqdm", "track", "iter", "cycle", "sorted", "islice"])
 _DRAWS = frozenset(["choice", "choices", "sample", "randint", "randrange", "permutation"])
+# These only show or log what they are given.
+_DISPLAY_LIBRARIES = frozenset(["wandb", "tensorboardX", "tqdm", "rich", "torchvision", "loguru", "mlflow"])
 
 
-def call(m: Machine, name: str, call_: Call) -> Value:
-    home, short = name.partition(".")[0], name.rpartition(".")[2]
-    at, first = call_.at, call_.get(0)
-    if home == "builtins" and (result := builtin_calls.call_builtin(m, short, call_)) is not NotImplemented:
-        return result
-    if short in _PASS_THROUGH and call_.arguments:
+def call_library(m: Machine, name: str, call: Call) -> Value:
+    """Call something from outside the project, other than torch, by its dotted name."""
+    package = name.partition(".")[0]
+    short = name.rpartition(".")[2]
+    at, first = call.at, call.get(0)
+    if package == "builtins":
+        result = builtin_calls.call_builtin(m, short, call)
+        if result is not NotImplemented:
+            return result
+    if short in _PASS_THROUGH and call.arguments:
         if short == "iter" and type(first) is Seq:
             return Special("iterator", first)
         return first
     if short == "trange":
-        return Special("range", *call_.arguments)
+        return Special("range", *call.arguments)
     if short in _DRAWS and "random" in name:
-        if type(first) is Seq and home == "random":
-            return subscripts.get_item(m, first, 0, at) if short == "choice" else _samples(m, first)
-        drawn = m.opaque(at, call_.values()) if type(first) is Unknown and not first.number else number()
-        drawn.drawn = True
-        return drawn
-    if home in _NUMERIC:
-        result = Unknown(tensors.cut(m, at, "numpy", call_.values()))
+        return _draw(m, package, short, call)
+    if package in _NUMERIC:
+        result = Unknown(tensors.cut(m, at, "numpy", call.values()))
         result.number = result.node is None
         return result
-    if home in sys.stdlib_module_names and (result := _standard(m, short, call_)) is not NotImplemented:
-        return result
+    is_standard = package in sys.stdlib_module_names
+    if is_standard:
+        result = _standard(m, short, call)
+        if result is not NotImplemented:
+            return result
     if unseen_modules.builds_module(name):
         return unseen_modules.unseen_module()
-    if home == "einops" and call_.arguments:
-        return tensors.apply(m, at, "clone", call_.arguments[:1])
-    if (home in sys.stdlib_module_names and home not in _RUNS_CODE) or home in _ONLOOKERS:
-        return m.opaque(at, call_.values())
-    return unseen_code.call_unseen_code(m, call_)
+    if package == "einops" and call.arguments:
+        return tensors.apply(m, at, "clone", call.arguments[:1])
+    if (is_standard and package not in _RUNS_CODE) or package in _DISPLAY_LIBRARIES:
+        return m.opaque(at, call.values())
+    return unseen_code.call_unseen_code(m, call)
 
 
-def _samples(m: Machine, sequence: Seq) -> Seq:
-    m.count_values(len(sequence.items))
-    return Seq(list(sequence.items), "list", False, m.guard, m.turns)
+def _draw(m: Machine, package: str, name: str, call: Call) -> Value:
+    """Draw at random: from a known sequence, or else indices that may hit any item of one."""
+    first = call.get(0)
+    if type(first) is Seq and package == "random":
+        if name == "choice":
+            return subscripts.get_item(m, first, 0, call.at)
+        m.count_values(len(first.items))
+        return m.new_sequence(list(first.items), exact=False)
+    may_hold_tensors = type(first) is Unknown and not first.number
+    result = m.opaque(call.at, call.values()) if may_hold_tensors else number()
+    result.drawn = True
+    return result
 
 
-def _standard(m: Machine, name: str, call_: Call) -> Value:
-    at, first = call_.at, call_.get(0)
+def _standard(m: Machine, name: str, call: Call) -> Value:
+    """The result of a function of the standard library, or NotImplemented if it is not modelled."""
+    at, first = call.at, call.get(0)
     if name == "deque":
-        return builtin_calls.new_sequence(m, name, call_)
+        return builtin_calls.new_sequence(m, name, call)
     if name == "OrderedDict":
-        return mappings.dictionary(m, call_)
+        return mappings.dictionary(m, call)
     if name == "defaultdict":
         table = Map({}, True, m.guard)
         table.factory = first
         return table
     if name == "namedtuple":
-        fields = call_.get(1, "field_names")
+        fields = call.get(1, "field_names")
         fields = fields.replace(",", " ").split() if type(fields) is str else getattr(fields, "items", None)
         return Special("namedtuple", tuple(fields)) if fields and all(map(is_constant, fields)) else Unknown()
     if name in ("SimpleNamespace", "Namespace"):
         made = Instance(None, m.guard)
-        made.attributes = dict(call_.keywords)
+        made.attributes = dict(call.keywords)
         return made
     if name == "field":
-        factory = call_.keywords.get("default_factory")
-        return m.call(factory, Call(at, [], {})) if factory else call_.keywords.get("default", Unknown())
-    if name == "replace" and type(first) is Instance and not call_.loose:
+        factory = call.keywords.get("default_factory")
+        return m.call(factory, Call(at, [], {})) if factory else call.keywords.get("default", Unknown())
+    if name == "replace" and type(first) is Instance and not call.loose:
         made = Instance(first.of, m.guard)
-        made.attributes = first.attributes | call_.keywords
+        made.attributes = first.attributes | call.keywords
         return made
     if name == "deepcopy":
         return copying.copied(m, first, at, {})
-    if name == "partial" and call_.arguments:
-        return Partial(first, call_.arguments[1:], call_.keywords)
+    if name == "partial" and call.arguments:
+        return Partial(first, call.arguments[1:], call.keywords)
     if name == "chain":
-        chained = Seq([], "list", True, m.guard, m.turns)
-        for part in call_.arguments:
-            for inner in part.items if call_.loose and type(part) is Seq and not part.exact else [part]:
-                sequences.extend(m, chained, inner, at, None)
-        return chained
+        return _chained(m, call)
     if name == "count":
-        return Special("range", call_.get(0, "start", 0), number())
+        return Special("range", call.get(0, "start", 0), number())
     if name in ("wraps", "nullcontext", "lru_cache"):
         return Special("decorator")
-    return call_.get(1) if name == "cast" else NotImplemented
+    if name == "cast":
+        return call.get(1)
+    return NotImplemented
+
+
+def _chained(m: Machine, call: Call) -> Seq:
+    chained = m.new_sequence([])
+    for argument in call.arguments:
+        is_starred = call.loose and type(argument) is Seq and not argument.exact
+        parts = argument.items if is_starred else [argument]
+        for part in parts:
+            sequences.extend(m, chained, part, call.at, None)
+    return chained

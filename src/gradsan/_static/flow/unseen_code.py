@@ -42,27 +42,39 @@ def forget(m: Machine, values: list[Value], at: ast.AST) -> None:
             continue
         if type(value) is Seq and value.kind == "tuple" and all(isinstance(item, Tensor) for item in value.items):
             continue
+        if type(value) in (Function, Partial) and (m.tape.passes or m.turns):
+            m.tape.complete = False  # Once training has begun, a callback may do any part of it.
         for item in contents(value, objects=True):
-            kind = type(item)
-            tensor = item.weight if kind is Layer else item.parameters if kind is Unknown else item
-            if type(tensor) is Tensor and tensor.weight:
-                tensor.weight.handed_over = True
-            elif kind is Optimizer:
-                updates.clear(m, None)
-                m.tape.unseen_update = True
-            elif kind in (Function, Partial) and item is value:
-                m.tape.complete &= not m.tape.passes and not m.turns
-            elif kind is Instance or kind is Map:
-                table = item.attributes if kind is Instance else item.entries
-                table.update({key: _blurred(m, held, at) for key, held in table.items()})
-            elif kind is Seq and item.kind != "modules":
-                item.items = [_blurred(m, held, at) for held in item.items]
-                item.exact &= item.kind == "tuple" or bool(item.items)
+            _forget_one(m, item, at)
         if m.tape.holding and is_module(value):
             updates.clear(m, None)
 
 
-def _blurred(m: Machine, value: Value, at: ast.AST) -> Value:
+def _forget_one(m: Machine, item: Value, at: ast.AST) -> None:
+    kind = type(item)
+    tensor = _parameters_or_self(item)
+    if type(tensor) is Tensor and tensor.weight:
+        tensor.weight.handed_over = True
+    elif kind is Optimizer:
+        updates.clear(m, None)
+        m.tape.unseen_update = True
+    elif kind is Instance or kind is Map:
+        table = item.attributes if kind is Instance else item.entries
+        table.update({key: _made_unknown(m, held, at) for key, held in table.items()})
+    elif kind is Seq and item.kind != "modules":
+        item.items = [_made_unknown(m, held, at) for held in item.items]
+        if item.kind != "tuple" and not item.items:  # An empty list is probably handed over to be filled.
+            item.exact = False
+
+
+def _parameters_or_self(value: Value) -> Value:
+    if type(value) is Layer:
+        return value.weight
+    return value.parameters if type(value) is Unknown else value
+
+
+def _made_unknown(m: Machine, value: Value, at: ast.AST) -> Value:
+    """A held value after unseen code has had its holder. If it had a graph, that may now be used, cut or replaced."""
     held = [arm.node for arm in arms(value) if isinstance(arm, Tensor) and not arm.weight and not arm.members]
     nodes = [node for node in held if node and node.live and node is not OUTSIDE and node.inputs]
     m.tape.escaped += nodes
@@ -74,6 +86,8 @@ def unseen_member(m: Machine, value: Unknown, key: Value, at: ast.AST) -> Value:
     if value.attributes is None:
         value.attributes = {}
     if key not in value.attributes:
-        value.attributes[key] = found = tensors.part(m, at, value)
-        found.parent, found.given = value, value.given or value.role == "module"
+        found = tensors.part(m, at, value)
+        found.parent = value
+        found.given = value.given or value.role == "module"
+        value.attributes[key] = found
     return settled(value.attributes[key], m.guard.facts)

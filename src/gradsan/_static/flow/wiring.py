@@ -9,5 +9,5 @@ from gradsan._static.flow.machine import Machine
 class WiredInterpreter(Machine):
     expression_handlers = expressions.HANDLERS
     statement_handlers = statements.HANDLERS
-    call = calls.call
-    call_method = calls.method
+    call = calls.call_value
+    call_method = calls.call_method

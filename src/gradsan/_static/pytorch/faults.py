@@ -4,81 +4,134 @@ from __future__ import annotations
 
 import ast
 
-from gradsan._static.flow.guards import together
-from gradsan._static.flow.machine import Machine
-from gradsan._static.graph import OP, Node, Pass, Walk
+from gradsan._static.flow.guards import contradict, together
+from gradsan._static.graph import OP, Node, Pass, Storage, Walk, Write
 from gradsan._static.tape import Fault
 
-EARLIER_PASSES = 6  # how many of the latest passes have their conditions tried
+# A pass is compared with only this many of the latest ones, so that the cost does not grow with their square.
+EARLIER_PASSES = 6
+# Each setting that is tried costs up to four more walks of the graph.
+_MOST_SETTINGS = 2
 
 
 def crossed_nodes(current: Pass, walk: Walk) -> list[Node]:
-    """The nodes that the pass runs, oldest first. It runs only what lies before its targets, if it has any."""
+    """The nodes that the pass runs, oldest first. If it has targets, it runs only what leads to them."""
     if current.targets is None:
         return list(walk.edges)
-    targets = [leaf for node in current.targets for leaf in (node.inputs if node.op == "group" else [node])]
-    wanted = walk.leading_to(targets)
-    return [node for node, inputs in walk.edges.items() if node in wanted and (node.weight or wanted & {*inputs})]
+    targets = []
+    for target in current.targets:
+        targets += target.inputs if target.op == "group" else [target]
+    leading = walk.leading_to(targets)
+    # The node of a computed target does not run, unless another target lies beyond it.
+    return [
+        node for node, inputs in walk.edges.items() if node in leading and (node.weight or leading.intersection(inputs))
+    ]
 
 
-def find_fault(current: Pass, walk: Walk, crossed: list[Node]) -> Fault | None:
-    freed: list[Fault] = []
-    changed: list[Fault] = []
-    again: list[Node] = []
-    for node in crossed:
-        if node.passes:
-            again.append(node)
-        for earlier in node.passes if node.saves else ():
-            if earlier.frees and together(earlier.guard, current.guard) and _holds(earlier, walk):
-                freed.append(Fault("freed", current, walk, node, [], earlier))
-                break
-        for storage in node.saved if current.targets is None else ():
-            if not storage.writes or storage.writes[-1].time < node.time:
-                continue
-            for write in storage.writes:
-                counts = write.time > node.time and write.how in ("step", "in-place")
-                if counts and together(write.guard, current.guard) and together(write.guard, node.guard):
-                    last = node.passes[-1] if node.passes else None
-                    changed.append(Fault("changed", current, walk, node, [], last, write, storage))
-                    break
-    found = freed or changed or _outdated(current, walk, again)
-    return found[-1]._replace(spoiled=[fault.node for fault in found]) if found else None
+def find_fault(current: Pass, crossed: list[Node], earlier_passes: list[Pass]) -> Fault | None:
+    latest_first = earlier_passes[-EARLIER_PASSES:][::-1]
+    return (
+        _fault_in(current, current.walk, crossed)
+        or _fault_given_earlier_pass(current, latest_first)
+        or _fault_by_setting(current, latest_first)
+    )
 
 
-def _holds(earlier: Pass, walk: Walk) -> bool:
-    """Whether the walk is the same once the earlier pass is known to have run."""
-    return all(walk.facts.get(cond, outcome) == outcome for cond, outcome in earlier.guard.facts.items())
-
-
-def _outdated(current: Pass, walk: Walk, again: list[Node]) -> list[Fault]:
-    """Nodes from before this iteration that were computed from weights which have been updated since."""
-    found = []
-    for node in again:
-        earlier = node.passes[-1]
-        if node.kind is not OP or node.op == "cast" or earlier.turns == current.turns:
+def _fault_given_earlier_pass(current: Pass, latest_first: list[Pass]) -> Fault | None:
+    """A condition that is open in this pass may be decided by the fact that an earlier pass ran."""
+    tried = {current.guard}
+    for earlier in latest_first:
+        if earlier.guard in tried or current.walk.open.isdisjoint(earlier.guard.facts):
             continue
-        if all(turn in node.turns for turn in current.turns) or not together(earlier.guard, current.guard):
-            continue
-        for weight in (source.weight for source in node.inputs if source.weight):
-            writes = [write for write in weight.storage.writes if write.time > earlier.time]
-            if writes and together(writes[0].guard, current.guard) and node.op != "clone":
-                found.append(Fault("outdated", current, walk, node, [], earlier, writes[0], weight.storage))
-                break
-    return found
+        tried.add(earlier.guard)
+        if together(earlier.guard, current.guard):
+            walk = Walk(current.roots, earlier.guard.facts | current.guard.facts)
+            fault = _fault_in(current, walk, crossed_nodes(current, walk))
+            if fault:
+                return fault
+    return None
 
 
-def fault_by_setting(m: Machine, current: Pass) -> Fault | None:
+def _fault_by_setting(current: Pass, latest_first: list[Pass]) -> Fault | None:
     """State is carried over in one of two models, between which a setting chooses for the whole loop."""
-    earlier = next((done for done in reversed(m.tape.passes[-EARLIER_PASSES:]) if done.at is current.at), None)
+    earlier = next((done for done in latest_first if done.at is current.at), None)
     if not earlier or not earlier.frees or current.targets is not None or not together(earlier.guard, current.guard):
         return None
-    for cond in [cond for cond in current.walk.forks if cond in earlier.walk.open][:2]:
+    settings = [cond for cond in current.walk.forks if cond in earlier.walk.open]
+    for cond in settings[:_MOST_SETTINGS]:
         for outcome in (True, False):
             facts = earlier.guard.facts | current.guard.facts | {cond: outcome}
             walk = Walk(current.roots, facts)
             old = [node for node in walk.edges if node.saves and node.time < earlier.time]
-            spent = Walk(earlier.roots, facts).edges if old else {}
-            if spoiled := [node for node in old if node in spent and node.turns]:
+            if not old:
+                continue
+            freed = Walk(earlier.roots, facts).edges
+            spoiled = [node for node in old if node in freed and node.turns]
+            if spoiled:
                 site = cond.site if isinstance(cond.site, ast.AST) else current.at
                 return Fault("freed", current, walk, spoiled[-1], spoiled, earlier, condition=site)
     return None
+
+
+def _fault_in(current: Pass, walk: Walk, crossed: list[Node]) -> Fault | None:
+    """The gravest symptom among the crossed nodes, at the newest node that has it."""
+    found = _freed(current, walk, crossed) or _changed(current, walk, crossed) or _outdated(current, walk, crossed)
+    return found[-1]._replace(spoiled=[fault.node for fault in found]) if found else None
+
+
+def _freed(current: Pass, walk: Walk, crossed: list[Node]) -> list[Fault]:
+    """Nodes whose saved values an earlier pass has released."""
+    found = []
+    for node in crossed:
+        if not node.saves:
+            continue
+        for earlier in node.passes:
+            if not earlier.frees or contradict(walk.facts, earlier.guard.facts):
+                continue
+            if together(earlier.guard, current.guard):
+                found.append(Fault("freed", current, walk, node, [], earlier))
+                break
+    return found
+
+
+def _changed(current: Pass, walk: Walk, crossed: list[Node]) -> list[Fault]:
+    """Nodes whose saved values have been written to."""
+    if current.targets is not None:  # Such a pass needs only some of the saved values, and it is not known which.
+        return []
+    found = []
+    for node in crossed:
+        for storage in node.saved:
+            write = _write_after(node, storage, current)
+            if write:
+                last_pass = node.passes[-1] if node.passes else None
+                found.append(Fault("changed", current, walk, node, [], last_pass, write, storage))
+    return found
+
+
+def _write_after(node: Node, storage: Storage, current: Pass) -> Write | None:
+    """The first write that autograd sees after the node saved this memory."""
+    if not storage.writes or storage.writes[-1].time < node.time:
+        return None
+    for write in storage.writes:
+        counts = write.time > node.time and write.how in ("step", "in-place")
+        if counts and together(write.guard, current.guard) and together(write.guard, node.guard):
+            return write
+    return None
+
+
+def _outdated(current: Pass, walk: Walk, crossed: list[Node]) -> list[Fault]:
+    """Nodes from before this iteration that were computed from weights which have been updated since."""
+    found = []
+    for node in crossed:
+        if not node.passes or node.kind is not OP or node.op in ("cast", "clone"):
+            continue
+        earlier = node.passes[-1]
+        built_in_this_iteration = all(turn in node.turns for turn in current.turns)
+        if built_in_this_iteration or earlier.turns == current.turns or not together(earlier.guard, current.guard):
+            continue
+        for weight in (source.weight for source in node.inputs if source.weight):
+            writes = [write for write in weight.storage.writes if write.time > earlier.time]
+            if writes and together(writes[0].guard, current.guard):
+                found.append(Fault("outdated", current, walk, node, [], earlier, writes[0], weight.storage))
+                break
+    return found

@@ -10,6 +10,7 @@ from gradsan._static.flow.guards import Value
 from gradsan._static.flow.machine import Machine
 from gradsan._static.flow.values import Call, Instance, Map, Optimizer, Seq, Unknown, contents, loop_counter, number
 from gradsan._static.pytorch import backward, modules, tensors, unseen_modules, updates
+from gradsan._static.syntax import first_argument
 
 _BEFORE_FIT = ("setup", "configure_model", "on_fit_start", "on_train_start")
 _BEFORE_STEP = ("on_batch_start", "on_train_batch_start")
@@ -47,14 +48,15 @@ def inherited(m: Machine, receiver: Instance, name: str, call: Call) -> Value:
     if name in _HARMLESS:
         return Unknown(None)
     if name == "manual_backward":
-        subject = call.at.args[0] if isinstance(call.at, ast.Call) and call.at.args else None
-        backward.backward(m, call, subject)
+        backward.backward(m, call, first_argument(call.at))
         return None
     if name == "optimizers":
         found = receiver.attributes.get("<optimizers>")
-        return Unknown() if not found else found.items[0] if len(found.items) == 1 else found
+        if not found:
+            return Unknown()
+        return found.items[0] if len(found.items) == 1 else found
     if name in ("toggle_optimizer", "untoggle_optimizer"):
-        _toggle(m, receiver, call, name.startswith("un"))
+        _toggle(m, receiver, call, undo=name == "untoggle_optimizer")
         return None
     if name == "train" and is_trainer(receiver.of):
         run_trainer(m, receiver, call.at)
@@ -62,11 +64,20 @@ def inherited(m: Machine, receiver: Instance, name: str, call: Call) -> Value:
     return NotImplemented
 
 
-def _toggle(m: Machine, module: Instance, call: Call, back: bool) -> None:
-    chosen = call.get(0, "optimizer")
+def _toggle(m: Machine, module: Instance, call: Call, *, undo: bool) -> None:
+    """Freeze the parameters of all other optimizers, or with `undo`, let them train again."""
+    active = call.get(0, "optimizer")
     for member in modules.parameters(m, module, call.at):
-        if member.weight and member.weight.optimizers and chosen not in member.weight.optimizers:
-            tensors.set_requires_grad(m, call.at, member, back or (type(chosen) is not Optimizer and number()))
+        if not member.weight or not member.weight.optimizers or active in member.weight.optimizers:
+            continue
+        trains: Value
+        if undo:
+            trains = True
+        elif type(active) is Optimizer:
+            trains = False
+        else:
+            trains = number()  # It is not known which optimizer is meant.
+        tensors.set_requires_grad(m, call.at, member, trains)
 
 
 def _hooks(m: Machine, module: Instance, hooks: tuple[str, ...], at: ast.AST) -> None:
@@ -88,7 +99,8 @@ def _differentiate(m: Machine, owner: Instance, name: str, result: Value, framew
     loss = result
     if type(result) is Map or type(result) is Seq:
         loss = subscripts.get_item(m, result, "loss" if type(result) is Map else 0, at)
-    before, m.frame = m.frame, Frame(function.outer.source, function.outer, m.guard, None, None)
+    before = m.frame
+    m.frame = Frame(function.outer.source, function.outer, m.guard, None, None)
     backward.backward(m, Call(at, [loss], {}), at.value if loss is result else None, framework)
     m.frame = before
 
@@ -101,6 +113,7 @@ def run_lightning(m: Machine, module: Instance, at: ast.AST) -> None:
     module.attributes["<optimizers>"] = Seq(optimizers, "list") if optimizers else None
     automatic = attributes.get(m, module, "automatic_optimization", at) is not False
     own_backward = definitions.has_method(m, module, "backward")
+    # With several optimizers and automatic optimization, the order of Lightning's steps is not modelled.
     m.tape.complete &= len(optimizers) == 1 or (bool(optimizers) and not automatic)
 
     def batch() -> bool:

@@ -1,4 +1,4 @@
-"""Modules: torch.nn's own layers, what every nn.Module can do, and modules whose source was not seen."""
+"""The methods that every nn.Module has."""
 
 from __future__ import annotations
 
@@ -18,11 +18,13 @@ from gradsan._static.flow.values import (
     Unknown,
     contents,
     is_module,
+    is_module_list,
     number,
 )
 from gradsan._static.graph import OPAQUE, OUTSIDE
 from gradsan._static.moments import Moment
 from gradsan._static.pytorch import tensors, unseen_modules, updates
+from gradsan._static.syntax import first_argument
 
 _MOVES = frozenset(["to", "cuda", "cpu", "float", "double", "half", "bfloat16", "type", "share_memory", "compile"])
 # Calling one of these shows that something is a module.
@@ -30,6 +32,7 @@ EVIDENCE = frozenset(["parameters", "named_parameters", "train", "eval"])
 METHODS = _MOVES | EVIDENCE | {"zero_grad", "requires_grad_", "state_dict", "load_state_dict", "apply"}
 METHODS |= {"modules", "named_modules", "children", "named_children", "register_buffer", "register_parameter"}
 METHODS |= {"add_module", "register_module", "register_forward_hook", "register_forward_pre_hook"}
+# A loop over a module's parts runs its body for each of them, so a longer list of them is not followed.
 _MOST_LISTED = 12
 
 
@@ -40,7 +43,8 @@ def submodules(module: Value) -> list[Value]:
 def parameters(m: Machine, module: Value, at: ast.AST) -> list[Tensor]:
     """The parameters that a module registers: not those in plain lists, or in objects that are not modules."""
     found: list[Tensor] = []
-    stack, seen = [module], set()
+    stack = [module]
+    seen = set()
     while stack:
         value = stack.pop()
         if id(value) in seen:
@@ -48,7 +52,10 @@ def parameters(m: Machine, module: Value, at: ast.AST) -> list[Tensor]:
         seen.add(id(value))
         kind = type(value)
         if kind is Layer:
-            stack += [value.weight] if value.weight else value.children.items[::-1] if value.children else []
+            if value.weight:
+                stack.append(value.weight)
+            elif value.children:
+                stack += reversed(value.children.items)
         elif kind is Tensor and value.parameter:
             found.append(value)
         elif kind is Phi:
@@ -65,6 +72,7 @@ def parameters(m: Machine, module: Value, at: ast.AST) -> list[Tensor]:
 
 
 def _made_unseen(value: Unknown) -> bool:
+    """Whether the value is the result of a call that was not followed."""
     return value.node is not None and value.node.kind is OPAQUE and value.node is not OUTSIDE
 
 
@@ -72,55 +80,74 @@ def method(m: Machine, module: Value, name: str, call: Call) -> Value:
     """One of METHODS, called on a module of any sort."""
     at = call.at
     if type(module) is Unknown and name in EVIDENCE:
-        module.role, module.node = "module", OUTSIDE
+        module.role = "module"
+        module.node = OUTSIDE
     if name in _MOVES:
         return module
     if name in ("train", "eval"):
-        mode = call.get(0, "mode", True) if name == "train" else False
-        for item in submodules(module):
-            if item.training is not mode:
-                item.training = m.written(
-                    item.guard if type(item) is Instance else item.made.guard, mode, item.training
-                )
+        _set_training(m, module, call.get(0, "mode", True) if name == "train" else False)
         return module
     if name in ("register_buffer", "register_parameter", "add_module", "register_module"):
-        return _register(m, module, call)
+        _register(m, module, call)
+        return None
     if name.endswith(("modules", "children")):
         return _listed(m, module, name, at)
     if name == "register_forward_hook" and type(module) in (Layer, Instance) and not (call.keywords or m.guard.chain):
         module.hooks += (call.get(0),)
         return Special("hook", module)
-    if name.startswith("register_forward") or name == "apply":
-        m.tape.complete &= name == "apply"  # a hook may keep or change what it likes
+    if name.startswith("register_forward"):
+        m.tape.complete = False  # A hook that is not followed may keep or change what it likes.
         unseen_code.forget(m, [module], at)
-        return module if name == "apply" else Unknown()
+        return Unknown()
+    if name == "apply":
+        unseen_code.forget(m, [module], at)
+        return module
+    return _method_on_parameters(m, module, name, call)
+
+
+def _set_training(m: Machine, module: Value, mode: Value) -> None:
+    for item in submodules(module):
+        if item.training is not mode:
+            made_under = item.guard if type(item) is Instance else item.made.guard
+            item.training = m.written(made_under, mode, item.training)
+
+
+def _method_on_parameters(m: Machine, module: Value, name: str, call: Call) -> Value:
+    at = call.at
     members = parameters(m, module, at)
     if name == "zero_grad":
         weights = [member.weight for member in members if member.weight]
         updates.clear(m, None if any(weight.unseen for weight in weights) else weights)
-    elif name == "requires_grad_":
+        return Unknown(None)
+    if name == "requires_grad_":
         for member in members:
             tensors.set_requires_grad(m, at, member, call.get(0, "requires_grad", True))
         return module
-    elif name == "load_state_dict":
+    if name == "load_state_dict":
         updates.restored(m, at, call.get(0, "state_dict"), module)
-    elif name == "state_dict":
+        return Unknown(None)
+    if name == "state_dict":
         if not members or call.keywords:
             return Unknown()
-        state = Map({number(): tensors.detached(m, at, "state_dict", tensors.group(m, at, members))}, False, m.guard)
+        values = tensors.detached(m, at, "state_dict", tensors.group(m, at, members))
+        state = Map({number(): values}, exact=False, guard=m.guard)
         state.snapshot = Moment(m, at), module
         return state
-    else:
-        frozen = [member for member in members if member.node is None]  # apart, so that a filter can tell
-        groups = [member for member in members if member.node is not None], frozen
-        each: list[Value] = [tensors.group(m, at, group) for group in groups if group] or [Unknown()]
-        items = each if name == "parameters" else [Seq([number(), item], "tuple") for item in each]
-        return Seq(items, "list", False, m.guard, m.turns)
-    return Unknown(None)
+    # The frozen parameters make an item of their own, so that a filter on `requires_grad` can tell them apart.
+    trained = [member for member in members if member.node is not None]
+    frozen = [member for member in members if member.node is None]
+    items: list[Value] = [tensors.group(m, at, group) for group in (trained, frozen) if group] or [Unknown()]
+    return m.new_sequence(items if name == "parameters" else _with_names(items), exact=False)
+
+
+def _with_names(items: list[Value]) -> list[Value]:
+    """The pairs that `named_parameters` and its likes give. The names are not known."""
+    return [Seq([number(), item], "tuple") for item in items]
 
 
 def _register(m: Machine, module: Value, call: Call) -> None:
-    name, value = call.get(0, "name"), call.get(1, "tensor")
+    name = call.get(0, "name")
+    value = call.get(1, "tensor")
     if type(module) is Layer and module.children is not None:
         sequences.append(m, module.children, value, call.at, None)
     elif type(module) is Seq:
@@ -130,11 +157,14 @@ def _register(m: Machine, module: Value, call: Call) -> None:
     elif type(module) is Instance:
         key = name if type(name) is str else f"<{m.time}>"
         module.attributes[key] = m.written(module.guard, value, module.attributes.get(key))
-        if isinstance(call.at, ast.Call) and call.at.args and isinstance(value, Tensor) and value.node:
-            naming.record_binding(m, call.at, call.at.args[0], "attribute", [value.node] * (value.node is not OUTSIDE))
+        target = first_argument(call.at)
+        if target and isinstance(value, Tensor) and value.node:
+            nodes = [] if value.node is OUTSIDE else [value.node]
+            naming.record_binding(m, call.at, target, "attribute", nodes)
 
 
 def _listed(m: Machine, module: Value, name: str, at: ast.AST) -> Value:
+    """`modules()`, `children()`, or their named forms."""
     if type(module) is Unknown:
         return Unknown()
     if name.endswith("modules"):
@@ -142,13 +172,11 @@ def _listed(m: Machine, module: Value, name: str, at: ast.AST) -> Value:
         if len(found) > _MOST_LISTED:
             found = [item for item in found if type(item) is Instance]
     elif type(module) is Instance:
-        found = [
-            item for item in module.attributes.values() if is_module(item) or getattr(item, "kind", "") == "modules"
-        ]
+        found = [item for item in module.attributes.values() if is_module(item) or is_module_list(item)]
     else:
         inner = module.children if type(module) is Layer else module
         found = [item for item in contents(inner) if is_module(item)]
     if len(found) > _MOST_LISTED:
         unseen_code.forget(m, [module], at)
         return Unknown()
-    return Seq([Seq([number(), item], "tuple") for item in found] if "named" in name else found, "list", False)
+    return Seq(_with_names(found) if name.startswith("named") else found, "list", exact=False)

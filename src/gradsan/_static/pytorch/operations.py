@@ -35,7 +35,7 @@ SAVES_SECOND = _names("""div divide true_divide mse_loss smooth_l1_loss cross_en
     binary_cross_entropy_with_logits masked_fill""")
 SAVES = SAVES_SECOND | SAVES_RESULT | SAVES_INPUT | PRODUCTS | SAVES_OTHER
 DIFFERENTIABLE = VIEWS | RESHAPES | CASTS | SPLITS | SAVES_NOTHING | SAVES
-FLAT = _names("round floor ceil sign")  # their gradient is zero everywhere
+FLAT = _names("round floor ceil sign")  # Their gradient is zero everywhere.
 WITH_INDICES = _names("max min topk sort median")
 # Only the first argument's values are used; the others give a shape or a type.
 FIRST_ONLY = VIEWS | RESHAPES | CASTS | SPLITS
@@ -44,16 +44,18 @@ FIRST_ONLY = VIEWS | RESHAPES | CASTS | SPLITS
 DISCRETE = _names("""argmax argmin argsort long int bool byte short eq ne gt ge lt le nonzero any all isnan isinf
     isfinite logical_and logical_or logical_not multinomial one_hot bucketize searchsorted bincount count_nonzero""")
 INTEGER_TYPES = _names("long int int8 int16 int32 int64 uint8 bool LongTensor IntTensor ByteTensor BoolTensor")
-# The result is not a tensor.
+# The result has the tensor's values, and is not a tensor.
 EXPORTS = _names("item tolist numpy")
+# The result describes the tensor.
 FACTS = _names("""size dim numel nelement ndimension stride element_size data_ptr is_contiguous is_floating_point
     get_device shape ndim dtype device is_cuda is_leaf is_sparse grad_fn layout equal allclose""")
+# The result is a new tensor.
 FACTORIES = _names("""zeros ones empty full rand randn randint randperm arange linspace logspace eye zeros_like
     ones_like empty_like full_like rand_like randn_like randint_like from_numpy new_zeros new_ones new_empty new_full
     new triu_indices tril_indices""")
 # These copy their argument's values, and leave its graph behind.
 CONSTRUCTORS = _names("tensor Tensor FloatTensor DoubleTensor LongTensor new_tensor")
-# In place, with values that owe nothing to the tensor's own.
+# These fill a tensor in place, with values that owe nothing to its own.
 FILLS = _names("normal uniform bernoulli random exponential fill zero")
 
 # torch.nn's modules, by the operation that they apply.
@@ -83,7 +85,7 @@ PLAIN_LAYERS = {
     "Upsample": "interpolate",
     "PixelShuffle": "pixel_shuffle",
 }
-# With parameters. Dense layers keep their input for their weight's gradient, and the reverse.
+# These have parameters. Dense layers keep their input for their weight's gradient, and the reverse.
 DENSE_LAYERS = _names("Linear LazyLinear Conv1d Conv2d Conv3d ConvTranspose1d ConvTranspose2d ConvTranspose3d")
 NORM_LAYERS = _names("BatchNorm1d BatchNorm2d BatchNorm3d SyncBatchNorm LayerNorm GroupNorm RMSNorm PReLU")
 RECURRENT_LAYERS = _names("RNN GRU LSTM RNNCell GRUCell LSTMCell")

@@ -11,13 +11,16 @@ from gradsan._static.graph import MAYBE, NO, OUTSIDE, YES
 from gradsan._static.moments import Moment
 from gradsan._static.pytorch import backward, tensors, updates
 from gradsan._static.pytorch import operations as ops
+from gradsan._static.syntax import first_argument, receiver_of
 from gradsan._static.tape import NonLeaf
 
-_USUAL = ("cpu", "torch.float", "torch.float32", "torch.FloatTensor")  # what a new tensor is anyway
 _HOOKS = ("register_hook", "register_post_accumulate_grad_hook")
+# These methods leave their tensor as it is.
 PURE_METHODS = ops.DIFFERENTIABLE | ops.DISCRETE | ops.EXPORTS | ops.FACTS | ops.FACTORIES | {"detach", "backward"}
 METHODS = PURE_METHODS | {"requires_grad_", "retain_grad", "detach_", "new_tensor", *_HOOKS}
 METHODS |= {f"{name}_" for name in ops.DIFFERENTIABLE | ops.FILLS}
+# A new tensor has this device and type anyway.
+_DEFAULT_PLACEMENTS = ("cpu", "torch.float", "torch.float32", "torch.FloatTensor")
 
 
 def method(m: Machine, tensor: Tensor, name: str, call: Call) -> Value:
@@ -36,7 +39,7 @@ def method(m: Machine, tensor: Tensor, name: str, call: Call) -> Value:
     if name in ops.FACTORIES or name == "new_tensor":
         node = tensors.cut(m, at, "tensor", call.arguments[:1]) if name == "new_tensor" else None
         return tensors.created(m, call, Tensor(node), call.keywords.get("requires_grad"))
-    receiver = at.func.value if isinstance(at, ast.Call) and isinstance(at.func, ast.Attribute) else None
+    receiver = receiver_of(at)
     if name == "backward":
         backward.backward(m, Call(at, [tensor, *call.arguments], call.keywords, call.loose), receiver)
         return None
@@ -58,25 +61,27 @@ def method(m: Machine, tensor: Tensor, name: str, call: Call) -> Value:
 
 
 def operation(m: Machine, name: str, values: list[Value], call: Call) -> Value:
-    at, first = call.at, values[0] if values else None
+    """A differentiable operation on these values, whether it is written as a method or as a function."""
+    at = call.at
+    first = values[0] if values else None
     if name in ops.CASTS and isinstance(first, Tensor):
         return _cast(m, name, first, values[1:], at)
     if "out" in call.keywords:
         return m.opaque(at, values)
     if call.keywords.get("inplace") is True and type(first) is Tensor:
-        return tensors.write(m, at, at.args[0] if isinstance(at, ast.Call) and at.args else None, first, name, [])
+        return tensors.write(m, at, first_argument(at), first, name, [])
     if name in ("mse_loss", "l1_loss", "dist", "sub") and len(values) > 1:
         updates.compared(m, at, first, values[1])
     result = tensors.apply(m, at, name, values)
     if name in ops.SPLITS:
         return Special("pieces", result)
     if name in ops.WITH_INDICES:
-        axis = call.keywords.get("dim", values[1] if len(values) > 1 else None)
-        if name in ("topk", "sort") or type(axis) is int or "dim" in call.keywords:
+        second = values[1] if len(values) > 1 else None
+        if name in ("topk", "sort") or type(second) is int or "dim" in call.keywords:
             pair = Seq([result, Tensor(tensors.cut(m, at, "argmax", [first]))], "tuple")
             pair.fields = ("values", "indices")
             return pair
-        if axis is not None and type(axis) is not Tensor:
+        if second is not None and type(second) is not Tensor:  # It may be an axis, or the other operand.
             return m.opaque(at, [result])
     return result
 
@@ -87,16 +92,27 @@ def _cast(m: Machine, name: str, tensor: Tensor, arguments: list[Value], at: ast
     if name == "type" and not arguments:
         return number()
     if tensor.weight or tensor.members:
-        usual = [value.name if type(value) is Library else value for value in arguments]
-        if tensor.placed or name in ("cpu", "float", "pin_memory") or (usual and all(u in _USUAL for u in usual)):
-            return tensor  # a cast that changes nothing gives the tensor itself
+        if tensor.placed or _asks_for_default(name, arguments):
+            return tensor  # A cast that changes nothing gives the tensor itself.
         return tensors.apply(m, at, "cast", [tensor])
-    node = tensor.node
-    if type(tensor) is Unknown and (node is OUTSIDE or tensor.role or (node and node.live == MAYBE and node.callee)):
-        return tensor  # it may be a module
+    if type(tensor) is Unknown and _may_be_module(tensor):
+        return tensor
     result = tensors.apply(m, at, "part", [tensor])
     result.retains = tensor.retains
     return Unknown(result.node) if type(tensor) is Unknown else result
+
+
+def _asks_for_default(cast: str, arguments: list[Value]) -> bool:
+    if cast in ("cpu", "float", "pin_memory"):
+        return True
+    asked = [value.name if type(value) is Library else value for value in arguments]
+    return bool(asked) and all(placement in _DEFAULT_PLACEMENTS for placement in asked)
+
+
+def _may_be_module(value: Unknown) -> bool:
+    node = value.node
+    from_unknown_call = node is not None and node.live == MAYBE and node.callee is not None
+    return node is OUTSIDE or bool(value.role) or from_unknown_call
 
 
 def attribute(m: Machine, at: ast.AST, tensor: Tensor, name: str) -> Value:
@@ -108,11 +124,18 @@ def attribute(m: Machine, at: ast.AST, tensor: Tensor, name: str) -> Value:
     if name in ("T", "mT"):
         return tensors.apply(m, at, name, [tensor])
     if name == "requires_grad":
-        nodes = [member.node for member in tensor.members or [tensor]]
-        states = {node.live if node else NO for node in nodes}
-        return states == {YES} if states in ({YES}, {NO}) else m.known.setdefault((name, tensor), number())
-    if name != "grad":
-        return None
+        states = {member.node.live if member.node else NO for member in tensor.represented()}
+        if states == {YES}:
+            return True
+        if states == {NO}:
+            return False
+        return m.known.setdefault((name, tensor), number())
+    if name == "grad":
+        return _read_grad(m, at, tensor)
+    return None
+
+
+def _read_grad(m: Machine, at: ast.AST, tensor: Tensor) -> Unknown:
     node = tensor.node
     if node and type(tensor) is Tensor and is_non_leaf(tensor) and not tensor.retains and m.catching is None:
         m.tape.non_leaves.append(NonLeaf("grad", Moment(m, at), node, getattr(at, "value", None)))

@@ -14,6 +14,8 @@ from gradsan._static.pytorch import operations as ops
 from gradsan._static.pytorch import updates
 
 _VIEW_LIKE = ops.VIEWS | ops.RESHAPES | ops.SPLITS | {"index", "part"}
+# No operation of torch's takes tensors in lists that are nested deeper than this, and a list may contain itself.
+_DEEPEST_OPERANDS = 4
 
 
 def operands(m: Machine, values: list[Value], at: ast.AST, depth: int = 0) -> list[Node]:
@@ -27,7 +29,7 @@ def operands(m: Machine, values: list[Value], at: ast.AST, depth: int = 0) -> li
         elif kind is Phi:
             value = settled(value, m.guard.facts)
             nodes += operands(m, [m.merged(value, at) if type(value) is Phi else value], at, depth)
-        elif (kind is Seq or kind is Map) and depth < 4:
+        elif (kind is Seq or kind is Map) and depth < _DEEPEST_OPERANDS:
             items = value.items if kind is Seq else list(value.entries.values())
             m.count_values(len(items))
             nodes += operands(m, items, at, depth + 1)
@@ -38,7 +40,8 @@ def operands(m: Machine, values: list[Value], at: ast.AST, depth: int = 0) -> li
 
 def build(m: Machine, at: ast.AST, op: str, inputs: list[Node], saves: bool) -> Node | None:
     """The history of a differentiable operation's result."""
-    live, traced = NO, False
+    live = NO
+    traced = False  # Some input has a history that is known.
     for source in inputs:
         if source.live > live:
             live = source.live
@@ -48,6 +51,7 @@ def build(m: Machine, at: ast.AST, op: str, inputs: list[Node], saves: bool) -> 
         return OUTSIDE if inputs and m.grad is not False else None
     grad = m.grad
     if grad is False and live:
+        # Under no_grad, using a computed tensor cuts a graph, but using only weights just keeps them fixed.
         built = any(source.live == YES and source.kind is not LEAF for source in inputs)
         node = Node(m, at, CUT, "no_grad" if built else "frozen", inputs, NO)
         node.cause = m.grad_cause
@@ -57,7 +61,8 @@ def build(m: Machine, at: ast.AST, op: str, inputs: list[Node], saves: bool) -> 
         node.saves = True
     if isinstance(grad, bool):
         return node
-    return m.choice(grad[0], node, None, at) if grad[1] else m.choice(grad[0], None, node, at)
+    cond, on_if_true = grad
+    return m.choice(cond, node, None, at) if on_if_true else m.choice(cond, None, node, at)
 
 
 def cut(m: Machine, at: ast.AST, op: str, values: list[Value]) -> Node | None:
@@ -67,7 +72,9 @@ def cut(m: Machine, at: ast.AST, op: str, values: list[Value]) -> Node | None:
 
 
 def apply(m: Machine, at: ast.AST, op: str, values: list[Value], saves: bool | None = None) -> Tensor:
-    """The result of a differentiable operation."""
+    """The result of a differentiable operation. Unless `saves` is given, the tables of operations tell whether it
+    saves values.
+    """
     first = values[0] if values else None
     inputs = operands(m, values[:1] if op in ops.FIRST_ONLY else values, at)
     node = build(m, at, op, inputs, op in ops.SAVES if saves is None else saves)
@@ -80,15 +87,21 @@ def apply(m: Machine, at: ast.AST, op: str, values: list[Value], saves: bool | N
 
 
 def _saved(op: str, values: list[Value], result: Tensor) -> tuple[Storage, ...]:
+    """The memory that the operation is known to keep for backward."""
     if op in ops.SAVES_RESULT:
         return (result.storage,)
-    if op in ops.SAVES_INPUT or op in ops.SAVES_SECOND:
-        kept = values[op not in ops.SAVES_INPUT : 1 + (op in ops.SAVES_SECOND)] if _requires_grad(values[0]) else []
-        return tuple(value.storage for value in kept if type(value) is Tensor)
+    kept = []
+    if op in ops.SAVES_INPUT and _requires_grad(values[0]):
+        kept.append(values[0])
+    if op in ops.SAVES_SECOND and _requires_grad(values[0]):
+        kept += values[1:2]
     if op in ops.PRODUCTS and len(values) > 1:
-        pairs = ((values[0], values[1]), (values[1], values[0]))
-        return tuple(kept.storage for kept, other in pairs if type(kept) is Tensor and _requires_grad(other))
-    return ()
+        left, right = values[:2]
+        if _requires_grad(right):
+            kept.append(left)
+        if _requires_grad(left):
+            kept.append(right)
+    return tuple(value.storage for value in kept if type(value) is Tensor)
 
 
 def _requires_grad(value: Value) -> bool:
@@ -104,12 +117,15 @@ def part(m: Machine, at: ast.AST, whole: Tensor) -> Unknown:
 
 
 def indexed(m: Machine, at: ast.AST, tensor: Tensor, index: Value) -> Tensor:
-    result = Tensor(build(m, at, "index", [tensor.node], False) if tensor.node else None)
+    result = Tensor(build(m, at, "index", [tensor.node], saves=False) if tensor.node else None)
     parts = index.items if type(index) is Seq and index.kind == "tuple" else [index]
-    for item in parts:
-        if not (item is None or type(item) in (int, Special) or (type(item) is Unknown and item.loop_index)):
-            return result  # indexing by a tensor or a list makes a copy
-    return result.sharing(tensor)
+    return result.sharing(tensor) if all(map(_is_basic_index, parts)) else result
+
+
+def _is_basic_index(index: Value) -> bool:
+    """Whether indexing by this gives a view. Indexing by a tensor or a list makes a copy."""
+    is_counter = type(index) is Unknown and index.loop_index is not None
+    return index is None or type(index) in (int, Special) or is_counter
 
 
 def leaf(m: Machine, at: ast.AST, tensor: Tensor) -> Tensor:
@@ -142,15 +158,17 @@ def set_requires_grad(m: Machine, at: ast.AST, tensor: Tensor, wanted: Value) ->
     if tensor.weight is None:
         if truth is False or (old and old.live == YES):
             return
-        if old and old.live and old is not OUTSIDE:  # it may have had a graph already, which it then keeps
+        if old and old.live and old is not OUTSIDE:  # It may have had a graph already, which it then keeps.
             tensor.node = Node(m, at, VIEW, "part", [old, Weight(m, at, Storage()).node], YES)
             tensor.retains = True
             return
         leaf(m, at, tensor)
     assert tensor.weight
     node: Node | None = tensor.weight.node
-    if truth is not True:
-        node = None if truth is False else m.choice(Cond(at), node, None, at)
+    if truth is False:
+        node = None
+    elif truth is not True:
+        node = m.choice(Cond(at), node, None, at)
     tensor.node = old
     m.rewrite(tensor, node, at)
 
@@ -167,7 +185,8 @@ def group(m: Machine, at: ast.AST, members: list[Tensor]) -> Tensor:
 
 def write(m: Machine, at: ast.AST, target: ast.AST | None, tensor: Tensor, op: str, values: list[Value]) -> Tensor:
     """Change a tensor in place."""
-    updates.changed(m, tensor, Write(m, at, "data" if tensor.untracked else "in-place", target), op == "copy")
+    how = "data" if tensor.untracked else "in-place"
+    updates.changed(m, tensor, Write(m, at, how, target), replaces=op == "copy")
     if m.grad is False or tensor.weight or tensor.members:
         return tensor
     inputs = operands(m, [tensor, *values], at)
@@ -184,6 +203,7 @@ def write(m: Machine, at: ast.AST, target: ast.AST | None, tensor: Tensor, op: s
 
 
 def detached(m: Machine, at: ast.AST, op: str, tensor: Tensor) -> Tensor:
+    """The tensor's memory without its graph, as `detach()`, `.data` and `state_dict()` give it."""
     result = Tensor(cut(m, at, op, [tensor])).sharing(tensor)
     result.untracked |= op == "data"
     if tensor.members:

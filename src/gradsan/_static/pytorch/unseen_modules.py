@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from gradsan._static.flow.guards import Value
+from gradsan._static.flow.guards import ALWAYS, Value
 from gradsan._static.flow.machine import Machine
 from gradsan._static.flow.values import Call, Tensor, Unknown
 from gradsan._static.graph import (
@@ -22,6 +22,9 @@ from gradsan._static.graph import (
     weights_behind,
 )
 from gradsan._static.pytorch import tensors
+
+# Once a role is inferred, the graphs of this many of the latest names are revised too. All would cost too much.
+_REVISED_BINDINGS = 200
 
 
 def unseen_module() -> Unknown:
@@ -41,13 +44,16 @@ def builds_module(name: str) -> bool:
 
 
 def unseen_parameters(m: Machine, module: Unknown, at: ast.AST) -> Tensor:
+    """The one tensor that stands for all parameters of an unseen module. It is made when it is first needed."""
     if module.parameters is None:
         module.parameters = tensors.make_parameter(m, at, Tensor(None))
-        assert module.parameters.weight
-        module.parameters.weight.unseen = True
-        module.parameters.weight.node.turns = ()
-        module.parameters.weight.node.time = -m.time  # older than any use of it
-        module.parameters.weight.node.guard = m.modules[next(iter(m.modules))].guard
+        weight = module.parameters.weight
+        assert weight
+        weight.unseen = True
+        # The real parameters were made before any use of them, outside all loops and conditions.
+        weight.node.turns = ()
+        weight.node.time = -m.time
+        weight.node.guard = ALWAYS
     return module.parameters
 
 
@@ -71,15 +77,26 @@ def understand(m: Machine, node: Node) -> None:
     """Take an unseen call for what its callee's role says: it keeps the graph of its arguments."""
     callee = node.callee
     assert callee
-    node.kind, node.op, node.saves = OP, "unseen", True
+    node.kind = OP
+    node.op = "unseen"
+    node.saves = True
     if callee.role == "module":
         weights = unseen_parameters(m, callee, node.at)
-        owner, frozen = callee.parent, weights.node is None
-        while owner and not frozen:
-            frozen, owner = owner.parameters is not None and owner.parameters.node is None, owner.parent
-        node.inputs = [*node.inputs, OUTSIDE if frozen or weights.node is None else weights.node]
+        if weights.node is None or _is_within_frozen_module(callee):
+            node.inputs = [*node.inputs, OUTSIDE]
+        else:
+            node.inputs = [*node.inputs, weights.node]
         node.saved = (weights.storage,)
     node.live = max((source.live for source in node.inputs), default=MAYBE)
+
+
+def _is_within_frozen_module(module: Unknown) -> bool:
+    owner = module.parent
+    while owner:
+        if owner.parameters is not None and owner.parameters.node is None:
+            return True
+        owner = owner.parent
+    return False
 
 
 def infer_roles(m: Machine, current: Pass) -> None:
@@ -88,26 +105,30 @@ def infer_roles(m: Machine, current: Pass) -> None:
     The unseen call nearest to the loss is taken for a loss function if its first argument has a
     graph or comes from another such call, and otherwise for the model.
     """
-    if weights_behind(current.roots, {node for node in behind(current.roots) if node.kind is OPAQUE}):
+    opaque = {node for node in behind(current.roots) if node.kind is OPAQUE}
+    if weights_behind(current.roots, seen=opaque):
         return
     inferred = False
     for node in _nearest_calls(current.roots, current):
-        assert node.callee
-        inner = _nearest_calls(node.inputs[:1], current) if len(node.inputs) > 1 else []
-        if inner or any(source.live == YES for source in node.inputs):
+        has_graph = any(source.live == YES for source in node.inputs)
+        inner_calls = _nearest_calls(node.inputs[:1], current) if len(node.inputs) > 1 else []
+        if inner_calls or has_graph:
             node.callee.role = node.callee.role or "loss"
             inferred = True
-        else:
-            inner = [node]
-        for source in inner:
-            assert source.callee
-            if source.callee.given and not source.callee.role and not any(n.live == YES for n in node.inputs):
-                source.callee.role = "module"
+        if has_graph:
+            continue
+        for candidate in inner_calls or [node]:
+            if candidate.callee.given and not candidate.callee.role:
+                candidate.callee.role = "module"
                 inferred = True
-    if not inferred:
-        return
-    stored = [node for binding in m.tape.bindings[-200:] for node in binding.nodes]
-    for node in sorted(behind(current.roots + stored), key=lambda node: node.time):
+    if inferred:
+        _revise(m, current.roots)
+
+
+def _revise(m: Machine, roots: list[Node]) -> None:
+    """Work out again which nodes require grad, oldest first, now that more callees have a role."""
+    stored = [node for binding in m.tape.bindings[-_REVISED_BINDINGS:] for node in binding.nodes]
+    for node in sorted(behind(roots + stored), key=lambda node: node.time):
         if node.kind is OPAQUE and node.callee and node.callee.role:
             understand(m, node)
         elif node.kind is CHOICE:
@@ -118,7 +139,9 @@ def infer_roles(m: Machine, current: Pass) -> None:
 
 def _nearest_calls(roots: list[Node], current: Pass) -> list[Node]:
     """The first unseen calls behind `roots` that were made in the iteration of the pass."""
-    found, seen, stack = [], set(), roots[:]
+    found = []
+    seen = set()
+    stack = roots[:]
     while stack:
         node = stack.pop()
         if node in seen or not node.live or node.turns[: len(current.turns)] != current.turns:
