@@ -19,26 +19,33 @@ from gradsan._static.project import Project
 from gradsan._static.rules import selection
 from gradsan._static.sources import Source
 
-_BYTES_PER_WORKER = 1_000_000  # less than this is done before a process has started
+# Checking less than this takes no longer than starting a process.
+_BYTES_PER_WORKER = 1_000_000
+# The interpreter recurses as the source nests. This allows for 1,000 levels of operators.
 _RECURSION_LIMIT = 5000
-# The processor time for one file: over five times what the slowest files of torch and transformers take.
-_SECONDS, _SECONDS_PER_MB = 30, 20
+# The processor time for one file is over five times what the slowest files of torch and transformers take.
+_SECONDS = 30
 
-FunctionId = tuple[str, int]  # a file, and the line of a def in it
+FunctionId = tuple[str, int]  # This is a file, and the line of a def in it.
+# Files differ much in cost, so each worker gets several batches and takes the next when it is free.
+_BATCHES_PER_WORKER = 4
+# This stays well below the 61 processes that a pool can have on Windows.
+_MOST_WORKERS = 32
+_SECONDS_PER_MB = 20
 
 
 @dataclass
 class Outcome:
     """`problems` are reasons why a file was not checked; `notes`, why a part of one was not."""
 
-    # Each with the function from which it was found, if that was followed without its caller.
+    # Each finding comes with the function from which it was found, if that was followed without its caller.
     found: list[tuple[Finding, FunctionId | None]] = field(default_factory=list)
-    called: set[FunctionId] = field(default_factory=set)  # followed from a caller in another file
+    called: set[FunctionId] = field(default_factory=set)  # These were followed from a caller in another file.
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     files: int = 0
-    training: int = 0  # the files in which a backward pass was followed
-    cut_short: bool = False  # some entry point was not followed to its end
+    training: int = 0  # This counts the files in which a backward pass was followed.
+    cut_short: bool = False  # Some entry point was not followed to its end.
 
     def add(self, other: Outcome) -> None:
         self.found += other.found
@@ -66,25 +73,31 @@ def check_files(paths: Sequence[str], workers: int | None = None) -> Outcome:
     workers = min(workers or _cores(), sum(sizes) // _BYTES_PER_WORKER, len(paths))
     if workers < 2:
         return _check_batch(paths)
+    # This import is slow, and most checks are too small to need it.
     from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 
-    # Neighbours stay together, since they import each other.
+    total = Outcome()
+    try:
+        with ProcessPoolExecutor(workers) as pool:
+            for outcome in pool.map(_check_batch, _batches(paths, sizes, workers)):
+                total.add(outcome)
+    except (OSError, NotImplementedError, BrokenExecutor):  # Some sandboxes allow no processes.
+        return _check_batch(paths)
+    return total
+
+
+def _batches(paths: Sequence[str], sizes: list[int], workers: int) -> list[list[str]]:
+    """Batches of about equal size. Neighbours stay together, since they import each other."""
+    share = sum(sizes) / (_BATCHES_PER_WORKER * workers)
     batches: list[list[str]] = [[]]
-    share, filled = sum(sizes) / (4 * workers), 0
+    filled = 0
     for path, size in zip(paths, sizes, strict=True):
         if filled > share:
             batches.append([])
             filled = 0
         batches[-1].append(path)
         filled += size
-    total = Outcome()
-    try:
-        with ProcessPoolExecutor(workers) as pool:
-            for outcome in pool.map(_check_batch, batches):
-                total.add(outcome)
-    except (OSError, NotImplementedError, BrokenExecutor):  # some sandboxes allow no processes
-        return _check_batch(paths)
-    return total
+    return batches
 
 
 def check_text(path: str, data: bytes) -> Outcome:
@@ -96,7 +109,7 @@ def check_text(path: str, data: bytes) -> Outcome:
 
 
 def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else min(os.cpu_count() or 1, 32)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else min(os.cpu_count() or 1, _MOST_WORKERS)
 
 
 def _size(path: str) -> int:
@@ -109,7 +122,8 @@ def _size(path: str) -> int:
 @contextlib.contextmanager
 def _tuned() -> Iterator[None]:
     """Collect garbage at times of our choosing: left to itself, the collector rescans every tree that is kept."""
-    enabled, limit = gc.isenabled(), sys.getrecursionlimit()
+    enabled = gc.isenabled()
+    limit = sys.getrecursionlimit()
     gc.disable()
     sys.setrecursionlimit(_RECURSION_LIMIT)
     try:
@@ -126,28 +140,30 @@ def _check_batch(paths: Sequence[str]) -> Outcome:
         for path in paths:
             followed = _check(project, path, None, outcome)
             project.release(path)
-            if followed:  # a graph is full of cycles; this looks only at what is new
+            if followed:  # A graph is full of cycles. Collecting generation 0 looks only at what is new.
                 gc.collect(0)
     return outcome
 
 
 def _check(project: Project, path: str, data: bytes | None, outcome: Outcome) -> bool:
     """Add one file's results to the outcome. Tells whether any of its code was followed."""
-    followed, shown = False, sources.display(path)
+    followed = False
+    shown = sources.display(path)
     size = _size(path) if data is None else len(data)
     seconds = _SECONDS + _SECONDS_PER_MB * min(size, sources.LARGEST) // MB
     try:
         with timer.limited_to(seconds):
             source = project.source(path) if data is None else sources.parse(path, data, fragment=True)
             outcome.problems += source.problems
-            outcome.notes += _comments(source)[1]
+            outcome.notes += source.ignore_comments.problems
             trains = False
             for run in entries.follow(project, source):
                 followed = True
                 trains |= bool(run.machine.tape.passes)
                 _gather(run, source, outcome)
         outcome.files += 1
-        outcome.training += trains
+        if trains:
+            outcome.training += 1
     except UsageError as error:
         outcome.problems.append(str(error))
     except RecursionError:
@@ -164,6 +180,7 @@ def _check(project: Project, path: str, data: bytes | None, outcome: Outcome) ->
 
 
 def _gather(run: entries.Run, source: Source, outcome: Outcome) -> None:
+    """Add the findings and notes of one entry point to the outcome."""
     m, entry = run.machine, run.entry
     if run.cut_short:
         outcome.cut_short = True
@@ -174,7 +191,7 @@ def _gather(run: entries.Run, source: Source, outcome: Outcome) -> None:
     def comments_of(place: Place) -> dict[int, frozenset[str]]:
         home = involved[place.file]
         before = next((line for line, cell in home.cells if cell == place.cell), 0)
-        return {line - before: kinds for line, kinds in _comments(home)[0].items()}
+        return {line - before: kinds for line, kinds in home.ignore_comments.kinds_by_line.items()}
 
     for finding in selection.findings(m.tape):
         if not _settings.is_silenced(finding, comments_of):
@@ -182,19 +199,3 @@ def _gather(run: entries.Run, source: Source, outcome: Outcome) -> None:
     if not run.cut_short and m.tape.passes:
         called = ((home.path, node) for node, home in m.followed.items() if home.path != source.path)
         outcome.called |= {(path, node.lineno) for path, node in called if isinstance(node, ast.stmt)}
-
-
-def _comments(source: Source) -> tuple[dict[int, frozenset[str]], list[str]]:
-    if source.comments is None:
-        silenced: dict[int, frozenset[str]] = {}
-        problems: list[str] = []
-        if "gradsan:" in source.text:
-            lines, shown = source.text.split("\n"), sources.display(source.path)
-            ends = [before - 1 for before, _ in source.cells[1:]] + [len(lines)]
-            for (before, cell), end in zip(source.cells or [(0, 0)], ends, strict=True):
-                text = "\n".join(lines[before:end])
-                found, unknown = _settings.ignore_comments(text, f"{shown}:cell {cell}" if cell else shown)
-                silenced |= {line + before: kinds for line, kinds in found.items()}
-                problems += unknown
-        source.comments = silenced, problems
-    return source.comments

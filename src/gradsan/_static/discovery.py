@@ -25,7 +25,8 @@ _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 # Matching a path takes microseconds, but pathspec needs years for some patterns with many stars, such as `*a*a*a*b`.
 _MATCH_SECONDS = 2
 
-Rules = list[tuple[str, "GitIgnoreSpec"]]  # each with the folder that it applies below, innermost last
+# Sets of patterns, each with the folder that it applies below. The innermost comes last.
+Rules = list[tuple[str, "GitIgnoreSpec"]]
 
 
 def find(paths: Iterable[str], problems: list[str], *, force_exclude: bool = False) -> list[str]:
@@ -49,16 +50,16 @@ def _spec(lines: Iterable[str]) -> GitIgnoreSpec:
     from pathspec import GitIgnoreSpec
 
     patterns: list[Any] = []
-    with warnings.catch_warnings(action="ignore"):  # `re` warns of patterns such as `[[a]`, which git takes
+    with warnings.catch_warnings(action="ignore"):  # `re` warns of patterns such as `[[a]`, which git takes.
         for line in lines:
-            with contextlib.suppress(ValueError, re.error):  # git passes over a pattern that is not valid, too
+            with contextlib.suppress(ValueError, re.error):  # Git also passes over a pattern that is not valid.
                 patterns += GitIgnoreSpec.from_lines([line]).patterns
     return GitIgnoreSpec(patterns)
 
 
 def _read_rules(folder: str, name: str, problems: list[str]) -> Rules:
     path = os.path.join(folder, name)
-    if not os.path.isfile(path):  # opening a pipe would wait for ever
+    if not os.path.isfile(path):  # Opening a pipe would wait for ever.
         return []
     try:
         data = _reading.read_file(path, _settings.LARGEST, display(path))
@@ -122,14 +123,18 @@ def _search(root: str, ignores: Rules, excludes: Rules, problems: list[str]) -> 
                 problems.append(str(error))
         inner = []
         for name, entry in sorted(entries.items()):
-            is_folder = entry.is_dir(follow_symlinks=False)
-            wanted = (
-                name not in _NEVER if is_folder else name.lower().endswith(_SUFFIXES) and os.path.isfile(entry.path)
-            )
-            if not wanted or any(_matches(rules, entry.path + "/" * is_folder) for rules in (ignores, excludes)):
-                continue
-            if is_folder:
-                inner.append((entry.path, ignores, excludes))
-            else:
+            if entry.is_dir(follow_symlinks=False):
+                if name not in _NEVER and not _is_left_out(entry.path + "/", ignores, excludes):
+                    inner.append((entry.path, ignores, excludes))
+            elif _is_code(entry.path) and not _is_left_out(entry.path, ignores, excludes):
                 yield entry.path
         stack += reversed(inner)
+
+
+def _is_code(path: str) -> bool:
+    return path.lower().endswith(_SUFFIXES) and os.path.isfile(path)
+
+
+def _is_left_out(path: str, ignores: Rules, excludes: Rules) -> bool:
+    """The path of a folder ends in a slash, as the patterns expect."""
+    return _matches(ignores, path) or _matches(excludes, path)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from gradsan._static import training_code
@@ -29,34 +29,34 @@ class Run(NamedTuple):
 
     machine: Machine
     entry: ast.FunctionDef | ast.AsyncFunctionDef | None
-    cut_short: str | None  # why it was not followed to its end
+    cut_short: str | None  # This says why it was not followed to its end.
 
 
 def follow(project: Project, source: Source) -> Iterator[Run]:
     project.start = source.path
-    functions, from_top = training_code.find_training(project, source, 0)
+    functions, top_level_trains = training_code.find_training(project, source)
+    starts: list[FunctionSpan | None] = [None] if top_level_trains else []
+    starts += reversed(functions)
     followed: set[ast.AST] = set()
-    if from_top:
-        yield (run := _run(project, source, None, lambda m: _top_level(m, source)))
-        followed.update(run.machine.followed)
-    for function in reversed(functions):
-        if function.node not in followed:
-            yield (run := _run(project, source, function.node, lambda m, f=function: _function(m, f)))  # type: ignore[misc]
+    for function in starts:
+        if function is None or function.node not in followed:
+            run = _run(project, source, function)
+            yield run
             followed.update(run.machine.followed)
 
 
-def _run(
-    project: Project,
-    source: Source,
-    entry: ast.FunctionDef | ast.AsyncFunctionDef | None,
-    action: Callable[[Machine], None],
-) -> Run:
-    lines = (entry.end_lineno or 0) - entry.lineno if entry else source.text.count("\n")
+def _run(project: Project, source: Source, function: FunctionSpan | None) -> Run:
+    """Follow a function, or with None the top level."""
+    entry = function.node if function else None
+    lines = function.last - function.first if function else source.text.count("\n")
     m = WiredInterpreter(project, source, lines)
-    m.frame.lazy = entry is not None
+    m.frame.lazy = function is not None
     m.tape.complete = not source.problems
     try:
-        action(m)
+        if function:
+            _function(m, function)
+        else:
+            _top_level(m, source)
     except LimitReached as limit:
         m.tape.complete = False
         return Run(m, entry, str(limit))
@@ -70,11 +70,14 @@ def _top_level(m: Machine, source: Source) -> None:
 
 
 def _function(m: Machine, function: FunctionSpan) -> None:
-    node, module = function.node, m.frame
+    """Call a function with unknown arguments. For a method, an object is made first."""
+    node = function.node
+    module = m.frame
     unknown = Call(node, [], {}, loose=True)
     if function.owner is None:
         result = m.call(definitions.define_function(m, node, module), unknown)
         m.tape.escaped += histories(result, objects=True)
+        # A function that makes its own optimizer and returns nothing of its work is a whole program.
         m.tape.whole = bool(m.tape.optimizers) and is_constant(result)
         return
     names.define(m, function.owner, module)
@@ -99,19 +102,20 @@ def _method(m: Machine, instance: Instance, node: ast.FunctionDef | ast.AsyncFun
     for name, value in instance.attributes.items():
         if is_constant(value) and _set_elsewhere(m, name, node):
             instance.attributes[name] = given()
-    turns = loop_runner.Iterations(m, node, implied=True)
+    runner = loop_runner.Iterations(m, node, implied=True)
 
     def step() -> bool:
         m.tape.escaped += histories(m.call_method(instance, node.name, Call(node, [], {}, loose=True)))
         return False
 
-    turns.run(step)
-    if m.tape.passes and m.tape.updates and all(len(done.turns) == 1 for done in m.tape.passes):
-        while turns.count < turns.planned():
+    runner.run(step)
+    has_own_loop = any(len(done.turns) != 1 for done in m.tape.passes)
+    if m.tape.passes and m.tape.updates and not has_own_loop:
+        while runner.count < runner.planned():
             for holder in contents(instance, objects=True):
                 _forget_what_others_change(m, holder, node)
-            turns.run(step)
-    turns.finish()
+            runner.run(step)
+    runner.finish()
 
 
 def _forget_what_others_change(m: Machine, holder: Value, at: ast.AST) -> None:
@@ -125,15 +129,18 @@ def _forget_what_others_change(m: Machine, holder: Value, at: ast.AST) -> None:
 
 def _set_elsewhere(m: Machine, name: str, entry: ast.AST | None) -> bool:
     """Whether code that has not been followed assigns, clears or detaches an attribute of this name."""
-    change = re.compile(rf"\.{re.escape(name)}\b(?:[^\n=(]*(?<![=!<>])=(?!=)|[^\n]*(?:clear|detach_|pop)\(|\[:\]\n)")
+    assigned = r"[^\n=(]*(?<![=!<>])=(?!=)"
+    changed_by_method = r"[^\n]*(?:clear|detach_|pop)\("
+    emptied_by_del = r"\[:\]\n"
+    change = re.compile(rf"\.{re.escape(name)}\b(?:{assigned}|{changed_by_method}|{emptied_by_del})")
     for frame in m.modules.values():
-        hits = frame.source.lines_matching(change)
-        lines = [line for line, match in hits if "#" not in frame.source.line_before(match)]
-        seen = (
-            [f for f in training_code.functions_in(frame.source) if f.node in m.followed or f.node is entry]
-            if lines
-            else []
-        )
-        if not all(any(function.first <= line <= function.last for function in seen) for line in lines):
-            return True
+        source = frame.source
+        lines = [line for line, match in source.lines_matching(change) if "#" not in source.line_before(match)]
+        if not lines:
+            continue
+        functions = training_code.functions_in(source)
+        seen = [function for function in functions if function.node in m.followed or function.node is entry]
+        for line in lines:
+            if not any(function.first <= line <= function.last for function in seen):
+                return True
     return False

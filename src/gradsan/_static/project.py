@@ -10,7 +10,9 @@ from gradsan._errors import UsageError
 from gradsan._static import sources
 from gradsan._static.sources import Source
 
-_MOST_KEPT = 4_000_000  # characters of source whose trees are kept for the next file that imports them
+# The trees of this many characters of source are kept for the next file that imports them. A tree is large.
+_MOST_KEPT = 4_000_000
+# A folder that has one of these is the root of a project.
 _MARKERS = ("pyproject.toml", "setup.py", ".git")
 # These are modelled, even where their source lies beside the file being checked.
 _LIBRARIES = frozenset(["torch", "numpy", "tqdm", "lightning", "pytorch_lightning", "einops", "typing_extensions"])
@@ -18,8 +20,9 @@ _LIBRARIES = frozenset(["torch", "numpy", "tqdm", "lightning", "pytorch_lightnin
 
 class Project:
     def __init__(self) -> None:
-        self.start = ""  # the file being checked, whose folder Python would put first on its path
-        self.trains: dict[str, frozenset[str]] = {}  # for entries.py: each file's functions that reach a backward
+        self.start = ""  # This is the file being checked, whose folder Python would put first on its path.
+        self.training_names: dict[str, frozenset[str]] = {}  # For each file, these names can reach a backward.
+        # The least recently used file comes first. One that cannot be read has None.
         self._sources: dict[str, Source | None] = {}
         self._kept = 0
         self._imported: set[str] = set()
@@ -43,13 +46,15 @@ class Project:
             self._drop(next(iter(self._sources)))
 
     def _drop(self, path: str) -> None:
-        if source := self._sources.pop(path, None):
+        source = self._sources.pop(path, None)
+        if source:
             self._kept -= len(source.text)
 
     def module(self, path: str) -> Source | None:
         """The source of a module, or of a package's __init__.py. None if there is none that can be read."""
         path = self.file_of(path)
-        if not path or self._sources.get(path, True) is None:
+        is_unreadable = path in self._sources and self._sources[path] is None
+        if not path or is_unreadable:
             return None
         self._imported.add(path)
         try:
@@ -59,11 +64,12 @@ class Project:
             return None
 
     def file_of(self, path: str) -> str:
+        """The file that has the code of a module or a package. It is empty if there is none."""
         if not path.endswith(".py"):
             if not self.is_package(path):
                 return ""
             path = os.path.join(path, "__init__.py")
-        return path if os.path.isfile(path) else ""  # opening a pipe would wait for ever
+        return path if os.path.isfile(path) else ""  # Opening a pipe would wait for ever.
 
     def listing(self, folder: str) -> frozenset[str]:
         if folder not in self._listings:
@@ -77,9 +83,11 @@ class Project:
         return "__init__.py" in self.listing(folder)
 
     def submodule(self, folder: str, name: str) -> str | None:
+        """The file or folder that a package has under this name."""
         if folder.endswith(".py"):
             return None
-        names, path = self.listing(folder), os.path.join(folder, name)
+        names = self.listing(folder)
+        path = os.path.join(folder, name)
         if name in names and self.is_package(path):
             return path
         if f"{name}.py" in names:
@@ -101,7 +109,8 @@ class Project:
         for root in roots:
             path: str | None = root
             for part in parts:
-                path = path and self.submodule(path, part)
+                if path:
+                    path = self.submodule(path, part)
             if path and (path.endswith(".py") or any(file.endswith(".py") for file in self.listing(path))):
                 return path
         return None
@@ -109,7 +118,8 @@ class Project:
     def _search_path(self, folder: str) -> list[str]:
         """The folder, and those above it as far as the project's root or the working folder."""
         if folder not in self._roots:
-            roots, here = [], folder
+            roots = []
+            here = folder
             while True:
                 roots.append(here)
                 if "src" in self.listing(here):

@@ -12,14 +12,19 @@ import tokenize
 import warnings
 from collections.abc import Iterator
 from functools import cached_property
+from typing import NamedTuple
 
+from gradsan import _settings
 from gradsan._errors import UsageError
 from gradsan._findings import Place
 from gradsan._notebook import is_notebook, read_cells
 from gradsan._reading import MB, check_size, read_file
+from gradsan._static.syntax import assignment_targets, imported_name
 
-LARGEST = 10 * MB  # bytes of code in one file, whose syntax tree takes a hundred times as much memory
-LARGEST_NOTEBOOK = 200 * MB  # with its outputs, which are read but not parsed as code
+# The syntax tree of a file takes a hundred times as much memory as its code.
+LARGEST = 10 * MB
+# This includes a notebook's outputs, which are read but not parsed as code.
+LARGEST_NOTEBOOK = 200 * MB
 TOO_DEEP = "its code is nested too deeply to be followed (1,000 levels of operators are fine)"
 
 _MODULE_USE = re.compile(r"\.(?:parameters|named_parameters|train|eval|zero_grad|state_dict)\(\)")
@@ -31,21 +36,32 @@ _PASSES = (
     re.compile(r"backward\((?:(?<=\.backward\()|(?<=manual_backward\())"),
     re.compile(r"grad\((?:(?<=autograd\.grad\()|(?<=[^\w.]grad\()(?<!def grad\())"),
 )
+# A backward on a line that starts with one of these is in a comment or in an example of a docstring.
 _NOT_CODE = ("#", ">>>", "...", "`")
+# The dotted name of a module is looked for within this many characters before the call of its method.
+_LONGEST_DOTTED_NAME = 80
+# A line that names the encoding is one of the first two, and so within about this many bytes.
+_CODING_LINE_BYTES = 300
+
+
+class IgnoreComments(NamedTuple):
+    """What the `gradsan: ignore` comments of a file silence, and what is wrong with any of them."""
+
+    kinds_by_line: dict[int, frozenset[str]]
+    problems: list[str]
 
 
 class Source:
-    """A notebook is its code cells one after the other, with a spare line before each."""
+    """One parsed file. The text of a notebook is its code cells one after the other, with a spare line before each."""
 
     def __init__(self, path: str, text: str, tree: ast.Module) -> None:
         self.path = path
         self.text = text
         self.tree = tree
-        self.cells: list[tuple[int, int]] = []  # the line before each cell, and its number
-        self.shown = text  # with a notebook's magics as they were typed
+        self.cells: list[tuple[int, int]] = []  # For each cell, this has the line before it, and its number.
+        self.shown = text  # Unlike `text`, this has a notebook's magics as they were typed.
         self.problems: list[str] = []
         self.star_imports: list[ast.ImportFrom] = []
-        self.comments: tuple[dict[int, frozenset[str]], list[str]] | None = None  # once checker.py has read them
         self._definitions: dict[str, ast.stmt | None] | None = None
         self._generators: dict[ast.AST, bool] = {}
 
@@ -54,17 +70,20 @@ class Source:
         return self.shown.split("\n")
 
     def lines_matching(self, pattern: re.Pattern[str]) -> Iterator[tuple[int, re.Match[str]]]:
-        line, position = 1, 0
+        line = 1
+        position = 0
         for match in pattern.finditer(self.text):
             line += self.text.count("\n", position, match.start())
             position = match.start()
             yield line, match
 
     def line_before(self, match: re.Match[str]) -> str:
+        """The text from the start of the match's line up to the match."""
         return self.text[self.text.rfind("\n", 0, match.start()) + 1 : match.start()]
 
     def place(self, node: ast.AST) -> Place:
-        line, end_line = getattr(node, "lineno", 1), getattr(node, "end_lineno", 1)
+        line = getattr(node, "lineno", 1)
+        end_line = getattr(node, "end_lineno", 1)
         column = self._column(line, getattr(node, "col_offset", 0))
         end_column = self._column(end_line, getattr(node, "end_col_offset", 0))
         before, cell = self.cell_of(line)
@@ -72,7 +91,23 @@ class Source:
         return Place(display(self.path), line - before, column, end_line - before, end_column, cell, shown)
 
     def cell_of(self, line: int) -> tuple[int, int | None]:
+        """The line before the cell that has this line, and that cell's number. A plain file has no cell."""
         return self.cells[bisect.bisect_left(self.cells, (line, 0)) - 1] if self.cells else (0, None)
+
+    @cached_property
+    def ignore_comments(self) -> IgnoreComments:
+        comments = IgnoreComments({}, [])
+        if "gradsan:" not in self.text:
+            return comments
+        lines = self.text.split("\n")
+        cells = self.cells or [(0, 0)]  # A plain file is read as one cell that has no number.
+        ends = [before - 1 for before, _ in cells[1:]] + [len(lines)]
+        for (before, cell), end in zip(cells, ends, strict=True):
+            shown = f"{display(self.path)}:cell {cell}" if cell else display(self.path)
+            kinds_by_line, problems = _settings.ignore_comments("\n".join(lines[before:end]), shown)
+            comments.kinds_by_line.update({line + before: kinds for line, kinds in kinds_by_line.items()})
+            comments.problems.extend(problems)
+        return comments
 
     def _column(self, line: int, offset: int) -> int:
         """Python counts bytes of UTF-8 from 0; a report counts characters from 1."""
@@ -80,8 +115,12 @@ class Source:
 
     @cached_property
     def _modules(self) -> set[str]:
-        before = (self.text[max(0, use.start() - 80) : use.start()] for use in _MODULE_USE.finditer(self.text))
-        return {name[0] for text in before if (name := _DOTTED_END.search(text))}
+        before = (
+            self.text[max(0, use.start() - _LONGEST_DOTTED_NAME) : use.start()]
+            for use in _MODULE_USE.finditer(self.text)
+        )
+        matches = (_DOTTED_END.search(text) for text in before)
+        return {match[0] for match in matches if match}
 
     def used_as_module(self, node: ast.expr) -> bool:
         """Whether the file anywhere treats this expression as a module, as in `model.parameters()`."""
@@ -95,15 +134,15 @@ class Source:
     def pass_lines(self) -> list[int]:
         """The lines that seem to call backward or autograd.grad."""
         found = []
-        for line, match in (hit for pattern in _PASSES for hit in self.lines_matching(pattern)):
-            before = self.line_before(match)
-            if not before.lstrip().startswith(_NOT_CODE) and "`" not in before:
-                found.append(line)
+        for pattern in _PASSES:
+            for line, match in self.lines_matching(pattern):
+                before = self.line_before(match)
+                if not before.lstrip().startswith(_NOT_CODE) and "`" not in before:
+                    found.append(line)
         return sorted(found)
 
     def has_pass(self, function: ast.stmt | ast.expr) -> bool:
-        first = bisect.bisect_left(self.pass_lines, function.lineno)
-        return first < len(self.pass_lines) and self.pass_lines[first] <= (function.end_lineno or 0)
+        return _spans_any(function, self.pass_lines)
 
     @cached_property
     def _yields(self) -> list[int]:
@@ -111,9 +150,8 @@ class Source:
 
     def is_generator(self, function: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
         if function not in self._generators:
-            first = bisect.bisect_left(self._yields, function.lineno)
-            suspected = first < len(self._yields) and self._yields[first] <= (function.end_lineno or 0)
-            self._generators[function] = suspected and _has_yield(function)
+            # The word is looked for first, since that is much cheaper than a walk of the function's tree.
+            self._generators[function] = _spans_any(function, self._yields) and _has_yield(function)
         return self._generators[function]
 
     def definitions(self) -> dict[str, ast.stmt | None]:
@@ -128,8 +166,14 @@ class Source:
                     elif name not in found:
                         found[name] = statement
                     elif not isinstance(found[name], ast.Import | ast.ImportFrom):
-                        found[name] = statement if hasattr(statement, "decorator_list") else None
+                        is_def_or_class = isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
+                        found[name] = statement if is_def_or_class else None
         return self._definitions
+
+
+def _spans_any(node: ast.stmt | ast.expr, sorted_lines: list[int]) -> bool:
+    first = bisect.bisect_left(sorted_lines, node.lineno)
+    return first < len(sorted_lines) and sorted_lines[first] <= (node.end_lineno or 0)
 
 
 def mentions_pass(text: str) -> bool:
@@ -153,10 +197,9 @@ def _bound_by(statement: ast.stmt) -> list[str]:
     if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
         return [statement.name]
     if isinstance(statement, ast.Import | ast.ImportFrom):
-        return [alias.asname or alias.name.partition(".")[0] for alias in statement.names]
+        return [imported_name(alias) for alias in statement.names]
     if isinstance(statement, ast.Assign | ast.AnnAssign | ast.AugAssign):
-        targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-        return [target.id for target in targets if isinstance(target, ast.Name)]
+        return [target.id for target in assignment_targets(statement) if isinstance(target, ast.Name)]
     return []
 
 
@@ -193,7 +236,7 @@ def parse(path: str, data: bytes, *, fragment: bool = False) -> Source:
         return _notebook(path, data)
     check_size(len(data), LARGEST, display(path))
     text = _decoded(path, data)
-    if fragment:  # as copied from a web page
+    if fragment:  # It may have been copied from a web page, with fences and no-break spaces.
         text = _FENCE.sub("", text.replace("\xa0", " "))
     if fragment and _is_indented(text):
         return Source(path, text, ast.increment_lineno(_tree("if 1:\n" + text, path, "", 1), -1))
@@ -207,7 +250,7 @@ def _decoded(path: str, data: bytes) -> str:
         data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     encoding = "utf-8"
     try:
-        if not data.isascii() or b"coding" in data[:300]:
+        if not data.isascii() or b"coding" in data[:_CODING_LINE_BYTES]:
             encoding = tokenize.detect_encoding(io.BytesIO(data).readline)[0]
         return data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -224,6 +267,7 @@ def _is_indented(text: str) -> bool:
 
 
 def _tree(text: str, path: str, cell: str, before: int) -> ast.Module:
+    """Parse the text. For a message, `cell` follows the file's name, and the lines `before` it are not counted."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(text)
@@ -241,10 +285,13 @@ def _notebook(path: str, data: bytes) -> Source:
     cells = read_cells(data, display(path))
     check_size(sum(len(cell.source) for cell in cells), LARGEST, display(path))
     source = Source(path, "", ast.Module([], []))
-    texts, before = [], 1
+    texts = []
+    before = 1
     for cell in cells:
         text = cell.python()
-        lead = "\n" * (before - 1) + ("if 1:\n" if _is_indented(text) else "\n")  # IPython allows the indent
+        # Empty lines give the cell its line numbers within the whole. IPython allows a cell to be indented.
+        spare_line = "if 1:\n" if _is_indented(text) else "\n"
+        lead = "\n" * (before - 1) + spare_line
         try:
             source.tree.body += _tree(lead + text, path, f":cell {cell.number}", before).body
         except UsageError as error:

@@ -17,45 +17,75 @@ from gradsan._static.sources import Source
 
 _FRAMEWORK_STEPS = ("training_step", "compute_loss")
 _ANY_MENTION = re.compile(r"\b(\w+)([(,)])")
+# These are called by PyTorch, or are too common for their name to say which function is meant.
 _NOT_CALLED_BY_NAME = ("forward", "backward", "apply")
+# A script is this near to its training code, and each further level of imports reads many more files.
+_DEEPEST_IMPORTS = 3
+# From this many names on, one search for any name is faster than a search for each.
+_MANY_NAMES = 16
+# An __init__.py of fewer characters than this is taken for an index, which passes on the names of other files.
+_LONGEST_INDEX = 5000
 
 
 class FunctionSpan(NamedTuple):
+    """A function or method, with its first and last line."""
+
     first: int
     last: int
     node: ast.FunctionDef | ast.AsyncFunctionDef
     owner: ast.ClassDef | None
 
 
-def find_training(project: Project, source: Source, depth: int) -> tuple[list[FunctionSpan], bool]:
-    """The functions that can reach a backward, those nearest to it first, and whether the top level can."""
-    is_script = depth or not project.is_package(os.path.dirname(source.path)) or "__main__" in source.text
-    wanted = _imported_training(project, source, depth) if is_script and depth < 3 else set()
-    if not wanted and not _may_train(source.text):
+def find_training(project: Project, source: Source, depth: int = 0) -> tuple[list[FunctionSpan], bool]:
+    """The functions that can reach a backward, those nearest to it first, and whether the top level can.
+
+    `depth` counts the imports that led to this file. The search starts at the lines that call backward, and goes
+    on to the lines that mention a function found so far.
+    """
+    is_script = depth > 0 or not project.is_package(os.path.dirname(source.path)) or "__main__" in source.text
+    new_names = _imported_training(project, source, depth) if is_script else set()
+    if not new_names and not _may_train(source.text):
         return [], False
     functions = sorted(functions_in(source), key=lambda function: function.first)
-    starts = [function.first for function in functions]
-    namesakes = Counter(function.node.name for function in functions)
-    found = {f.first: f for f in functions if f.node.name in _FRAMEWORK_STEPS and is_framework_step(f)}
-    wanted |= {function.owner.name for function in found.values() if function.owner}
-    lines, from_top = source.pass_lines, False
-    known: set[str] = set()
-    while lines or wanted:
+    name_counts = Counter(function.node.name for function in functions)
+    found = {function.first: function for function in functions if is_framework_step(function)}
+    new_names |= {function.owner.name for function in found.values() if function.owner}
+    lines = source.pass_lines
+    top_level_trains = False
+    searched_names: set[str] = set()
+    while lines or new_names:
         for line in lines:
-            function = functions[bisect.bisect_right(starts, line) - 1] if functions else None
-            if function is None or not function.first <= line <= function.last:
-                from_top = True
+            function = _function_at(functions, line)
+            if function is None:
+                top_level_trains = True
             elif function.first not in found:
                 found[function.first] = function
-                name = function.node.name
-                if name == "__init__" and function.owner:
-                    wanted.add(function.owner.name)
-                elif name not in _NOT_CALLED_BY_NAME and not name.startswith("__"):
-                    wanted |= {name} if is_script or namesakes[name] == 1 else set()
-        lines = list(_mentions(source, wanted - known))
-        known |= wanted
-        wanted = set()
-    return list(found.values()), from_top or bool(is_script and found)
+                # In a library, a name that several functions share would lead to most of the file.
+                name = _name_to_search(function, unambiguous=is_script or name_counts[function.node.name] == 1)
+                if name:
+                    new_names.add(name)
+        lines = list(_mentions(source, new_names - searched_names))
+        searched_names |= new_names
+        new_names = set()
+    return list(found.values()), top_level_trains or (is_script and bool(found))
+
+
+def _function_at(functions: list[FunctionSpan], line: int) -> FunctionSpan | None:
+    """The function that has this line. The functions are in the order of their lines."""
+    position = bisect.bisect_right(functions, line, key=lambda function: function.first) - 1
+    if position >= 0 and line <= functions[position].last:
+        return functions[position]
+    return None
+
+
+def _name_to_search(function: FunctionSpan, *, unambiguous: bool) -> str | None:
+    """The name by which the function's callers can be found."""
+    name = function.node.name
+    if name == "__init__" and function.owner:
+        return function.owner.name
+    if name in _NOT_CALLED_BY_NAME or name.startswith("__") or not unambiguous:
+        return None
+    return name
 
 
 def _may_train(text: str) -> bool:
@@ -63,27 +93,43 @@ def _may_train(text: str) -> bool:
 
 
 def is_framework_step(function: FunctionSpan) -> bool:
-    bases = [ast.unparse(base) for base in function.owner.bases] if function.owner else []
+    """Whether it looks like the method that Lightning, or Transformers' Trainer, calls for each batch."""
+    if function.node.name not in _FRAMEWORK_STEPS or function.owner is None:
+        return False
+    bases = [ast.unparse(base) for base in function.owner.bases]
     if function.node.name == "compute_loss":
         return any(base.endswith("Trainer") for base in bases)
-    return function.node.name == "training_step" and any(not base.endswith("Trainer") for base in bases)
+    return any(not base.endswith("Trainer") for base in bases)
 
 
 def _mentions(source: Source, names: set[str]) -> Iterator[int]:
     """The lines where one of the names is called, or handed to something that will call it."""
-    few = [re.compile(rf"({re.escape(name)})([(,)])") for name in sorted(names)] if len(names) < 16 else [_ANY_MENTION]
-    for line, match in (hit for pattern in few for hit in source.lines_matching(pattern)):
-        before = source.text[max(0, match.start() - 6) : match.start()]
-        if match[1] not in names or before[-1:].isalnum() or before[-1:] == "_":
-            continue
-        if not before.endswith(("def ", "class ")) if match[2] == "(" else before[-1:] in ("(", "=", "."):
-            yield line
+    if len(names) < _MANY_NAMES:
+        patterns = [re.compile(rf"({re.escape(name)})([(,)])") for name in sorted(names)]
+    else:
+        patterns = [_ANY_MENTION]
+    for pattern in patterns:
+        for line, match in source.lines_matching(pattern):
+            if match[1] in names and _is_use(source.text, match):
+                yield line
+
+
+def _is_use(text: str, match: re.Match[str]) -> bool:
+    start = match.start()
+    previous = text[start - 1] if start else ""
+    if previous.isalnum() or previous == "_":  # The match is only the end of a longer name.
+        return False
+    if match[2] == "(":
+        return not text.endswith(("def ", "class "), 0, start)
+    return previous in ("(", "=", ".")
 
 
 def functions_in(source: Source) -> Iterator[FunctionSpan]:
+    """The functions at the top level of a file, and the methods of its classes there."""
     for statement in sources.top_level(source.tree.body):
         owner = statement if isinstance(statement, ast.ClassDef) else None
-        for node in owner.body if owner else [statement]:
+        candidates = owner.body if owner else [statement]
+        for node in candidates:
             if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
                 yield FunctionSpan(node.lineno, node.end_lineno or 0, node, owner)
 
@@ -91,31 +137,46 @@ def functions_in(source: Source) -> Iterator[FunctionSpan]:
 def _imported_training(project: Project, source: Source, depth: int) -> set[str]:
     """The names, in the project's modules that this file imports, of what can reach a backward."""
     found: set[str] = set()
+    if depth >= _DEEPEST_IMPORTS:
+        return found
     for statement in sources.top_level(source.tree.body):
-        paths: list[str | None] = []
-        if isinstance(statement, ast.Import):
-            paths = [project.locate(source, alias.name, 0) for alias in statement.names]
-        elif isinstance(statement, ast.ImportFrom):
-            home = project.locate(source, statement.module or "", statement.level)
-            paths = [home, *(project.submodule(home, alias.name) for alias in statement.names)] if home else []
-        for path in filter(None, (project.file_of(path) for path in paths if path)):
-            if path not in project.trains:
-                project.trains[path] = frozenset()
-                project.trains[path] = _training_names(project, path, depth + 1)
-            found |= project.trains[path]
+        for path in _imported_files(project, source, statement):
+            if path not in project.training_names:
+                project.training_names[path] = frozenset()  # A file that imports itself in a circle sees this.
+                project.training_names[path] = _training_names(project, path, depth + 1)
+            found |= project.training_names[path]
     return found
 
 
+def _imported_files(project: Project, source: Source, statement: ast.stmt) -> list[str]:
+    paths: list[str | None] = []
+    if isinstance(statement, ast.Import):
+        paths = [project.locate(source, alias.name, 0) for alias in statement.names]
+    elif isinstance(statement, ast.ImportFrom):
+        home = project.locate(source, statement.module or "", statement.level)
+        if home:
+            paths = [home, *(project.submodule(home, alias.name) for alias in statement.names)]
+    files = [project.file_of(path) for path in paths if path]
+    return [file for file in files if file]
+
+
 def _training_names(project: Project, path: str, depth: int) -> frozenset[str]:
+    """The names by which another file can reach a backward in this one."""
     try:
         text = sources.read(path).decode("utf-8", "replace")
     except UsageError:
         return frozenset()
-    is_index = path.endswith("__init__.py") and len(text) < 5000
+    is_index = path.endswith("__init__.py") and len(text) < _LONGEST_INDEX
     source = project.module(path) if is_index or _may_train(text) else None
     if source is None:
         return frozenset()
-    functions = find_training(project, source, depth)[0]
-    found = {f.owner.name if f.owner and f.node.name in _FRAMEWORK_STEPS else f.node.name for f in functions}
-    found |= _imported_training(project, source, depth) if is_index and depth < 3 else set()
+    functions, _ = find_training(project, source, depth)
+    found = set()
+    for function in functions:
+        if function.owner and function.node.name in _FRAMEWORK_STEPS:
+            found.add(function.owner.name)
+        else:
+            found.add(function.node.name)
+    if is_index:
+        found |= _imported_training(project, source, depth)
     return frozenset(found.difference(_NOT_CALLED_BY_NAME))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from gradsan._findings import Event, Finding, Fix
 from gradsan._static.graph import CUT, LEAF, NO, YES, Node, Pass, Weight, behind, weights_behind
@@ -39,6 +40,8 @@ _DISCRETE = ("an operation with whole-number results", "use a smooth stand-in, s
 _DELIBERATE = ("detach", "data", "frozen")
 _ACCIDENTAL = ("item", "tolist", "numpy", "tensor", "Parameter", "Variable", "grad", "state_dict")
 _LINEAR = ("add", "sub", "neg", "scale", "part")
+# These take a tensor's values out of torch. A `detach()` just before one of them is only there because it must be.
+_EXPORTS = ("numpy", "tolist", "item")
 
 
 def cuts(tape: Tape) -> Iterator[Finding]:
@@ -56,9 +59,17 @@ def cuts(tape: Tape) -> Iterator[Finding]:
             yield finding
 
 
-def _first_cuts(roots: list[Node], seen: set[Node]) -> list[tuple[Node, str]]:
-    """Where values that had a graph lost it on their way to the roots, each with the most telling sort of cut."""
-    found, stack = [], [(root, "") for root in roots]
+class Cut(NamedTuple):
+    """A node at which values lose their graph, and the operation that a finding blames for it."""
+
+    node: Node
+    sort: str
+
+
+def _first_cuts(roots: list[Node], seen: set[Node]) -> list[Cut]:
+    """Where values that had a graph lost it on their way to the roots, with deliberate cuts last."""
+    found = []
+    stack = [(root, "") for root in roots]
     while stack:
         node, sort = stack.pop()
         if node in seen:
@@ -67,83 +78,104 @@ def _first_cuts(roots: list[Node], seen: set[Node]) -> list[tuple[Node, str]]:
         if node.kind is LEAF and node.weight and node.weight.origin:
             stack.append((node.weight.origin, sort))
         elif node.kind is CUT:
-            sort = sort if node.op in _DELIBERATE and sort in ("numpy", "tolist", "item") else node.op
+            serves_an_export = node.op in _DELIBERATE and sort in _EXPORTS
+            if not serves_an_export:
+                sort = node.op
             if any(source.live == YES for source in node.inputs):
-                found.append((node, sort))
+                found.append(Cut(node, sort))
             stack += [(source, sort) for source in node.inputs if source.live == NO]
         elif node.op or node.choice:
             stack += [(source, sort) for source in node.inputs]
-    return sorted(found, key=lambda pair: (pair[1] in _DELIBERATE, pair[0].time))
+    return sorted(found, key=lambda cut: (cut.sort in _DELIBERATE, cut.node.time))
 
 
 def _dead_loss(tape: Tape, done: Pass) -> Finding | None:
     """The loss has no graph at all, or is itself a leaf that was made from a value which had one."""
     if not done.roots or not all(root.live == NO or (root.weight and root.weight.origin) for root in done.roots):
         return None
-    found = _first_cuts(done.roots, set())
     for node in behind(done.roots, cuts=True):
-        if node.kind is CUT and (finding := leaves.rebound_behind(tape, node, done, "the loss has no graph")):
-            return finding
+        if node.kind is CUT:
+            finding = leaves.rebound_behind(tape, node, done, "the loss has no graph")
+            if finding:
+                return finding
+    found = _first_cuts(done.roots, set())
     if not found:
         return None
-    node, sort = found[0]
+    cut = found[0]
     raises = done.roots[0].live == NO
     result = "so backward raises an error" if raises else "so backward trains nothing"
-    return _cut(tape, done, node, sort, f"the loss has no graph, {result}", weights_behind(node.inputs), raises)
+    harm = f"the loss has no graph, {result}"
+    return _cut_finding(tape, done, cut, harm, weights_behind(cut.node.inputs), raises=raises)
 
 
 def _absent_target(tape: Tape, done: Pass) -> Finding | None:
     """autograd.grad is asked for a tensor that the output was not computed from."""
-    reached = set(behind(done.roots)) if done.strict and tape.complete else set()
-    for target in done.targets or () if reached and not any(node.callee for node in reached) else ():
+    if not (done.targets and done.strict and tape.complete):
+        return None
+    reached = set(behind(done.roots))
+    if not reached or any(node.callee for node in reached):  # Unseen code may have used the target.
+        return None
+    for target in done.targets:
         if target in reached or target.live != YES:
             continue
-        for node, sort in _first_cuts(done.roots, set()) if target.weight else ():
-            if target.weight and target in behind(node.inputs):
-                harm = f"{say.weights_text(tape, [target.weight])} is not part of it, so `grad` raises an error"
-                return _cut(tape, done, node, sort, harm, [target.weight], raises=True)
+        if target.weight:
+            for cut in _first_cuts(done.roots, set()):
+                if target in behind(cut.node.inputs):
+                    harm = f"{say.weights_text(tape, [target.weight])} is not part of it, so `grad` raises an error"
+                    return _cut_finding(tape, done, cut, harm, [target.weight], raises=True)
         if target.op == "index" and target.inputs[0] in reached:
-            name, location = say.name_of(target) or say.text(target.at), say.place(target)
-            return Finding(
-                "cut-graph",
-                "error",
-                f"{say.subject(name)} is a slice that the output was not computed from, so `grad` raises an error",
-                name,
-                location,
-                "a new tensor, outside the graph",
-                (name,) if name else (),
-                (say.pass_event("needed", "gradient needed", done, done),),
-                (say.assumption("the output is computed only as the source shows", moments=[done])[0],),
-                Fix(
-                    "reconnect",
-                    "the output was computed from the whole tensor",
-                    "to get this derivative, differentiate for the whole tensor, and slice the gradient",
-                ),
-            )
+            return _slice_finding(done, target)
     return None
+
+
+def _slice_finding(done: Pass, target: Node) -> Finding:
+    name = say.name_of(target) or say.text(target.at)
+    return Finding(
+        "cut-graph",
+        "error",
+        f"{say.subject(name)} is a slice that the output was not computed from, so `grad` raises an error",
+        name,
+        say.place(target),
+        "a new tensor, outside the graph",
+        (name,) if name else (),
+        (say.pass_event("needed", "gradient needed", done, done),),
+        (say.assumption("the output is computed only as the source shows", moments=[done]),),
+        Fix(
+            "reconnect",
+            "the output was computed from the whole tensor",
+            "to get this derivative, differentiate for the whole tensor, and slice the gradient",
+        ),
+    )
 
 
 def _starved(tape: Tape, done: Pass, reached: set[Weight], searched: set[Node]) -> Finding | None:
     """An optimizer that takes steps has weights whose values reach the loss, and to which no gradient ever returns."""
     if not tape.complete:
         return None
-    for node, sort in _first_cuts(done.roots, searched):
-        lost = [weight for weight in weights_behind(node.inputs) if weight not in reached]
+    for cut in _first_cuts(done.roots, searched):
+        unreached = [weight for weight in weights_behind(cut.node.inputs) if weight not in reached]
         for optimizer in tape.optimizers:
-            mine = [weight for weight in lost if weight in optimizer.weights and not _set_by_hand(weight, node)]
-            if not mine or not any(step.time > done.time for step in optimizer.steps):
+            lost = [
+                weight for weight in unreached if weight in optimizer.weights and not _set_by_hand(weight, cut.node)
+            ]
+            if not lost or not any(step.time > done.time for step in optimizer.steps):
                 continue
-            nothing = optimizer.complete and reached.isdisjoint(optimizer.weights + optimizer.possible)
-            by_accident = sort in _ACCIDENTAL or sort in ("data assignment", "sample") or _enters_no_grad(node)
-            if (nothing and sort != "frozen") or (by_accident and tape.whole and not any(w.unseen for w in mine)):
-                who = say.weights_text(tape, mine)
-                return _cut(
-                    tape, done, node, sort, f"no gradient reaches {who}, which the optimizer should train", mine
-                )
+            trains_nothing = optimizer.complete and reached.isdisjoint(optimizer.weights + optimizer.possible)
+            all_seen = tape.whole and not any(weight.unseen for weight in lost)
+            if (trains_nothing and cut.sort != "frozen") or (all_seen and _looks_accidental(cut)):
+                harm = f"no gradient reaches {say.weights_text(tape, lost)}, which the optimizer should train"
+                return _cut_finding(tape, done, cut, harm, lost)
     return None
 
 
+def _looks_accidental(cut: Cut) -> bool:
+    return cut.sort in _ACCIDENTAL or cut.sort in ("data assignment", "sample") or _enters_no_grad(cut.node)
+
+
 def _set_by_hand(weight: Weight, node: Node) -> bool:
+    """Whether the program may give the weight its gradient itself. Being a target of autograd.grad is no sign of
+    that.
+    """
     return weight.wanted and node.op != "grad"
 
 
@@ -154,53 +186,66 @@ def _enters_no_grad(node: Node) -> bool:
 
 def _dead_term(tape: Tape, done: Pass) -> Finding | None:
     """One of the terms that are added to make the loss is a constant to backward."""
-    stack, seen = [root for root in done.roots if root.live == YES], set()
+    stack = [root for root in done.roots if root.live == YES]
+    seen = set()
     while stack:
         node = stack.pop()
         if node in seen or node.op not in _LINEAR:
             continue
         seen.add(node)
         stack += [source for source in node.inputs if source.live == YES]
-        for term in (source for source in node.inputs if source.live == NO and node.op == "add"):
-            for origin, sort in _first_cuts([term], set()):
-                if sort in _ACCIDENTAL and origin.turns[: len(done.turns)] == done.turns:
+        if node.op != "add":
+            continue
+        constant_terms = [source for source in node.inputs if source.live == NO]
+        for term in constant_terms:
+            for cut in _first_cuts([term], set()):
+                in_same_iteration = cut.node.turns[: len(done.turns)] == done.turns
+                if cut.sort in _ACCIDENTAL and in_same_iteration:
                     harm = "a term of the loss has no graph, so it trains nothing"
-                    return _cut(tape, done, origin, sort, harm, weights_behind(origin.inputs))
+                    return _cut_finding(tape, done, cut, harm, weights_behind(cut.node.inputs))
     return None
 
 
-def _cut(
-    tape: Tape, done: Pass, node: Node, sort: str, harm: str, weights: list[Weight], raises: bool = False
+def _cut_finding(
+    tape: Tape, done: Pass, cut: Cut, harm: str, weights: list[Weight], *, raises: bool = False
 ) -> Finding:
+    node, sort = cut
+    grad_switch = node.cause if sort in ("no_grad", "frozen") else None
+    certain = say.is_certain(nodes=node.inputs, moments=[done])
+
     how, instead = _CUTS.get(sort, _DISCRETE)
-    cause: Moment = node.cause if node.cause and sort in ("no_grad", "frozen") else node
-    location, label = say.place(cause), "the graph is cut here" if cause is node else "gradients are turned off here"
-    lasting = (
-        cause is not node and isinstance(cause.at, ast.Call) and cause.frame.finished and cause.frame is not node.frame
-    )
-    if lasting:
-        how, instead = "leaving gradients turned off", "use `with torch.no_grad():`, which turns them on again"
-    names = say.weight_names(tape, weights)
-    name = say.result_name(tape, node) or next(iter(names), None)
-    events = [Event("cut", location, None, label), say.pass_event("needed", "gradient needed", done, done)]
-    if cause is not node:
-        events.insert(1, Event("built", say.place(node), None, "so this builds no graph"))
-    assumes, certain = say.assumption(
-        f"{say.weights_text(tape, weights)} should learn from this loss", nodes=node.inputs, moments=[done]
-    )
+    if grad_switch and _outlasts_its_function(grad_switch, node):
+        how = "leaving gradients turned off"
+        instead = "use `with torch.no_grad():`, which turns them on again"
+    location = say.place(grad_switch or node)
+    label = "gradients are turned off here" if grad_switch else "the graph is cut here"
+    events = [Event("cut", location, None, label)]
+    if grad_switch:
+        events.append(Event("built", say.place(node), None, "so this builds no graph"))
+    events.append(say.pass_event("needed", "gradient needed", done, done))
+    names = say.distinct([say.result_name(tape, node), *say.weight_names(tape, weights)])
+    claim = f"{say.weights_text(tape, weights)} should learn from this loss"
     return Finding(
         "cut-graph",
         "error" if raises and certain else "warning",
         f"{how} cuts the graph: {harm}",
-        name,
+        names[0] if names else None,
         location,
         label,
-        tuple(dict.fromkeys(filter(None, [name, *names]))),
+        names,
         tuple(events),
-        ("making the result require grad is no repair: it starts a new graph, which leads nowhere", assumes),
+        (
+            "making the result require grad is no repair: it starts a new graph, which leads nowhere",
+            say.assumption(claim, nodes=node.inputs, moments=[done]),
+        ),
         Fix(
             "reconnect" if sort in _CUTS else "manual",
             "a gradient can only go back along operations that autograd has recorded",
             f"to keep the way back, {instead}",
         ),
     )
+
+
+def _outlasts_its_function(grad_switch: Moment, node: Node) -> bool:
+    """Whether gradients were turned off in another function than the one that makes the node, and that has returned."""
+    return isinstance(grad_switch.at, ast.Call) and grad_switch.frame.finished and grad_switch.frame is not node.frame

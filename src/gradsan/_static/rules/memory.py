@@ -1,40 +1,80 @@
-"""Graphs that are kept for nothing."""
+"""Sums and lists that keep the graph of every iteration alive."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from gradsan._findings import Event, Finding, Fix
-from gradsan._static.graph import LEAF, OP, OPAQUE, OUTSIDE, YES, Binding, Node, Pass, behind
+from gradsan._static.graph import OP, YES, Binding, Node, Pass, behind
 from gradsan._static.moments import Loop
 from gradsan._static.rules import leaves
 from gradsan._static.rules import wording as say
 from gradsan._static.tape import Tape
 from gradsan._words import quoted
 
+# A running total is made with these operations. A choice between two graphs has no name.
 _ARITHMETIC = ("add", "sub", "mul", "div", "cat", "copy", "part", "")
+# A total lies only a few operations from its last value, so the search for that ends after this many nodes.
+_MOST_NODES_SEARCHED = 40
+# If a statement makes something grow, that shows within this many of its executions.
+_EXECUTIONS_COMPARED = 6
+# A report should fit one screen, so it marks no more than this many of the statements that keep a graph.
+_MOST_PLACES = 4
+
+
+class Leak(NamedTuple):
+    """A statement keeps graphs that are never needed. `last_use` is the pass that frees each, if there is one."""
+
+    binding: Binding
+    last_use: Pass | None
 
 
 def leaks(tape: Tape) -> Iterator[Finding]:
     if not tape.complete or not tape.passes:
         return
+    differentiated = set(behind(root for done in tape.passes for root in done.roots))
+    by_cause: dict[tuple[Loop, Pass | None], list[Leak]] = {}
+    for bindings in _stores_in_loops(tape):
+        loop = _growing_loop(bindings)
+        if loop is None:
+            continue
+        rebinding = leaves.rebinding(tape, bindings[0])
+        asking = _only_asked_for(tape, bindings) if rebinding else None
+        if rebinding and asking:
+            label = "each new value keeps the graph of all earlier ones"
+            yield leaves.rebound(rebinding, (Event("needed", say.place(asking), None, label),), asking)
+            continue
+        leak = _leak(tape, bindings, loop, differentiated)
+        if leak:
+            by_cause.setdefault((loop, leak.last_use), []).append(leak)
+    for group in by_cause.values():
+        yield _leak_finding(group)
+
+
+def _stores_in_loops(tape: Tape) -> Iterable[list[Binding]]:
+    """For each target that is given a graph within a loop, all the times that this happens."""
     by_target: dict[ast.AST, list[Binding]] = {}
     for binding in tape.bindings:
-        stores = binding.how != "entry" and binding.at is not binding.target  # a loop's variable stores nothing
+        is_loop_variable = binding.at is binding.target
+        stores = binding.how != "entry" and not is_loop_variable
         if binding.turns and stores and any(node.live for node in binding.nodes):
             by_target.setdefault(binding.target, []).append(binding)
-    found: dict[object, list[tuple[Binding, Pass | None]]] = {}
-    wanted = set(behind(root for done in tape.passes for root in done.roots))
-    for bindings in by_target.values():
-        pair = _successive(bindings)
-        if pair and (first := leaves.rebinding(tape, pair[0])) and (asked := _only_asked_for(tape, bindings)):
-            label = "each new value keeps the graph of all earlier ones"
-            yield leaves.rebound(first, (Event("needed", say.place(asked), None, label),), asked)
-        elif pair and (leak := _leak(tape, bindings, pair[2], wanted)):
-            found.setdefault((pair[2], leak[1]), []).append(leak)
-    for group in found.values():
-        yield _leak_finding(group)
+    return by_target.values()
+
+
+def _growing_loop(bindings: list[Binding]) -> Loop | None:
+    """A loop of unknown length, in whose iterations one statement adds to what it has stored before."""
+    first = bindings[0]
+    for second in reversed(bindings[1:_EXECUTIONS_COMPARED]):
+        for turn in second.turns:
+            if turn.loop.exact or turn.loop.implied:
+                continue
+            first_turn = first.turn_of(turn.loop)
+            if first_turn and first_turn is not turn and _grows(first, second):
+                return turn.loop
+    return None
 
 
 def _only_asked_for(tape: Tape, bindings: list[Binding]) -> Pass | None:
@@ -45,17 +85,6 @@ def _only_asked_for(tape: Tape, bindings: list[Binding]) -> Pass | None:
     return reaching[0] if reaching and stops and tape.whole else None
 
 
-def _successive(bindings: list[Binding]) -> tuple[Binding, Binding, Loop] | None:
-    """Two executions of one statement, in different iterations of a loop of unknown length."""
-    first = bindings[0]
-    for second in reversed(bindings[1:6]):
-        for turn in second.turns:
-            mine = first.turn_of(turn.loop)
-            if mine and mine is not turn and not turn.loop.exact and not turn.loop.implied and _grows(first, second):
-                return first, second, turn.loop
-    return None
-
-
 def _grows(first: Binding, second: Binding) -> bool:
     """Whether what the second stores is added to what the first stored."""
     if second.how == "append":
@@ -63,36 +92,47 @@ def _grows(first: Binding, second: Binding) -> bool:
         if held is None or held is not first.container or held.bounded:
             return False
         return not any(first.time <= time < second.time for time in held.emptied)
-    stack = list(second.nodes)
-    for node in stack:
+    queue = list(second.nodes)
+    for node in queue:
         if node in first.nodes and node not in second.nodes:
             return True
-        if node.op in _ARITHMETIC and node.live and node.time > first.nodes[0].time and len(stack) < 40:
-            reset = node.choice and not node.choice[0].seldom and not all(arm and arm.live for arm in node.choice[1:])
-            stack += [] if reset else node.inputs
+        is_new_arithmetic = node.op in _ARITHMETIC and node.live and node.time > first.nodes[0].time
+        if is_new_arithmetic and len(queue) < _MOST_NODES_SEARCHED and not _is_often_reset(node):
+            queue += node.inputs
     return False
 
 
-def _leak(tape: Tape, bindings: list[Binding], loop: Loop, wanted: set[Node]) -> tuple[Binding, Pass | None] | None:
-    """The statement, and the pass after which its graph is of no more use, if what it keeps is never needed."""
+def _is_often_reset(node: Node) -> bool:
+    """Whether the node chooses between a total and a fresh start, by a condition that may hold at any time."""
+    if node.choice is None:
+        return False
+    cond, yes, no = node.choice
+    return not cond.seldom and not all(arm and arm.live for arm in (yes, no))
+
+
+def _leak(tape: Tape, bindings: list[Binding], loop: Loop, differentiated: set[Node]) -> Leak | None:
+    """The leak, if what the bindings of one statement keep is never needed."""
     binding = bindings[0]
     turn = binding.turn_of(loop)
-    live = [node for node in binding.nodes if node.live == YES]
-    if not live or binding.replaced:
+    kept_nodes = [node for node in binding.nodes if node.live == YES]
+    if not kept_nodes or binding.replaced:
         return None
-    built = [node for node in behind(live) if node.kind is OP and turn in node.turns]
-    spent = next((done for node in built for done in node.passes if turn in done.turns and done.accumulates), None)
-    if any(_is_needed(tape, kept, own_pass_too=not spent) for kept in bindings if not wanted.isdisjoint(kept.nodes)):
-        return None
-    if any(node.op == "part" and _from_unseen(node) for node in behind(live, seen=set(wanted))):
-        return None  # one of the results of unseen code, which need not be a tensor
-    if spent:
-        return (binding, spent) if any(update.turn_of(loop) for update in tape.updates) else None
+    built = [node for node in behind(kept_nodes) if node.kind is OP and turn in node.turns]
+    crossing = (done for node in built for done in node.passes)
+    last_use = next((done for done in crossing if turn in done.turns and done.accumulates), None)
+    for kept in bindings:
+        if not differentiated.isdisjoint(kept.nodes) and _is_needed(tape, kept, own_pass_too=not last_use):
+            return None
+    if any(node.op == "part" and _from_unseen(node) for node in behind(kept_nodes, seen=set(differentiated))):
+        return None  # It is one of the results of unseen code, which need not be a tensor.
+    if last_use:
+        return Leak(binding, last_use) if any(update.turn_of(loop) for update in tape.updates) else None
+    # With no pass in the loop, it leaks only if it evaluates a model and nothing could differentiate that later.
     in_model = loop.frame.owner is not None and loop.frame.owner.is_module
     if in_model or not tape.whole or not any(node.op in ("layer", "unseen") for node in built):
         return None
     escaped = set(behind(tape.escaped))
-    return (binding, None) if all(escaped.isdisjoint(kept.nodes) for kept in bindings) else None
+    return Leak(binding, None) if all(escaped.isdisjoint(kept.nodes) for kept in bindings) else None
 
 
 def _is_needed(tape: Tape, kept: Binding, *, own_pass_too: bool) -> bool:
@@ -108,13 +148,13 @@ def _from_unseen(node: Node) -> bool:
     return any(source.op == "unseen" for source in node.inputs)
 
 
-def _leak_finding(group: list[tuple[Binding, Pass | None]]) -> Finding:
-    binding, spent = group[0]
-    names = tuple(dict.fromkeys(filter(None, (say.binding_name(kept) for kept, _ in group))))
-    who, location = quoted(names) or "this value", say.place(binding)
-    events = [Event("stored", say.place(kept), None, "kept with its graph") for kept, _ in group[:4]]
-    if spent:
-        events.append(say.pass_event("freed", "the graph's last use", spent, spent))
+def _leak_finding(group: list[Leak]) -> Finding:
+    binding, last_use = group[0]
+    names = say.distinct(say.binding_name(leak.binding) for leak in group)
+    who = quoted(names) or "this value"
+    events = [Event("stored", say.place(leak.binding), None, "kept with its graph") for leak in group[:_MOST_PLACES]]
+    if last_use:
+        events.append(say.pass_event("freed", "the graph's last use", last_use, last_use))
         fact = "backward frees the values that a graph saved; its nodes stay for as long as a tensor refers to them"
         action = "to keep only the value, store `.item()` or `.detach()` of it"
     else:
@@ -124,63 +164,11 @@ def _leak_finding(group: list[tuple[Binding, Pass | None]]) -> Finding:
         "graph-leak",
         "warning",
         f"{who} {'keep' if len(names) > 1 else 'keeps'} the graph of every iteration alive",
-        next(iter(names), None),
-        location,
+        names[0] if names else None,
+        say.place(binding),
         "kept with its graph",
         names,
         tuple(events),
-        (fact, say.assumption("the loop runs many times", nodes=binding.nodes)[0]),
+        (fact, say.assumption("the loop runs many times", nodes=binding.nodes)),
         Fix("detach", "no backward pass goes through what is kept here", action),
-    )
-
-
-def needless_retains(tape: Tape) -> Iterator[Finding]:
-    retained: dict[ast.AST, list[Pass]] = {}
-    for done in tape.passes:
-        if done.retain and done.frees is not True:
-            retained.setdefault(done.retain, []).append(done)
-    if not retained or not tape.complete or tape.faults:
-        return
-    last_use: dict[Node, Pass] = {}
-    seen: set[Node] = set()
-    for done in reversed(tape.passes):
-        last_use |= dict.fromkeys(behind(done.roots, seen=seen), done)
-    for keyword, passes in retained.items():
-        first = passes[0]
-        chosen = isinstance(getattr(keyword, "value", None), ast.Compare) or first.frees is False
-        repeats = len({done.turns for done in passes}) > 1 and (
-            tape.whole or any(u.time > first.time for u in tape.updates)
-        )
-        graph = [(done, node) for done in passes for node in behind(done.roots) if node.kind is not LEAF]
-        built = [last_use[node] is done for done, node in graph if node.live == YES]
-        if chosen and repeats and built and all(built) and not _may_be_walked(tape, passes, [n for _, n in graph]):
-            yield _retain_finding(tape, first, keyword, list(seen))
-
-
-def _may_be_walked(tape: Tape, passes: list[Pass], graph: list[Node]) -> bool:
-    """Whether code that was not seen is given the graph, other than the loss itself for a log."""
-    roots = {root for done in passes for root in done.roots}
-    return not tape.whole and not {node for node in graph if node.saves}.isdisjoint(behind(tape.escaped, seen=roots))
-
-
-def _retain_finding(tape: Tape, done: Pass, keyword: ast.AST, graph: list[Node]) -> Finding:
-    name, location = say.text(done.subject), say.place(done, keyword)
-    # Unseen code may keep state of its own, and so may an argument whose caller was not seen.
-    unsure = any(node.op == "unseen" or (node.kind is OPAQUE and node.inputs) for node in graph) or (
-        not tape.whole and OUTSIDE in graph
-    )
-    claim = "the model and the data hold no graph from an earlier iteration"
-    return Finding(
-        "needless-retain",
-        "advice" if unsure else "warning",
-        f"the graph of {say.subject(name, 'the loss')} is retained, but no later pass walks it",
-        name,
-        location,
-        "keeps the saved values alive into the next forward pass",
-        (name,) if name else (),
-        (Event("retained", location, None, "keeps the saved values alive into the next forward pass"),),
-        ("each iteration builds a graph of its own", say.assumption(claim)[0]),
-        Fix(
-            "drop-retain", "the gradients stay the same", "to free each graph when it has served, remove `retain_graph`"
-        ),
     )

@@ -5,34 +5,42 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable
 
-from gradsan._static.graph import OPAQUE, VIEW, Binding, Node, Walk, behind, weights_behind
-from gradsan._static.moments import Moment
+from gradsan._static.flow.frames import Frame
+from gradsan._static.graph import OPAQUE, VIEW, Binding, Node, Walk, Weight, behind, weights_behind
+from gradsan._static.moments import Loop, Moment
 from gradsan._static.rules import wording as say
 from gradsan._static.tape import Fault
 from gradsan._words import quoted
 
 
 class Crossing:
-    """Where the needing pass enters the older graph, and the names under which that was kept."""
+    """The older graph that a failing pass runs into.
+
+    `is_old` tells which nodes belong to it, and `pick` chooses the binding by which a node is to be named.
+    """
 
     def __init__(self, fault: Fault, is_old: Callable[[Node], bool], pick: Callable[[Node], Binding | None]) -> None:
-        walk = fault.walk
-        spoiled = walk.leading_to(fault.spoiled)
-        self.nodes = [
-            node
-            for node in _entries(walk, is_old)
-            if node in spoiled or (node not in walk.edges and not spoiled.isdisjoint(behind([node])))
-        ] or [fault.node]
-        picked = [(binding, node) for node in self.nodes if (binding := _named(node, pick))]
-        picked.sort(key=lambda pair: pair[0].time)
-        self.bindings = [binding for binding, _ in picked]
-        self.node = picked[0][1] if picked else self.nodes[0]
-        self.names = tuple(dict.fromkeys(filter(None, map(say.binding_name, self.bindings))))
+        self.nodes = _faulty_entries(fault, is_old) or [fault.node]  # The pass enters the graph at these.
+        named = []
+        for node in self.nodes:
+            binding = _named(node, pick)
+            if binding:
+                named.append((binding, node))
+        named.sort(key=lambda pair: pair[0].time)
+        self.bindings = [binding for binding, _ in named]
+        self.node = named[0][1] if named else self.nodes[0]
+        self.names = say.distinct(map(say.binding_name, self.bindings))
         self.name = self.names[0] if self.names else None
         self.places = list(dict.fromkeys(map(say.place, self.bindings))) or [say.place(self.node)]
         self.location = self.places[0]
         self.weights = weights_behind(self.nodes)
-        self.elsewhere = set(weights_behind(walk.roots, set(self.nodes)))  # reached without the old graph
+        # The pass reaches these weights without going through the old graph.
+        self.elsewhere = set(weights_behind(fault.walk.roots, seen=set(self.nodes)))
+
+    def trained_only_through_it(self, loop: Loop) -> list[Weight]:
+        """The weights that the loop updates, and that would get no gradient if the old graph were detached."""
+        updated = [weight for weight in self.weights if any(write.turn_of(loop) for write in weight.storage.writes)]
+        return [weight for weight in updated if weight not in self.elsewhere]
 
     @property
     def subject(self) -> str:
@@ -42,9 +50,24 @@ class Crossing:
         return several if len(self.names) > 1 else one
 
 
+def _faulty_entries(fault: Fault, is_old: Callable[[Node], bool]) -> list[Node]:
+    """The entries into the old graph from which a node with the fault is reached."""
+    walk = fault.walk
+    leading = walk.leading_to(fault.spoiled)
+
+    def leads_to_fault(node: Node) -> bool:
+        if node in walk.edges:
+            return node in leading
+        return not leading.isdisjoint(behind([node]))  # The node lies on one arm of an open choice.
+
+    return list(filter(leads_to_fault, _entries(walk, is_old)))
+
+
 def _entries(walk: Walk, is_old: Callable[[Node], bool]) -> list[Node]:
     """The old nodes that new ones lead to. Names lie on the arms of an open choice, so both are taken."""
-    found, seen, stack = [], set(), walk.roots[::-1]
+    found = []
+    seen = set()
+    stack = walk.roots[::-1]
     while stack:
         node = stack.pop()
         if node in seen or not node.live or node.kind is OPAQUE:
@@ -53,31 +76,36 @@ def _entries(walk: Walk, is_old: Callable[[Node], bool]) -> list[Node]:
         if is_old(node):
             found.append(node)
         else:
-            settled = node.choice is not None and node.choice[0] in walk.facts
-            stack += reversed(walk.edges.get(node, node.inputs) if settled else node.inputs)
+            is_decided = node.choice is not None and node.choice[0] in walk.facts
+            stack += reversed(walk.edges.get(node, node.inputs) if is_decided else node.inputs)
     return found
 
 
 def _named(node: Node, pick: Callable[[Node], Binding | None]) -> Binding | None:
     """The node's binding, or that of what it is a view of."""
-    while not (binding := pick(node)) and (node.kind is VIEW or node.choice) and node.inputs:
+    binding = pick(node)
+    while not binding and (node.kind is VIEW or node.choice) and node.inputs:
         node = node.inputs[0]
+        binding = pick(node)
     return binding
 
 
-def lasting_bindings(node: Node, needed: Moment, before: Callable[[Binding], bool]) -> list[Binding]:
-    """The node's bindings, without those to locals of calls that had returned by the time of the pass."""
-    bindings = [binding for binding in node.bindings if binding.time < needed.time and before(binding)]
-    alive = {frame for frame, _ in say.callers(needed)}
+def lasting_bindings(node: Node, needed: Moment, wanted: Callable[[Binding], bool]) -> list[Binding]:
+    """The node's wanted bindings from before the pass. If some of them still held at the pass, only those."""
+    bindings = [binding for binding in node.bindings if binding.time < needed.time and wanted(binding)]
+    running = {frame for frame, _ in say.callers(needed)}
+    return [binding for binding in bindings if _lasts(binding, running)] or bindings
 
-    def lasts(binding: Binding) -> bool:
-        target, frame = binding.target, binding.frame
-        while isinstance(target, ast.Subscript):
-            target = target.value
-        if binding.how == "entry" or not isinstance(target, ast.Name):
-            return binding.how != "entry"
-        return (
-            frame in alive or frame.outer is None or (target.id not in frame.variables and frame.function is not None)
-        )
 
-    return list(filter(lasts, bindings)) or bindings
+def _lasts(binding: Binding, running: set[Frame]) -> bool:
+    """Whether the binding outlives the calls that have returned, as their local variables do not."""
+    if binding.how == "entry":
+        return False
+    target = binding.target
+    while isinstance(target, ast.Subscript):
+        target = target.value
+    if not isinstance(target, ast.Name):
+        return True
+    frame = binding.frame
+    is_nonlocal = frame.function is not None and target.id not in frame.variables
+    return frame in running or frame.outer is None or is_nonlocal

@@ -4,22 +4,28 @@ from __future__ import annotations
 
 import ast
 import bisect
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from gradsan._findings import Event, Place
 from gradsan._static.flow.frames import Frame
 from gradsan._static.flow.guards import Value
-from gradsan._static.flow.values import Layer, Tensor, Unknown, contents, is_module
+from gradsan._static.flow.values import Layer, Tensor, Unknown, contents, is_module, is_module_container
 from gradsan._static.graph import Binding, Node, Pass, Weight, behind
-from gradsan._static.moments import Moment
+from gradsan._static.moments import Loop, Moment
 from gradsan._static.pytorch import modules
 from gradsan._static.tape import Tape
 from gradsan._words import quoted
 
+# A longer expression would not read as a name in a sentence.
 _LONGEST_NAME = 48
+# The statement that makes a node ends soon after it, so only this many of the next bindings are searched.
+_BINDINGS_SEARCHED = 50
 
 
 def place(moment: Moment, node: ast.AST | None = None) -> Place:
+    """Where the moment is, or where a syntax node of its file is. For an assignment of several lines, that is its
+    target.
+    """
     node = node or moment.at
     if isinstance(node, ast.Assign | ast.AnnAssign) and node.value and node.end_lineno != node.lineno:
         node = node.targets[0] if isinstance(node, ast.Assign) else node.target
@@ -28,8 +34,12 @@ def place(moment: Moment, node: ast.AST | None = None) -> Place:
 
 def line(target: Place, beside: Place) -> str:
     """How a sentence about `beside` refers to another place."""
-    cell = f" of cell {target.cell}" if target.cell != beside.cell and target.cell is not None else ""
-    return f"line {target.line}{cell}" + (f" of {target.file}" if target.file != beside.file else "")
+    words = f"line {target.line}"
+    if target.cell is not None and target.cell != beside.cell:
+        words += f" of cell {target.cell}"
+    if target.file != beside.file:
+        words += f" of {target.file}"
+    return words
 
 
 def text(node: ast.AST | None) -> str | None:
@@ -41,16 +51,17 @@ def text(node: ast.AST | None) -> str | None:
 
 
 def binding_name(binding: Binding) -> str | None:
+    """The name that a binding gives. An item goes by the name of its container, unless its key is a text."""
     target = binding.target
     while isinstance(target, ast.Subscript) and not isinstance(getattr(target.slice, "value", None), str):
         target = target.value
     while isinstance(target, ast.Call) and isinstance(target.func, ast.Attribute) and binding.how == "item":
-        target = target.func.value  # a chain of operations in place
+        target = target.func.value  # This is a chain of operations in place.
     return text(target)
 
 
 def name_of(node: Node) -> str | None:
-    """The first name that a value had, or that of what it is a view of."""
+    """The first name that a value had."""
     names = (binding_name(binding) for binding in node.bindings)
     return next(filter(None, names), None)
 
@@ -59,12 +70,17 @@ def subject(name: str | None, otherwise: str = "a tensor") -> str:
     return f"`{name}`" if name else otherwise
 
 
+def distinct(names: Iterable[str | None]) -> tuple[str, ...]:
+    """The names that are known, each once and in their order."""
+    return tuple(dict.fromkeys(name for name in names if name))
+
+
 def _weights_in(value: Value) -> set[Weight]:
     if type(value) is Unknown and value.parameters:
         value = value.parameters
     if isinstance(value, Tensor):
         return {value.weight} if value.weight else set()
-    if not (is_module(value) or getattr(value, "modules", False) or getattr(value, "kind", "") == "modules"):
+    if not (is_module(value) or is_module_container(value)):
         return set()
     owned = (item.weight if type(item) is Layer else item for item in contents(value, objects=True))
     return {item.weight for item in owned if type(item) is Tensor and item.weight}
@@ -72,24 +88,45 @@ def _weights_in(value: Value) -> set[Weight]:
 
 def weight_names(tape: Tape, weights: Iterable[Weight], among: Iterable[Weight] = ()) -> list[str]:
     """Names for the weights: of the largest modules that hold no others, except any `among` these."""
-    wanted = set(weights)
-    allowed = wanted.union(among)
-    given = [(moment, target, value) for moment, target, value in tape.named if moment.at is not target]  # no loop's
-    given.sort(key=lambda entry: bool(entry[0].frame.owner and entry[0].frame.owner.is_module))  # outer names first
-    holders = [(held, target) for _, target, value in given if (held := _weights_in(value)) & wanted]
-    holders.sort(key=lambda pair: (False, -len(pair[0])) if pair[0] <= allowed else (True, len(pair[0])))
-    names = {}
-    for held, target in holders:
-        if held & wanted and (name := text(target)):
-            names[name] = min(weight.node.time for weight in held & wanted)
-            wanted -= held
-    for weight in wanted:
-        if weight.unseen and isinstance(weight.node.at, ast.Call):
-            function = weight.node.at.func
-            if isinstance(function, ast.Attribute) and function.attr in modules.METHODS:
-                function = function.value
-            names[text(function) or ""] = weight.node.time
-    return sorted(filter(None, names), key=lambda name: (abs(names[name]), name))
+    unnamed = set(weights)
+    made_at = {}
+    for held, target in _holders(tape, unnamed, unnamed.union(among)):
+        name = text(target) if held & unnamed else None
+        if name:
+            made_at[name] = min(weight.node.time for weight in held & unnamed)
+            unnamed -= held
+    for weight in unnamed:
+        name = _unseen_module_name(weight)
+        if name:
+            made_at[name] = weight.node.time
+    # The weights of an unseen module have the time of their first use, negated.
+    return sorted(made_at, key=lambda name: (abs(made_at[name]), name))
+
+
+def _holders(tape: Tape, wanted: set[Weight], allowed: set[Weight]) -> list[tuple[set[Weight], ast.AST]]:
+    """The named values that hold any of the wanted weights, each with all its weights, and the best name first."""
+    ranked = []
+    for moment, target, value in tape.named:
+        if moment.at is target:  # A loop's variable is a poor name.
+            continue
+        held = _weights_in(value)
+        if held & wanted:
+            holds_others = not held <= allowed
+            size_rank = len(held) if holds_others else -len(held)
+            is_inner_name = moment.frame.owner is not None and moment.frame.owner.is_module
+            ranked.append(((holds_others, size_rank, is_inner_name), held, target))
+    ranked.sort(key=lambda entry: entry[0])
+    return [(held, target) for _, held, target in ranked]
+
+
+def _unseen_module_name(weight: Weight) -> str | None:
+    """The `model` of the `model(x)` or `model.parameters()` that first needed the weight."""
+    if not weight.unseen or not isinstance(weight.node.at, ast.Call):
+        return None
+    function = weight.node.at.func
+    if isinstance(function, ast.Attribute) and function.attr in modules.METHODS:
+        function = function.value
+    return text(function)
 
 
 def weights_text(tape: Tape, weights: Iterable[Weight]) -> str:
@@ -99,20 +136,19 @@ def weights_text(tape: Tape, weights: Iterable[Weight]) -> str:
 def result_name(tape: Tape, node: Node) -> str | None:
     """The name that is assigned by the statement which makes the node."""
     start = bisect.bisect(tape.bindings, node.time, key=lambda binding: binding.time)
-    for binding in tape.bindings[start : start + 50]:
-        lines = range(getattr(binding.at, "lineno", 0), getattr(binding.at, "end_lineno", 0) + 1)
-        if (
-            isinstance(binding.at, ast.stmt)
-            and binding.frame.source is node.frame.source
-            and getattr(node.at, "lineno", 0) in lines
-        ):
+    for binding in tape.bindings[start : start + _BINDINGS_SEARCHED]:
+        statement = binding.at
+        if not isinstance(statement, ast.stmt) or binding.frame.source is not node.frame.source:
+            continue
+        if statement.lineno <= getattr(node.at, "lineno", 0) <= (statement.end_lineno or 0):
             return binding_name(binding)
     return name_of(node)
 
 
 def callers(moment: Moment) -> list[tuple[Frame, ast.AST]]:
     """The calls under way, outermost first, ending with the moment's own place."""
-    chain, frame = [(moment.frame, moment.at)], moment.frame
+    frame = moment.frame
+    chain = [(frame, moment.at)]
     while frame.caller and isinstance(frame.call, ast.Call):
         chain.append((frame.caller, frame.call))
         frame = frame.caller
@@ -123,7 +159,10 @@ def seen_from(moment: Moment, other: Moment) -> Place:
     """The moment's place, or the call that led to it from a function which was still running at the other."""
     running = {frame for frame, _ in callers(other)}
     shared = [(frame, node) for frame, node in callers(moment) if frame in running]
-    return shared[-1][0].source.place(shared[-1][1]) if shared else place(moment)
+    if not shared:
+        return place(moment)
+    frame, node = shared[-1]
+    return frame.source.place(node)
 
 
 def apart(moment: Moment, other: Moment) -> Place:
@@ -145,7 +184,8 @@ def when(moment: Moment, other: Moment) -> tuple[int | None, str]:
     for turn in moment.turns:
         theirs = other.turn_of(turn.loop)
         if theirs and theirs is not turn:
-            if moment.guard.facts or other.guard.facts or turn.loop.implied or len(moment.turns) > 1:
+            number_is_unknown = moment.guard.facts or other.guard.facts or turn.loop.implied or len(moment.turns) > 1
+            if number_is_unknown:
                 return None, " in one iteration" if turn.number < theirs.number else " in a later iteration"
             return turn.number, f" in iteration {turn.number}"
     return None, ""
@@ -157,18 +197,31 @@ def pass_event(role: str, verb: str, done: Pass, other: Moment) -> Event:
     return Event(role, apart(done, other), iteration, f"{verb}{by}{words}")
 
 
-def assumption(*claims: str, nodes: Iterable[Node] = (), moments: Iterable[Moment] = ()) -> tuple[str, bool]:
-    """The note on what a finding takes for granted, and whether that is no more than any program satisfies."""
-    parts, moments = list(filter(None, claims)), list(moments)
-    unseen = {text(getattr(node.at, "func", None)): node for node in behind(nodes) if node.op == "unseen"}
-    models = [name for name, node in unseen.items() if name and node.callee and node.callee.role == "module"]
-    implied = [turn.loop for moment in moments for turn in moment.turns if turn.loop.implied]
+def assumption(claim: str, *, nodes: Iterable[Node] = (), moments: Sequence[Moment] = ()) -> str:
+    """The note on what a finding takes for granted: the claim, and whatever its nodes and moments rest on."""
+    parts = [claim]
+    models = _unseen_models(nodes)
     if models:
         verb = "detach" if len(models) > 1 else "detaches"
         parts.append(f"{quoted(models[::-1])}, whose source was not seen, can be trained and {verb} nothing")
+    implied = _implied_loops(moments)
     if implied and len({moment.turns[0] for moment in moments if moment.turns}) > 1:
         name = getattr(implied[0].at, "name", "the method")
         parts.append(f"`{name}` is called repeatedly, by code that does not reset its state")
     if any(moment.guard.chain for moment in moments):
         parts.append("the conditions around the marked lines let them all run")
-    return "assumes that " + ", and that ".join(parts), not models and not implied
+    return "assumes that " + ", and that ".join(parts)
+
+
+def is_certain(*, nodes: Iterable[Node] = (), moments: Sequence[Moment] = ()) -> bool:
+    """Whether a finding on these rests neither on a model nor on a caller whose source was not seen."""
+    return not _unseen_models(nodes) and not _implied_loops(moments)
+
+
+def _unseen_models(nodes: Iterable[Node]) -> list[str]:
+    calls = {text(getattr(node.at, "func", None)): node for node in behind(nodes) if node.op == "unseen"}
+    return [name for name, node in calls.items() if name and node.callee and node.callee.role == "module"]
+
+
+def _implied_loops(moments: Sequence[Moment]) -> list[Loop]:
+    return [turn.loop for moment in moments for turn in moment.turns if turn.loop.implied]
