@@ -1,12 +1,15 @@
-"""`gradsan check`: follow a program's source, with a model of autograd in place of the real one.
+"""`gradsan check`: abstract interpretation of a program's source, with a model of autograd in place of the real one.
 
-    discovery, sources, project   which files there are, their text, and what they import
-    entries                       where to start following a file
-    flow/                         Python: statements, calls, objects, and conditions that are not known
+    discovery, sources, project   which files there are, their text and syntax trees, and what they import
+    training_code, entries        which functions can reach a backward pass, and how following each one starts
+    flow/                         the interpreter, and its model of Python
     pytorch/                      what PyTorch's operations, modules and optimizers do to a graph
-    graph, tape                   the modelled graph, and the record of what happened to it
+    moments, graph                where and when something happens, and the modelled autograd graph
+    record                        what the interpreter saw happen
     rules/                        the record in, findings out
     checker, timer                all of that for many files, each within a limit on time
+    syntax                        small questions about syntax nodes
 
+Throughout, `interp` is the interpreter, and `at` is the syntax node that a finding would point to.
 Nothing here imports torch or runs the user's code.
 """

@@ -15,9 +15,9 @@ from gradsan._errors import UsageError
 from gradsan._findings import Finding, Place
 from gradsan._reading import MB
 from gradsan._static import entries, sources, timer
-from gradsan._static.project import Project
+from gradsan._static.project import ProjectFiles
 from gradsan._static.rules import selection
-from gradsan._static.sources import Source
+from gradsan._static.sources import SourceFile
 
 # Checking less than this takes no longer than starting a process.
 _BYTES_PER_WORKER = 1_000_000
@@ -104,7 +104,7 @@ def check_text(path: str, data: bytes) -> Outcome:
     """Check standard input, as if it were the file at `path`."""
     outcome = Outcome()
     with _tuned():
-        _check(Project(), path, data, outcome)
+        _check(ProjectFiles(), path, data, outcome)
     return outcome
 
 
@@ -135,7 +135,7 @@ def _tuned() -> Iterator[None]:
 
 
 def _check_batch(paths: Sequence[str]) -> Outcome:
-    project, outcome = Project(), Outcome()
+    project, outcome = ProjectFiles(), Outcome()
     with _tuned():
         for path in paths:
             followed = _check(project, path, None, outcome)
@@ -145,7 +145,7 @@ def _check_batch(paths: Sequence[str]) -> Outcome:
     return outcome
 
 
-def _check(project: Project, path: str, data: bytes | None, outcome: Outcome) -> bool:
+def _check(project: ProjectFiles, path: str, data: bytes | None, outcome: Outcome) -> bool:
     """Add one file's results to the outcome. Tells whether any of its code was followed."""
     followed = False
     shown = sources.display(path)
@@ -159,7 +159,7 @@ def _check(project: Project, path: str, data: bytes | None, outcome: Outcome) ->
             trains = False
             for run in entries.follow(project, source):
                 followed = True
-                trains |= bool(run.machine.tape.passes)
+                trains |= bool(run.interpreter.record.passes)
                 _gather(run, source, outcome)
         outcome.files += 1
         if trains:
@@ -179,23 +179,23 @@ def _check(project: Project, path: str, data: bytes | None, outcome: Outcome) ->
     return followed
 
 
-def _gather(run: entries.Run, source: Source, outcome: Outcome) -> None:
+def _gather(run: entries.EntryRun, source: SourceFile, outcome: Outcome) -> None:
     """Add the findings and notes of one entry point to the outcome."""
-    m, entry = run.machine, run.entry
+    interp, entry = run.interpreter, run.entry
     if run.cut_short:
         outcome.cut_short = True
         what = f"`{entry.name}`" if entry else "the top level"
         outcome.notes.append(f"{sources.display(source.path)}: {what} {run.cut_short}")
-    involved = {sources.display(path): frame.source for path, frame in m.modules.items()}
+    involved = {sources.display(path): frame.source for path, frame in interp.modules.items()}
 
     def comments_of(place: Place) -> dict[int, frozenset[str]]:
         home = involved[place.file]
         before = next((line for line, cell in home.cells if cell == place.cell), 0)
         return {line - before: kinds for line, kinds in home.ignore_comments.kinds_by_line.items()}
 
-    for finding in selection.findings(m.tape):
+    for finding in selection.findings(interp.record):
         if not _settings.is_silenced(finding, comments_of):
             outcome.found.append((finding, (source.path, entry.lineno) if entry else None))
-    if not run.cut_short and m.tape.passes:
-        called = ((home.path, node) for node, home in m.followed.items() if home.path != source.path)
+    if not run.cut_short and interp.record.passes:
+        called = ((home.path, node) for node, home in interp.followed.items() if home.path != source.path)
         outcome.called |= {(path, node.lineno) for path, node in called if isinstance(node, ast.stmt)}

@@ -7,7 +7,7 @@ import heapq
 from collections.abc import Iterable, Iterator
 
 from gradsan._static.flow.frames import Frame
-from gradsan._static.flow.guards import Cond, Facts, Value
+from gradsan._static.flow.guards import Condition, Facts, Value
 from gradsan._static.moments import Moment, ProgramPoint
 
 # Whether a value requires grad. They are ordered, so a result has the greatest of its inputs, and only NO is false.
@@ -24,7 +24,7 @@ CHOICE = "choice"  # It is one of two graphs, by an unknown condition.
 _NEITHER, _FIRST, _SECOND, _BOTH = 0b00, 0b01, 0b10, 0b11
 
 
-class Write(Moment):
+class InPlaceWrite(Moment):
     """A tensor is changed in place.
 
     `how` is "step" for an optimizer's step, "in-place" for an operation, "data" for an operation on `.data`,
@@ -33,8 +33,8 @@ class Write(Moment):
 
     by_gradient = False  # It is an update written by hand.
 
-    def __init__(self, m: ProgramPoint, at: ast.AST, how: str, target: ast.AST | None) -> None:
-        super().__init__(m, at)
+    def __init__(self, interp: ProgramPoint, at: ast.AST, how: str, target: ast.AST | None) -> None:
+        super().__init__(interp, at)
         self.how = how
         self.target = target
 
@@ -45,7 +45,7 @@ class Storage:
     __slots__ = ("gradient_of", "weight", "writes")
 
     def __init__(self) -> None:
-        self.writes: list[Write] = []
+        self.writes: list[InPlaceWrite] = []
         self.weight: Weight | None = None
         self.gradient_of: list[Weight] | None = None  # It is the `.grad` of these weights.
 
@@ -58,28 +58,30 @@ class Node(Moment):
     # source was not seen, "part" for one of several results, or "group" for a stand-in for several parameters.
     op: str
     inputs: list[Node]
-    live: int  # This is NO, MAYBE or YES.
+    requires_grad: int  # This is NO, MAYBE or YES.
     # Most nodes never set these, and reading a class's default costs nothing to build.
     saves = False  # It keeps values for backward, and so serves only one pass.
     saved: tuple[Storage, ...] = ()  # The values that it is known to keep.
     bindings: tuple[Binding, ...] = ()
-    passes: tuple[Pass, ...] = ()  # The backward passes that certainly cross it.
+    passes: tuple[BackwardCall, ...] = ()  # The backward passes that certainly cross it.
     weight: Weight | None = None
     callee: Value = None  # The unknown object whose call made it.
     cause: Moment | None = None  # What turned gradients off, or the pass that gave this gradient.
-    choice: tuple[Cond, Node | None, Node | None] | None = None
+    choice: tuple[Condition, Node | None, Node | None] | None = None
 
-    def __init__(self, m: ProgramPoint, at: ast.AST, kind: str, op: str, inputs: list[Node], live: int) -> None:
+    def __init__(
+        self, interp: ProgramPoint, at: ast.AST, kind: str, op: str, inputs: list[Node], requires_grad: int
+    ) -> None:
         # This repeats Moment.__init__, because nodes are made so often that the call would be felt.
         self.at = at
-        self.frame = m.frame
-        self.guard = m.guard
-        self.turns = m.turns
-        self.time = m.time = m.time + 1
+        self.frame = interp.frame
+        self.guard = interp.guard
+        self.iterations = interp.iterations
+        self.time = interp.time = interp.time + 1
         self.kind = kind
         self.op = op
         self.inputs = inputs
-        self.live = live
+        self.requires_grad = requires_grad
 
 
 # The history of every value that comes from outside and has not been computed with.
@@ -87,38 +89,38 @@ OUTSIDE = Node.__new__(Node)
 OUTSIDE.kind = OPAQUE
 OUTSIDE.op = ""
 OUTSIDE.inputs = []
-OUTSIDE.live = MAYBE
+OUTSIDE.requires_grad = MAYBE
 OUTSIDE.time = 0
-OUTSIDE.turns = ()
+OUTSIDE.iterations = ()
 
 
 class Weight:
     """A leaf that requires grad, or all the parameters of one layer or one unseen module."""
 
-    pending: Pass | None = None  # The last pass that added to its gradient, since that was cleared.
-    applied: Write | None = None  # The update that used the gradient which it still holds.
-    wanted = False  # Something reads or sets its gradient, or asks for it.
-    handed_over = False  # Unseen code was given its module, and may have frozen it.
+    pending: BackwardCall | None = None  # The last pass that added to its gradient, since that was cleared.
+    applied: InPlaceWrite | None = None  # The update that used the gradient which it still holds.
+    grad_accessed = False  # Something reads or sets its gradient, or asks for it.
+    escaped = False  # Unseen code was given its module, and may have frozen it.
     unseen = False  # It stands for the parameters of a module whose source was not seen.
     origin: Node | None = None  # The cut that it was made from.
     optimizers: tuple[object, ...] = ()
 
-    def __init__(self, m: ProgramPoint, at: ast.AST, storage: Storage) -> None:
-        self.node = Node(m, at, LEAF, "", [], YES)
+    def __init__(self, interp: ProgramPoint, at: ast.AST, storage: Storage) -> None:
+        self.node = Node(interp, at, LEAF, "", [], YES)
         self.node.weight = self
         self.storage = storage
         if storage.weight is None:
             storage.weight = self
 
 
-def choice_liveness(node: Node) -> int:
+def choice_requires_grad(node: Node) -> int:
     """Whether a choice between two graphs requires grad. That is known only if both agree."""
     assert node.choice
-    first, second = (arm.live if arm else NO for arm in node.choice[1:])
+    first, second = (arm.requires_grad if arm else NO for arm in node.choice[1:])
     return first if first == second else MAYBE
 
 
-class Walk:
+class GraphWalk:
     """The nodes that a backward pass from `roots` certainly crosses, given `facts`.
 
     Where a choice stays open, that is the part which both of its arms share.
@@ -126,34 +128,34 @@ class Walk:
 
     def __init__(self, roots: Iterable[Node], facts: Facts) -> None:
         self.facts = facts
-        self.open: set[Cond] = set()  # The conditions that were met, and that the facts do not decide.
-        self.forks: list[Cond] = []  # The open conditions that choose between two graphs.
+        self.open: set[Condition] = set()  # The conditions that were met, and that the facts do not decide.
+        self.forks: list[Condition] = []  # The open conditions that choose between two graphs.
         self._shared: dict[Node, list[Node]] = {}
         self.roots = list(roots)
         edges: dict[Node, list[Node]] = {}
         stack = self.roots[:]
         while stack:
             node = stack.pop()
-            if node.live and node not in edges and node.kind is not OPAQUE:
+            if node.requires_grad and node not in edges and node.kind is not OPAQUE:
                 inputs = node.inputs if node.choice is None else self._inputs(node)
                 edges[node] = inputs
                 stack += inputs
         # The inputs of each node that certainly requires grad, oldest node first.
         self.edges: dict[Node, list[Node]] = {}
         for node in sorted(edges, key=_time):
-            if node.live == YES or any(source in self.edges for source in edges[node]):
+            if node.requires_grad == YES or any(source in self.edges for source in edges[node]):
                 self.edges[node] = edges[node]
 
     def _inputs(self, node: Node) -> list[Node]:
         if node.choice is None:
-            return [] if node.kind is OPAQUE or not node.live else node.inputs
+            return [] if node.kind is OPAQUE or not node.requires_grad else node.inputs
         cond, yes, no = node.choice
         if cond in self.facts:
             arm = yes if self.facts[cond] else no
             return [arm] if arm else []
         self.open.add(cond)
         if node not in self._shared:
-            if yes and no and yes.live and no.live and cond not in self.forks:
+            if yes and no and yes.requires_grad and no.requires_grad and cond not in self.forks:
                 self.forks.append(cond)
             self._shared[node] = self._common(yes, no) if yes and no else []
         return self._shared[node]
@@ -202,7 +204,7 @@ def _time(node: Node) -> int:
     return node.time
 
 
-def behind(roots: Iterable[Node], *, cuts: bool = False, seen: set[Node] | None = None) -> Iterator[Node]:
+def reachable(roots: Iterable[Node], *, cuts: bool = False, seen: set[Node] | None = None) -> Iterator[Node]:
     """Every node that a gradient may reach from `roots`, short of those in `seen`, to which they are added.
 
     With `cuts`, every node whose value may flow into them.
@@ -211,14 +213,14 @@ def behind(roots: Iterable[Node], *, cuts: bool = False, seen: set[Node] | None 
     stack = list(roots)
     while stack:
         node = stack.pop()
-        if node not in seen and (cuts or node.live):
+        if node not in seen and (cuts or node.requires_grad):
             seen.add(node)
             yield node
             stack += node.inputs
 
 
-def weights_behind(roots: Iterable[Node], seen: set[Node] | None = None) -> list[Weight]:
-    return [node.weight for node in behind(roots, seen=seen) if node.weight]
+def reachable_weights(roots: Iterable[Node], seen: set[Node] | None = None) -> list[Weight]:
+    return [node.weight for node in reachable(roots, seen=seen) if node.weight]
 
 
 class Binding(Moment):
@@ -231,17 +233,17 @@ class Binding(Moment):
     replaced: Weight | None = None  # The leaf that had the name before.
     container: Value = None  # The list that was appended to.
 
-    def __init__(self, m: ProgramPoint, at: ast.AST, target: ast.AST, how: str, nodes: list[Node]) -> None:
-        super().__init__(m, at)
+    def __init__(self, interp: ProgramPoint, at: ast.AST, target: ast.AST, how: str, nodes: list[Node]) -> None:
+        super().__init__(interp, at)
         self.target = target
         self.how = how
         self.nodes = nodes
 
 
-class Pass(Moment):
+class BackwardCall(Moment):
     """A backward pass: a call of backward or autograd.grad."""
 
-    walk: Walk
+    walk: GraphWalk
     frees: bool | None = True  # This is None where the value of retain_graph is not known.
     retain: ast.AST | None = None  # The retain_graph argument, if the program gave one.
     targets: list[Node] | None = None  # What it differentiates for, if not for everything.
@@ -251,6 +253,6 @@ class Pass(Moment):
     caught = False  # The program catches what it raises.
     subject: ast.AST | None = None  # The expression that is differentiated.
 
-    def __init__(self, m: ProgramPoint, at: ast.AST, roots: list[Node]) -> None:
-        super().__init__(m, at)
+    def __init__(self, interp: ProgramPoint, at: ast.AST, roots: list[Node]) -> None:
+        super().__init__(interp, at)
         self.roots = roots

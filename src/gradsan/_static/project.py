@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gradsan._errors import UsageError
 from gradsan._static import sources
-from gradsan._static.sources import Source
+from gradsan._static.sources import SourceFile
 
 # The trees of this many characters of source are kept for the next file that imports them. A tree is large.
 _MOST_KEPT = 4_000_000
@@ -18,18 +18,18 @@ _MARKERS = ("pyproject.toml", "setup.py", ".git")
 _LIBRARIES = frozenset(["torch", "numpy", "tqdm", "lightning", "pytorch_lightning", "einops", "typing_extensions"])
 
 
-class Project:
+class ProjectFiles:
     def __init__(self) -> None:
         self.start = ""  # This is the file being checked, whose folder Python would put first on its path.
         self.training_names: dict[str, frozenset[str]] = {}  # For each file, these names can reach a backward.
         # The least recently used file comes first. One that cannot be read has None.
-        self._sources: dict[str, Source | None] = {}
+        self._sources: dict[str, SourceFile | None] = {}
         self._kept = 0
         self._imported: set[str] = set()
         self._listings: dict[str, frozenset[str]] = {}
         self._roots: dict[str, list[str]] = {}
 
-    def source(self, path: str) -> Source:
+    def source(self, path: str) -> SourceFile:
         """Raises UsageError if the file cannot be read."""
         source = self._sources.pop(path, None)
         if source is None:
@@ -50,7 +50,7 @@ class Project:
         if source:
             self._kept -= len(source.text)
 
-    def module(self, path: str) -> Source | None:
+    def module(self, path: str) -> SourceFile | None:
         """The source of a module, or of a package's __init__.py. None if there is none that can be read."""
         path = self.file_of(path)
         is_unreadable = path in self._sources and self._sources[path] is None
@@ -94,7 +94,7 @@ class Project:
             return f"{path}.py"
         return path if name in names and self.listing(path) else None
 
-    def locate(self, importer: Source, name: str, level: int) -> str | None:
+    def locate(self, importer: SourceFile, name: str, level: int) -> str | None:
         """The file or folder that an import names, if it is part of the project."""
         parts = name.split(".") if name else []
         folder = os.path.dirname(importer.path)

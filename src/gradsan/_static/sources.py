@@ -51,7 +51,7 @@ class IgnoreComments(NamedTuple):
     problems: list[str]
 
 
-class Source:
+class SourceFile:
     """One parsed file. The text of a notebook is its code cells one after the other, with a spare line before each."""
 
     def __init__(self, path: str, text: str, tree: ast.Module) -> None:
@@ -227,7 +227,7 @@ def read(path: str) -> bytes:
         raise UsageError(f"{display(path)}: cannot be read: {error.strerror}") from None
 
 
-def parse(path: str, data: bytes, *, fragment: bool = False) -> Source:
+def parse(path: str, data: bytes, *, fragment: bool = False) -> SourceFile:
     """Raises UsageError, with the file's name and the cause, if it cannot be read as Python.
 
     A fragment may be indented as a whole, and may be a notebook whatever its name.
@@ -239,8 +239,8 @@ def parse(path: str, data: bytes, *, fragment: bool = False) -> Source:
     if fragment:  # It may have been copied from a web page, with fences and no-break spaces.
         text = _FENCE.sub("", text.replace("\xa0", " "))
     if fragment and _is_indented(text):
-        return Source(path, text, ast.increment_lineno(_tree("if 1:\n" + text, path, "", 1), -1))
-    return Source(path, text, _tree(text, path, "", 0))
+        return SourceFile(path, text, ast.increment_lineno(_tree("if 1:\n" + text, path, "", 1), -1))
+    return SourceFile(path, text, _tree(text, path, "", 0))
 
 
 def _decoded(path: str, data: bytes) -> str:
@@ -281,10 +281,10 @@ def _tree(text: str, path: str, cell: str, before: int) -> ast.Module:
         raise UsageError(f"{display(path)}{cell}: {TOO_DEEP}") from None
 
 
-def _notebook(path: str, data: bytes) -> Source:
+def _notebook(path: str, data: bytes) -> SourceFile:
     cells = read_cells(data, display(path))
     check_size(sum(len(cell.source) for cell in cells), LARGEST, display(path))
-    source = Source(path, "", ast.Module([], []))
+    source = SourceFile(path, "", ast.Module([], []))
     texts = []
     before = 1
     for cell in cells:

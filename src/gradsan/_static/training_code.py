@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from gradsan._errors import UsageError
 from gradsan._static import sources
-from gradsan._static.project import Project
-from gradsan._static.sources import Source
+from gradsan._static.project import ProjectFiles
+from gradsan._static.sources import SourceFile
 
 _FRAMEWORK_STEPS = ("training_step", "compute_loss")
 _ANY_MENTION = re.compile(r"\b(\w+)([(,)])")
@@ -36,7 +36,7 @@ class FunctionSpan(NamedTuple):
     owner: ast.ClassDef | None
 
 
-def find_training(project: Project, source: Source, depth: int = 0) -> tuple[list[FunctionSpan], bool]:
+def find_training(project: ProjectFiles, source: SourceFile, depth: int = 0) -> tuple[list[FunctionSpan], bool]:
     """The functions that can reach a backward, those nearest to it first, and whether the top level can.
 
     `depth` counts the imports that led to this file. The search starts at the lines that call backward, and goes
@@ -102,7 +102,7 @@ def is_framework_step(function: FunctionSpan) -> bool:
     return any(not base.endswith("Trainer") for base in bases)
 
 
-def _mentions(source: Source, names: set[str]) -> Iterator[int]:
+def _mentions(source: SourceFile, names: set[str]) -> Iterator[int]:
     """The lines where one of the names is called, or handed to something that will call it."""
     if len(names) < _MANY_NAMES:
         patterns = [re.compile(rf"({re.escape(name)})([(,)])") for name in sorted(names)]
@@ -124,7 +124,7 @@ def _is_use(text: str, match: re.Match[str]) -> bool:
     return previous in ("(", "=", ".")
 
 
-def functions_in(source: Source) -> Iterator[FunctionSpan]:
+def functions_in(source: SourceFile) -> Iterator[FunctionSpan]:
     """The functions at the top level of a file, and the methods of its classes there."""
     for statement in sources.top_level(source.tree.body):
         owner = statement if isinstance(statement, ast.ClassDef) else None
@@ -134,7 +134,7 @@ def functions_in(source: Source) -> Iterator[FunctionSpan]:
                 yield FunctionSpan(node.lineno, node.end_lineno or 0, node, owner)
 
 
-def _imported_training(project: Project, source: Source, depth: int) -> set[str]:
+def _imported_training(project: ProjectFiles, source: SourceFile, depth: int) -> set[str]:
     """The names, in the project's modules that this file imports, of what can reach a backward."""
     found: set[str] = set()
     if depth >= _DEEPEST_IMPORTS:
@@ -148,7 +148,7 @@ def _imported_training(project: Project, source: Source, depth: int) -> set[str]
     return found
 
 
-def _imported_files(project: Project, source: Source, statement: ast.stmt) -> list[str]:
+def _imported_files(project: ProjectFiles, source: SourceFile, statement: ast.stmt) -> list[str]:
     paths: list[str | None] = []
     if isinstance(statement, ast.Import):
         paths = [project.locate(source, alias.name, 0) for alias in statement.names]
@@ -160,7 +160,7 @@ def _imported_files(project: Project, source: Source, statement: ast.stmt) -> li
     return [file for file in files if file]
 
 
-def _training_names(project: Project, path: str, depth: int) -> frozenset[str]:
+def _training_names(project: ProjectFiles, path: str, depth: int) -> frozenset[str]:
     """The names by which another file can reach a backward in this one."""
     try:
         text = sources.read(path).decode("utf-8", "replace")

@@ -16,54 +16,56 @@ from gradsan._static.flow import (
     unseen_code,
 )
 from gradsan._static.flow.guards import ABSENT, ALWAYS, Phi, Value
-from gradsan._static.flow.machine import Machine
+from gradsan._static.flow.interpreter import Interpreter
 from gradsan._static.flow.values import Instance, Map, Seq, Tensor, Unknown, counter_value, is_constant, is_special
 from gradsan._static.pytorch import tensors
 
 
-def assign(m: Machine, target: ast.expr, value: Value, at: ast.AST) -> None:
+def assign(interp: Interpreter, target: ast.expr, value: Value, at: ast.AST) -> None:
     if type(target) is ast.Name:
-        names.store(m, target, value, at)
+        names.store(interp, target, value, at)
     elif type(target) is ast.Attribute:
-        attributes.store(m, m.eval(target.value), target.attr, value, target, at)
+        attributes.store(interp, interp.eval(target.value), target.attr, value, target, at)
     elif type(target) is ast.Subscript:
-        set_item(m, m.eval(target.value), m.eval(target.slice), value, target, at)
+        set_item(interp, interp.eval(target.value), interp.eval(target.slice), value, target, at)
     elif isinstance(target, ast.Tuple | ast.List):
         count = len(target.elts)
         star = next((i for i, part in enumerate(target.elts) if type(part) is ast.Starred), None)
-        for part, item in zip(target.elts, iterables.unpack(m, value, count, star, target), strict=True):
-            assign(m, part.value if type(part) is ast.Starred else part, item, at)
+        for part, item in zip(target.elts, iterables.unpack(interp, value, count, star, target), strict=True):
+            assign(interp, part.value if type(part) is ast.Starred else part, item, at)
 
 
-def set_item(m: Machine, holder: Value, index: Value, value: Value, target: ast.Subscript, at: ast.AST) -> None:
+def set_item(
+    interp: Interpreter, holder: Value, index: Value, value: Value, target: ast.Subscript, at: ast.AST
+) -> None:
     kind = type(holder)
     if kind is Phi:
-        m.spread(holder, lambda arm: set_item(m, arm, index, value, target, at))
+        interp.map_arms(holder, lambda arm: set_item(interp, arm, index, value, target, at))
     elif kind is Tensor:
-        tensors.write(m, at, target, holder, "copy", [value])
+        tensors.write(interp, at, target, holder, "copy", [value])
     elif kind is Instance:
-        definitions.call_if_defined(m, holder, "__setitem__", [index, value], at)
+        definitions.call_if_defined(interp, holder, "__setitem__", [index, value], at)
     elif kind is Map:
         old = holder.entries.get(index)
-        mappings.put(m, holder, index, value, target.slice)
-        naming.record_name(m, at, target, "item", value, old)
+        mappings.put(interp, holder, index, value, target.slice)
+        naming.record_name(interp, at, target, "item", value, old)
     elif kind is Seq:
-        _set_in_sequence(m, holder, index, value, at)
-        naming.record_name(m, at, target, "item", value)
+        _set_in_sequence(interp, holder, index, value, at)
+        naming.record_name(interp, at, target, "item", value)
     else:
-        m.tape.escaped += tensors.operands(m, [value], at)
+        interp.record.escaped += tensors.operands(interp, [value], at)
         if kind is Unknown:
-            old = unseen_code.unseen_member(m, holder, index, at)
+            old = unseen_code.unseen_member(interp, holder, index, at)
             # An unknown index may replace any of the items that were known.
             others = holder.attributes if is_constant(index) else {}
-            holder.attributes = others | {index: m.written(ALWAYS, value, old)}
-            naming.record_name(m, at, target, "item", value)
+            holder.attributes = others | {index: interp.after_write(ALWAYS, value, old)}
+            naming.record_name(interp, at, target, "item", value)
 
 
-def _set_in_sequence(m: Machine, sequence: Seq, index: Value, value: Value, at: ast.AST) -> None:
+def _set_in_sequence(interp: Interpreter, sequence: Seq, index: Value, value: Value, at: ast.AST) -> None:
     if is_special(index, "slice"):
-        subscripts.delete_item(m, sequence, index)
-        sequences.extend(m, sequence, value, at, None)
+        subscripts.delete_item(interp, sequence, index)
+        sequences.extend(interp, sequence, value, at, None)
         return
     items = sequence.items
     position = index if type(index) is int else counter_value(index)
@@ -75,9 +77,9 @@ def _set_in_sequence(m: Machine, sequence: Seq, index: Value, value: Value, at: 
     else:
         maybe_replaced = range(0)
     for other in maybe_replaced:
-        items[other] = subscripts.weak_update(m, value, items[other], at)
+        items[other] = subscripts.weak_update(interp, value, items[other], at)
     if position is not None and -len(items) <= position < len(items):
-        items[position] = m.written(sequence.guard, value, items[position])
+        items[position] = interp.after_write(sequence.guard, value, items[position])
     elif not maybe_replaced:
-        items.append(subscripts.weak_update(m, value, ABSENT, at))
+        items.append(subscripts.weak_update(interp, value, ABSENT, at))
         sequence.exact = False

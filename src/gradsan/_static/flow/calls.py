@@ -16,7 +16,7 @@ from gradsan._static.flow import (
 )
 from gradsan._static.flow.frames import Class, Function
 from gradsan._static.flow.guards import ABSENT, Phi, Value, arms
-from gradsan._static.flow.machine import Machine
+from gradsan._static.flow.interpreter import Interpreter
 from gradsan._static.flow.values import (
     Call,
     Instance,
@@ -29,7 +29,7 @@ from gradsan._static.flow.values import (
     Special,
     Tensor,
     Unknown,
-    given,
+    external,
     histories,
     is_constant,
     is_module,
@@ -48,132 +48,132 @@ _READ_ONLY_METHODS |= {"add_scalar", "add_scalars", "set_description", "set_post
 _AMBIGUOUS_METHODS = {"add", "copy", "sort", "select", "fill", "pad", "normalize", "new", "solve", "scatter"}
 
 
-def _is_named_module(m: Machine, call_: Call) -> bool:
-    return isinstance(call_.at, ast.Call) and m.frame.source.used_as_module(call_.at.func)
+def _is_named_module(interp: Interpreter, call_: Call) -> bool:
+    return isinstance(call_.at, ast.Call) and interp.frame.source.used_as_module(call_.at.func)
 
 
-def call_value(m: Machine, callee: Value, call: Call) -> Value:
+def call_value(interp: Interpreter, callee: Value, call: Call) -> Value:
     kind = type(callee)
     if kind is Library:
         if callee.name.startswith("torch."):
-            return library.call_torch(m, callee.name, call)
-        return standard.call_library(m, callee.name, call)
+            return library.call_torch(interp, callee.name, call)
+        return standard.call_library(interp, callee.name, call)
     if kind is Layer:
-        result = layers.call_layer(m, callee, call)
-        return layers.hooked(m, callee, call, result) if callee.hooks else result
+        result = layers.call_layer(interp, callee, call)
+        return layers.hooked(interp, callee, call, result) if callee.hooks else result
     if kind is Function:
-        return invocation.call_function(m, callee, call)
+        return invocation.call_function(interp, callee, call)
     if kind is Partial:
-        m.count_values(len(callee.arguments))
+        interp.count_values(len(callee.arguments))
         arguments = [*callee.arguments, *call.arguments]
         keywords = callee.keywords | call.keywords
-        return call_value(m, callee.function, Call(call.at, arguments, keywords, call.loose))
+        return call_value(interp, callee.function, Call(call.at, arguments, keywords, call.open_ended))
     if kind is Instance:
-        runs_forward = not definitions.has_method(m, callee, "__call__") and is_module(callee)
-        result = _instance_method(m, callee, "forward" if runs_forward else "__call__", call)
-        return layers.hooked(m, callee, call, result) if callee.hooks else result
+        runs_forward = not definitions.has_method(interp, callee, "__call__") and is_module(callee)
+        result = _instance_method(interp, callee, "forward" if runs_forward else "__call__", call)
+        return layers.hooked(interp, callee, call, result) if callee.hooks else result
     if kind is Class:
-        return instantiate(m, callee, call)
+        return instantiate(interp, callee, call)
     if kind is Phi:
-        return m.spread(callee, lambda arm: call_value(m, arm, call))
-    if kind is Unknown and _may_be_module(m, callee, call):
-        return _call_possible_module(m, callee, call)
+        return interp.map_arms(callee, lambda arm: call_value(interp, arm, call))
+    if kind is Unknown and _may_be_module(interp, callee, call):
+        return _call_possible_module(interp, callee, call)
     if kind is Special:
-        return _call_special(m, callee, call)
-    return unseen_code.call_unseen_code(m, call)
+        return _call_special(interp, callee, call)
+    return unseen_code.call_unseen_code(interp, call)
 
 
-def _may_be_module(m: Machine, callee: Unknown, call: Call) -> bool:
+def _may_be_module(interp: Interpreter, callee: Unknown, call: Call) -> bool:
     was_computed = callee.node is not None and callee.node is not OUTSIDE
-    return bool(callee.role) or callee.given or was_computed or _is_named_module(m, call)
+    return bool(callee.role) or callee.external or was_computed or _is_named_module(interp, call)
 
 
-def _call_possible_module(m: Machine, callee: Unknown, call: Call) -> Value:
+def _call_possible_module(interp: Interpreter, callee: Unknown, call: Call) -> Value:
     objects = [value for value in call.values() if not isinstance(value, Tensor | Seq | Map)]
-    unseen_code.forget(m, objects, call.at)
-    result = unseen_modules.call_unseen(m, callee, call)
+    unseen_code.forget(interp, objects, call.at)
+    result = unseen_modules.call_unseen(interp, callee, call)
     if not callee.role:  # It may just as well be a function that calls backward, or changes its arguments.
-        m.tape.escaped += histories(result)
-        unseen_code.forget(m, call.values(), call.at)
+        interp.record.escaped += histories(result)
+        unseen_code.forget(interp, call.values(), call.at)
     return result
 
 
-def _call_special(m: Machine, callee: Special, call: Call) -> Value:
+def _call_special(interp: Interpreter, callee: Special, call: Call) -> Value:
     if callee.kind == "method":
         receiver, name = callee.parts
-        return call_method(m, receiver, name, call)
+        return call_method(interp, receiver, name, call)
     if callee.kind == "namedtuple":
-        return sequences.named_tuple(m, callee.parts[0], call)
+        return sequences.named_tuple(interp, callee.parts[0], call)
     if callee.kind == "grad-mode" and isinstance(callee.parts[0], bool):
         return invocation.with_grad_mode(call.get(0), callee.parts[0])
     if callee.kind == "decorator":
         return call.get(0)
-    return unseen_code.call_unseen_code(m, call)
+    return unseen_code.call_unseen_code(interp, call)
 
 
-def call_method(m: Machine, receiver: Value, name: str, call: Call) -> Value:
+def call_method(interp: Interpreter, receiver: Value, name: str, call: Call) -> Value:
     kind = type(receiver)
     if kind is Library:
-        return call_value(m, Library(f"{receiver.name}.{name}"), call)
+        return call_value(interp, Library(f"{receiver.name}.{name}"), call)
     if kind is Tensor:
-        return _tensor_method(m, receiver, name, call)
+        return _tensor_method(interp, receiver, name, call)
     if kind is Instance:
-        return _instance_method(m, receiver, name, call)
+        return _instance_method(interp, receiver, name, call)
     if kind is Unknown:
-        return _unseen_method(m, receiver, name, call)
+        return _unseen_method(interp, receiver, name, call)
     if kind is Phi:
         if name in tensor_methods.PURE_METHODS and all(_is_operand(arm) for arm in arms(receiver)):
-            return tensor_methods.method(m, m.merged(receiver, call.at), name, call)
-        return m.spread(receiver, lambda arm: call_method(m, arm, name, call))
+            return tensor_methods.method(interp, interp.merged(receiver, call.at), name, call)
+        return interp.map_arms(receiver, lambda arm: call_method(interp, arm, name, call))
     if name in modules.METHODS and (kind is Layer or is_module_container(receiver)):
-        return modules.method(m, receiver, name, call)
+        return modules.method(interp, receiver, name, call)
     if kind is Layer and name == "forward":
-        return layers.call_layer(m, receiver, call)
+        return layers.call_layer(interp, receiver, call)
     if kind is Layer and receiver.children and name in ("append", "extend", "insert"):
-        return sequences.sequence_method(m, receiver.children, name, call)
+        return sequences.sequence_method(interp, receiver.children, name, call)
     if kind is Seq:
-        return sequences.sequence_method(m, receiver, name, call)
+        return sequences.sequence_method(interp, receiver, name, call)
     if kind is Map:
-        return mappings.mapping_method(m, receiver, name, call)
+        return mappings.mapping_method(interp, receiver, name, call)
     if kind is Optimizer:
-        return updates.optimizer_method(m, receiver, name, call)
+        return updates.optimizer_method(interp, receiver, name, call)
     if kind is Special:
-        return _special_method(m, receiver, name, call)
+        return _special_method(interp, receiver, name, call)
     if kind is Class:
-        return _class_method(m, receiver, name, call)
+        return _class_method(interp, receiver, name, call)
     if name == "cache_clear":
         function = receiver.function if kind is Partial else receiver
         if type(function) is Function:
             function.cache = {}
-    return Unknown(None) if is_constant(receiver) else m.opaque(call.at, call.values())
+    return Unknown(None) if is_constant(receiver) else interp.opaque(call.at, call.values())
 
 
-def _tensor_method(m: Machine, tensor: Tensor, name: str, call: Call) -> Value:
+def _tensor_method(interp: Interpreter, tensor: Tensor, name: str, call: Call) -> Value:
     if name in tensor_methods.METHODS:
-        return tensor_methods.method(m, tensor, name, call)
+        return tensor_methods.method(interp, tensor, name, call)
     operands = [tensor, *call.values()]
     if name.endswith("_"):  # It works in place, in a way that is not modelled. A leaf stays a leaf.
-        node = tensor.node if tensor.weight else m.opaque(call.at, operands).node
-        m.rewrite(tensor, node, call.at)
-    return m.opaque(call.at, operands)
+        node = tensor.node if tensor.weight else interp.opaque(call.at, operands).node
+        interp.rewrite(tensor, node, call.at)
+    return interp.opaque(call.at, operands)
 
 
-def _special_method(m: Machine, receiver: Special, name: str, call: Call) -> Value:
+def _special_method(interp: Interpreter, receiver: Special, name: str, call: Call) -> Value:
     if receiver.kind not in ("module", "super"):
-        return library.special_method(m, receiver, name, call)
+        return library.special_method(interp, receiver, name, call)
     if receiver.kind == "super":
         instance, classes = receiver.parts
-        if definitions.class_member(m, classes, name) is ABSENT:
-            return _foreign_method(m, instance, name, call)
-    return call_value(m, attributes.get(m, receiver, name, call.at), call)
+        if definitions.class_member(interp, classes, name) is ABSENT:
+            return _unseen_base_method(interp, instance, name, call)
+    return call_value(interp, attributes.get(interp, receiver, name, call.at), call)
 
 
-def _class_method(m: Machine, receiver: Class, name: str, call: Call) -> Value:
-    if definitions.class_member(m, receiver.lineage, name) is not ABSENT:
-        return call_value(m, attributes.get(m, receiver, name, call.at), call)
-    if name == "apply" and any(base.endswith("Function") for base in receiver.foreign):
-        return library.apply_function(m, receiver, call)
-    return unseen_code.call_unseen_code(m, call)
+def _class_method(interp: Interpreter, receiver: Class, name: str, call: Call) -> Value:
+    if definitions.class_member(interp, receiver.mro, name) is not ABSENT:
+        return call_value(interp, attributes.get(interp, receiver, name, call.at), call)
+    if name == "apply" and any(base.endswith("Function") for base in receiver.unseen_bases):
+        return library.apply_function(interp, receiver, call)
+    return unseen_code.call_unseen_code(interp, call)
 
 
 def _is_operand(value: Value) -> bool:
@@ -181,65 +181,65 @@ def _is_operand(value: Value) -> bool:
     cannot.
     """
     if type(value) is Unknown:
-        return not value.role and (value.node is not OUTSIDE or not value.given)
+        return not value.role and (value.node is not OUTSIDE or not value.external)
     return (type(value) is Tensor and not value.weight) or is_constant(value)
 
 
-def _instance_method(m: Machine, receiver: Instance, name: str, call: Call) -> Value:
-    if name in receiver.attributes or definitions.has_method(m, receiver, name):
-        return call_value(m, attributes.get(m, receiver, name, call.at), call)
-    return _foreign_method(m, receiver, name, call)
+def _instance_method(interp: Interpreter, receiver: Instance, name: str, call: Call) -> Value:
+    if name in receiver.attributes or definitions.has_method(interp, receiver, name):
+        return call_value(interp, attributes.get(interp, receiver, name, call.at), call)
+    return _unseen_base_method(interp, receiver, name, call)
 
 
-def _foreign_method(m: Machine, receiver: Value, name: str, call: Call) -> Value:
+def _unseen_base_method(interp: Interpreter, receiver: Value, name: str, call: Call) -> Value:
     """A method that the class has from a base whose source is not followed."""
-    if type(receiver) is not Instance or receiver.of is None:
-        return unseen_code.call_unseen_code(m, call)
+    if type(receiver) is not Instance or receiver.cls is None:
+        return unseen_code.call_unseen_code(interp, call)
     if name == "__init__":
-        m.tape.unseen_update |= any("optim" in base.lower() for base in receiver.of.foreign)
+        interp.record.unseen_update |= any("optim" in base.lower() for base in receiver.cls.unseen_bases)
         return None
-    result = frameworks.inherited(m, receiver, name, call)
+    result = frameworks.inherited(interp, receiver, name, call)
     if result is not NotImplemented:
         return result
-    if receiver.of.is_module and name in modules.METHODS:
-        return modules.method(m, receiver, name, call)
+    if receiver.cls.is_module and name in modules.METHODS:
+        return modules.method(interp, receiver, name, call)
     if name == "forward":  # No attribute can have this name, so the lookup gives one lasting unknown callee.
-        return call_value(m, attributes.get(m, receiver, "<forward>", call.at), call)
-    if not receiver.of.open or name == "model":
-        return call_value(m, attributes.get(m, receiver, name, call.at), call)
+        return call_value(interp, attributes.get(interp, receiver, "<forward>", call.at), call)
+    if not receiver.cls.has_unseen_members or name == "model":
+        return call_value(interp, attributes.get(interp, receiver, name, call.at), call)
     if name in ("zero_grad", "step"):
-        return library.unseen_method(m, Unknown(), name, Call(call.at, [], {}))
-    return unseen_code.call_unseen_code(m, Call(call.at, [receiver, *call.arguments], call.keywords))
+        return library.unseen_method(interp, Unknown(), name, Call(call.at, [], {}))
+    return unseen_code.call_unseen_code(interp, Call(call.at, [receiver, *call.arguments], call.keywords))
 
 
-def _unseen_method(m: Machine, receiver: Unknown, name: str, call: Call) -> Value:
+def _unseen_method(interp: Interpreter, receiver: Unknown, name: str, call: Call) -> Value:
     """A method of an unknown object, of which only its name and its use tell what it does."""
     at = call.at
     if name in ("fit", "train"):
-        result = frameworks.fit(m, call)
+        result = frameworks.fit(interp, call)
         if result is not NotImplemented:
             return result
-    result = library.unseen_method(m, receiver, name, call)
+    result = library.unseen_method(interp, receiver, name, call)
     if result is not NotImplemented:
         return result
-    if name in modules.EVIDENCE or (receiver.role == "module" and name in modules.METHODS):
-        return modules.method(m, receiver, name, call)
+    if name in modules.IDENTIFYING_METHODS or (receiver.role == "module" and name in modules.METHODS):
+        return modules.method(interp, receiver, name, call)
     if name == "forward":
-        return call_value(m, receiver, call)
+        return call_value(interp, receiver, call)
     if name in tensor_methods.METHODS and not receiver.role and name not in _AMBIGUOUS_METHODS:
-        return tensor_methods.method(m, receiver, name, call)
+        return tensor_methods.method(interp, receiver, name, call)
     if name == "get" and len(call.arguments) == 1:
-        return subscripts.get_item(m, receiver, call.arguments[0], at)
+        return subscripts.get_item(interp, receiver, call.arguments[0], at)
     if name in _READ_ONLY_METHODS or receiver.number:
-        return m.opaque(at, [receiver, *call.values()])
+        return interp.opaque(at, [receiver, *call.values()])
     held = receiver.attributes.get(name) if receiver.attributes else None
     if held and type(held) is not Unknown:
-        return call_value(m, held, call)
+        return call_value(interp, held, call)
     on_self = getattr(receiver_of(at), "id", "") == "self"
-    if call.arguments and (on_self or (held and held.role) or _is_named_module(m, call)):
-        return call_value(m, unseen_code.unseen_member(m, receiver, name, at), call)
+    if call.arguments and (on_self or (held and held.role) or _is_named_module(interp, call)):
+        return call_value(interp, unseen_code.unseen_member(interp, receiver, name, at), call)
     _forget_state(receiver)
-    return unseen_code.call_unseen_code(m, call, receiver)
+    return unseen_code.call_unseen_code(interp, call, receiver)
 
 
 def _forget_state(receiver: Unknown) -> None:
@@ -247,37 +247,37 @@ def _forget_state(receiver: Unknown) -> None:
     if receiver.attributes:
         receiver.attributes = {key: item for key, item in receiver.attributes.items() if not histories(item)}
     node = receiver.node
-    if node and node.live and node.kind is not LEAF and not node.inputs:
+    if node and node.requires_grad and node.kind is not LEAF and not node.inputs:
         receiver.node = OUTSIDE
 
 
-def instantiate(m: Machine, of: Class, call_: Call) -> Value:
-    made = Instance(of, m.guard)
-    if definitions.has_method(m, made, "__init__"):
-        call_method(m, made, "__init__", call_)
-    elif any(owner.is_record for owner in of.lineage):
-        fields = _fields(m, of, call_)
-        if any(base.endswith("NamedTuple") for base in of.foreign):
-            return sequences.named_tuple(m, tuple(fields), Call(call_.at, list(fields.values()), {}))
+def instantiate(interp: Interpreter, cls: Class, call_: Call) -> Value:
+    made = Instance(cls, interp.guard)
+    if definitions.has_method(interp, made, "__init__"):
+        call_method(interp, made, "__init__", call_)
+    elif any(owner.is_record for owner in cls.mro):
+        fields = _fields(interp, cls, call_)
+        if any(base.endswith("NamedTuple") for base in cls.unseen_bases):
+            return sequences.named_tuple(interp, tuple(fields), Call(call_.at, list(fields.values()), {}))
         made.attributes = fields
-        definitions.call_if_defined(m, made, "__post_init__", [], call_.at)
+        definitions.call_if_defined(interp, made, "__post_init__", [], call_.at)
     return made
 
 
-def _fields(m: Machine, of: Class, call_: Call) -> dict[str, Value]:
+def _fields(interp: Interpreter, cls: Class, call_: Call) -> dict[str, Value]:
     """The values that a dataclass or a NamedTuple gives its fields, when it is called with these arguments."""
     declared = {
         name: (owner, statement.value)
-        for owner in reversed(of.lineage)
+        for owner in reversed(cls.mro)
         for name, statement in owner.statements.items()
         if isinstance(statement, ast.AnnAssign)
     }
     fields = {}
     for position, (name, (owner, default)) in enumerate(declared.items()):
         value = call_.get(position, name, ABSENT)
-        if call_.loose and name not in call_.keywords:
-            value = m.opaque(call_.at, call_.values())
+        if call_.open_ended and name not in call_.keywords:
+            value = interp.opaque(call_.at, call_.values())
         elif value is ABSENT and default:
-            value = m.eval_in(owner.outer, default)
-        fields[name] = given() if value is ABSENT else value
+            value = interp.eval_in(owner.outer, default)
+        fields[name] = external() if value is ABSENT else value
     return fields

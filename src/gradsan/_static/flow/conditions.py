@@ -7,8 +7,19 @@ import operator
 from collections.abc import Callable
 
 from gradsan._static.flow.frames import Class
-from gradsan._static.flow.guards import ABSENT, Cond, Literal, Phi, Truth, Value, negated, opposite, remainder, settled
-from gradsan._static.flow.machine import Machine
+from gradsan._static.flow.guards import (
+    ABSENT,
+    Condition,
+    Literal,
+    Phi,
+    Truth,
+    Value,
+    negated,
+    opposite,
+    remainder,
+    resolved,
+)
+from gradsan._static.flow.interpreter import Interpreter
 from gradsan._static.flow.values import (
     Instance,
     Layer,
@@ -47,15 +58,15 @@ def as_value(truth: Truth) -> Value:
     return value
 
 
-def truth(m: Machine, value: Value, at: ast.AST) -> Truth:
+def truth(interp: Interpreter, value: Value, at: ast.AST) -> Truth:
     """What `bool(value)` gives."""
     kind = type(value)
     if kind is bool or is_constant(value):
         return bool(value)
     if kind is Phi:
-        return _by_arms(m, value, lambda arm: truth(m, arm, at), ("truth", value), at)
+        return _by_arms(interp, value, lambda arm: truth(interp, arm, at), ("truth", value), at)
     if kind is Unknown and value.loop_index and value.loop_index.start == 0:
-        m.first_turn_tests += 1
+        interp.first_iteration_tests += 1
         return bool(value.loop_index.position)
     if kind is Seq or kind is Map:
         items = value.items if kind is Seq else list(value.entries.values())
@@ -63,13 +74,13 @@ def truth(m: Machine, value: Value, at: ast.AST) -> Truth:
             return True
         if value.exact and not items:
             return False
-        return Cond(at), True
+        return Condition(at), True
     if kind is Unknown and value.truth:
-        return _decided(m, value.truth)
+        return _decided(interp, value.truth)
     if isinstance(value, Tensor) or kind is Library:
-        return _unknown(m, ("truth", _identity(value)), at)
+        return _unknown(interp, ("truth", _identity(value)), at)
     if value is ABSENT or kind is Instance:
-        return Cond(at), True
+        return Condition(at), True
     return True
 
 
@@ -78,23 +89,25 @@ def _identity(value: Value) -> Value:
     return value.name if type(value) is Library else value
 
 
-def _decided(m: Machine, literal: Literal) -> Truth:
+def _decided(interp: Interpreter, literal: Literal) -> Truth:
     """The literal, or its outcome if the current guard knows that."""
     cond, wanted = literal
-    outcome = m.guard.facts.get(cond)
+    outcome = interp.guard.facts.get(cond)
     return literal if outcome is None else outcome == wanted
 
 
-def _unknown(m: Machine, key: tuple[Value, ...], at: ast.AST, *, once: bool = False) -> Truth:
+def _unknown(interp: Interpreter, key: tuple[Value, ...], at: ast.AST, *, once: bool = False) -> Truth:
     """The result of a test that cannot be decided. Tests with equal keys share one condition."""
-    if key not in m.known:
-        m.known[key] = Cond(at, once=once)
-    return _decided(m, (m.known[key], True))
+    if key not in interp.memo:
+        interp.memo[key] = Condition(at, once=once)
+    return _decided(interp, (interp.memo[key], True))
 
 
-def _by_arms(m: Machine, value: Phi, test: Callable[[Value], Truth], key: tuple[Value, ...], at: ast.AST) -> Truth:
+def _by_arms(
+    interp: Interpreter, value: Phi, test: Callable[[Value], Truth], key: tuple[Value, ...], at: ast.AST
+) -> Truth:
     """Test each alternative of a value, and combine the results."""
-    value = settled(value, m.guard.facts)
+    value = resolved(value, interp.guard.facts)
     if type(value) is not Phi:
         return test(value)
     yes, no = test(value.yes), test(value.no)
@@ -102,69 +115,69 @@ def _by_arms(m: Machine, value: Phi, test: Callable[[Value], Truth], key: tuple[
         return yes
     if isinstance(yes, bool) and isinstance(no, bool):
         return value.cond, yes
-    return _unknown(m, key, at)
+    return _unknown(interp, key, at)
 
 
-def combined(m: Machine, parts: list[Literal], conjunction: bool, at: ast.AST) -> Truth:
+def combined(interp: Interpreter, parts: list[Literal], conjunction: bool, at: ast.AST) -> Truth:
     """`a and b`, or `a or b`, where each is unknown."""
     if len(parts) == 1:
         return parts[0]
     key = (conjunction, *parts)
-    if key not in m.known:
+    if key not in interp.memo:
         once = [cond.once and outcome for cond, outcome in parts]
-        cond = Cond(at, once=any(once) if conjunction else all(once))
+        cond = Condition(at, once=any(once) if conjunction else all(once))
         # If an `and` is true then all its parts are, and if an `or` is false then all its parts are.
         cond.implies = conjunction, parts if conjunction else [opposite(part) for part in parts]
-        m.known[key] = cond
-    return _decided(m, (m.known[key], True))
+        interp.memo[key] = cond
+    return _decided(interp, (interp.memo[key], True))
 
 
-def compare(m: Machine, op: type, left: Value, right: Value, at: ast.AST) -> Truth:
+def compare(interp: Interpreter, op: type, left: Value, right: Value, at: ast.AST) -> Truth:
     if op in _OPPOSITES:
-        return negated(compare(m, _OPPOSITES[op], left, right, at))
+        return negated(compare(interp, _OPPOSITES[op], left, right, at))
     key = (op, _identity(left), _identity(right))
     if type(left) is Phi:
-        return _by_arms(m, left, lambda arm: compare(m, op, arm, right, at), key, at)
+        return _by_arms(interp, left, lambda arm: compare(interp, op, arm, right, at), key, at)
     if type(right) is Phi:
-        return _by_arms(m, right, lambda arm: compare(m, op, left, arm, at), key, at)
+        return _by_arms(interp, right, lambda arm: compare(interp, op, left, arm, at), key, at)
     if is_constant(left) and is_constant(right):
         try:
             return _COMPARISONS[op](left, right)
         except TypeError:
-            return Cond(at), True
+            return Condition(at), True
     if op is ast.In:
-        return _contains(m, left, right, key, at)
+        return _contains(interp, left, right, key, at)
     if right is None and op in (ast.Is, ast.Eq):
-        return _is_none(m, left, key, at)
+        return _is_none(interp, left, key, at)
     if type(left) is Unknown and left.loop_index and type(right) is int:
-        answer = _compare_counter(m, op, left.loop_index, right)
+        answer = _compare_counter(interp, op, left.loop_index, right)
         if answer is not None:
             return answer
     if left is right and op in (ast.Is, ast.Eq):
         return True
     periodic = any(type(side) is Unknown and side.periodic for side in (left, right))
-    result = _unknown(m, key, at, once=op is ast.Eq and not periodic)
-    m.known[key].seldom = op is ast.Eq and type(left) is Unknown and left.period >= _LONG_PERIOD
+    result = _unknown(interp, key, at, once=op is ast.Eq and not periodic)
+    interp.memo[key].seldom = op is ast.Eq and type(left) is Unknown and left.period >= _LONG_PERIOD
     return result
 
 
-def _is_none(m: Machine, value: Value, key: tuple[Value, ...], at: ast.AST) -> Truth:
+def _is_none(interp: Interpreter, value: Value, key: tuple[Value, ...], at: ast.AST) -> Truth:
     if type(value) is Unknown:
         is_part_of_result = value.node is not None and value.node.op == "part"
         if value.number or value.role or is_part_of_result:
             return False
-        return _unknown(m, (ast.Is, value, None), at)
+        return _unknown(interp, (ast.Is, value, None), at)
     if value is ABSENT or type(value) is Library:
-        return _unknown(m, key, at)
+        return _unknown(interp, key, at)
     return False
 
 
-def _compare_counter(m: Machine, op: type, counter: LoopIndex, bound: int) -> bool | None:
+def _compare_counter(interp: Interpreter, op: type, counter: LoopIndex, bound: int) -> bool | None:
     """Decide a comparison that only asks whether a loop is in its first iteration. None for any other."""
     if counter.start is None:
         return None
     if bound in (counter.start, counter.start + 1):
-        m.first_turn_tests += 1
+        interp.first_iteration_tests += 1
     later = counter.position > 0
     if (op is ast.Eq and bound == counter.start) or (op is ast.Lt and bound == counter.start + 1):
         return not later
@@ -173,25 +186,25 @@ def _compare_counter(m: Machine, op: type, counter: LoopIndex, bound: int) -> bo
     return None
 
 
-def _contains(m: Machine, item: Value, whole: Value, key: tuple[Value, ...], at: ast.AST) -> Truth:
+def _contains(interp: Interpreter, item: Value, whole: Value, key: tuple[Value, ...], at: ast.AST) -> Truth:
     if type(whole) is Map:
         entry = whole.entries.get(item, ABSENT)
         if type(entry) is Phi:
-            return _by_arms(m, entry, lambda arm: arm is not ABSENT, (ast.In, entry), at)
+            return _by_arms(interp, entry, lambda arm: arm is not ABSENT, (ast.In, entry), at)
         if entry is not ABSENT:
             return True
         if whole.exact and (is_constant(item) or not whole.entries):
             return False
-        return Cond(at), True
+        return Condition(at), True
     if type(whole) is Seq:
         if whole.exact and is_constant(item) and all(map(is_constant, whole.items)):
             return item in whole.items
-        m.count_values(len(whole.items))
-        return _unknown(m, (ast.In, item, *whole.items), at)
-    return _unknown(m, key, at)
+        interp.count_values(len(whole.items))
+        return _unknown(interp, (ast.In, item, *whole.items), at)
+    return _unknown(interp, key, at)
 
 
-def is_instance(m: Machine, value: Value, types: list[Value], at: ast.AST) -> Value:
+def is_instance(interp: Interpreter, value: Value, types: list[Value], at: ast.AST) -> Value:
     """`isinstance`. Each type is a Class or a dotted name."""
 
     def test(arm: Value) -> Truth:
@@ -199,11 +212,11 @@ def is_instance(m: Machine, value: Value, types: list[Value], at: ast.AST) -> Va
         if any(answers):
             return True
         if None in answers:
-            return _unknown(m, ("type", arm, *types), at)
+            return _unknown(interp, ("type", arm, *types), at)
         return False
 
     if type(value) is Phi:
-        return as_value(_by_arms(m, value, test, ("type", value, *types), at))
+        return as_value(_by_arms(interp, value, test, ("type", value, *types), at))
     return as_value(test(value))
 
 
@@ -213,7 +226,7 @@ def _is_a(value: Value, wanted: Value) -> bool | None:
     if kind is Unknown or value is ABSENT or type(wanted) not in (Class, str):
         return None
     if type(wanted) is Class:
-        return kind is Instance and value.of is not None and wanted in value.of.lineage
+        return kind is Instance and value.cls is not None and wanted in value.cls.mro
     name = wanted.rpartition(".")[2]
     if name == "Module":
         return is_module(value) or is_module_container(value)
@@ -241,31 +254,31 @@ def _is_layer_named(value: Value, name: str) -> bool | None:
     kind = type(value)
     if kind is Layer:
         return bool(value.name == name)
-    has_unseen_base = kind is Instance and (value.of is None or value.of.open)
+    has_unseen_base = kind is Instance and (value.cls is None or value.cls.has_unseen_members)
     return None if has_unseen_base or kind in (Seq, Map) else False
 
 
-def branch(m: Machine, literal: Literal, then: list[ast.stmt], otherwise: list[ast.stmt], at: ast.AST) -> bool:
+def branch(interp: Interpreter, literal: Literal, then: list[ast.stmt], otherwise: list[ast.stmt], at: ast.AST) -> bool:
     """Follow both arms of an unknown condition. True if no path comes out of either."""
-    before = m.guard
+    before = interp.guard
     then_start = before.also(literal)
-    m.guard = then_start
-    then_ends = m.run(then)
-    then_finish = m.guard
+    interp.guard = then_start
+    then_ends = interp.run(then)
+    then_finish = interp.guard
     # A block changes the guard only if some of its paths leave it early, by a return, break or continue.
     then_keeps_paths = then_finish is then_start
     if not otherwise and then_keeps_paths and not then_ends:
-        m.guard = before
+        interp.guard = before
         return False
     otherwise_start = before.also(opposite(literal))
-    m.guard = otherwise_start
-    otherwise_ends = m.run(otherwise)
+    interp.guard = otherwise_start
+    otherwise_ends = interp.run(otherwise)
     if then_ends:
         return otherwise_ends
     if otherwise_ends:
-        m.guard = then_finish
-    elif then_keeps_paths and m.guard is otherwise_start:
-        m.guard = before
+        interp.guard = then_finish
+    elif then_keeps_paths and interp.guard is otherwise_start:
+        interp.guard = before
     else:
-        m.guard = remainder(before, at)
+        interp.guard = remainder(before, at)
     return False

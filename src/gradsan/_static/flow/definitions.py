@@ -6,7 +6,7 @@ import ast
 
 from gradsan._static.flow.frames import Class, Definition, Frame, Function
 from gradsan._static.flow.guards import ABSENT, Value
-from gradsan._static.flow.machine import Machine
+from gradsan._static.flow.interpreter import Interpreter
 from gradsan._static.flow.values import Call, Instance, Library, is_special
 from gradsan._static.syntax import assignment_targets, last_name
 
@@ -15,21 +15,21 @@ _METHOD_KINDS = ("staticmethod", "classmethod", "property", "cached_property", "
 _TRANSPARENT_BASES = ("object", "ABC", "Generic", "Protocol", "Dataset", "IterableDataset", "NamedTuple", "Module")
 
 
-def define_function(m: Machine, node: Definition, frame: Frame, owner: Class | None = None) -> Value:
+def define_function(interp: Interpreter, node: Definition, frame: Frame, owner: Class | None = None) -> Value:
     made = Function(node, frame)
     made.owner = owner
-    if frame.outer or m.turns:  # Its defaults may capture the value that a variable has just now.
-        made.defaults = {name: m.eval(value) for name, value in default_expressions(node).items()}
+    if frame.outer or interp.iterations:  # Its defaults may capture the value that a variable has just now.
+        made.defaults = {name: interp.eval(value) for name, value in default_expressions(node).items()}
     result: Value = made
     for decorator in reversed(getattr(node, "decorator_list", ())):
-        result = _decorated(m, result, decorator)
+        result = _decorated(interp, result, decorator)
     return result
 
 
-def _decorated(m: Machine, value: Value, decorator: ast.expr) -> Value:
-    applied = m.eval(decorator)
+def _decorated(interp: Interpreter, value: Value, decorator: ast.expr) -> Value:
+    applied = interp.eval(decorator)
     if type(applied) is Function:
-        wrapped = m.call(applied, Call(decorator, [value], {}))
+        wrapped = interp.call(applied, Call(decorator, [value], {}))
         return wrapped if type(wrapped) is Function else value
     if type(value) is not Function:
         return value
@@ -45,16 +45,16 @@ def _decorated(m: Machine, value: Value, decorator: ast.expr) -> Value:
     return value
 
 
-def define_class(m: Machine, node: ast.ClassDef, frame: Frame) -> Class:
-    bases = [m.eval(base.value if isinstance(base, ast.Subscript) else base) for base in node.bases]
+def define_class(interp: Interpreter, node: ast.ClassDef, frame: Frame) -> Class:
+    bases = [interp.eval(base.value if isinstance(base, ast.Subscript) else base) for base in node.bases]
     made = Class(node, frame, bases)
     for base, written in zip(bases, node.bases, strict=True):
         if type(base) is not Class:
             name = base.name if type(base) is Library else ast.unparse(written)
-            made.foreign.append(name)
-            made.open |= not name.endswith(_TRANSPARENT_BASES) or name.endswith("LightningModule")
+            made.unseen_bases.append(name)
+            made.has_unseen_members |= not name.endswith(_TRANSPARENT_BASES) or name.endswith("LightningModule")
             made.is_module |= name.startswith("torch.nn.") or name.endswith(("Module", "PreTrainedModel"))
-    marks = [ast.unparse(decorator).partition("(")[0] for decorator in node.decorator_list] + made.foreign
+    marks = [ast.unparse(decorator).partition("(")[0] for decorator in node.decorator_list] + made.unseen_bases
     made.is_record = any(mark.endswith(("dataclass", "NamedTuple")) for mark in marks)
     for statement in node.body:
         if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
@@ -68,38 +68,42 @@ def define_class(m: Machine, node: ast.ClassDef, frame: Frame) -> Class:
     return made
 
 
-def class_member(m: Machine, lineage: list[Class], name: str) -> Value:
+def class_member(interp: Interpreter, mro: list[Class], name: str) -> Value:
     """The first definition of the name among the classes, worked out when it is first needed."""
-    for owner in lineage:
+    for owner in mro:
         if name not in owner.members and name in owner.statements:
             owner.members[name] = ABSENT  # A definition that refers to itself sees this.
-            before = m.frame, m.guard, m.turns
-            m.go_to_top_level(owner.outer)
-            owner.members[name] = _member_value(m, owner, owner.statements[name])
-            m.frame, m.guard, m.turns = before
+            before = interp.frame, interp.guard, interp.iterations
+            interp.go_to_top_level(owner.outer)
+            owner.members[name] = _member_value(interp, owner, owner.statements[name])
+            interp.frame, interp.guard, interp.iterations = before
         if owner.members.get(name, ABSENT) is not ABSENT:
             return owner.members[name]
     return ABSENT
 
 
-def _member_value(m: Machine, owner: Class, statement: ast.stmt) -> Value:
+def _member_value(interp: Interpreter, owner: Class, statement: ast.stmt) -> Value:
     if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef):
-        return define_function(m, statement, owner.outer, owner)
+        return define_function(interp, statement, owner.outer, owner)
     if isinstance(statement, ast.ClassDef):
-        return define_class(m, statement, owner.outer)
+        return define_class(interp, statement, owner.outer)
     value = getattr(statement, "value", None)
     if isinstance(value, ast.Name) and value.id in owner.statements:  # This is a second name for another member.
-        return class_member(m, [owner], value.id)
-    return m.eval(value) if value else ABSENT
+        return class_member(interp, [owner], value.id)
+    return interp.eval(value) if value else ABSENT
 
 
-def has_method(m: Machine, value: Instance, name: str) -> bool:
-    return value.of is not None and class_member(m, value.of.lineage, name) is not ABSENT
+def has_method(interp: Interpreter, value: Instance, name: str) -> bool:
+    return value.cls is not None and class_member(interp, value.cls.mro, name) is not ABSENT
 
 
-def call_if_defined(m: Machine, value: Instance, name: str, arguments: list[Value], at: ast.AST) -> Value:
+def call_if_defined(interp: Interpreter, value: Instance, name: str, arguments: list[Value], at: ast.AST) -> Value:
     """Call a method such as __getitem__, if the class has it."""
-    return m.call_method(value, name, Call(at, arguments, {})) if has_method(m, value, name) else m.opaque(at, [value])
+    return (
+        interp.call_method(value, name, Call(at, arguments, {}))
+        if has_method(interp, value, name)
+        else interp.opaque(at, [value])
+    )
 
 
 def default_expressions(node: Definition) -> dict[str, ast.expr]:

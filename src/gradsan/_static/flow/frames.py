@@ -6,7 +6,7 @@ import ast
 from collections.abc import Callable
 
 from gradsan._static.flow.guards import Guard, Value
-from gradsan._static.sources import Source
+from gradsan._static.sources import SourceFile
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
@@ -23,7 +23,7 @@ class Frame:
     finished = False
 
     def __init__(
-        self, source: Source, outer: Frame | None, guard: Guard, caller: Frame | None, call: ast.AST | None
+        self, source: SourceFile, outer: Frame | None, guard: Guard, caller: Frame | None, call: ast.AST | None
     ) -> None:
         self.source = source
         self.outer = outer
@@ -58,10 +58,12 @@ class Class:
         self.members: dict[str, Value] = {}
         self.statements: dict[str, ast.stmt] = {}
         self.is_record = False  # It is a dataclass or a NamedTuple.
-        inherited = [ancestor for base in bases if type(base) is Class for ancestor in base.lineage]
+        inherited = [ancestor for base in bases if type(base) is Class for ancestor in base.mro]
         # This approximates Python's method resolution order: an ancestor that occurs twice keeps its last place.
-        self.lineage: list[Class] = [self, *reversed(dict.fromkeys(reversed(inherited)))]
+        self.mro: list[Class] = [self, *reversed(dict.fromkeys(reversed(inherited)))]
         # The bases whose source is not followed, by dotted name.
-        self.foreign: list[str] = list(dict.fromkeys(name for ancestor in inherited for name in ancestor.foreign))
+        self.unseen_bases: list[str] = list(
+            dict.fromkeys(name for ancestor in inherited for name in ancestor.unseen_bases)
+        )
         self.is_module: bool = any(ancestor.is_module for ancestor in inherited)
-        self.open: bool = any(ancestor.open for ancestor in inherited)  # It has members that cannot be seen.
+        self.has_unseen_members: bool = any(ancestor.has_unseen_members for ancestor in inherited)

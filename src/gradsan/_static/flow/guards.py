@@ -19,7 +19,7 @@ Value = Any
 ABSENT: Any = object()
 
 
-class Cond:
+class Condition:
     """One unknown truth value. `site` is the expression that it came from, which a loop may meet again."""
 
     __slots__ = ("implies", "once", "rare", "seldom", "site")
@@ -33,9 +33,9 @@ class Cond:
         self.implies: tuple[bool, Sequence[Literal]] | None = None
 
 
-Literal = tuple[Cond, bool]  # As in logic, this is a condition together with one of its outcomes.
+Literal = tuple[Condition, bool]  # As in logic, this is a condition together with one of its outcomes.
 Truth = bool | Literal  # The result of a test is either known, or is true exactly when a literal holds.
-Facts = dict[Cond, bool]
+Facts = dict[Condition, bool]
 
 
 class Guard:
@@ -79,7 +79,7 @@ class Phi:
 
     __slots__ = ("cond", "merged", "no", "size", "yes")
 
-    def __init__(self, cond: Cond, yes: Value, no: Value) -> None:
+    def __init__(self, cond: Condition, yes: Value, no: Value) -> None:
         self.cond = cond
         self.yes = yes
         self.no = no
@@ -111,25 +111,25 @@ def either(literal: Literal, then: Value, otherwise: Value) -> Value:
     return Phi(cond, then, otherwise) if outcome else Phi(cond, otherwise, then)
 
 
-def settled(value: Value, facts: Facts) -> Value:
+def resolved(value: Value, facts: Facts) -> Value:
     """The value, without the alternatives that the facts rule out."""
     if type(value) is not Phi or not facts:
         return value
     outcome = facts.get(value.cond)
     if outcome is not None:
-        return settled(value.yes if outcome else value.no, facts)
+        return resolved(value.yes if outcome else value.no, facts)
     if value.size == 2:  # Neither arm is a Phi, so there is nothing more to resolve.
         return value
-    yes, no = settled(value.yes, facts), settled(value.no, facts)
+    yes, no = resolved(value.yes, facts), resolved(value.no, facts)
     return value if yes is value.yes and no is value.no else either((value.cond, True), yes, no)
 
 
-def chosen(literals: Sequence[Literal], new: Value, old: Value) -> Value:
+def where_all(literals: Sequence[Literal], new: Value, old: Value) -> Value:
     """`new` where all the literals hold, else `old`."""
     others = []
     for cond, outcome in literals:
-        others.append(settled(old, {cond: not outcome}))
-        old = settled(old, {cond: outcome})
+        others.append(resolved(old, {cond: not outcome}))
+        old = resolved(old, {cond: outcome})
     for literal, other in zip(reversed(literals), reversed(others), strict=True):
         new = either(literal, new, other)
     return new
@@ -144,7 +144,7 @@ def arms(value: Value) -> Iterator[Value]:
         yield value
 
 
-def together(first: Guard, second: Guard) -> bool:
+def can_both_run(first: Guard, second: Guard) -> bool:
     """Whether a program that gets to one of these places can be taken to get to both.
 
     That is so if one lies under no condition but the other's, be it in another iteration. Two unrelated
@@ -175,7 +175,7 @@ def _further_tests(mine: Facts, theirs: Facts) -> set[tuple[object, bool]] | Non
 
 def remainder(before: Guard, at: ast.AST) -> Guard:
     """The guard of the paths that go on, where some have left under conditions that one literal cannot negate."""
-    return before.also((Cond(at), False))
+    return before.also((Condition(at), False))
 
 
 def contradict(first: Facts, second: Facts) -> bool:

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gradsan._static.flow import definitions, invocation, subscripts, unseen_code
-from gradsan._static.flow.guards import ABSENT, Phi, Value, arms, chosen, either, opposite, remainder, settled
+from gradsan._static.flow.guards import ABSENT, Phi, Value, arms, either, opposite, remainder, resolved, where_all
+from gradsan._static.flow.interpreter import Interpreter
 from gradsan._static.flow.limits import LONGEST_LIST
-from gradsan._static.flow.loop_runner import Iterations, Surroundings
-from gradsan._static.flow.machine import Machine
+from gradsan._static.flow.loop_runner import LoopRunner, Surroundings
 from gradsan._static.flow.values import (
     Call,
     Instance,
@@ -37,7 +37,7 @@ _MOST_CONSTANTS = 4
 Body = Callable[[Value], bool]
 
 
-class Stream(NamedTuple):
+class ItemStream(NamedTuple):
     """What a loop goes over. `item` takes the position, and whether that is the last one followed."""
 
     item: Callable[[int, bool], Value]
@@ -45,89 +45,89 @@ class Stream(NamedTuple):
     exact: bool = False
 
 
-def stream(m: Machine, value: Value, at: ast.AST) -> Stream:
+def stream(interp: Interpreter, value: Value, at: ast.AST) -> ItemStream:
     kind = type(value)
     if kind is Phi:
-        value = settled(value, m.guard.facts)
-        return stream(m, flattened(m, value, at) if type(value) is Phi else value, at)
+        value = resolved(value, interp.guard.facts)
+        return stream(interp, flattened(interp, value, at) if type(value) is Phi else value, at)
     if kind is Layer and value.children:
-        return stream(m, value.children, at)
+        return stream(interp, value.children, at)
     if kind is Seq or kind is Map:
-        return _collection_stream(m, value, at)
+        return _collection_stream(interp, value, at)
     if kind is Tensor:
-        return Stream(lambda position, last: tensors.indexed(m, at, value, position))
+        return ItemStream(lambda position, last: tensors.indexed(interp, at, value, position))
     if kind is Unknown:
-        return Stream(lambda position, last: _element(m, value, at))
+        return ItemStream(lambda position, last: _element(interp, value, at))
     if kind is Instance:
-        return _instance_stream(m, value, at)
+        return _instance_stream(interp, value, at)
     if kind is Special:
-        return _special_stream(m, value, at)
+        return _special_stream(interp, value, at)
     return _unknown_items()
 
 
-def _unknown_items() -> Stream:
-    return Stream(lambda position, last: Unknown())
+def _unknown_items() -> ItemStream:
+    return ItemStream(lambda position, last: Unknown())
 
 
-def _by_indexing(m: Machine, value: Value, at: ast.AST) -> Stream:
-    return Stream(lambda position, last: subscripts.get_item(m, value, loop_counter(0, position, last), at))
+def _by_indexing(interp: Interpreter, value: Value, at: ast.AST) -> ItemStream:
+    return ItemStream(lambda position, last: subscripts.get_item(interp, value, loop_counter(0, position, last), at))
 
 
-def _collection_stream(m: Machine, value: Seq | Map, at: ast.AST) -> Stream:
+def _collection_stream(interp: Interpreter, value: Seq | Map, at: ast.AST) -> ItemStream:
     items = list(value.items) if isinstance(value, Seq) else subscripts.keys_of(value)
-    m.count_values(len(items))
+    interp.count_values(len(items))
     if not items and not value.exact:
         return _unknown_items()
     if len(items) > _MOST_CONSTANTS and all(type(item) in (int, float) for item in items):
-        return Stream(lambda position, last: number())
+        return ItemStream(lambda position, last: number())
     if len(items) > _MOST_ITEMS:
-        m.tape.complete &= all(map(is_constant, items))
-        unseen_code.forget(m, items[_MOST_ITEMS:], at)
-    return Stream(lambda position, last: items[position], min(len(items), _MOST_ITEMS), value.exact)
+        interp.record.complete &= all(map(is_constant, items))
+        unseen_code.forget(interp, items[_MOST_ITEMS:], at)
+    return ItemStream(lambda position, last: items[position], min(len(items), _MOST_ITEMS), value.exact)
 
 
-def _instance_stream(m: Machine, value: Instance, at: ast.AST) -> Stream:
-    if not definitions.has_method(m, value, "__iter__"):
-        return _by_indexing(m, value, at)
-    iterator = definitions.call_if_defined(m, value, "__iter__", [], at)
+def _instance_stream(interp: Interpreter, value: Instance, at: ast.AST) -> ItemStream:
+    if not definitions.has_method(interp, value, "__iter__"):
+        return _by_indexing(interp, value, at)
+    iterator = definitions.call_if_defined(interp, value, "__iter__", [], at)
     if any(type(arm) is Instance for arm in arms(iterator)):
-        return Stream(lambda position, last: m.call_method(iterator, "__next__", Call(at, [], {})))
-    return stream(m, iterator, at)
+        return ItemStream(lambda position, last: interp.call_method(iterator, "__next__", Call(at, [], {})))
+    return stream(interp, iterator, at)
 
 
-def _element(m: Machine, whole: Unknown, at: ast.AST) -> Unknown:
-    item = tensors.part(m, at, whole)
-    item.drawn = whole.drawn
-    item.given = whole.given
+def _element(interp: Interpreter, whole: Unknown, at: ast.AST) -> Unknown:
+    item = tensors.part(interp, at, whole)
+    item.random_index = whole.random_index
+    item.external = whole.external
     return item
 
 
-def _special_stream(m: Machine, value: Special, at: ast.AST) -> Stream:
+def _special_stream(interp: Interpreter, value: Special, at: ast.AST) -> ItemStream:
     kind, parts = value.kind, value.parts
-    m.count_values(len(parts))
+    interp.count_values(len(parts))
     if kind == "range":
         return _range_stream(parts)
     if kind == "enumerate":
         iterable, start = parts
-        return _enumerated(stream(m, iterable, at), start if type(start) is int else None, at)
+        return _enumerated(stream(interp, iterable, at), start if type(start) is int else None, at)
     if kind == "zip":
-        streams = [_unknown_items() if is_special(part, "generator") else stream(m, part, at) for part in parts]
+        streams = [_unknown_items() if is_special(part, "generator") else stream(interp, part, at) for part in parts]
         return _zipped(streams, at)
     if kind == "generator":
-        return stream(m, collected(m, value, "list", at), at)
+        return stream(interp, collect(interp, value, "list", at), at)
     if kind == "iterator":
-        return stream(m, parts[0], at)
+        return stream(interp, parts[0], at)
     if kind in ("DataLoader", "Subset"):
         dataset, collate = parts
         if kind == "DataLoader" and collate is not None:
-            return _collated(m, dataset, collate, at)
-        return _by_indexing(m, dataset, at)
+            return _collated(interp, dataset, collate, at)
+        return _by_indexing(interp, dataset, at)
     if kind in ("pieces", "TensorDataset"):
-        return Stream(lambda position, last: subscripts.get_item(m, value, position, at))
-    return Stream(lambda position, last: m.opaque(at, [value]))
+        return ItemStream(lambda position, last: subscripts.get_item(interp, value, position, at))
+    return ItemStream(lambda position, last: interp.opaque(at, [value]))
 
 
-def _range_stream(arguments: tuple[Value, ...]) -> Stream:
+def _range_stream(arguments: tuple[Value, ...]) -> ItemStream:
     """A range is followed exactly only if it has at most one item, since then its loop does not repeat."""
     start = None
     match arguments:
@@ -139,29 +139,29 @@ def _range_stream(arguments: tuple[Value, ...]) -> Stream:
     if start is not None and all(type(argument) is int for argument in arguments) and not has_zero_step:
         numbers = range(*arguments)
         if not numbers[1:]:  # `len` would overflow on a huge range.
-            return Stream(lambda position, last: numbers[0], len(numbers), exact=True)
-    return Stream(lambda position, last: loop_counter(start, position, last))
+            return ItemStream(lambda position, last: numbers[0], len(numbers), exact=True)
+    return ItemStream(lambda position, last: loop_counter(start, position, last))
 
 
-def _enumerated(inner: Stream, start: int | None, at: ast.AST) -> Stream:
+def _enumerated(inner: ItemStream, start: int | None, at: ast.AST) -> ItemStream:
     def item(position: int, last: bool) -> Value:
         count = start + position if inner.exact and start is not None else loop_counter(start, position, last)
         return _row([count, inner.item(position, last)], at)
 
-    return Stream(item, inner.length, inner.exact)
+    return ItemStream(item, inner.length, inner.exact)
 
 
-def _collated(m: Machine, dataset: Value, collate: Value, at: ast.AST) -> Stream:
-    rows = _special_stream(m, Special("DataLoader", dataset, None), at)
+def _collated(interp: Interpreter, dataset: Value, collate: Value, at: ast.AST) -> ItemStream:
+    rows = _special_stream(interp, Special("DataLoader", dataset, None), at)
 
     def batch(position: int, last: bool) -> Value:
         samples = Seq([rows.item(position, last)], "list", exact=False)
-        return m.call(collate, Call(at, [samples], {}))
+        return interp.call(collate, Call(at, [samples], {}))
 
-    return Stream(batch)
+    return ItemStream(batch)
 
 
-def _zipped(streams: list[Stream], at: ast.AST) -> Stream:
+def _zipped(streams: list[ItemStream], at: ast.AST) -> ItemStream:
     def item(position: int, last: bool) -> Value:
         items = []
         for inner in streams:
@@ -171,154 +171,156 @@ def _zipped(streams: list[Stream], at: ast.AST) -> Stream:
 
     exact_lengths = [inner.length or 0 for inner in streams if inner.exact]
     if exact_lengths:
-        return Stream(item, min(exact_lengths), exact=True)
-    return Stream(item, max((inner.length for inner in streams if inner.length is not None), default=None))
+        return ItemStream(item, min(exact_lengths), exact=True)
+    return ItemStream(item, max((inner.length for inner in streams if inner.length is not None), default=None))
 
 
 def _row(items: list[Value], at: ast.AST) -> Value:
     """A tuple, which is there only if all its items are."""
     present = [subscripts.presence(item, at) for item in items if type(item) is Phi]
     literals = list(dict.fromkeys(truth for truth in present if not isinstance(truth, bool)))
-    return chosen(literals, Seq(items, "tuple"), ABSENT)
+    return where_all(literals, Seq(items, "tuple"), ABSENT)
 
 
-def iterate(m: Machine, at: ast.AST, iterable: Value, body: Body) -> tuple[Iterations, bool]:
+def iterate(interp: Interpreter, at: ast.AST, iterable: Value, body: Body) -> tuple[LoopRunner, bool]:
     """Run `body` on the items. Gives the loop, which the caller must finish, and whether those were all the items."""
     if is_special(iterable, "generator"):
-        return _over_generator(m, at, iterable, body), False
+        return _over_generator(interp, at, iterable, body), False
     if is_special(iterable, "enumerate") and is_special(iterable.parts[0], "generator"):
-        return _over_generator(m, at, iterable.parts[0], lambda item: body(Seq([number(), item], "tuple"))), False
-    source = stream(m, iterable, at)
-    runner = Iterations(m, at, exact=source.exact)
+        return _over_generator(interp, at, iterable.parts[0], lambda item: body(Seq([number(), item], "tuple"))), False
+    source = stream(interp, iterable, at)
+    runner = LoopRunner(interp, at, exact=source.exact)
 
     def length() -> int:
         return runner.planned() if source.length is None else source.length
 
     def one_iteration() -> bool:
         item = source.item(runner.count - 1, runner.count >= length())
-        return _run_if_present(m, at, item, body) if type(item) is Phi else body(item)
+        return _run_if_present(interp, at, item, body) if type(item) is Phi else body(item)
 
     while not runner.over and runner.count < length():
         runner.run(one_iteration)
     return runner, source.exact
 
 
-def _run_if_present(m: Machine, at: ast.AST, item: Phi, body: Body) -> bool:
+def _run_if_present(interp: Interpreter, at: ast.AST, item: Phi, body: Body) -> bool:
     """Run the body on an item that may not be in its collection, on the path where it is."""
-    present = subscripts.presence(settled(item, m.guard.facts), at)
+    present = subscripts.presence(resolved(item, interp.guard.facts), at)
     if isinstance(present, bool):
-        return present and body(settled(item, m.guard.facts))
-    before = m.guard
-    exit_count = len(m.exits)
-    m.guard = before.also(present)
-    body(settled(item, m.guard.facts))
-    m.guard = before if len(m.exits) == exit_count else remainder(before, at)
+        return present and body(resolved(item, interp.guard.facts))
+    before = interp.guard
+    exit_count = len(interp.exits)
+    interp.guard = before.also(present)
+    body(resolved(item, interp.guard.facts))
+    interp.guard = before if len(interp.exits) == exit_count else remainder(before, at)
     return False
 
 
-def _over_generator(m: Machine, at: ast.AST, generator: Special, body: Body) -> Iterations:
+def _over_generator(interp: Interpreter, at: ast.AST, generator: Special, body: Body) -> LoopRunner:
     """The generator runs, and each `yield` runs the body, so that everything happens in its true order."""
-    runner = Iterations(m, at)
+    runner = LoopRunner(interp, at)
     outside = runner.outside
-    frame = m.frame
-    exits = m.exits
+    frame = interp.frame
+    exits = interp.exits
 
     def deliver(item: Value) -> bool:
         if runner.over or runner.count >= _MOST_ITEMS:
             return False
-        generator_state = m.frame, m.guard, m.turns, m.repeating, m.exits, m.grad
-        runner.outside = Surroundings(m.guard, m.turns, m.repeating, len(exits))
-        m.frame = frame
-        m.exits = exits
+        generator_state = interp.frame, interp.guard, interp.iterations, interp.repeating, interp.exits, interp.grad
+        runner.outside = Surroundings(interp.guard, interp.iterations, interp.repeating, len(exits))
+        interp.frame = frame
+        interp.exits = exits
         # If the `yield` is in a loop of the generator's own, then that loop counts the iterations.
-        runner.loop.exact = len(m.turns) > len(outside.turns)
+        runner.loop.exact = len(interp.iterations) > len(outside.iterations)
         runner.run(lambda: body(item))
         runner.outside = outside
-        m.frame, m.guard, m.turns, m.repeating, m.exits, m.grad = generator_state
+        interp.frame, interp.guard, interp.iterations, interp.repeating, interp.exits, interp.grad = generator_state
         return False
 
-    invocation.resume(m, generator, deliver)
+    invocation.resume(interp, generator, deliver)
     if not runner.count:  # Nothing was seen to be yielded.
         runner.run(lambda: body(Unknown()))
     return runner
 
 
-def enter_generator(m: Machine, manager: Special, body: Body) -> bool:
+def enter_generator(interp: Interpreter, manager: Special, body: Body) -> bool:
     """Follow a `with` on a function under @contextmanager. Its `yield` runs the body."""
-    frame = m.frame
-    exits = m.exits
+    frame = interp.frame
+    exits = interp.exits
     exit_count = len(exits)
     body_ends = []
 
     def deliver(value: Value) -> bool:
-        generator_state = m.frame, m.guard, m.exits
-        m.frame = frame
-        m.exits = exits
+        generator_state = interp.frame, interp.guard, interp.exits
+        interp.frame = frame
+        interp.exits = exits
         body_ends.append(body(value))
-        m.frame, m.guard, m.exits = generator_state
+        interp.frame, interp.guard, interp.exits = generator_state
         return False
 
-    invocation.resume(m, manager, deliver)
+    invocation.resume(interp, manager, deliver)
     if not body_ends:
         return body(Unknown())
     if len(exits) > exit_count and not all(body_ends):
         _, definition, _ = manager.parts
-        m.guard = remainder(m.guard, definition)
+        interp.guard = remainder(interp.guard, definition)
     return all(body_ends)
 
 
-def collected(m: Machine, value: Value, kind: str, at: ast.AST) -> Seq:
+def collect(interp: Interpreter, value: Value, kind: str, at: ast.AST) -> Seq:
     """A new sequence with the items of any iterable."""
-    value = settled(value, m.guard.facts)
+    value = resolved(value, interp.guard.facts)
     if type(value) is Seq:
-        m.count_values(len(value.items))
-        return Seq(list(value.items), kind, value.exact, m.guard, m.turns)
-    result = Seq([], kind, True, m.guard, m.turns)
+        interp.count_values(len(value.items))
+        return Seq(list(value.items), kind, value.exact, interp.guard, interp.iterations)
+    result = Seq([], kind, True, interp.guard, interp.iterations)
 
     def add(item: Value) -> bool:
-        result.items.append(m.written(result.guard, item, ABSENT))
+        result.items.append(interp.after_write(result.guard, item, ABSENT))
         return False
 
-    runner, result.exact = iterate(m, at, value, add)
+    runner, result.exact = iterate(interp, at, value, add)
     runner.finish()
     return result
 
 
-def flattened(m: Machine, value: Phi, at: ast.AST) -> Value:
+def flattened(interp: Interpreter, value: Phi, at: ast.AST) -> Value:
     """Alternative collections as one, whose items are alternatives."""
     if all_tensors_or_constants(value):
-        return m.merged(value, at)
+        return interp.merged(value, at)
     if value.yes in (None, ABSENT):
         return value.no
     if value.no in (None, ABSENT):
         return value.yes
     holds = value.cond, True
-    yes = m.under(holds, lambda: collected(m, value, "list", at))
-    no = m.under(opposite(holds), lambda: collected(m, value, "list", at))
+    yes = interp.under(holds, lambda: collect(interp, value, "list", at))
+    no = interp.under(opposite(holds), lambda: collect(interp, value, "list", at))
     if len(yes.items) == len(no.items):
         pairs = zip(yes.items, no.items, strict=True)
-        return Seq([m.bounded(either(holds, *pair)) for pair in pairs], "list", yes.exact and no.exact)
-    items = [m.bounded(either(holds, item, ABSENT)) for item in yes.items]
-    items += [m.bounded(either(opposite(holds), item, ABSENT)) for item in no.items]
+        return Seq([interp.widened(either(holds, *pair)) for pair in pairs], "list", yes.exact and no.exact)
+    items = [interp.widened(either(holds, item, ABSENT)) for item in yes.items]
+    items += [interp.widened(either(opposite(holds), item, ABSENT)) for item in no.items]
     return Seq(items[:LONGEST_LIST], "list", exact=False)
 
 
-def unpack(m: Machine, value: Value, count: int, star: int | None, at: ast.AST) -> list[Value]:
+def unpack(interp: Interpreter, value: Value, count: int, star: int | None, at: ast.AST) -> list[Value]:
     """The values for `count` targets, as in `a, *b = value`. `star` is the position of the starred target, if any."""
     kind = type(value)
     if kind is Phi:
         if all(type(arm) is Tensor for arm in arms(value)):
-            return unpack(m, m.merged(value, at), count, star, at)
-        rows = m.spread(value, lambda arm: Seq(unpack(m, arm, count, star, at), "tuple"))
-        return [subscripts.get_item(m, rows, position, at) for position in range(count)]
+            return unpack(interp, interp.merged(value, at), count, star, at)
+        rows = interp.map_arms(value, lambda arm: Seq(unpack(interp, arm, count, star, at), "tuple"))
+        return [subscripts.get_item(interp, rows, position, at) for position in range(count)]
     if kind is Tensor or kind is Unknown or (kind is Special and value.kind == "pieces"):
-        return [subscripts.get_item(m, value, position, at) for position in range(count)]
-    found = value if kind is Seq else collected(m, value, "list", at)
+        return [subscripts.get_item(interp, value, position, at) for position in range(count)]
+    found = value if kind is Seq else collect(interp, value, "list", at)
     items = found.items
     if found.exact and star is None and len(items) == count:
         return items
     if found.exact and star is not None and len(items) >= count - 1:
-        m.count_values(len(items))
+        interp.count_values(len(items))
         end = len(items) - (count - star - 1)
-        return [*items[:star], Seq(items[star:end], "list", True, m.guard, m.turns), *items[end:]]
-    return [subscripts.sample_at(m, found, position, at) if position != star else found for position in range(count)]
+        return [*items[:star], Seq(items[star:end], "list", True, interp.guard, interp.iterations), *items[end:]]
+    return [
+        subscripts.sample_at(interp, found, position, at) if position != star else found for position in range(count)
+    ]

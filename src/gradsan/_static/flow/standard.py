@@ -6,7 +6,7 @@ import sys
 
 from gradsan._static.flow import builtin_calls, copying, mappings, sequences, subscripts, unseen_code
 from gradsan._static.flow.guards import Value
-from gradsan._static.flow.machine import Machine
+from gradsan._static.flow.interpreter import Interpreter
 from gradsan._static.flow.values import Call, Instance, Map, Partial, Seq, Special, Unknown, is_constant, number
 from gradsan._static.pytorch import tensors, unseen_modules
 
@@ -21,13 +21,13 @@ _DRAWS = frozenset(["choice", "choices", "sample", "randint", "randrange", "perm
 _DISPLAY_LIBRARIES = frozenset(["wandb", "tensorboardX", "tqdm", "rich", "torchvision", "loguru", "mlflow"])
 
 
-def call_library(m: Machine, name: str, call: Call) -> Value:
+def call_library(interp: Interpreter, name: str, call: Call) -> Value:
     """Call something from outside the project, other than torch, by its dotted name."""
     package = name.partition(".")[0]
     short = name.rpartition(".")[2]
     at, first = call.at, call.get(0)
     if package == "builtins":
-        result = builtin_calls.call_builtin(m, short, call)
+        result = builtin_calls.call_builtin(interp, short, call)
         if result is not NotImplemented:
             return result
     if short in _PASS_THROUGH and call.arguments:
@@ -37,48 +37,48 @@ def call_library(m: Machine, name: str, call: Call) -> Value:
     if short == "trange":
         return Special("range", *call.arguments)
     if short in _DRAWS and "random" in name:
-        return _draw(m, package, short, call)
+        return _draw(interp, package, short, call)
     if package in _NUMERIC:
-        result = Unknown(tensors.cut(m, at, "numpy", call.values()))
+        result = Unknown(tensors.cut(interp, at, "numpy", call.values()))
         result.number = result.node is None
         return result
     is_standard = package in sys.stdlib_module_names
     if is_standard:
-        result = _standard(m, short, call)
+        result = _standard(interp, short, call)
         if result is not NotImplemented:
             return result
     if unseen_modules.builds_module(name):
         return unseen_modules.unseen_module()
     if package == "einops" and call.arguments:
-        return tensors.apply(m, at, "clone", call.arguments[:1])
+        return tensors.apply(interp, at, "clone", call.arguments[:1])
     if (is_standard and package not in _RUNS_CODE) or package in _DISPLAY_LIBRARIES:
-        return m.opaque(at, call.values())
-    return unseen_code.call_unseen_code(m, call)
+        return interp.opaque(at, call.values())
+    return unseen_code.call_unseen_code(interp, call)
 
 
-def _draw(m: Machine, package: str, name: str, call: Call) -> Value:
+def _draw(interp: Interpreter, package: str, name: str, call: Call) -> Value:
     """Draw at random: from a known sequence, or else indices that may hit any item of one."""
     first = call.get(0)
     if type(first) is Seq and package == "random":
         if name == "choice":
-            return subscripts.get_item(m, first, 0, call.at)
-        m.count_values(len(first.items))
-        return m.new_sequence(list(first.items), exact=False)
+            return subscripts.get_item(interp, first, 0, call.at)
+        interp.count_values(len(first.items))
+        return interp.new_sequence(list(first.items), exact=False)
     may_hold_tensors = type(first) is Unknown and not first.number
-    result = m.opaque(call.at, call.values()) if may_hold_tensors else number()
-    result.drawn = True
+    result = interp.opaque(call.at, call.values()) if may_hold_tensors else number()
+    result.random_index = True
     return result
 
 
-def _standard(m: Machine, name: str, call: Call) -> Value:
+def _standard(interp: Interpreter, name: str, call: Call) -> Value:
     """The result of a function of the standard library, or NotImplemented if it is not modelled."""
     at, first = call.at, call.get(0)
     if name == "deque":
-        return builtin_calls.new_sequence(m, name, call)
+        return builtin_calls.new_sequence(interp, name, call)
     if name == "OrderedDict":
-        return mappings.dictionary(m, call)
+        return mappings.dictionary(interp, call)
     if name == "defaultdict":
-        table = Map({}, True, m.guard)
+        table = Map({}, True, interp.guard)
         table.factory = first
         return table
     if name == "namedtuple":
@@ -86,22 +86,22 @@ def _standard(m: Machine, name: str, call: Call) -> Value:
         fields = fields.replace(",", " ").split() if type(fields) is str else getattr(fields, "items", None)
         return Special("namedtuple", tuple(fields)) if fields and all(map(is_constant, fields)) else Unknown()
     if name in ("SimpleNamespace", "Namespace"):
-        made = Instance(None, m.guard)
+        made = Instance(None, interp.guard)
         made.attributes = dict(call.keywords)
         return made
     if name == "field":
         factory = call.keywords.get("default_factory")
-        return m.call(factory, Call(at, [], {})) if factory else call.keywords.get("default", Unknown())
-    if name == "replace" and type(first) is Instance and not call.loose:
-        made = Instance(first.of, m.guard)
+        return interp.call(factory, Call(at, [], {})) if factory else call.keywords.get("default", Unknown())
+    if name == "replace" and type(first) is Instance and not call.open_ended:
+        made = Instance(first.cls, interp.guard)
         made.attributes = first.attributes | call.keywords
         return made
     if name == "deepcopy":
-        return copying.copied(m, first, at, {})
+        return copying.copied(interp, first, at, {})
     if name == "partial" and call.arguments:
         return Partial(first, call.arguments[1:], call.keywords)
     if name == "chain":
-        return _chained(m, call)
+        return _chained(interp, call)
     if name == "count":
         return Special("range", call.get(0, "start", 0), number())
     if name in ("wraps", "nullcontext", "lru_cache"):
@@ -111,11 +111,11 @@ def _standard(m: Machine, name: str, call: Call) -> Value:
     return NotImplemented
 
 
-def _chained(m: Machine, call: Call) -> Seq:
-    chained = m.new_sequence([])
+def _chained(interp: Interpreter, call: Call) -> Seq:
+    chained = interp.new_sequence([])
     for argument in call.arguments:
-        is_starred = call.loose and type(argument) is Seq and not argument.exact
+        is_starred = call.open_ended and type(argument) is Seq and not argument.exact
         parts = argument.items if is_starred else [argument]
         for part in parts:
-            sequences.extend(m, chained, part, call.at, None)
+            sequences.extend(interp, chained, part, call.at, None)
     return chained

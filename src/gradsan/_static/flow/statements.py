@@ -18,8 +18,8 @@ from gradsan._static.flow import (
     sequences,
     subscripts,
 )
-from gradsan._static.flow.guards import ABSENT, Cond, Guard, Value, arms, remainder
-from gradsan._static.flow.machine import Machine
+from gradsan._static.flow.guards import ABSENT, Condition, Guard, Value, arms, remainder
+from gradsan._static.flow.interpreter import Interpreter
 from gradsan._static.flow.values import Instance, Seq, Tensor, Unknown, is_special
 from gradsan._static.pytorch import library, tensors
 
@@ -30,66 +30,66 @@ _NEVER_IN_TRAINING = ("ImportError", "ModuleNotFoundError", "KeyboardInterrupt")
 _EXIT_KINDS = {ast.Break: "break", ast.Continue: "continue", ast.Raise: "return"}
 
 
-def _assign(m: Machine, node: ast.Assign) -> None:
-    value = m.eval(node.value)
+def _assign(interp: Interpreter, node: ast.Assign) -> None:
+    value = interp.eval(node.value)
     for target in node.targets:
-        assignment.assign(m, target, value, node)
+        assignment.assign(interp, target, value, node)
 
 
-def _annotated(m: Machine, node: ast.AnnAssign) -> None:
+def _annotated(interp: Interpreter, node: ast.AnnAssign) -> None:
     if node.value:
-        assignment.assign(m, node.target, m.eval(node.value), node)
+        assignment.assign(interp, node.target, interp.eval(node.value), node)
 
 
-def _augmented(m: Machine, node: ast.AugAssign) -> None:
+def _augmented(interp: Interpreter, node: ast.AugAssign) -> None:
     target = node.target
     op = type(node.op)
     holder = index = None
     if isinstance(target, ast.Name):
-        old = m.eval(target)
+        old = interp.eval(target)
     elif isinstance(target, ast.Subscript):
-        holder = m.eval(target.value)
-        index = m.eval(target.slice)
-        old = subscripts.get_item(m, holder, index, target)
+        holder = interp.eval(target.value)
+        index = interp.eval(target.slice)
+        old = subscripts.get_item(interp, holder, index, target)
     else:
-        holder = m.eval(target.value)
-        old = attributes.get(m, holder, target.attr, target)
-    value = m.eval(node.value)
+        holder = interp.eval(target.value)
+        old = attributes.get(interp, holder, target.attr, target)
+    value = interp.eval(node.value)
     if type(old) is Seq and old.kind != "tuple" and op is ast.Add:
-        sequences.extend(m, old, value, node, target)
+        sequences.extend(interp, old, value, node, target)
         return
     is_item_of_tensor = isinstance(target, ast.Subscript) and isinstance(holder, Tensor)
     is_gradient = type(old) is Unknown and old.storage.gradient_of is not None
     if (type(old) is Tensor or is_gradient) and not is_item_of_tensor and op in arithmetic.OPERATIONS:
-        tensors.write(m, node, target, old, arithmetic.OPERATIONS[op], [value])
+        tensors.write(interp, node, target, old, arithmetic.OPERATIONS[op], [value])
         return
-    result = arithmetic.binary(m, op, old, value, node)
+    result = arithmetic.binary(interp, op, old, value, node)
     if is_item_of_tensor and isinstance(result, Tensor) and result.node:
         result.node.saved = ()  # An operation in place copies the old values if it needs them.
     if isinstance(target, ast.Name):
-        names.store(m, target, result, node)
+        names.store(interp, target, result, node)
     elif isinstance(target, ast.Subscript):
-        assignment.set_item(m, holder, index, result, target, node)
+        assignment.set_item(interp, holder, index, result, target, node)
     else:
-        attributes.store(m, holder, target.attr, result, target, node)
+        attributes.store(interp, holder, target.attr, result, target, node)
 
 
-def _expression(m: Machine, node: ast.Expr) -> None:
+def _expression(interp: Interpreter, node: ast.Expr) -> None:
     if type(node.value) is ast.Constant:
         return
-    value = m.eval(node.value)
+    value = interp.eval(node.value)
     if is_special(value, "grad-mode"):
         _, _, acts_at_once = value.parts
         if acts_at_once:
-            library.switch_grad(m, value)
+            library.switch_grad(interp, value)
 
 
-def _jump(m: Machine, node: ast.Break | ast.Continue | ast.Raise) -> bool:
-    m.exits.append(_EXIT_KINDS[type(node)])
+def _jump(interp: Interpreter, node: ast.Break | ast.Continue | ast.Raise) -> bool:
+    interp.exits.append(_EXIT_KINDS[type(node)])
     return True
 
 
-def _gives_up(body: list[ast.stmt]) -> bool:
+def _aborts(body: list[ast.stmt]) -> bool:
     """Whether the block ends the program or raises: such a path is not followed."""
     last = body[-1] if body else None
     if isinstance(last, ast.Expr) and isinstance(last.value, ast.Call):
@@ -101,89 +101,89 @@ def last_name(node: ast.AST | None) -> str:
     return getattr(node, "attr", None) or getattr(node, "id", "")
 
 
-def _if(m: Machine, node: ast.If) -> bool:
-    truth = conditions.truth(m, m.eval(node.test), node.test)
+def _if(interp: Interpreter, node: ast.If) -> bool:
+    truth = conditions.truth(interp, interp.eval(node.test), node.test)
     if isinstance(truth, bool):
-        return m.run(node.body if truth else node.orelse)
-    if _gives_up(node.body):
-        return m.run(node.orelse)
-    if _gives_up(node.orelse):
-        return m.run(node.body)
-    return conditions.branch(m, truth, node.body, node.orelse, node)
+        return interp.run(node.body if truth else node.orelse)
+    if _aborts(node.body):
+        return interp.run(node.orelse)
+    if _aborts(node.orelse):
+        return interp.run(node.body)
+    return conditions.branch(interp, truth, node.body, node.orelse, node)
 
 
-def _return(m: Machine, node: ast.Return) -> bool:
-    value = m.eval(node.value) if node.value else None
-    m.frame.returns.append((m.guard, value, node))
-    m.exits.append("return")
+def _return(interp: Interpreter, node: ast.Return) -> bool:
+    value = interp.eval(node.value) if node.value else None
+    interp.frame.returns.append((interp.guard, value, node))
+    interp.exits.append("return")
     return True
 
 
-def _with(m: Machine, node: ast.With, position: int = 0) -> bool:
+def _with(interp: Interpreter, node: ast.With, position: int = 0) -> bool:
     """Enter the context managers from `position` on, and follow the body within them."""
     if position == len(node.items):
-        return m.run(node.body)
+        return interp.run(node.body)
     item = node.items[position]
-    manager = m.eval(item.context_expr)
+    manager = interp.eval(item.context_expr)
 
     def body(value: Value) -> bool:
         if item.optional_vars:
-            assignment.assign(m, item.optional_vars, value, item.optional_vars)
-        return _with(m, node, position + 1)
+            assignment.assign(interp, item.optional_vars, value, item.optional_vars)
+        return _with(interp, node, position + 1)
 
     if is_special(manager, "context-manager"):
-        return iterables.enter_generator(m, manager, body)
-    grad_state = m.grad, m.grad_cause
-    catching = m.catching
+        return iterables.enter_generator(interp, manager, body)
+    grad_state = interp.grad, interp.grad_cause
+    catching = interp.catching
     mode = next((arm for arm in arms(manager) if is_special(arm, "grad-mode")), None)
     if mode:
-        enabled, m.grad_cause, _ = mode.parts
+        enabled, interp.grad_cause, _ = mode.parts
         # If the grad mode is only one of the manager's alternatives, it is not known whether gradients are on.
-        m.grad = enabled if manager is mode else (Cond(node), True)
+        interp.grad = enabled if manager is mode else (Condition(node), True)
     elif isinstance(item.context_expr, ast.Call) and last_name(item.context_expr.func) in _EXPECTS_ERROR:
-        m.catching = len(m.turns)
+        interp.catching = len(interp.iterations)
     if type(manager) is Instance:
-        ends = body(definitions.call_if_defined(m, manager, "__enter__", [], node))
-        definitions.call_if_defined(m, manager, "__exit__", [None, None, None], node)
+        ends = body(definitions.call_if_defined(interp, manager, "__enter__", [], node))
+        definitions.call_if_defined(interp, manager, "__exit__", [None, None, None], node)
     else:
         ends = body(Unknown())
     if mode or type(manager) is Instance:
-        m.grad, m.grad_cause = grad_state
-    m.catching = catching
+        interp.grad, interp.grad_cause = grad_state
+    interp.catching = catching
     return ends
 
 
-def _try(m: Machine, node: ast.Try) -> bool:
+def _try(interp: Interpreter, node: ast.Try) -> bool:
     """The body is taken to succeed. Each handler is then followed under a condition that rarely holds."""
-    before = m.guard
-    catching = m.catching
-    caught = {handler: _caught(handler) for handler in node.handlers if not _gives_up(handler.body)}
+    before = interp.guard
+    catching = interp.catching
+    caught = {handler: _caught(handler) for handler in node.handlers if not _aborts(handler.body)}
     if any(not kinds.isdisjoint(_CATCH_ALL) for kinds in caught.values()):
-        m.catching = len(m.turns)
-    ends = m.run(node.body)
-    m.catching = catching
+        interp.catching = len(interp.iterations)
+    ends = interp.run(node.body)
+    interp.catching = catching
     if not ends:
-        ends = m.run(node.orelse)
+        ends = interp.run(node.orelse)
     for handler, kinds in caught.items():
         if not kinds.issubset(_NEVER_IN_TRAINING):
-            _follow_handler(m, handler, before if ends else m.guard)
+            _follow_handler(interp, handler, before if ends else interp.guard)
     if not ends:
-        return m.run(node.finalbody)
-    m.guard = before
-    m.run(node.finalbody)
+        return interp.run(node.finalbody)
+    interp.guard = before
+    interp.run(node.finalbody)
     return True
 
 
-def _follow_handler(m: Machine, handler: ast.ExceptHandler, guard: Guard) -> None:
+def _follow_handler(interp: Interpreter, handler: ast.ExceptHandler, guard: Guard) -> None:
     """Follow an `except` block. However it ends, the code after it is followed as if no error had been raised."""
-    after = m.guard
-    exit_count = len(m.exits)
-    m.guard = guard.also((Cond(handler, rare=True), True))
+    after = interp.guard
+    exit_count = len(interp.exits)
+    interp.guard = guard.also((Condition(handler, rare=True), True))
     if handler.name:
-        m.frame.variables[handler.name] = Unknown(None)
-    m.run(handler.body)
-    m.guard = after
-    del m.exits[exit_count:]
+        interp.frame.variables[handler.name] = Unknown(None)
+    interp.run(handler.body)
+    interp.guard = after
+    del interp.exits[exit_count:]
 
 
 def _caught(handler: ast.ExceptHandler) -> set[str]:
@@ -191,45 +191,45 @@ def _caught(handler: ast.ExceptHandler) -> set[str]:
     return {last_name(kind) if kind else "BaseException" for kind in kinds}
 
 
-def _match(m: Machine, node: ast.Match) -> bool:
-    subject = m.eval(node.subject)
-    before = m.guard
-    exit_count = len(m.exits)
+def _match(interp: Interpreter, node: ast.Match) -> bool:
+    subject = interp.eval(node.subject)
+    before = interp.guard
+    exit_count = len(interp.exits)
     for case in node.cases:
         for part in ast.walk(case.pattern):
             captured = getattr(part, "name", None) or getattr(part, "rest", None)
             if captured:
-                m.frame.variables[captured] = m.opaque(part, [subject])
-        matches = Cond(case)
-        rest = m.guard.also((matches, False))
-        m.guard = m.guard.also((matches, True))
-        m.run(case.body)
-        m.guard = rest
-    m.guard = before if len(m.exits) == exit_count else remainder(before, node)
+                interp.frame.variables[captured] = interp.opaque(part, [subject])
+        matches = Condition(case)
+        rest = interp.guard.also((matches, False))
+        interp.guard = interp.guard.also((matches, True))
+        interp.run(case.body)
+        interp.guard = rest
+    interp.guard = before if len(interp.exits) == exit_count else remainder(before, node)
     return False
 
 
-def _delete(m: Machine, node: ast.Delete) -> None:
+def _delete(interp: Interpreter, node: ast.Delete) -> None:
     for target in node.targets:
         if isinstance(target, ast.Subscript):
-            subscripts.delete_item(m, m.eval(target.value), m.eval(target.slice))
+            subscripts.delete_item(interp, interp.eval(target.value), interp.eval(target.slice))
         elif isinstance(target, ast.Name | ast.Attribute):
-            assignment.assign(m, target, ABSENT, node)
+            assignment.assign(interp, target, ABSENT, node)
 
 
-def _share(m: Machine, node: ast.Global | ast.Nonlocal) -> None:
-    names.share(m, node)
+def _share(interp: Interpreter, node: ast.Global | ast.Nonlocal) -> None:
+    names.share(interp, node)
 
 
-def _define(m: Machine, node: ast.stmt) -> None:
-    names.define(m, node, m.frame)
+def _define(interp: Interpreter, node: ast.stmt) -> None:
+    names.define(interp, node, interp.frame)
 
 
-def _nothing(m: Machine, node: ast.stmt) -> None:
+def _nothing(interp: Interpreter, node: ast.stmt) -> None:
     pass
 
 
-HANDLERS: dict[type, Callable[[Machine, Any], bool | None]] = {
+HANDLERS: dict[type, Callable[[Interpreter, Any], bool | None]] = {
     **dict.fromkeys(ast.stmt.__subclasses__(), _nothing),
     ast.Assign: _assign,
     ast.AnnAssign: _annotated,

@@ -5,8 +5,8 @@ from __future__ import annotations
 import ast
 
 from gradsan._static.flow.frames import Function
-from gradsan._static.flow.guards import Value, arms, settled
-from gradsan._static.flow.machine import Machine
+from gradsan._static.flow.guards import Value, arms, resolved
+from gradsan._static.flow.interpreter import Interpreter
 from gradsan._static.flow.values import (
     Call,
     Instance,
@@ -26,43 +26,43 @@ from gradsan._static.graph import OUTSIDE
 from gradsan._static.pytorch import tensors, updates
 
 
-def call_unseen_code(m: Machine, call_: Call, receiver: Value = None) -> Value:
+def call_unseen_code(interp: Interpreter, call_: Call, receiver: Value = None) -> Value:
     """A call of code that is not followed. It may do anything with what it is given."""
     values = call_.values()
-    result = m.opaque(call_.at, [receiver, *values])
-    m.tape.escaped += histories(result)
-    forget(m, values, call_.at)
+    result = interp.opaque(call_.at, [receiver, *values])
+    interp.record.escaped += histories(result)
+    forget(interp, values, call_.at)
     return result
 
 
-def forget(m: Machine, values: list[Value], at: ast.AST) -> None:
+def forget(interp: Interpreter, values: list[Value], at: ast.AST) -> None:
     """Give up what is known of the graphs and gradients that these objects hold."""
     for value in values:
         if is_constant(value) or isinstance(value, Tensor):
             continue
         if type(value) is Seq and value.kind == "tuple" and all(isinstance(item, Tensor) for item in value.items):
             continue
-        if type(value) in (Function, Partial) and (m.tape.passes or m.turns):
-            m.tape.complete = False  # Once training has begun, a callback may do any part of it.
+        if type(value) in (Function, Partial) and (interp.record.passes or interp.iterations):
+            interp.record.complete = False  # Once training has begun, a callback may do any part of it.
         for item in contents(value, objects=True):
-            _forget_one(m, item, at)
-        if m.tape.holding and is_module(value):
-            updates.clear(m, None)
+            _forget_one(interp, item, at)
+        if interp.record.weights_with_grad and is_module(value):
+            updates.clear(interp, None)
 
 
-def _forget_one(m: Machine, item: Value, at: ast.AST) -> None:
+def _forget_one(interp: Interpreter, item: Value, at: ast.AST) -> None:
     kind = type(item)
     tensor = _parameters_or_self(item)
     if type(tensor) is Tensor and tensor.weight:
-        tensor.weight.handed_over = True
+        tensor.weight.escaped = True
     elif kind is Optimizer:
-        updates.clear(m, None)
-        m.tape.unseen_update = True
+        updates.clear(interp, None)
+        interp.record.unseen_update = True
     elif kind is Instance or kind is Map:
         table = item.attributes if kind is Instance else item.entries
-        table.update({key: _made_unknown(m, held, at) for key, held in table.items()})
+        table.update({key: _made_unknown(interp, held, at) for key, held in table.items()})
     elif kind is Seq and item.kind != "modules":
-        item.items = [_made_unknown(m, held, at) for held in item.items]
+        item.items = [_made_unknown(interp, held, at) for held in item.items]
         if item.kind != "tuple" and not item.items:  # An empty list is probably handed over to be filled.
             item.exact = False
 
@@ -73,21 +73,21 @@ def _parameters_or_self(value: Value) -> Value:
     return value.parameters if type(value) is Unknown else value
 
 
-def _made_unknown(m: Machine, value: Value, at: ast.AST) -> Value:
+def _made_unknown(interp: Interpreter, value: Value, at: ast.AST) -> Value:
     """A held value after unseen code has had its holder. If it had a graph, that may now be used, cut or replaced."""
     held = [arm.node for arm in arms(value) if isinstance(arm, Tensor) and not arm.weight and not arm.members]
-    nodes = [node for node in held if node and node.live and node is not OUTSIDE and node.inputs]
-    m.tape.escaped += nodes
-    return m.opaque(at, [value]) if nodes else value
+    nodes = [node for node in held if node and node.requires_grad and node is not OUTSIDE and node.inputs]
+    interp.record.escaped += nodes
+    return interp.opaque(at, [value]) if nodes else value
 
 
-def unseen_member(m: Machine, value: Unknown, key: Value, at: ast.AST) -> Value:
+def unseen_member(interp: Interpreter, value: Unknown, key: Value, at: ast.AST) -> Value:
     """An attribute or item of something unknown. It is the same one each time."""
     if value.attributes is None:
         value.attributes = {}
     if key not in value.attributes:
-        found = tensors.part(m, at, value)
+        found = tensors.part(interp, at, value)
         found.parent = value
-        found.given = value.given or value.role == "module"
+        found.external = value.external or value.role == "module"
         value.attributes[key] = found
-    return settled(value.attributes[key], m.guard.facts)
+    return resolved(value.attributes[key], interp.guard.facts)

@@ -10,7 +10,7 @@ from gradsan._static.flow.frames import Class
 from gradsan._static.flow.guards import ALWAYS, Guard, Literal, Phi, Value, arms
 from gradsan._static.flow.limits import LONGEST_TEXT
 from gradsan._static.graph import OP, OUTSIDE, VIEW, YES, Node, Storage, Weight
-from gradsan._static.moments import Moment, Turn
+from gradsan._static.moments import Iteration, Moment
 
 
 class Tensor:
@@ -21,7 +21,7 @@ class Tensor:
     parameter = False
     untracked = False  # It is `.data`, whose changes autograd does not see.
     retains = False  # `retain_grad` was called on it.
-    placed = True  # It may already be on any device and of any type, so a cast may change nothing.
+    placement_unknown = True  # It may already be on any device and of any type, so a cast may change nothing.
     alias: Moment | None = None  # This is where it was taken from a weight without a copy.
     _storage: Storage | None = None
 
@@ -61,11 +61,11 @@ class Unknown(Tensor):
     parent: Unknown | None = None  # It is an attribute or item of this.
     role = ""  # This is "module" or "loss", once its use has shown that.
     parameters: Tensor | None = None  # If it is a module, this stands for all its parameters.
-    given = False  # It stands where a model could: it is an argument, an undefined name or an attribute of self.
+    external = False  # It stands where a model could: it is an argument, an undefined name or an attribute of self.
     number = False  # It is a number, a text or some other plain value, and no tensor.
     periodic = False  # It is a remainder or a length, which takes the same value again and again.
     period = 0  # This is the divisor of a remainder, if that is known.
-    drawn = False  # It is a random index.
+    random_index = False  # It is a random index.
     loop_index: LoopIndex | None = None
 
     def __init__(self, node: Node | None = OUTSIDE) -> None:
@@ -92,17 +92,17 @@ def number() -> Unknown:
     return value
 
 
-def given() -> Unknown:
+def external() -> Unknown:
     """An unknown value that comes from outside the followed code, and so may be a model."""
     value = Unknown()
-    value.given = True
+    value.external = True
     return value
 
 
 class Seq:
     """A list, tuple, set or deque, or a ModuleList, whose `kind` is "modules".
 
-    Unless it is `exact`, its items are samples of what it holds. `guard` and `turns` say where it was made.
+    Unless it is `exact`, its items are samples of what it holds. `guard` and `iterations` say where it was made.
     """
 
     fields: tuple[str, ...] = ()  # It is a named tuple with these fields.
@@ -111,13 +111,18 @@ class Seq:
     emptied: tuple[int, ...] = ()  # Items were taken out at these times.
 
     def __init__(
-        self, items: list[Value], kind: str, exact: bool = True, guard: Guard = ALWAYS, turns: tuple[Turn, ...] = ()
+        self,
+        items: list[Value],
+        kind: str,
+        exact: bool = True,
+        guard: Guard = ALWAYS,
+        iterations: tuple[Iteration, ...] = (),
     ) -> None:
         self.items = items
         self.kind = kind
         self.exact = exact
         self.guard = guard
-        self.turns = turns
+        self.iterations = iterations
 
 
 class Map:
@@ -144,13 +149,13 @@ class Partial:
 
 
 class Instance:
-    """An object of one of the program's classes, or a plain namespace if `of` is None."""
+    """An object of one of the program's classes, or a plain namespace if `cls` is None."""
 
     hooks: tuple[Value, ...] = ()  # These are a module's forward hooks.
     training: Value = True
 
-    def __init__(self, of: Class | None, guard: Guard) -> None:
-        self.of = of
+    def __init__(self, cls: Class | None, guard: Guard) -> None:
+        self.cls = cls
         self.guard = guard
         self.attributes: dict[str, Value] = {}
 
@@ -212,15 +217,17 @@ class Special:
 
 
 class Call:
-    """The arguments of a call. If it is `loose` there may be more, from a `*` or `**` of unknown content."""
+    """The arguments of a call. If it is `open_ended` there may be more, from a `*` or `**` of unknown content."""
 
-    __slots__ = ("arguments", "at", "keywords", "loose")
+    __slots__ = ("arguments", "at", "keywords", "open_ended")
 
-    def __init__(self, at: ast.AST, arguments: list[Value], keywords: dict[str, Value], loose: bool = False) -> None:
+    def __init__(
+        self, at: ast.AST, arguments: list[Value], keywords: dict[str, Value], open_ended: bool = False
+    ) -> None:
         self.at = at
         self.arguments = arguments
         self.keywords = keywords
-        self.loose = loose
+        self.open_ended = open_ended
 
     def get(self, position: int, keyword: str = "", default: Value = None) -> Value:
         return self.arguments[position] if position < len(self.arguments) else self.keywords.get(keyword, default)
@@ -235,7 +242,7 @@ def is_constant(value: Value) -> bool:
 
 def is_module(value: Value) -> bool:
     kind = type(value)
-    return kind is Layer or (kind is Instance and value.of is not None and value.of.is_module)
+    return kind is Layer or (kind is Instance and value.cls is not None and value.cls.is_module)
 
 
 def is_module_list(value: Value) -> bool:
@@ -258,7 +265,7 @@ def all_tensors_or_constants(value: Value) -> bool:
 
 def _is_plain_data(value: Instance) -> bool:
     """Whether the object only bundles values, as a namespace or a dataclass does."""
-    return value.of is None or (value.of.is_record and not value.of.is_module)
+    return value.cls is None or (value.cls.is_record and not value.cls.is_module)
 
 
 def contents(value: Value, *, objects: bool = False) -> Iterator[Value]:
@@ -299,4 +306,4 @@ def is_non_leaf(tensor: Tensor) -> bool:
     node = tensor.node
     if node is None or tensor.members or tensor.weight:
         return False
-    return node.live == YES and node.kind in (OP, VIEW)
+    return node.requires_grad == YES and node.kind in (OP, VIEW)

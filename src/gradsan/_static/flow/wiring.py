@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from gradsan._static.flow import calls, expressions, statements
-from gradsan._static.flow.machine import Machine
+from gradsan._static.flow.interpreter import Interpreter
 
 
-class WiredInterpreter(Machine):
+class WiredInterpreter(Interpreter):
     expression_handlers = expressions.HANDLERS
     statement_handlers = statements.HANDLERS
     call = calls.call_value

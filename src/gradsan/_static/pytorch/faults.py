@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ast
 
-from gradsan._static.flow.guards import contradict, together
-from gradsan._static.graph import OP, Node, Pass, Storage, Walk, Write
-from gradsan._static.tape import Fault
+from gradsan._static.flow.guards import can_both_run, contradict
+from gradsan._static.graph import OP, BackwardCall, GraphWalk, InPlaceWrite, Node, Storage
+from gradsan._static.record import Fault
 
 # A pass is compared with only this many of the latest ones, so that the cost does not grow with their square.
 EARLIER_PASSES = 6
@@ -14,7 +14,7 @@ EARLIER_PASSES = 6
 _MOST_SETTINGS = 2
 
 
-def crossed_nodes(current: Pass, walk: Walk) -> list[Node]:
+def crossed_nodes(current: BackwardCall, walk: GraphWalk) -> list[Node]:
     """The nodes that the pass runs, oldest first. If it has targets, it runs only what leads to them."""
     if current.targets is None:
         return list(walk.edges)
@@ -28,7 +28,7 @@ def crossed_nodes(current: Pass, walk: Walk) -> list[Node]:
     ]
 
 
-def find_fault(current: Pass, crossed: list[Node], earlier_passes: list[Pass]) -> Fault | None:
+def find_fault(current: BackwardCall, crossed: list[Node], earlier_passes: list[BackwardCall]) -> Fault | None:
     latest_first = earlier_passes[-EARLIER_PASSES:][::-1]
     return (
         _fault_in(current, current.walk, crossed)
@@ -37,49 +37,54 @@ def find_fault(current: Pass, crossed: list[Node], earlier_passes: list[Pass]) -
     )
 
 
-def _fault_given_earlier_pass(current: Pass, latest_first: list[Pass]) -> Fault | None:
+def _fault_given_earlier_pass(current: BackwardCall, latest_first: list[BackwardCall]) -> Fault | None:
     """A condition that is open in this pass may be decided by the fact that an earlier pass ran."""
     tried = {current.guard}
     for earlier in latest_first:
         if earlier.guard in tried or current.walk.open.isdisjoint(earlier.guard.facts):
             continue
         tried.add(earlier.guard)
-        if together(earlier.guard, current.guard):
-            walk = Walk(current.roots, earlier.guard.facts | current.guard.facts)
+        if can_both_run(earlier.guard, current.guard):
+            walk = GraphWalk(current.roots, earlier.guard.facts | current.guard.facts)
             fault = _fault_in(current, walk, crossed_nodes(current, walk))
             if fault:
                 return fault
     return None
 
 
-def _fault_by_setting(current: Pass, latest_first: list[Pass]) -> Fault | None:
+def _fault_by_setting(current: BackwardCall, latest_first: list[BackwardCall]) -> Fault | None:
     """State is carried over in one of two models, between which a setting chooses for the whole loop."""
-    earlier = next((done for done in latest_first if done.at is current.at), None)
-    if not earlier or not earlier.frees or current.targets is not None or not together(earlier.guard, current.guard):
+    earlier = next((backward for backward in latest_first if backward.at is current.at), None)
+    if (
+        not earlier
+        or not earlier.frees
+        or current.targets is not None
+        or not can_both_run(earlier.guard, current.guard)
+    ):
         return None
     settings = [cond for cond in current.walk.forks if cond in earlier.walk.open]
     for cond in settings[:_MOST_SETTINGS]:
         for outcome in (True, False):
             facts = earlier.guard.facts | current.guard.facts | {cond: outcome}
-            walk = Walk(current.roots, facts)
+            walk = GraphWalk(current.roots, facts)
             old = [node for node in walk.edges if node.saves and node.time < earlier.time]
             if not old:
                 continue
-            freed = Walk(earlier.roots, facts).edges
-            spoiled = [node for node in old if node in freed and node.turns]
-            if spoiled:
+            freed = GraphWalk(earlier.roots, facts).edges
+            affected = [node for node in old if node in freed and node.iterations]
+            if affected:
                 site = cond.site if isinstance(cond.site, ast.AST) else current.at
-                return Fault("freed", current, walk, spoiled[-1], spoiled, earlier, condition=site)
+                return Fault("freed", current, walk, affected[-1], affected, earlier, condition=site)
     return None
 
 
-def _fault_in(current: Pass, walk: Walk, crossed: list[Node]) -> Fault | None:
+def _fault_in(current: BackwardCall, walk: GraphWalk, crossed: list[Node]) -> Fault | None:
     """The gravest symptom among the crossed nodes, at the newest node that has it."""
     found = _freed(current, walk, crossed) or _changed(current, walk, crossed) or _outdated(current, walk, crossed)
-    return found[-1]._replace(spoiled=[fault.node for fault in found]) if found else None
+    return found[-1]._replace(affected=[fault.node for fault in found]) if found else None
 
 
-def _freed(current: Pass, walk: Walk, crossed: list[Node]) -> list[Fault]:
+def _freed(current: BackwardCall, walk: GraphWalk, crossed: list[Node]) -> list[Fault]:
     """Nodes whose saved values an earlier pass has released."""
     found = []
     for node in crossed:
@@ -88,13 +93,13 @@ def _freed(current: Pass, walk: Walk, crossed: list[Node]) -> list[Fault]:
         for earlier in node.passes:
             if not earlier.frees or contradict(walk.facts, earlier.guard.facts):
                 continue
-            if together(earlier.guard, current.guard):
+            if can_both_run(earlier.guard, current.guard):
                 found.append(Fault("freed", current, walk, node, [], earlier))
                 break
     return found
 
 
-def _changed(current: Pass, walk: Walk, crossed: list[Node]) -> list[Fault]:
+def _changed(current: BackwardCall, walk: GraphWalk, crossed: list[Node]) -> list[Fault]:
     """Nodes whose saved values have been written to."""
     if current.targets is not None:  # Such a pass needs only some of the saved values, and it is not known which.
         return []
@@ -108,30 +113,34 @@ def _changed(current: Pass, walk: Walk, crossed: list[Node]) -> list[Fault]:
     return found
 
 
-def _write_after(node: Node, storage: Storage, current: Pass) -> Write | None:
+def _write_after(node: Node, storage: Storage, current: BackwardCall) -> InPlaceWrite | None:
     """The first write that autograd sees after the node saved this memory."""
     if not storage.writes or storage.writes[-1].time < node.time:
         return None
     for write in storage.writes:
         counts = write.time > node.time and write.how in ("step", "in-place")
-        if counts and together(write.guard, current.guard) and together(write.guard, node.guard):
+        if counts and can_both_run(write.guard, current.guard) and can_both_run(write.guard, node.guard):
             return write
     return None
 
 
-def _outdated(current: Pass, walk: Walk, crossed: list[Node]) -> list[Fault]:
+def _outdated(current: BackwardCall, walk: GraphWalk, crossed: list[Node]) -> list[Fault]:
     """Nodes from before this iteration that were computed from weights which have been updated since."""
     found = []
     for node in crossed:
         if not node.passes or node.kind is not OP or node.op in ("cast", "clone"):
             continue
         earlier = node.passes[-1]
-        built_in_this_iteration = all(turn in node.turns for turn in current.turns)
-        if built_in_this_iteration or earlier.turns == current.turns or not together(earlier.guard, current.guard):
+        built_in_this_iteration = all(iteration in node.iterations for iteration in current.iterations)
+        if (
+            built_in_this_iteration
+            or earlier.iterations == current.iterations
+            or not can_both_run(earlier.guard, current.guard)
+        ):
             continue
         for weight in (source.weight for source in node.inputs if source.weight):
             writes = [write for write in weight.storage.writes if write.time > earlier.time]
-            if writes and together(writes[0].guard, current.guard):
+            if writes and can_both_run(writes[0].guard, current.guard):
                 found.append(Fault("outdated", current, walk, node, [], earlier, writes[0], weight.storage))
                 break
     return found

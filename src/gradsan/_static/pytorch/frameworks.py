@@ -7,7 +7,7 @@ import ast
 from gradsan._static.flow import attributes, definitions, loop_runner, subscripts
 from gradsan._static.flow.frames import Class, Frame, Function
 from gradsan._static.flow.guards import Value
-from gradsan._static.flow.machine import Machine
+from gradsan._static.flow.interpreter import Interpreter
 from gradsan._static.flow.values import Call, Instance, Map, Optimizer, Seq, Unknown, contents, loop_counter, number
 from gradsan._static.pytorch import backward, modules, tensors, unseen_modules, updates
 from gradsan._static.syntax import first_argument
@@ -19,36 +19,36 @@ _AFTER_EPOCH = ("training_epoch_end", "on_train_epoch_end", "on_epoch_end")
 _HARMLESS = ("log", "log_dict", "print", "save_hyperparameters", "lr_schedulers", "clip_gradients", "post_init")
 
 
-def is_lightning(of: Class) -> bool:
-    return any(base.endswith("LightningModule") for base in of.foreign) and _defines(of, "training_step")
+def is_lightning(cls: Class) -> bool:
+    return any(base.endswith("LightningModule") for base in cls.unseen_bases) and _defines(cls, "training_step")
 
 
-def is_trainer(of: Class) -> bool:
-    return any(base.endswith("Trainer") for base in of.foreign) and _defines(of, "compute_loss")
+def is_trainer(cls: Class) -> bool:
+    return any(base.endswith("Trainer") for base in cls.unseen_bases) and _defines(cls, "compute_loss")
 
 
-def _defines(of: Class, name: str) -> bool:
-    return any(name in owner.statements for owner in of.lineage)
+def _defines(cls: Class, name: str) -> bool:
+    return any(name in owner.statements for owner in cls.mro)
 
 
-def fit(m: Machine, call: Call) -> Value:
+def fit(interp: Interpreter, call: Call) -> Value:
     """`trainer.fit(model)`. NotImplemented if that is not what the call is."""
     module = call.get(0, "model")
-    if type(module) is not Instance or module.of is None or not is_lightning(module.of):
+    if type(module) is not Instance or module.cls is None or not is_lightning(module.cls):
         return NotImplemented
-    run_lightning(m, module, call.at)
+    run_lightning(interp, module, call.at)
     return None
 
 
-def inherited(m: Machine, receiver: Instance, name: str, call: Call) -> Value:
+def inherited(interp: Interpreter, receiver: Instance, name: str, call: Call) -> Value:
     """A method of a framework's base class, or NotImplemented."""
-    assert receiver.of
-    if not receiver.of.open:
+    assert receiver.cls
+    if not receiver.cls.has_unseen_members:
         return NotImplemented
     if name in _HARMLESS:
         return Unknown(None)
     if name == "manual_backward":
-        backward.backward(m, call, first_argument(call.at))
+        backward.backward(interp, call, first_argument(call.at))
         return None
     if name == "optimizers":
         found = receiver.attributes.get("<optimizers>")
@@ -56,18 +56,18 @@ def inherited(m: Machine, receiver: Instance, name: str, call: Call) -> Value:
             return Unknown()
         return found.items[0] if len(found.items) == 1 else found
     if name in ("toggle_optimizer", "untoggle_optimizer"):
-        _toggle(m, receiver, call, undo=name == "untoggle_optimizer")
+        _toggle(interp, receiver, call, undo=name == "untoggle_optimizer")
         return None
-    if name == "train" and is_trainer(receiver.of):
-        run_trainer(m, receiver, call.at)
+    if name == "train" and is_trainer(receiver.cls):
+        run_trainer(interp, receiver, call.at)
         return Unknown()
     return NotImplemented
 
 
-def _toggle(m: Machine, module: Instance, call: Call, *, undo: bool) -> None:
+def _toggle(interp: Interpreter, module: Instance, call: Call, *, undo: bool) -> None:
     """Freeze the parameters of all other optimizers, or with `undo`, let them train again."""
     active = call.get(0, "optimizer")
-    for member in modules.parameters(m, module, call.at):
+    for member in modules.parameters(interp, module, call.at):
         if not member.weight or not member.weight.optimizers or active in member.weight.optimizers:
             continue
         trains: Value
@@ -77,19 +77,19 @@ def _toggle(m: Machine, module: Instance, call: Call, *, undo: bool) -> None:
             trains = False
         else:
             trains = number()  # It is not known which optimizer is meant.
-        tensors.set_requires_grad(m, call.at, member, trains)
+        tensors.set_requires_grad(interp, call.at, member, trains)
 
 
-def _hooks(m: Machine, module: Instance, hooks: tuple[str, ...], at: ast.AST) -> None:
+def _hooks(interp: Interpreter, module: Instance, hooks: tuple[str, ...], at: ast.AST) -> None:
     for name in hooks:
-        if definitions.has_method(m, module, name):
-            m.call_method(module, name, Call(at, [], {}, loose=True))
+        if definitions.has_method(interp, module, name):
+            interp.call_method(module, name, Call(at, [], {}, open_ended=True))
 
 
-def _differentiate(m: Machine, owner: Instance, name: str, result: Value, framework: str) -> None:
+def _differentiate(interp: Interpreter, owner: Instance, name: str, result: Value, framework: str) -> None:
     """The framework's backward, placed on the last `return` of the method that gave the loss."""
-    assert owner.of
-    function = definitions.class_member(m, owner.of.lineage, name)
+    assert owner.cls
+    function = definitions.class_member(interp, owner.cls.mro, name)
     if type(function) is not Function:
         return
     returns = [node for node in ast.walk(function.definition) if isinstance(node, ast.Return) and node.value]
@@ -98,56 +98,56 @@ def _differentiate(m: Machine, owner: Instance, name: str, result: Value, framew
     at = max(returns, key=lambda node: node.lineno)
     loss = result
     if type(result) is Map or type(result) is Seq:
-        loss = subscripts.get_item(m, result, "loss" if type(result) is Map else 0, at)
-    before = m.frame
-    m.frame = Frame(function.outer.source, function.outer, m.guard, None, None)
-    backward.backward(m, Call(at, [loss], {}), at.value if loss is result else None, framework)
-    m.frame = before
+        loss = subscripts.get_item(interp, result, "loss" if type(result) is Map else 0, at)
+    before = interp.frame
+    interp.frame = Frame(function.outer.source, function.outer, interp.guard, None, None)
+    backward.backward(interp, Call(at, [loss], {}), at.value if loss is result else None, framework)
+    interp.frame = before
 
 
-def run_lightning(m: Machine, module: Instance, at: ast.AST) -> None:
-    assert module.of
-    _hooks(m, module, _BEFORE_FIT, at)
-    configured = definitions.call_if_defined(m, module, "configure_optimizers", [], at)
+def run_lightning(interp: Interpreter, module: Instance, at: ast.AST) -> None:
+    assert module.cls
+    _hooks(interp, module, _BEFORE_FIT, at)
+    configured = definitions.call_if_defined(interp, module, "configure_optimizers", [], at)
     optimizers = [item for item in contents(configured) if type(item) is Optimizer]
     module.attributes["<optimizers>"] = Seq(optimizers, "list") if optimizers else None
-    automatic = attributes.get(m, module, "automatic_optimization", at) is not False
-    own_backward = definitions.has_method(m, module, "backward")
+    automatic = attributes.get(interp, module, "automatic_optimization", at) is not False
+    own_backward = definitions.has_method(interp, module, "backward")
     # With several optimizers and automatic optimization, the order of Lightning's steps is not modelled.
-    m.tape.complete &= len(optimizers) == 1 or (bool(optimizers) and not automatic)
+    interp.record.complete &= len(optimizers) == 1 or (bool(optimizers) and not automatic)
 
     def batch() -> bool:
-        _hooks(m, module, _BEFORE_STEP, at)
-        index = loop_counter(0, m.turns[-1].number - 1, last=False)
-        loss = m.call_method(module, "training_step", Call(at, [Unknown(), index], {}, loose=True))
+        _hooks(interp, module, _BEFORE_STEP, at)
+        index = loop_counter(0, interp.iterations[-1].number - 1, last=False)
+        loss = interp.call_method(module, "training_step", Call(at, [Unknown(), index], {}, open_ended=True))
         if automatic and own_backward:
-            m.call_method(module, "backward", Call(at, [loss], {}, loose=True))
+            interp.call_method(module, "backward", Call(at, [loss], {}, open_ended=True))
         elif automatic:
-            _differentiate(m, module, "training_step", loss, "Lightning")
+            _differentiate(interp, module, "training_step", loss, "Lightning")
         if automatic:
-            updates.step(m, optimizers[0] if len(optimizers) == 1 else None, Call(at, [], {}))
-            updates.clear(m, None)
-        _hooks(m, module, _AFTER_STEP, at)
+            updates.step(interp, optimizers[0] if len(optimizers) == 1 else None, Call(at, [], {}))
+            updates.clear(interp, None)
+        _hooks(interp, module, _AFTER_STEP, at)
         return False
 
     def epoch() -> bool:
-        _hooks(m, module, ("on_epoch_start", "on_train_epoch_start"), at)
-        loop_runner.repeat(m, at, batch)
-        _hooks(m, module, _AFTER_EPOCH, at)
+        _hooks(interp, module, ("on_epoch_start", "on_train_epoch_start"), at)
+        loop_runner.repeat(interp, at, batch)
+        _hooks(interp, module, _AFTER_EPOCH, at)
         return False
 
-    loop_runner.repeat(m, at, epoch)
+    loop_runner.repeat(interp, at, epoch)
 
 
-def run_trainer(m: Machine, trainer: Instance, at: ast.AST) -> None:
+def run_trainer(interp: Interpreter, trainer: Instance, at: ast.AST) -> None:
     model = unseen_modules.unseen_module()
     trainer.attributes.setdefault("model", model)
 
     def batch() -> bool:
-        loss = m.call_method(trainer, "compute_loss", Call(at, [model, Unknown()], {}))
-        _differentiate(m, trainer, "compute_loss", loss, "Trainer")
-        updates.step(m, None, Call(at, [], {}))
-        updates.clear(m, None)
+        loss = interp.call_method(trainer, "compute_loss", Call(at, [model, Unknown()], {}))
+        _differentiate(interp, trainer, "compute_loss", loss, "Trainer")
+        updates.step(interp, None, Call(at, [], {}))
+        updates.clear(interp, None)
         return False
 
-    loop_runner.repeat(m, at, batch)
+    loop_runner.repeat(interp, at, batch)

@@ -6,7 +6,7 @@ import ast
 
 from gradsan._static.flow import mappings, naming, sequences, unseen_code
 from gradsan._static.flow.guards import Phi, Value, arms
-from gradsan._static.flow.machine import Machine
+from gradsan._static.flow.interpreter import Interpreter
 from gradsan._static.flow.values import (
     Call,
     Instance,
@@ -26,10 +26,12 @@ from gradsan._static.moments import Moment
 from gradsan._static.pytorch import tensors, unseen_modules, updates
 from gradsan._static.syntax import first_argument
 
-_MOVES = frozenset(["to", "cuda", "cpu", "float", "double", "half", "bfloat16", "type", "share_memory", "compile"])
+_RETURN_SELF = frozenset(
+    ["to", "cuda", "cpu", "float", "double", "half", "bfloat16", "type", "share_memory", "compile"]
+)
 # Calling one of these shows that something is a module.
-EVIDENCE = frozenset(["parameters", "named_parameters", "train", "eval"])
-METHODS = _MOVES | EVIDENCE | {"zero_grad", "requires_grad_", "state_dict", "load_state_dict", "apply"}
+IDENTIFYING_METHODS = frozenset(["parameters", "named_parameters", "train", "eval"])
+METHODS = _RETURN_SELF | IDENTIFYING_METHODS | {"zero_grad", "requires_grad_", "state_dict", "load_state_dict", "apply"}
 METHODS |= {"modules", "named_modules", "children", "named_children", "register_buffer", "register_parameter"}
 METHODS |= {"add_module", "register_module", "register_forward_hook", "register_forward_pre_hook"}
 # A loop over a module's parts runs its body for each of them, so a longer list of them is not followed.
@@ -40,7 +42,7 @@ def submodules(module: Value) -> list[Value]:
     return [item for item in contents(module, objects=True) if is_module(item)]
 
 
-def parameters(m: Machine, module: Value, at: ast.AST) -> list[Tensor]:
+def parameters(interp: Interpreter, module: Value, at: ast.AST) -> list[Tensor]:
     """The parameters that a module registers: not those in plain lists, or in objects that are not modules."""
     found: list[Tensor] = []
     stack = [module]
@@ -64,8 +66,8 @@ def parameters(m: Machine, module: Value, at: ast.AST) -> list[Tensor]:
             stack += reversed(value.items)
         elif kind is Map and value.modules:
             stack += value.entries.values()
-        elif kind is Unknown and (value is module or value.role == "module" or value.given or _made_unseen(value)):
-            found.append(unseen_modules.unseen_parameters(m, value, at))
+        elif kind is Unknown and (value is module or value.role == "module" or value.external or _made_unseen(value)):
+            found.append(unseen_modules.unseen_parameters(interp, value, at))
         elif is_module(value):
             stack += reversed(value.attributes.values())
     return found
@@ -76,68 +78,72 @@ def _made_unseen(value: Unknown) -> bool:
     return value.node is not None and value.node.kind is OPAQUE and value.node is not OUTSIDE
 
 
-def method(m: Machine, module: Value, name: str, call: Call) -> Value:
+def method(interp: Interpreter, module: Value, name: str, call: Call) -> Value:
     """One of METHODS, called on a module of any sort."""
     at = call.at
-    if type(module) is Unknown and name in EVIDENCE:
+    if type(module) is Unknown and name in IDENTIFYING_METHODS:
         module.role = "module"
         module.node = OUTSIDE
-    if name in _MOVES:
+    if name in _RETURN_SELF:
         return module
     if name in ("train", "eval"):
-        _set_training(m, module, call.get(0, "mode", True) if name == "train" else False)
+        _set_training(interp, module, call.get(0, "mode", True) if name == "train" else False)
         return module
     if name in ("register_buffer", "register_parameter", "add_module", "register_module"):
-        _register(m, module, call)
+        _register(interp, module, call)
         return None
     if name.endswith(("modules", "children")):
-        return _listed(m, module, name, at)
-    if name == "register_forward_hook" and type(module) in (Layer, Instance) and not (call.keywords or m.guard.chain):
+        return _listed(interp, module, name, at)
+    if (
+        name == "register_forward_hook"
+        and type(module) in (Layer, Instance)
+        and not (call.keywords or interp.guard.chain)
+    ):
         module.hooks += (call.get(0),)
         return Special("hook", module)
     if name.startswith("register_forward"):
-        m.tape.complete = False  # A hook that is not followed may keep or change what it likes.
-        unseen_code.forget(m, [module], at)
+        interp.record.complete = False  # A hook that is not followed may keep or change what it likes.
+        unseen_code.forget(interp, [module], at)
         return Unknown()
     if name == "apply":
-        unseen_code.forget(m, [module], at)
+        unseen_code.forget(interp, [module], at)
         return module
-    return _method_on_parameters(m, module, name, call)
+    return _method_on_parameters(interp, module, name, call)
 
 
-def _set_training(m: Machine, module: Value, mode: Value) -> None:
+def _set_training(interp: Interpreter, module: Value, mode: Value) -> None:
     for item in submodules(module):
         if item.training is not mode:
             made_under = item.guard if type(item) is Instance else item.made.guard
-            item.training = m.written(made_under, mode, item.training)
+            item.training = interp.after_write(made_under, mode, item.training)
 
 
-def _method_on_parameters(m: Machine, module: Value, name: str, call: Call) -> Value:
+def _method_on_parameters(interp: Interpreter, module: Value, name: str, call: Call) -> Value:
     at = call.at
-    members = parameters(m, module, at)
+    members = parameters(interp, module, at)
     if name == "zero_grad":
         weights = [member.weight for member in members if member.weight]
-        updates.clear(m, None if any(weight.unseen for weight in weights) else weights)
+        updates.clear(interp, None if any(weight.unseen for weight in weights) else weights)
         return Unknown(None)
     if name == "requires_grad_":
         for member in members:
-            tensors.set_requires_grad(m, at, member, call.get(0, "requires_grad", True))
+            tensors.set_requires_grad(interp, at, member, call.get(0, "requires_grad", True))
         return module
     if name == "load_state_dict":
-        updates.restored(m, at, call.get(0, "state_dict"), module)
+        updates.record_restore(interp, at, call.get(0, "state_dict"), module)
         return Unknown(None)
     if name == "state_dict":
         if not members or call.keywords:
             return Unknown()
-        values = tensors.detached(m, at, "state_dict", tensors.group(m, at, members))
-        state = Map({number(): values}, exact=False, guard=m.guard)
-        state.snapshot = Moment(m, at), module
+        values = tensors.detached(interp, at, "state_dict", tensors.group(interp, at, members))
+        state = Map({number(): values}, exact=False, guard=interp.guard)
+        state.snapshot = Moment(interp, at), module
         return state
     # The frozen parameters make an item of their own, so that a filter on `requires_grad` can tell them apart.
     trained = [member for member in members if member.node is not None]
     frozen = [member for member in members if member.node is None]
-    items: list[Value] = [tensors.group(m, at, group) for group in (trained, frozen) if group] or [Unknown()]
-    return m.new_sequence(items if name == "parameters" else _with_names(items), exact=False)
+    items: list[Value] = [tensors.group(interp, at, group) for group in (trained, frozen) if group] or [Unknown()]
+    return interp.new_sequence(items if name == "parameters" else _with_names(items), exact=False)
 
 
 def _with_names(items: list[Value]) -> list[Value]:
@@ -145,25 +151,25 @@ def _with_names(items: list[Value]) -> list[Value]:
     return [Seq([number(), item], "tuple") for item in items]
 
 
-def _register(m: Machine, module: Value, call: Call) -> None:
+def _register(interp: Interpreter, module: Value, call: Call) -> None:
     name = call.get(0, "name")
     value = call.get(1, "tensor")
     if type(module) is Layer and module.children is not None:
-        sequences.append(m, module.children, value, call.at, None)
+        sequences.append(interp, module.children, value, call.at, None)
     elif type(module) is Seq:
-        sequences.append(m, module, value, call.at, None)
+        sequences.append(interp, module, value, call.at, None)
     elif type(module) is Map:
-        mappings.put(m, module, name, value, call.at)
+        mappings.put(interp, module, name, value, call.at)
     elif type(module) is Instance:
-        key = name if type(name) is str else f"<{m.time}>"
-        module.attributes[key] = m.written(module.guard, value, module.attributes.get(key))
+        key = name if type(name) is str else f"<{interp.time}>"
+        module.attributes[key] = interp.after_write(module.guard, value, module.attributes.get(key))
         target = first_argument(call.at)
         if target and isinstance(value, Tensor) and value.node:
             nodes = [] if value.node is OUTSIDE else [value.node]
-            naming.record_binding(m, call.at, target, "attribute", nodes)
+            naming.record_binding(interp, call.at, target, "attribute", nodes)
 
 
-def _listed(m: Machine, module: Value, name: str, at: ast.AST) -> Value:
+def _listed(interp: Interpreter, module: Value, name: str, at: ast.AST) -> Value:
     """`modules()`, `children()`, or their named forms."""
     if type(module) is Unknown:
         return Unknown()
@@ -177,6 +183,6 @@ def _listed(m: Machine, module: Value, name: str, at: ast.AST) -> Value:
         inner = module.children if type(module) is Layer else module
         found = [item for item in contents(inner) if is_module(item)]
     if len(found) > _MOST_LISTED:
-        unseen_code.forget(m, [module], at)
+        unseen_code.forget(interp, [module], at)
         return Unknown()
     return Seq(_with_names(found) if name.startswith("named") else found, "list", exact=False)

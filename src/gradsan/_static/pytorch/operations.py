@@ -47,7 +47,7 @@ INTEGER_TYPES = _names("long int int8 int16 int32 int64 uint8 bool LongTensor In
 # The result has the tensor's values, and is not a tensor.
 EXPORTS = _names("item tolist numpy")
 # The result describes the tensor.
-FACTS = _names("""size dim numel nelement ndimension stride element_size data_ptr is_contiguous is_floating_point
+METADATA = _names("""size dim numel nelement ndimension stride element_size data_ptr is_contiguous is_floating_point
     get_device shape ndim dtype device is_cuda is_leaf is_sparse grad_fn layout equal allclose""")
 # The result is a new tensor.
 FACTORIES = _names("""zeros ones empty full rand randn randint randperm arange linspace logspace eye zeros_like

@@ -5,10 +5,10 @@ from __future__ import annotations
 import ast
 
 from gradsan._static.flow import conditions, naming
-from gradsan._static.flow.guards import Cond, Phi, Value, settled
-from gradsan._static.flow.machine import Machine
+from gradsan._static.flow.guards import Condition, Phi, Value, resolved
+from gradsan._static.flow.interpreter import Interpreter
 from gradsan._static.flow.values import Call, Map, Seq, Special, Tensor, Unknown
-from gradsan._static.graph import CUT, LEAF, NO, OP, OUTSIDE, VIEW, YES, Node, Storage, Weight, Write
+from gradsan._static.graph import CUT, LEAF, NO, OP, OUTSIDE, VIEW, YES, InPlaceWrite, Node, Storage, Weight
 from gradsan._static.moments import Moment
 from gradsan._static.pytorch import operations as ops
 from gradsan._static.pytorch import updates
@@ -18,7 +18,7 @@ _VIEW_LIKE = ops.VIEWS | ops.RESHAPES | ops.SPLITS | {"index", "part"}
 _DEEPEST_OPERANDS = 4
 
 
-def operands(m: Machine, values: list[Value], at: ast.AST, depth: int = 0) -> list[Node]:
+def operands(interp: Interpreter, values: list[Value], at: ast.AST, depth: int = 0) -> list[Node]:
     """The histories of the tensors among the values, and in their lists."""
     nodes = []
     for value in values:
@@ -27,61 +27,61 @@ def operands(m: Machine, values: list[Value], at: ast.AST, depth: int = 0) -> li
             if value.node:
                 nodes.append(value.node)
         elif kind is Phi:
-            value = settled(value, m.guard.facts)
-            nodes += operands(m, [m.merged(value, at) if type(value) is Phi else value], at, depth)
+            value = resolved(value, interp.guard.facts)
+            nodes += operands(interp, [interp.merged(value, at) if type(value) is Phi else value], at, depth)
         elif (kind is Seq or kind is Map) and depth < _DEEPEST_OPERANDS:
             items = value.items if kind is Seq else list(value.entries.values())
-            m.count_values(len(items))
-            nodes += operands(m, items, at, depth + 1)
+            interp.count_values(len(items))
+            nodes += operands(interp, items, at, depth + 1)
         elif kind is Special and value.kind in ("pieces", "distribution"):
-            nodes += operands(m, list(value.parts), at, depth)
+            nodes += operands(interp, list(value.parts), at, depth)
     return nodes
 
 
-def build(m: Machine, at: ast.AST, op: str, inputs: list[Node], saves: bool) -> Node | None:
+def build(interp: Interpreter, at: ast.AST, op: str, inputs: list[Node], saves: bool) -> Node | None:
     """The history of a differentiable operation's result."""
-    live = NO
+    requires_grad = NO
     traced = False  # Some input has a history that is known.
     for source in inputs:
-        if source.live > live:
-            live = source.live
+        if source.requires_grad > requires_grad:
+            requires_grad = source.requires_grad
         if source is not OUTSIDE:
             traced = True
     if not traced:
-        return OUTSIDE if inputs and m.grad is not False else None
-    grad = m.grad
-    if grad is False and live:
+        return OUTSIDE if inputs and interp.grad is not False else None
+    grad = interp.grad
+    if grad is False and requires_grad:
         # Under no_grad, using a computed tensor cuts a graph, but using only weights just keeps them fixed.
-        built = any(source.live == YES and source.kind is not LEAF for source in inputs)
-        node = Node(m, at, CUT, "no_grad" if built else "frozen", inputs, NO)
-        node.cause = m.grad_cause
+        built = any(source.requires_grad == YES and source.kind is not LEAF for source in inputs)
+        node = Node(interp, at, CUT, "no_grad" if built else "frozen", inputs, NO)
+        node.cause = interp.grad_cause
         return node
-    node = Node(m, at, VIEW if op in _VIEW_LIKE else OP, op, inputs, live)
+    node = Node(interp, at, VIEW if op in _VIEW_LIKE else OP, op, inputs, requires_grad)
     if saves:
         node.saves = True
     if isinstance(grad, bool):
         return node
     cond, on_if_true = grad
-    return m.choice(cond, node, None, at) if on_if_true else m.choice(cond, None, node, at)
+    return interp.choice(cond, node, None, at) if on_if_true else interp.choice(cond, None, node, at)
 
 
-def cut(m: Machine, at: ast.AST, op: str, values: list[Value]) -> Node | None:
+def cut(interp: Interpreter, at: ast.AST, op: str, values: list[Value]) -> Node | None:
     """The history of a result that has the values of its inputs and none of their graph."""
-    inputs = [node for node in operands(m, values, at) if node is not OUTSIDE]
-    return Node(m, at, CUT, op, inputs, NO) if inputs else None
+    inputs = [node for node in operands(interp, values, at) if node is not OUTSIDE]
+    return Node(interp, at, CUT, op, inputs, NO) if inputs else None
 
 
-def apply(m: Machine, at: ast.AST, op: str, values: list[Value], saves: bool | None = None) -> Tensor:
+def apply(interp: Interpreter, at: ast.AST, op: str, values: list[Value], saves: bool | None = None) -> Tensor:
     """The result of a differentiable operation. Unless `saves` is given, the tables of operations tell whether it
     saves values.
     """
     first = values[0] if values else None
-    inputs = operands(m, values[:1] if op in ops.FIRST_ONLY else values, at)
-    node = build(m, at, op, inputs, op in ops.SAVES if saves is None else saves)
+    inputs = operands(interp, values[:1] if op in ops.FIRST_ONLY else values, at)
+    node = build(interp, at, op, inputs, op in ops.SAVES if saves is None else saves)
     result = Tensor(node)
     if type(first) is Tensor and (op in ops.VIEWS or op in ops.SPLITS):
         result.sharing(first)
-    elif node and node.saves and node.live:
+    elif node and node.saves and node.requires_grad:
         node.saved = _saved(op, values, result)
     return result
 
@@ -105,19 +105,19 @@ def _saved(op: str, values: list[Value], result: Tensor) -> tuple[Storage, ...]:
 
 
 def _requires_grad(value: Value) -> bool:
-    return isinstance(value, Tensor) and value.node is not None and value.node.live == YES
+    return isinstance(value, Tensor) and value.node is not None and value.node.requires_grad == YES
 
 
-def part(m: Machine, at: ast.AST, whole: Tensor) -> Unknown:
+def part(interp: Interpreter, at: ast.AST, whole: Tensor) -> Unknown:
     """An item or attribute of something that may be a tensor, or may hold several."""
     node = whole.node
     if node is None or node is OUTSIDE:
         return Unknown(node)
-    return Unknown(Node(m, at, VIEW, "part", [node], node.live))
+    return Unknown(Node(interp, at, VIEW, "part", [node], node.requires_grad))
 
 
-def indexed(m: Machine, at: ast.AST, tensor: Tensor, index: Value) -> Tensor:
-    result = Tensor(build(m, at, "index", [tensor.node], saves=False) if tensor.node else None)
+def indexed(interp: Interpreter, at: ast.AST, tensor: Tensor, index: Value) -> Tensor:
+    result = Tensor(build(interp, at, "index", [tensor.node], saves=False) if tensor.node else None)
     parts = index.items if type(index) is Seq and index.kind == "tuple" else [index]
     return result.sharing(tensor) if all(map(_is_basic_index, parts)) else result
 
@@ -128,91 +128,95 @@ def _is_basic_index(index: Value) -> bool:
     return index is None or type(index) in (int, Special) or is_counter
 
 
-def leaf(m: Machine, at: ast.AST, tensor: Tensor) -> Tensor:
+def leaf(interp: Interpreter, at: ast.AST, tensor: Tensor) -> Tensor:
     """Make a new tensor a leaf that requires grad."""
-    tensor.weight = Weight(m, at, tensor.storage)
-    tensor.weight.origin = tensor.node if tensor.node and not tensor.node.live else None
+    tensor.weight = Weight(interp, at, tensor.storage)
+    tensor.weight.origin = tensor.node if tensor.node and not tensor.node.requires_grad else None
     tensor.node = tensor.weight.node
     return tensor
 
 
-def created(m: Machine, call: Call, tensor: Tensor, wanted: Value) -> Tensor:
+def created(interp: Interpreter, call: Call, tensor: Tensor, wanted: Value) -> Tensor:
     """A new tensor, with the `requires_grad` that it was given."""
     if wanted is not False and wanted is not None:
-        truth = conditions.truth(m, wanted, call.at)
+        truth = conditions.truth(interp, wanted, call.at)
         if truth is True:
-            leaf(m, call.at, tensor)
+            leaf(interp, call.at, tensor)
         elif truth is not False:
             tensor.node = OUTSIDE
     return tensor
 
 
-def set_requires_grad(m: Machine, at: ast.AST, tensor: Tensor, wanted: Value) -> None:
-    truth = conditions.truth(m, wanted, at)
+def set_requires_grad(interp: Interpreter, at: ast.AST, tensor: Tensor, wanted: Value) -> None:
+    truth = conditions.truth(interp, wanted, at)
     for member in tensor.members:
-        set_requires_grad(m, at, member, wanted)
+        set_requires_grad(interp, at, member, wanted)
     if tensor.members:
-        tensor.node = group(m, at, list(tensor.members)).node
+        tensor.node = group(interp, at, list(tensor.members)).node
         return
     old = tensor.node
     if tensor.weight is None:
-        if truth is False or (old and old.live == YES):
+        if truth is False or (old and old.requires_grad == YES):
             return
-        if old and old.live and old is not OUTSIDE:  # It may have had a graph already, which it then keeps.
-            tensor.node = Node(m, at, VIEW, "part", [old, Weight(m, at, Storage()).node], YES)
+        if old and old.requires_grad and old is not OUTSIDE:  # It may have had a graph already, which it then keeps.
+            tensor.node = Node(interp, at, VIEW, "part", [old, Weight(interp, at, Storage()).node], YES)
             tensor.retains = True
             return
-        leaf(m, at, tensor)
+        leaf(interp, at, tensor)
     assert tensor.weight
     node: Node | None = tensor.weight.node
     if truth is False:
         node = None
     elif truth is not True:
-        node = m.choice(Cond(at), node, None, at)
+        node = interp.choice(Condition(at), node, None, at)
     tensor.node = old
-    m.rewrite(tensor, node, at)
+    interp.rewrite(tensor, node, at)
 
 
-def group(m: Machine, at: ast.AST, members: list[Tensor]) -> Tensor:
+def group(interp: Interpreter, at: ast.AST, members: list[Tensor]) -> Tensor:
     """One tensor that stands for each of several parameters."""
     if len(members) == 1:
         return members[0]
     nodes = [member.node for member in members if member.node]
-    result = Tensor(Node(m, at, VIEW, "group", nodes, max(node.live for node in nodes)) if nodes else None)
+    result = Tensor(
+        Node(interp, at, VIEW, "group", nodes, max(node.requires_grad for node in nodes)) if nodes else None
+    )
     result.members = tuple(members)
     return result
 
 
-def write(m: Machine, at: ast.AST, target: ast.AST | None, tensor: Tensor, op: str, values: list[Value]) -> Tensor:
+def write(
+    interp: Interpreter, at: ast.AST, target: ast.AST | None, tensor: Tensor, op: str, values: list[Value]
+) -> Tensor:
     """Change a tensor in place."""
     how = "data" if tensor.untracked else "in-place"
-    updates.changed(m, tensor, Write(m, at, how, target), replaces=op == "copy")
-    if m.grad is False or tensor.weight or tensor.members:
+    updates.record_write(interp, tensor, InPlaceWrite(interp, at, how, target), replaces=op == "copy")
+    if interp.grad is False or tensor.weight or tensor.members:
         return tensor
-    inputs = operands(m, [tensor, *values], at)
-    node = build(m, at, op, inputs, op in ops.SAVES)
+    inputs = operands(interp, [tensor, *values], at)
+    node = build(interp, at, op, inputs, op in ops.SAVES)
     if node and node is not OUTSIDE:
         if op in ops.SAVES_RESULT and node.saves:
             node.saved = (tensor.storage,)
         if target is not None and values:
-            naming.record_binding(m, at, target, "item", [node])
+            naming.record_binding(interp, at, target, "item", [node])
         elif tensor.node:
             node.bindings = tensor.node.bindings
-    m.rewrite(tensor, node, at)
+    interp.rewrite(tensor, node, at)
     return tensor
 
 
-def detached(m: Machine, at: ast.AST, op: str, tensor: Tensor) -> Tensor:
+def detached(interp: Interpreter, at: ast.AST, op: str, tensor: Tensor) -> Tensor:
     """The tensor's memory without its graph, as `detach()`, `.data` and `state_dict()` give it."""
-    result = Tensor(cut(m, at, op, [tensor])).sharing(tensor)
+    result = Tensor(cut(interp, at, op, [tensor])).sharing(tensor)
     result.untracked |= op == "data"
     if tensor.members:
         result.members = tuple(Tensor(None).sharing(member) for member in tensor.members)
     if tensor.weight or tensor.members:
-        result.alias = Moment(m, at)
+        result.alias = Moment(interp, at)
     return result
 
 
-def make_parameter(m: Machine, at: ast.AST, tensor: Tensor) -> Tensor:
+def make_parameter(interp: Interpreter, at: ast.AST, tensor: Tensor) -> Tensor:
     tensor.parameter = True
-    return leaf(m, at, tensor)
+    return leaf(interp, at, tensor)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 
 from gradsan._static.flow.guards import ALWAYS, Value
-from gradsan._static.flow.machine import Machine
+from gradsan._static.flow.interpreter import Interpreter
 from gradsan._static.flow.values import Call, Tensor, Unknown
 from gradsan._static.graph import (
     CHOICE,
@@ -15,11 +15,11 @@ from gradsan._static.graph import (
     OPAQUE,
     OUTSIDE,
     YES,
+    BackwardCall,
     Node,
-    Pass,
-    behind,
-    choice_liveness,
-    weights_behind,
+    choice_requires_grad,
+    reachable,
+    reachable_weights,
 )
 from gradsan._static.pytorch import tensors
 
@@ -43,37 +43,37 @@ def builds_module(name: str) -> bool:
     return name == "timm.create_model" or (home.startswith("torch_geometric.nn") and short.endswith("Conv"))
 
 
-def unseen_parameters(m: Machine, module: Unknown, at: ast.AST) -> Tensor:
+def unseen_parameters(interp: Interpreter, module: Unknown, at: ast.AST) -> Tensor:
     """The one tensor that stands for all parameters of an unseen module. It is made when it is first needed."""
     if module.parameters is None:
-        module.parameters = tensors.make_parameter(m, at, Tensor(None))
+        module.parameters = tensors.make_parameter(interp, at, Tensor(None))
         weight = module.parameters.weight
         assert weight
         weight.unseen = True
         # The real parameters were made before any use of them, outside all loops and conditions.
-        weight.node.turns = ()
-        weight.node.time = -m.time
+        weight.node.iterations = ()
+        weight.node.time = -interp.time
         weight.node.guard = ALWAYS
     return module.parameters
 
 
-def call_unseen(m: Machine, callee: Unknown, call: Call) -> Value:
+def call_unseen(interp: Interpreter, callee: Unknown, call: Call) -> Value:
     """Call something that may be a module, a loss function, or neither."""
     at = call.at
-    if not callee.role and isinstance(at, ast.Call) and m.frame.source.used_as_module(at.func):
+    if not callee.role and isinstance(at, ast.Call) and interp.frame.source.used_as_module(at.func):
         callee.role = "module"
-    inputs = tensors.operands(m, call.values(), at)
-    if m.grad is False:
-        return Unknown(tensors.build(m, at, "layer", inputs, True) if callee.role else OUTSIDE)
-    node = Node(m, at, OPAQUE, "", inputs, MAYBE)
-    if m.grad is True:
+    inputs = tensors.operands(interp, call.values(), at)
+    if interp.grad is False:
+        return Unknown(tensors.build(interp, at, "layer", inputs, True) if callee.role else OUTSIDE)
+    node = Node(interp, at, OPAQUE, "", inputs, MAYBE)
+    if interp.grad is True:
         node.callee = callee
         if callee.role:
-            understand(m, node)
+            apply_role(interp, node)
     return Unknown(node)
 
 
-def understand(m: Machine, node: Node) -> None:
+def apply_role(interp: Interpreter, node: Node) -> None:
     """Take an unseen call for what its callee's role says: it keeps the graph of its arguments."""
     callee = node.callee
     assert callee
@@ -81,13 +81,13 @@ def understand(m: Machine, node: Node) -> None:
     node.op = "unseen"
     node.saves = True
     if callee.role == "module":
-        weights = unseen_parameters(m, callee, node.at)
+        weights = unseen_parameters(interp, callee, node.at)
         if weights.node is None or _is_within_frozen_module(callee):
             node.inputs = [*node.inputs, OUTSIDE]
         else:
             node.inputs = [*node.inputs, weights.node]
         node.saved = (weights.storage,)
-    node.live = max((source.live for source in node.inputs), default=MAYBE)
+    node.requires_grad = max((source.requires_grad for source in node.inputs), default=MAYBE)
 
 
 def _is_within_frozen_module(module: Unknown) -> bool:
@@ -99,18 +99,18 @@ def _is_within_frozen_module(module: Unknown) -> bool:
     return False
 
 
-def infer_roles(m: Machine, current: Pass) -> None:
+def infer_roles(interp: Interpreter, current: BackwardCall) -> None:
     """The loss has no known source of gradient. Since backward is meant to work, unseen code must give it one.
 
     The unseen call nearest to the loss is taken for a loss function if its first argument has a
     graph or comes from another such call, and otherwise for the model.
     """
-    opaque = {node for node in behind(current.roots) if node.kind is OPAQUE}
-    if weights_behind(current.roots, seen=opaque):
+    opaque = {node for node in reachable(current.roots) if node.kind is OPAQUE}
+    if reachable_weights(current.roots, seen=opaque):
         return
     inferred = False
     for node in _nearest_calls(current.roots, current):
-        has_graph = any(source.live == YES for source in node.inputs)
+        has_graph = any(source.requires_grad == YES for source in node.inputs)
         inner_calls = _nearest_calls(node.inputs[:1], current) if len(node.inputs) > 1 else []
         if inner_calls or has_graph:
             node.callee.role = node.callee.role or "loss"
@@ -118,33 +118,33 @@ def infer_roles(m: Machine, current: Pass) -> None:
         if has_graph:
             continue
         for candidate in inner_calls or [node]:
-            if candidate.callee.given and not candidate.callee.role:
+            if candidate.callee.external and not candidate.callee.role:
                 candidate.callee.role = "module"
                 inferred = True
     if inferred:
-        _revise(m, current.roots)
+        _revise(interp, current.roots)
 
 
-def _revise(m: Machine, roots: list[Node]) -> None:
+def _revise(interp: Interpreter, roots: list[Node]) -> None:
     """Work out again which nodes require grad, oldest first, now that more callees have a role."""
-    stored = [node for binding in m.tape.bindings[-_REVISED_BINDINGS:] for node in binding.nodes]
-    for node in sorted(behind(roots + stored), key=lambda node: node.time):
+    stored = [node for binding in interp.record.bindings[-_REVISED_BINDINGS:] for node in binding.nodes]
+    for node in sorted(reachable(roots + stored), key=lambda node: node.time):
         if node.kind is OPAQUE and node.callee and node.callee.role:
-            understand(m, node)
+            apply_role(interp, node)
         elif node.kind is CHOICE:
-            node.live = choice_liveness(node)
+            node.requires_grad = choice_requires_grad(node)
         elif node.kind not in (OPAQUE, LEAF):
-            node.live = max(source.live for source in node.inputs)
+            node.requires_grad = max(source.requires_grad for source in node.inputs)
 
 
-def _nearest_calls(roots: list[Node], current: Pass) -> list[Node]:
+def _nearest_calls(roots: list[Node], current: BackwardCall) -> list[Node]:
     """The first unseen calls behind `roots` that were made in the iteration of the pass."""
     found = []
     seen = set()
     stack = roots[:]
     while stack:
         node = stack.pop()
-        if node in seen or not node.live or node.turns[: len(current.turns)] != current.turns:
+        if node in seen or not node.requires_grad or node.iterations[: len(current.iterations)] != current.iterations:
             continue
         seen.add(node)
         if node.kind is not OPAQUE:

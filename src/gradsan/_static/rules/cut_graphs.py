@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gradsan._findings import Event, Finding, Fix
-from gradsan._static.graph import CUT, LEAF, NO, YES, Node, Pass, Weight, behind, weights_behind
+from gradsan._static.graph import CUT, LEAF, NO, YES, BackwardCall, Node, Weight, reachable, reachable_weights
 from gradsan._static.moments import Moment
-from gradsan._static.rules import leaves
-from gradsan._static.rules import wording as say
-from gradsan._static.tape import Tape
+from gradsan._static.record import ExecutionRecord
+from gradsan._static.rules import leaves, wording
 
 # For each sort of cut: what it is called, and how to do without it.
 _CUTS = {
@@ -44,29 +43,29 @@ _LINEAR = ("add", "sub", "neg", "scale", "part")
 _EXPORTS = ("numpy", "tolist", "item")
 
 
-def cuts(tape: Tape) -> Iterator[Finding]:
-    reached = set(weights_behind([root for done in tape.passes for root in done.roots] + tape.escaped))
+def cuts(record: ExecutionRecord) -> Iterator[Finding]:
+    reached = set(reachable_weights([root for backward in record.passes for root in backward.roots] + record.escaped))
     reported: set[ast.AST] = set()
     searched: set[Node] = set()
-    for done in tape.passes:
-        if done.caught or done.at in reported:
+    for backward in record.passes:
+        if backward.caught or backward.at in reported:
             continue
-        finding = _dead_loss(tape, done) or _absent_target(tape, done)
-        if not finding and done.accumulates:
-            finding = _starved(tape, done, reached, searched) or _dead_term(tape, done)
+        finding = _loss_without_graph(record, backward) or _absent_target(record, backward)
+        if not finding and backward.accumulates:
+            finding = _untrained_weights(record, backward, reached, searched) or _term_without_graph(record, backward)
         if finding:
-            reported.add(done.at)
+            reported.add(backward.at)
             yield finding
 
 
-class Cut(NamedTuple):
+class CutPoint(NamedTuple):
     """A node at which values lose their graph, and the operation that a finding blames for it."""
 
     node: Node
     sort: str
 
 
-def _first_cuts(roots: list[Node], seen: set[Node]) -> list[Cut]:
+def _first_cuts(roots: list[Node], seen: set[Node]) -> list[CutPoint]:
     """Where values that had a graph lost it on their way to the roots, with deliberate cuts last."""
     found = []
     stack = [(root, "") for root in roots]
@@ -81,65 +80,69 @@ def _first_cuts(roots: list[Node], seen: set[Node]) -> list[Cut]:
             serves_an_export = node.op in _DELIBERATE and sort in _EXPORTS
             if not serves_an_export:
                 sort = node.op
-            if any(source.live == YES for source in node.inputs):
-                found.append(Cut(node, sort))
-            stack += [(source, sort) for source in node.inputs if source.live == NO]
+            if any(source.requires_grad == YES for source in node.inputs):
+                found.append(CutPoint(node, sort))
+            stack += [(source, sort) for source in node.inputs if source.requires_grad == NO]
         elif node.op or node.choice:
             stack += [(source, sort) for source in node.inputs]
     return sorted(found, key=lambda cut: (cut.sort in _DELIBERATE, cut.node.time))
 
 
-def _dead_loss(tape: Tape, done: Pass) -> Finding | None:
+def _loss_without_graph(record: ExecutionRecord, backward: BackwardCall) -> Finding | None:
     """The loss has no graph at all, or is itself a leaf that was made from a value which had one."""
-    if not done.roots or not all(root.live == NO or (root.weight and root.weight.origin) for root in done.roots):
+    if not backward.roots or not all(
+        root.requires_grad == NO or (root.weight and root.weight.origin) for root in backward.roots
+    ):
         return None
-    for node in behind(done.roots, cuts=True):
+    for node in reachable(backward.roots, cuts=True):
         if node.kind is CUT:
-            finding = leaves.rebound_behind(tape, node, done, "the loss has no graph")
+            finding = leaves.rebound_earlier(record, node, backward, "the loss has no graph")
             if finding:
                 return finding
-    found = _first_cuts(done.roots, set())
+    found = _first_cuts(backward.roots, set())
     if not found:
         return None
     cut = found[0]
-    raises = done.roots[0].live == NO
+    raises = backward.roots[0].requires_grad == NO
     result = "so backward raises an error" if raises else "so backward trains nothing"
     harm = f"the loss has no graph, {result}"
-    return _cut_finding(tape, done, cut, harm, weights_behind(cut.node.inputs), raises=raises)
+    return _cut_finding(record, backward, cut, harm, reachable_weights(cut.node.inputs), raises=raises)
 
 
-def _absent_target(tape: Tape, done: Pass) -> Finding | None:
+def _absent_target(record: ExecutionRecord, backward: BackwardCall) -> Finding | None:
     """autograd.grad is asked for a tensor that the output was not computed from."""
-    if not (done.targets and done.strict and tape.complete):
+    if not (backward.targets and backward.strict and record.complete):
         return None
-    reached = set(behind(done.roots))
+    reached = set(reachable(backward.roots))
     if not reached or any(node.callee for node in reached):  # Unseen code may have used the target.
         return None
-    for target in done.targets:
-        if target in reached or target.live != YES:
+    for target in backward.targets:
+        if target in reached or target.requires_grad != YES:
             continue
         if target.weight:
-            for cut in _first_cuts(done.roots, set()):
-                if target in behind(cut.node.inputs):
-                    harm = f"{say.weights_text(tape, [target.weight])} is not part of it, so `grad` raises an error"
-                    return _cut_finding(tape, done, cut, harm, [target.weight], raises=True)
+            for cut in _first_cuts(backward.roots, set()):
+                if target in reachable(cut.node.inputs):
+                    harm = (
+                        f"{wording.weights_text(record, [target.weight])} is not part of it, so `grad` raises an error"
+                    )
+                    return _cut_finding(record, backward, cut, harm, [target.weight], raises=True)
         if target.op == "index" and target.inputs[0] in reached:
-            return _slice_finding(done, target)
+            return _slice_finding(backward, target)
     return None
 
 
-def _slice_finding(done: Pass, target: Node) -> Finding:
-    name = say.name_of(target) or say.text(target.at)
+def _slice_finding(backward: BackwardCall, target: Node) -> Finding:
+    name = wording.name_of(target) or wording.text(target.at)
     return Finding(
         "cut-graph",
         "error",
-        f"{say.subject(name)} is a slice that the output was not computed from, so `grad` raises an error",
+        f"{wording.subject(name)} is a slice that the output was not computed from, so `grad` raises an error",
         name,
-        say.place(target),
+        wording.place(target),
         "a new tensor, outside the graph",
         (name,) if name else (),
-        (say.pass_event("needed", "gradient needed", done, done),),
-        (say.assumption("the output is computed only as the source shows", moments=[done]),),
+        (wording.pass_event("needed", "gradient needed", backward, backward),),
+        (wording.assumption("the output is computed only as the source shows", moments=[backward]),),
         Fix(
             "reconnect",
             "the output was computed from the whole tensor",
@@ -148,27 +151,29 @@ def _slice_finding(done: Pass, target: Node) -> Finding:
     )
 
 
-def _starved(tape: Tape, done: Pass, reached: set[Weight], searched: set[Node]) -> Finding | None:
+def _untrained_weights(
+    record: ExecutionRecord, backward: BackwardCall, reached: set[Weight], searched: set[Node]
+) -> Finding | None:
     """An optimizer that takes steps has weights whose values reach the loss, and to which no gradient ever returns."""
-    if not tape.complete:
+    if not record.complete:
         return None
-    for cut in _first_cuts(done.roots, searched):
-        unreached = [weight for weight in weights_behind(cut.node.inputs) if weight not in reached]
-        for optimizer in tape.optimizers:
+    for cut in _first_cuts(backward.roots, searched):
+        unreached = [weight for weight in reachable_weights(cut.node.inputs) if weight not in reached]
+        for optimizer in record.optimizers:
             lost = [
                 weight for weight in unreached if weight in optimizer.weights and not _set_by_hand(weight, cut.node)
             ]
-            if not lost or not any(step.time > done.time for step in optimizer.steps):
+            if not lost or not any(step.time > backward.time for step in optimizer.steps):
                 continue
             trains_nothing = optimizer.complete and reached.isdisjoint(optimizer.weights + optimizer.possible)
-            all_seen = tape.whole and not any(weight.unseen for weight in lost)
+            all_seen = record.whole_program and not any(weight.unseen for weight in lost)
             if (trains_nothing and cut.sort != "frozen") or (all_seen and _looks_accidental(cut)):
-                harm = f"no gradient reaches {say.weights_text(tape, lost)}, which the optimizer should train"
-                return _cut_finding(tape, done, cut, harm, lost)
+                harm = f"no gradient reaches {wording.weights_text(record, lost)}, which the optimizer should train"
+                return _cut_finding(record, backward, cut, harm, lost)
     return None
 
 
-def _looks_accidental(cut: Cut) -> bool:
+def _looks_accidental(cut: CutPoint) -> bool:
     return cut.sort in _ACCIDENTAL or cut.sort in ("data assignment", "sample") or _enters_no_grad(cut.node)
 
 
@@ -176,7 +181,7 @@ def _set_by_hand(weight: Weight, node: Node) -> bool:
     """Whether the program may give the weight its gradient itself. Being a target of autograd.grad is no sign of
     that.
     """
-    return weight.wanted and node.op != "grad"
+    return weight.grad_accessed and node.op != "grad"
 
 
 def _enters_no_grad(node: Node) -> bool:
@@ -184,47 +189,53 @@ def _enters_no_grad(node: Node) -> bool:
     return node.op == "no_grad" and not any(source.weight for source in node.inputs)
 
 
-def _dead_term(tape: Tape, done: Pass) -> Finding | None:
+def _term_without_graph(record: ExecutionRecord, backward: BackwardCall) -> Finding | None:
     """One of the terms that are added to make the loss is a constant to backward."""
-    stack = [root for root in done.roots if root.live == YES]
+    stack = [root for root in backward.roots if root.requires_grad == YES]
     seen = set()
     while stack:
         node = stack.pop()
         if node in seen or node.op not in _LINEAR:
             continue
         seen.add(node)
-        stack += [source for source in node.inputs if source.live == YES]
+        stack += [source for source in node.inputs if source.requires_grad == YES]
         if node.op != "add":
             continue
-        constant_terms = [source for source in node.inputs if source.live == NO]
+        constant_terms = [source for source in node.inputs if source.requires_grad == NO]
         for term in constant_terms:
             for cut in _first_cuts([term], set()):
-                in_same_iteration = cut.node.turns[: len(done.turns)] == done.turns
+                in_same_iteration = cut.node.iterations[: len(backward.iterations)] == backward.iterations
                 if cut.sort in _ACCIDENTAL and in_same_iteration:
                     harm = "a term of the loss has no graph, so it trains nothing"
-                    return _cut_finding(tape, done, cut, harm, weights_behind(cut.node.inputs))
+                    return _cut_finding(record, backward, cut, harm, reachable_weights(cut.node.inputs))
     return None
 
 
 def _cut_finding(
-    tape: Tape, done: Pass, cut: Cut, harm: str, weights: list[Weight], *, raises: bool = False
+    record: ExecutionRecord,
+    backward: BackwardCall,
+    cut: CutPoint,
+    harm: str,
+    weights: list[Weight],
+    *,
+    raises: bool = False,
 ) -> Finding:
     node, sort = cut
     grad_switch = node.cause if sort in ("no_grad", "frozen") else None
-    certain = say.is_certain(nodes=node.inputs, moments=[done])
+    certain = wording.is_certain(nodes=node.inputs, moments=[backward])
 
     how, instead = _CUTS.get(sort, _DISCRETE)
     if grad_switch and _outlasts_its_function(grad_switch, node):
         how = "leaving gradients turned off"
         instead = "use `with torch.no_grad():`, which turns them on again"
-    location = say.place(grad_switch or node)
+    location = wording.place(grad_switch or node)
     label = "gradients are turned off here" if grad_switch else "the graph is cut here"
     events = [Event("cut", location, None, label)]
     if grad_switch:
-        events.append(Event("built", say.place(node), None, "so this builds no graph"))
-    events.append(say.pass_event("needed", "gradient needed", done, done))
-    names = say.distinct([say.result_name(tape, node), *say.weight_names(tape, weights)])
-    claim = f"{say.weights_text(tape, weights)} should learn from this loss"
+        events.append(Event("built", wording.place(node), None, "so this builds no graph"))
+    events.append(wording.pass_event("needed", "gradient needed", backward, backward))
+    names = wording.distinct([wording.result_name(record, node), *wording.weight_names(record, weights)])
+    claim = f"{wording.weights_text(record, weights)} should learn from this loss"
     return Finding(
         "cut-graph",
         "error" if raises and certain else "warning",
@@ -236,7 +247,7 @@ def _cut_finding(
         tuple(events),
         (
             "making the result require grad is no repair: it starts a new graph, which leads nowhere",
-            say.assumption(claim, nodes=node.inputs, moments=[done]),
+            wording.assumption(claim, nodes=node.inputs, moments=[backward]),
         ),
         Fix(
             "reconnect" if sort in _CUTS else "manual",

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gradsan._findings import Event, Finding, Fix
-from gradsan._static.graph import Binding, Node, behind
+from gradsan._static.graph import Binding, Node, reachable
 from gradsan._static.moments import Moment
-from gradsan._static.rules import wording as say
-from gradsan._static.tape import NonLeaf, Tape
+from gradsan._static.record import ExecutionRecord, NonLeaf
+from gradsan._static.rules import wording
 
 
-def rebinding(tape: Tape, binding: Binding) -> Binding | None:
+def rebinding(record: ExecutionRecord, binding: Binding) -> Binding | None:
     """The first time that this statement gave an optimised leaf's name to something computed from that leaf."""
-    for other in tape.bindings:
+    for other in record.bindings:
         leaf = other.replaced if other.target is binding.target else None
-        if leaf and (leaf.wanted or leaf.optimizers) and leaf.node in behind(other.nodes, cuts=True):
+        if leaf and (leaf.grad_accessed or leaf.optimizers) and leaf.node in reachable(other.nodes, cuts=True):
             return other
     return None
 
@@ -24,8 +24,8 @@ def rebound(binding: Binding, events: tuple[Event, ...], symptom: Moment) -> Fin
     """The finding for a binding that took a leaf's name. `events` tell how that shows."""
     leaf = binding.replaced
     assert leaf
-    name = say.binding_name(binding)
-    who = say.subject(name)
+    name = wording.binding_name(binding)
+    who = wording.subject(name)
     alternatives: tuple[Fix, ...] = ()
     if leaf.optimizers:
         fact = "the optimizer goes on updating the old tensor"
@@ -35,19 +35,19 @@ def rebound(binding: Binding, events: tuple[Event, ...], symptom: Moment) -> Fin
         in_place = "subtract in place and then clear the gradient"
         action = "to start from a new leaf each time, call `.detach().requires_grad_()` on the result"
         alternatives = (Fix("make-leaf", "choose this if another name still needs the old values", action),)
-    created = Event("created", say.place(leaf.node), None, "made as a leaf")
+    created = Event("created", wording.place(leaf.node), None, "made as a leaf")
     return Finding(
         "rebound-leaf",
         "error",
         f"{who} is replaced by the result of its own update, and is then no longer the tensor being optimised",
         name,
-        say.place(binding),
+        wording.place(binding),
         "the name now refers to a computed tensor",
         (name,) if name else (),
         (created, *(event for event in events if event.role != "built")),
         (
             f"an assignment makes a new tensor, and {fact}",
-            say.assumption("the loop runs more than once", moments=[symptom]),
+            wording.assumption("the loop runs more than once", moments=[symptom]),
         ),
         Fix(
             "update-in-place",
@@ -58,41 +58,41 @@ def rebound(binding: Binding, events: tuple[Event, ...], symptom: Moment) -> Fin
     )
 
 
-def rebound_behind(tape: Tape, node: Node, symptom: Moment, label: str) -> Finding | None:
+def rebound_earlier(record: ExecutionRecord, node: Node, symptom: Moment, label: str) -> Finding | None:
     """The finding, if the node took the name of a leaf in an iteration before the symptom's."""
     for binding in node.bindings:
-        if binding.time >= symptom.time or binding.turns == symptom.turns:
+        if binding.time >= symptom.time or binding.iterations == symptom.iterations:
             continue
-        first = rebinding(tape, binding)
+        first = rebinding(record, binding)
         if first:
-            return rebound(first, (Event("needed", say.place(symptom), None, label),), symptom)
+            return rebound(first, (Event("needed", wording.place(symptom), None, label),), symptom)
     return None
 
 
-def non_leaves(tape: Tape) -> Iterator[Finding]:
+def non_leaves(record: ExecutionRecord) -> Iterator[Finding]:
     seen = set()
-    for use in tape.non_leaves:
+    for use in record.non_leaves:
         if use.node.at not in seen:
             seen.add(use.node.at)
-            yield rebound_behind(tape, use.node, use.moment, "this is None from then on") or _non_leaf(use)
+            yield rebound_earlier(record, use.node, use.moment, "this is None from then on") or _non_leaf(use)
 
 
 def _non_leaf(misuse: NonLeaf) -> Finding:
     node = misuse.node
     is_cast = node.op == "cast"
-    raises = misuse.use == "optimizer" and not is_cast and say.is_certain(nodes=[node])
+    raises = misuse.use == "optimizer" and not is_cast and wording.is_certain(nodes=[node])
 
-    name = say.name_of(node) or say.text(misuse.expression)
-    who = say.subject(name)
-    location = say.place(node.bindings[0] if node.bindings else node)
+    name = wording.name_of(node) or wording.text(misuse.expression)
+    who = wording.subject(name)
+    location = wording.place(node.bindings[0] if node.bindings else node)
     made = "the result of a cast" if is_cast else "a computed tensor"
     events = [Event("built", location, None, "not a leaf")]
     if misuse.use == "grad":
         message = f"`.grad` is read from {who}, which is {made} and never gets one"
-        events.append(Event("needed", say.place(misuse.moment), None, "this is None"))
+        events.append(Event("needed", wording.place(misuse.moment), None, "this is None"))
     elif misuse.use == "optimizer":
         message = f"the optimizer is given {who}, which is {made} and not a leaf"
-        events.append(Event("needed", say.place(misuse.moment), None, "raises an error"))
+        events.append(Event("needed", wording.place(misuse.moment), None, "raises an error"))
     else:
         message = f"{who} is {made} of a parameter, so the module does not register or train it"
     claim = "the cast changes the device or the type" if is_cast else "gradients are on where it is computed"
@@ -107,7 +107,7 @@ def _non_leaf(misuse: NonLeaf) -> Finding:
         tuple(events),
         (
             "a leaf is a tensor that was made to require grad, and not computed from another that does",
-            say.assumption(claim, nodes=[node]),
+            wording.assumption(claim, nodes=[node]),
         ),
         _non_leaf_fix(misuse, who),
     )
@@ -116,7 +116,7 @@ def _non_leaf(misuse: NonLeaf) -> Finding:
 def _non_leaf_fix(misuse: NonLeaf, who: str) -> Fix:
     node = misuse.node
     is_cast = node.op == "cast"
-    in_forward_pass = bool(node.turns) or any(source.op in ("layer", "unseen") for source in behind([node]))
+    in_forward_pass = bool(node.iterations) or any(source.op in ("layer", "unseen") for source in reachable([node]))
     if misuse.use == "grad" and in_forward_pass and not is_cast:
         action = f"to keep the gradient of {who}, call `.retain_grad()` on it before the backward"
         return Fix("retain-grad", "backward computes this gradient, and then discards it", action)

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from gradsan._findings import Event, Finding, Fix, Place
 from gradsan._static.graph import Binding
-from gradsan._static.rules import wording as say
-from gradsan._static.rules.old_graph import Crossing
-from gradsan._static.tape import Fault
+from gradsan._static.record import Fault
+from gradsan._static.rules import wording
+from gradsan._static.rules.old_graph import OldGraph
 
 LOOP_REPEATS = "the loop runs more than once"
 _SYMPTOM_NOTES = {
@@ -20,38 +20,39 @@ _SYMPTOM_NOTES = {
 _MOST_PLACES = 4
 
 
-def events_of(fault: Fault, old: Crossing, shown: Binding | None = None) -> tuple[Event, ...]:
+def events_of(fault: Fault, old: OldGraph, shown: Binding | None = None) -> tuple[Event, ...]:
     """The life of the old graph, for a finding that points to the binding `shown`, or else to its first one."""
     needed, earlier, write = fault.needed, fault.earlier, fault.write
-    location = say.place(shown) if shown else old.location
+    location = wording.place(shown) if shown else old.location
     events = [Event("built", _where_built(old, location), None, "graph built")]
     events += [Event("stored", other, None, "also kept with its graph") for other in old.places[1:_MOST_PLACES]]
     if fault.symptom == "freed" and earlier:
-        events.append(say.pass_event("freed", "freed", earlier, needed))
+        events.append(wording.pass_event("freed", "freed", earlier, needed))
     elif write:
-        iteration, words = say.when(write, needed)
-        events.append(Event("overwritten", say.apart(write, needed), iteration, f"its weights updated{words}"))
+        iteration, words = wording.when(write, needed)
+        events.append(Event("overwritten", wording.apart(write, needed), iteration, f"its weights updated{words}"))
     cause = earlier if fault.symptom == "freed" else write
-    events.append(say.pass_event("needed", "needed again", needed, cause or needed))
+    events.append(wording.pass_event("needed", "needed again", needed, cause or needed))
     return tuple(events)
 
 
-def _where_built(old: Crossing, location: Place) -> Place:
+def _where_built(old: OldGraph, location: Place) -> Place:
     """If the graph is built on the line of the finding's location, one mark serves for both."""
-    built = say.place(old.node)
+    built = wording.place(old.node)
     if old.bindings and old.bindings[0].frame is not old.node.frame:
-        built = say.seen_from(old.node, old.bindings[0])
+        built = wording.seen_from(old.node, old.bindings[0])
     same_line = (built.file, built.cell, built.line) == (location.file, location.cell, location.line)
     return location if same_line else built
 
 
-def base_finding(kind: str, message: str, label: str, fault: Fault, old: Crossing, claim: str) -> Finding:
+def base_finding(kind: str, message: str, label: str, fault: Fault, old: OldGraph, claim: str) -> Finding:
     """The finding without its repair. `claim` is what it assumes."""
     moments = [moment for moment in (fault.earlier, fault.write, fault.needed) if moment]
-    certain = say.is_certain(nodes=old.nodes, moments=moments) and fault.condition is None
+    certain = wording.is_certain(nodes=old.nodes, moments=moments) and fault.condition is None
     raises = fault.symptom != "outdated"
     if fault.condition is not None:
-        claim += f", and that {say.subject(say.text(fault.condition), 'a setting')} comes out the way that leads here"
+        setting = wording.subject(wording.text(fault.condition), "a setting")
+        claim += f", and that {setting} comes out the way that leads here"
     events = events_of(fault, old)
     if events[0].place == old.location:
         events = (replace(events[0], label=label), *events[1:])
@@ -64,7 +65,7 @@ def base_finding(kind: str, message: str, label: str, fault: Fault, old: Crossin
         label,
         old.names,
         events,
-        (_SYMPTOM_NOTES[fault.symptom], say.assumption(claim, nodes=old.nodes, moments=moments)),
+        (_SYMPTOM_NOTES[fault.symptom], wording.assumption(claim, nodes=old.nodes, moments=moments)),
     )
 
 

@@ -11,11 +11,10 @@ from dataclasses import replace
 
 from gradsan._findings import Finding, Fix
 from gradsan._static.graph import Binding, Node
-from gradsan._static.moments import Loop, Turn
-from gradsan._static.rules import leaves, lifetime_wording, old_graph, overwrites, shared_forward
-from gradsan._static.rules import wording as say
-from gradsan._static.rules.old_graph import Crossing
-from gradsan._static.tape import Fault, Tape
+from gradsan._static.moments import Iteration, LoopExecution
+from gradsan._static.record import ExecutionRecord, Fault
+from gradsan._static.rules import leaves, lifetime_wording, old_graph, overwrites, shared_forward, wording
+from gradsan._static.rules.old_graph import OldGraph
 
 # These operations add up or scale the terms of a loss. A choice between two graphs has no name.
 _LOSS_ARITHMETIC = ("add", "div", "scale", "")
@@ -23,48 +22,48 @@ _LOSS_ARITHMETIC = ("add", "div", "scale", "")
 _MOST_TERMS = 200
 
 
-def explain(tape: Tape, fault: Fault) -> Finding:
-    finding = _explained(tape, fault)
+def explain(record: ExecutionRecord, fault: Fault) -> Finding:
+    finding = _explained(record, fault)
     if fault.needed.caught:
         return replace(finding, severity="advice", notes=("the program catches this error", *finding.notes))
     return finding
 
 
-def _explained(tape: Tape, fault: Fault) -> Finding:
+def _explained(record: ExecutionRecord, fault: Fault) -> Finding:
     changed_a_weight = fault.write is not None and fault.storage is not None and fault.storage.weight is not None
     if fault.symptom == "changed" and not changed_a_weight:
         return overwrites.overwritten(fault)
-    begun_since = [turn for turn in fault.needed.turns if turn not in fault.node.turns]
-    for turn in begun_since:
-        if fault.node.turn_of(turn.loop):
-            return _from_earlier_iteration(tape, fault, turn)
-    loop = next((turn.loop for turn in begun_since if not turn.loop.exact), None)
-    if loop and _is_training(tape, fault, loop):
-        return _stale(tape, fault, _before_loop(fault, loop), loop, cached=False)
+    begun_since = [iteration for iteration in fault.needed.iterations if iteration not in fault.node.iterations]
+    for iteration in begun_since:
+        if fault.node.iteration_of(iteration.loop):
+            return _from_earlier_iteration(record, fault, iteration)
+    loop = next((iteration.loop for iteration in begun_since if not iteration.loop.exact), None)
+    if loop and _is_training(record, fault, loop):
+        return _stale(record, fault, _before_loop(fault, loop), loop, cached=False)
     if fault.symptom == "changed":
-        return overwrites.stepped(tape, fault)
-    return shared_forward.explain(tape, fault)
+        return overwrites.stepped(record, fault)
+    return shared_forward.explain(record, fault)
 
 
-def _is_training(tape: Tape, fault: Fault, loop: Loop) -> bool:
+def _is_training(record: ExecutionRecord, fault: Fault, loop: LoopExecution) -> bool:
     """Whether the loop takes steps, and does not just ask several things of one forward pass."""
-    if any(update.turn_of(loop) for update in tape.updates):
+    if any(update.iteration_of(loop) for update in record.updates):
         return True
-    if any(binding.replaced and binding.turn_of(loop) for binding in tape.bindings):
+    if any(binding.replaced and binding.iteration_of(loop) for binding in record.bindings):
         return True
-    turn = fault.needed.turn_of(loop)
-    if any(node.turn_of(loop) not in (None, turn) for node in fault.walk.edges):
+    iteration = fault.needed.iteration_of(loop)
+    if any(node.iteration_of(loop) not in (None, iteration) for node in fault.walk.edges):
         return True  # Each iteration goes on from the last.
-    runs_a_model = any(node.op in ("layer", "unseen") and node.turn_of(loop) for node in fault.walk.edges)
-    updates_later = any(update.time > fault.needed.time for update in tape.updates)
-    return runs_a_model and not fault.node.turns and not updates_later
+    runs_a_model = any(node.op in ("layer", "unseen") and node.iteration_of(loop) for node in fault.walk.edges)
+    updates_later = any(update.time > fault.needed.time for update in record.updates)
+    return runs_a_model and not fault.node.iterations and not updates_later
 
 
-def _before_loop(fault: Fault, loop: Loop) -> Crossing:
-    running = {frame for frame, _ in say.callers(fault.needed)}
+def _before_loop(fault: Fault, loop: LoopExecution) -> OldGraph:
+    running = {frame for frame, _ in wording.callers(fault.needed)}
 
     def pick(node: Node) -> Binding | None:
-        bindings = old_graph.lasting_bindings(node, fault.needed, lambda binding: not binding.turn_of(loop))
+        bindings = old_graph.lasting_bindings(node, fault.needed, lambda binding: not binding.iteration_of(loop))
         own = bindings[0] if bindings else None
         # A row is better named by the tensor that it was taken from, if that name is at hand.
         base = pick(node.inputs[0]) if node.op == "index" else None
@@ -72,40 +71,45 @@ def _before_loop(fault: Fault, loop: Loop) -> Crossing:
             return base
         return own
 
-    return Crossing(fault, lambda node: not node.turn_of(loop), pick)
+    return OldGraph(fault, lambda node: not node.iteration_of(loop), pick)
 
 
-def _from_earlier_iteration(tape: Tape, fault: Fault, turn: Turn) -> Finding:
+def _from_earlier_iteration(record: ExecutionRecord, fault: Fault, iteration: Iteration) -> Finding:
     def pick(node: Node) -> Binding | None:
-        bindings = old_graph.lasting_bindings(node, fault.needed, lambda binding: turn not in binding.turns)
+        bindings = old_graph.lasting_bindings(node, fault.needed, lambda binding: iteration not in binding.iterations)
         in_objects = [binding for binding in bindings if binding.how != "name"]
         return next(reversed(in_objects or bindings), None)
 
-    old = Crossing(fault, lambda node: turn not in node.turns, pick)
+    old = OldGraph(fault, lambda node: iteration not in node.iterations, pick)
     for binding in old.bindings:
-        first = leaves.rebinding(tape, binding)
+        first = leaves.rebinding(record, binding)
         if first:
             return leaves.rebound(first, lifetime_wording.events_of(fault, old, first), fault.needed)
-    if _is_cached(tape, old, turn):
-        return _stale(tape, fault, old, turn.loop, cached=True)
-    return _carried(tape, fault, old, turn.loop)
+    if _is_cached(record, old, iteration):
+        return _stale(record, fault, old, iteration.loop, cached=True)
+    return _carried(record, fault, old, iteration.loop)
 
 
-def _is_cached(tape: Tape, old: Crossing, turn: Turn) -> bool:
+def _is_cached(record: ExecutionRecord, old: OldGraph, iteration: Iteration) -> bool:
     """Whether the graph was stored once and for all, and is not replaced in each iteration."""
     if any(binding.how == "cache" for binding in old.bindings):
         return True
     sites = {binding.at for binding in old.bindings}
-    renewed = any(binding.at in sites and turn in binding.turns for binding in tape.bindings)
+    renewed = any(binding.at in sites and iteration in binding.iterations for binding in record.bindings)
     conditional = any(binding.guard.chain for binding in old.bindings)
     return bool(sites) and not renewed and not conditional
 
 
-def _stale(tape: Tape, fault: Fault, old: Crossing, loop: Loop, *, cached: bool) -> Finding:
-    targets = {node for done in tape.passes if done.turn_of(loop) and done.targets for node in done.targets}
+def _stale(record: ExecutionRecord, fault: Fault, old: OldGraph, loop: LoopExecution, *, cached: bool) -> Finding:
+    targets = {
+        node
+        for backward in record.passes
+        if backward.iteration_of(loop) and backward.targets
+        for node in backward.targets
+    }
     is_differentiated_for = not targets.isdisjoint(old.nodes)
     starved = old.trained_only_through_it(loop) + [weight for weight in old.weights if weight.node in targets]
-    updates_are_known = not tape.unseen_update and any(update.turn_of(loop) for update in tape.updates)
+    updates_are_known = not record.unseen_update and any(update.iteration_of(loop) for update in record.updates)
 
     who = old.subject
     them = old.verb("it", "them")
@@ -119,7 +123,7 @@ def _stale(tape: Tape, fault: Fault, old: Crossing, loop: Loop, *, cached: bool)
         return lifetime_wording.with_fix(finding, Fix("make-leaf", why, action))
     where = "anew each time" if cached else "inside the loop"
     recompute = f"to build a new graph in each iteration, compute {who} {where}"
-    weights = say.weights_text(tape, starved or old.weights)
+    weights = wording.weights_text(record, starved or old.weights)
     if starved:
         fix = Fix("recompute", f"the gradient of {weights} has to pass through {who}", recompute)
         return lifetime_wording.with_fix(
@@ -134,7 +138,7 @@ def _stale(tape: Tape, fault: Fault, old: Crossing, loop: Loop, *, cached: bool)
     return lifetime_wording.with_fix(finding, Fix("detach", why, detach), other)
 
 
-def _carried(tape: Tape, fault: Fault, old: Crossing, loop: Loop) -> Finding:
+def _carried(record: ExecutionRecord, fault: Fault, old: OldGraph, loop: LoopExecution) -> Finding:
     appended = bool(old.bindings) and old.bindings[0].how == "append"
     starved = old.trained_only_through_it(loop)
 
@@ -148,7 +152,7 @@ def _carried(tape: Tape, fault: Fault, old: Crossing, loop: Loop) -> Finding:
         why = "what earlier iterations left there has already had its backward"
         return lifetime_wording.with_fix(finding, Fix("reset", why, reset), note=note)
     if starved and not old.elsewhere:
-        why = f"detaching would cut the only way back to {say.weights_text(tape, starved)}"
+        why = f"detaching would cut the only way back to {wording.weights_text(record, starved)}"
         return lifetime_wording.with_fix(finding, Fix("reset", why, reset), note=note)
     if appended:
         action = f"to keep only the values, call `.detach()` on each tensor that goes into {who}"
@@ -161,13 +165,13 @@ def _carried(tape: Tape, fault: Fault, old: Crossing, loop: Loop) -> Finding:
     return lifetime_wording.with_fix(finding, detach, afresh, note=note)
 
 
-def _collects_spent_losses(fault: Fault, old: Crossing) -> bool:
+def _collects_spent_losses(fault: Fault, old: OldGraph) -> bool:
     """Whether what is carried is a sum or a list of earlier losses, and not a state that the model reads."""
     if not old.bindings:
         return False
     if all(node.op == "add" for node in old.nodes) and _is_loss(fault, old.nodes):
         return True
-    had_its_backward = any(done.time < fault.needed.time for node in old.nodes for done in node.passes)
+    had_its_backward = any(backward.time < fault.needed.time for node in old.nodes for backward in node.passes)
     return old.bindings[0].how == "append" and had_its_backward and old.elsewhere.issubset(old.weights)
 
 

@@ -7,11 +7,10 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from gradsan._findings import Event, Finding, Fix
-from gradsan._static.graph import OP, YES, Binding, Node, Pass, behind
-from gradsan._static.moments import Loop
-from gradsan._static.rules import leaves
-from gradsan._static.rules import wording as say
-from gradsan._static.tape import Tape
+from gradsan._static.graph import OP, YES, BackwardCall, Binding, Node, reachable
+from gradsan._static.moments import LoopExecution
+from gradsan._static.record import ExecutionRecord
+from gradsan._static.rules import leaves, wording
 from gradsan._words import quoted
 
 # A running total is made with these operations. A choice between two graphs has no name.
@@ -28,61 +27,61 @@ class Leak(NamedTuple):
     """A statement keeps graphs that are never needed. `last_use` is the pass that frees each, if there is one."""
 
     binding: Binding
-    last_use: Pass | None
+    last_use: BackwardCall | None
 
 
-def leaks(tape: Tape) -> Iterator[Finding]:
-    if not tape.complete or not tape.passes:
+def leaks(record: ExecutionRecord) -> Iterator[Finding]:
+    if not record.complete or not record.passes:
         return
-    differentiated = set(behind(root for done in tape.passes for root in done.roots))
-    by_cause: dict[tuple[Loop, Pass | None], list[Leak]] = {}
-    for bindings in _stores_in_loops(tape):
+    differentiated = set(reachable(root for backward in record.passes for root in backward.roots))
+    by_cause: dict[tuple[LoopExecution, BackwardCall | None], list[Leak]] = {}
+    for bindings in _stores_in_loops(record):
         loop = _growing_loop(bindings)
         if loop is None:
             continue
-        rebinding = leaves.rebinding(tape, bindings[0])
-        asking = _only_asked_for(tape, bindings) if rebinding else None
+        rebinding = leaves.rebinding(record, bindings[0])
+        asking = _only_asked_for(record, bindings) if rebinding else None
         if rebinding and asking:
             label = "each new value keeps the graph of all earlier ones"
-            yield leaves.rebound(rebinding, (Event("needed", say.place(asking), None, label),), asking)
+            yield leaves.rebound(rebinding, (Event("needed", wording.place(asking), None, label),), asking)
             continue
-        leak = _leak(tape, bindings, loop, differentiated)
+        leak = _leak(record, bindings, loop, differentiated)
         if leak:
             by_cause.setdefault((loop, leak.last_use), []).append(leak)
     for group in by_cause.values():
         yield _leak_finding(group)
 
 
-def _stores_in_loops(tape: Tape) -> Iterable[list[Binding]]:
+def _stores_in_loops(record: ExecutionRecord) -> Iterable[list[Binding]]:
     """For each target that is given a graph within a loop, all the times that this happens."""
     by_target: dict[ast.AST, list[Binding]] = {}
-    for binding in tape.bindings:
+    for binding in record.bindings:
         is_loop_variable = binding.at is binding.target
         stores = binding.how != "entry" and not is_loop_variable
-        if binding.turns and stores and any(node.live for node in binding.nodes):
+        if binding.iterations and stores and any(node.requires_grad for node in binding.nodes):
             by_target.setdefault(binding.target, []).append(binding)
     return by_target.values()
 
 
-def _growing_loop(bindings: list[Binding]) -> Loop | None:
+def _growing_loop(bindings: list[Binding]) -> LoopExecution | None:
     """A loop of unknown length, in whose iterations one statement adds to what it has stored before."""
     first = bindings[0]
     for second in reversed(bindings[1:_EXECUTIONS_COMPARED]):
-        for turn in second.turns:
-            if turn.loop.exact or turn.loop.implied:
+        for iteration in second.iterations:
+            if iteration.loop.exact or iteration.loop.implied:
                 continue
-            first_turn = first.turn_of(turn.loop)
-            if first_turn and first_turn is not turn and _grows(first, second):
-                return turn.loop
+            first_iteration = first.iteration_of(iteration.loop)
+            if first_iteration and first_iteration is not iteration and _grows(first, second):
+                return iteration.loop
     return None
 
 
-def _only_asked_for(tape: Tape, bindings: list[Binding]) -> Pass | None:
+def _only_asked_for(record: ExecutionRecord, bindings: list[Binding]) -> BackwardCall | None:
     """A pass that differentiates for what the bindings hold, if none goes on through it as meta-learning does."""
     nodes = {node for binding in bindings for node in binding.nodes}
-    reaching = [done for done in tape.passes if not nodes.isdisjoint(behind(done.roots))]
-    stops = all(done.frees and done.targets and nodes.issuperset(done.targets) for done in reaching)
-    return reaching[0] if reaching and stops and tape.whole else None
+    reaching = [backward for backward in record.passes if not nodes.isdisjoint(reachable(backward.roots))]
+    stops = all(backward.frees and backward.targets and nodes.issuperset(backward.targets) for backward in reaching)
+    return reaching[0] if reaching and stops and record.whole_program else None
 
 
 def _grows(first: Binding, second: Binding) -> bool:
@@ -96,7 +95,7 @@ def _grows(first: Binding, second: Binding) -> bool:
     for node in queue:
         if node in first.nodes and node not in second.nodes:
             return True
-        is_new_arithmetic = node.op in _ARITHMETIC and node.live and node.time > first.nodes[0].time
+        is_new_arithmetic = node.op in _ARITHMETIC and node.requires_grad and node.time > first.nodes[0].time
         if is_new_arithmetic and len(queue) < _MOST_NODES_SEARCHED and not _is_often_reset(node):
             queue += node.inputs
     return False
@@ -107,39 +106,47 @@ def _is_often_reset(node: Node) -> bool:
     if node.choice is None:
         return False
     cond, yes, no = node.choice
-    return not cond.seldom and not all(arm and arm.live for arm in (yes, no))
+    return not cond.seldom and not all(arm and arm.requires_grad for arm in (yes, no))
 
 
-def _leak(tape: Tape, bindings: list[Binding], loop: Loop, differentiated: set[Node]) -> Leak | None:
+def _leak(
+    record: ExecutionRecord, bindings: list[Binding], loop: LoopExecution, differentiated: set[Node]
+) -> Leak | None:
     """The leak, if what the bindings of one statement keep is never needed."""
     binding = bindings[0]
-    turn = binding.turn_of(loop)
-    kept_nodes = [node for node in binding.nodes if node.live == YES]
+    iteration = binding.iteration_of(loop)
+    kept_nodes = [node for node in binding.nodes if node.requires_grad == YES]
     if not kept_nodes or binding.replaced:
         return None
-    built = [node for node in behind(kept_nodes) if node.kind is OP and turn in node.turns]
-    crossing = (done for node in built for done in node.passes)
-    last_use = next((done for done in crossing if turn in done.turns and done.accumulates), None)
+    built = [node for node in reachable(kept_nodes) if node.kind is OP and iteration in node.iterations]
+    crossing = (backward for node in built for backward in node.passes)
+    last_use = next(
+        (backward for backward in crossing if iteration in backward.iterations and backward.accumulates), None
+    )
     for kept in bindings:
-        if not differentiated.isdisjoint(kept.nodes) and _is_needed(tape, kept, own_pass_too=not last_use):
+        if not differentiated.isdisjoint(kept.nodes) and _is_needed(record, kept, own_pass_too=not last_use):
             return None
-    if any(node.op == "part" and _from_unseen(node) for node in behind(kept_nodes, seen=set(differentiated))):
+    if any(node.op == "part" and _from_unseen(node) for node in reachable(kept_nodes, seen=set(differentiated))):
         return None  # It is one of the results of unseen code, which need not be a tensor.
     if last_use:
-        return Leak(binding, last_use) if any(update.turn_of(loop) for update in tape.updates) else None
+        return Leak(binding, last_use) if any(update.iteration_of(loop) for update in record.updates) else None
     # With no pass in the loop, it leaks only if it evaluates a model and nothing could differentiate that later.
     in_model = loop.frame.owner is not None and loop.frame.owner.is_module
-    if in_model or not tape.whole or not any(node.op in ("layer", "unseen") for node in built):
+    if in_model or not record.whole_program or not any(node.op in ("layer", "unseen") for node in built):
         return None
-    escaped = set(behind(tape.escaped))
+    escaped = set(reachable(record.escaped))
     return Leak(binding, None) if all(escaped.isdisjoint(kept.nodes) for kept in bindings) else None
 
 
-def _is_needed(tape: Tape, kept: Binding, *, own_pass_too: bool) -> bool:
+def _is_needed(record: ExecutionRecord, kept: Binding, *, own_pass_too: bool) -> bool:
     """Whether a later pass goes through what was kept. A loss that is logged just before its own backward is not."""
-    for done in tape.passes:
-        is_own = kept.how == "append" and done.turns == kept.turns[: len(done.turns)]
-        if done.time > kept.time and (own_pass_too or not is_own) and set(kept.nodes).intersection(behind(done.roots)):
+    for backward in record.passes:
+        is_own = kept.how == "append" and backward.iterations == kept.iterations[: len(backward.iterations)]
+        if (
+            backward.time > kept.time
+            and (own_pass_too or not is_own)
+            and set(kept.nodes).intersection(reachable(backward.roots))
+        ):
             return True
     return False
 
@@ -150,11 +157,13 @@ def _from_unseen(node: Node) -> bool:
 
 def _leak_finding(group: list[Leak]) -> Finding:
     binding, last_use = group[0]
-    names = say.distinct(say.binding_name(leak.binding) for leak in group)
+    names = wording.distinct(wording.binding_name(leak.binding) for leak in group)
     who = quoted(names) or "this value"
-    events = [Event("stored", say.place(leak.binding), None, "kept with its graph") for leak in group[:_MOST_PLACES]]
+    events = [
+        Event("stored", wording.place(leak.binding), None, "kept with its graph") for leak in group[:_MOST_PLACES]
+    ]
     if last_use:
-        events.append(say.pass_event("freed", "the graph's last use", last_use, last_use))
+        events.append(wording.pass_event("freed", "the graph's last use", last_use, last_use))
         fact = "backward frees the values that a graph saved; its nodes stay for as long as a tensor refers to them"
         action = "to keep only the value, store `.item()` or `.detach()` of it"
     else:
@@ -165,10 +174,10 @@ def _leak_finding(group: list[Leak]) -> Finding:
         "warning",
         f"{who} {'keep' if len(names) > 1 else 'keeps'} the graph of every iteration alive",
         names[0] if names else None,
-        say.place(binding),
+        wording.place(binding),
         "kept with its graph",
         names,
         tuple(events),
-        (fact, say.assumption("the loop runs many times", nodes=binding.nodes)),
+        (fact, wording.assumption("the loop runs many times", nodes=binding.nodes)),
         Fix("detach", "no backward pass goes through what is kept here", action),
     )

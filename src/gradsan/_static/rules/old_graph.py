@@ -6,14 +6,14 @@ import ast
 from collections.abc import Callable
 
 from gradsan._static.flow.frames import Frame
-from gradsan._static.graph import OPAQUE, VIEW, Binding, Node, Walk, Weight, behind, weights_behind
-from gradsan._static.moments import Loop, Moment
-from gradsan._static.rules import wording as say
-from gradsan._static.tape import Fault
+from gradsan._static.graph import OPAQUE, VIEW, Binding, GraphWalk, Node, Weight, reachable, reachable_weights
+from gradsan._static.moments import LoopExecution, Moment
+from gradsan._static.record import Fault
+from gradsan._static.rules import wording
 from gradsan._words import quoted
 
 
-class Crossing:
+class OldGraph:
     """The older graph that a failing pass runs into.
 
     `is_old` tells which nodes belong to it, and `pick` chooses the binding by which a node is to be named.
@@ -29,17 +29,19 @@ class Crossing:
         named.sort(key=lambda pair: pair[0].time)
         self.bindings = [binding for binding, _ in named]
         self.node = named[0][1] if named else self.nodes[0]
-        self.names = say.distinct(map(say.binding_name, self.bindings))
+        self.names = wording.distinct(map(wording.binding_name, self.bindings))
         self.name = self.names[0] if self.names else None
-        self.places = list(dict.fromkeys(map(say.place, self.bindings))) or [say.place(self.node)]
+        self.places = list(dict.fromkeys(map(wording.place, self.bindings))) or [wording.place(self.node)]
         self.location = self.places[0]
-        self.weights = weights_behind(self.nodes)
+        self.weights = reachable_weights(self.nodes)
         # The pass reaches these weights without going through the old graph.
-        self.elsewhere = set(weights_behind(fault.walk.roots, seen=set(self.nodes)))
+        self.elsewhere = set(reachable_weights(fault.walk.roots, seen=set(self.nodes)))
 
-    def trained_only_through_it(self, loop: Loop) -> list[Weight]:
+    def trained_only_through_it(self, loop: LoopExecution) -> list[Weight]:
         """The weights that the loop updates, and that would get no gradient if the old graph were detached."""
-        updated = [weight for weight in self.weights if any(write.turn_of(loop) for write in weight.storage.writes)]
+        updated = [
+            weight for weight in self.weights if any(write.iteration_of(loop) for write in weight.storage.writes)
+        ]
         return [weight for weight in updated if weight not in self.elsewhere]
 
     @property
@@ -53,24 +55,24 @@ class Crossing:
 def _faulty_entries(fault: Fault, is_old: Callable[[Node], bool]) -> list[Node]:
     """The entries into the old graph from which a node with the fault is reached."""
     walk = fault.walk
-    leading = walk.leading_to(fault.spoiled)
+    leading = walk.leading_to(fault.affected)
 
     def leads_to_fault(node: Node) -> bool:
         if node in walk.edges:
             return node in leading
-        return not leading.isdisjoint(behind([node]))  # The node lies on one arm of an open choice.
+        return not leading.isdisjoint(reachable([node]))  # The node lies on one arm of an open choice.
 
     return list(filter(leads_to_fault, _entries(walk, is_old)))
 
 
-def _entries(walk: Walk, is_old: Callable[[Node], bool]) -> list[Node]:
+def _entries(walk: GraphWalk, is_old: Callable[[Node], bool]) -> list[Node]:
     """The old nodes that new ones lead to. Names lie on the arms of an open choice, so both are taken."""
     found = []
     seen = set()
     stack = walk.roots[::-1]
     while stack:
         node = stack.pop()
-        if node in seen or not node.live or node.kind is OPAQUE:
+        if node in seen or not node.requires_grad or node.kind is OPAQUE:
             continue
         seen.add(node)
         if is_old(node):
@@ -93,7 +95,7 @@ def _named(node: Node, pick: Callable[[Node], Binding | None]) -> Binding | None
 def lasting_bindings(node: Node, needed: Moment, wanted: Callable[[Binding], bool]) -> list[Binding]:
     """The node's wanted bindings from before the pass. If some of them still held at the pass, only those."""
     bindings = [binding for binding in node.bindings if binding.time < needed.time and wanted(binding)]
-    running = {frame for frame, _ in say.callers(needed)}
+    running = {frame for frame, _ in wording.callers(needed)}
     return [binding for binding in bindings if _lasts(binding, running)] or bindings
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import ast
 
 from gradsan._findings import Event, Finding, Fix
-from gradsan._static.graph import Pass, Weight, Write, weights_behind
-from gradsan._static.rules import wording as say
+from gradsan._static.graph import BackwardCall, InPlaceWrite, Weight, reachable_weights
+from gradsan._static.record import ExecutionRecord, Fault
+from gradsan._static.rules import wording
 from gradsan._static.syntax import first_argument
-from gradsan._static.tape import Fault, Tape
 from gradsan._words import quoted
 
 
@@ -17,14 +17,14 @@ def overwritten(fault: Fault) -> Finding:
     assert write
     moments = (write, fault.needed)
     name = _written_name(write)
-    location = say.place(write)
-    saved = say.place(fault.node)
+    location = wording.place(write)
+    saved = wording.place(fault.node)
     claim = "the saved value is the tensor itself, and not a copy made by a cast"
-    action = _out_of_place(write, name, say.line(saved, location))
+    action = _out_of_place(write, name, wording.line(saved, location))
     return Finding(
         "inplace-overwrite",
-        "error" if say.is_certain(moments=moments) else "warning",
-        f"{say.subject(name)} is changed in place, but backward still needs its earlier value",
+        "error" if wording.is_certain(moments=moments) else "warning",
+        f"{wording.subject(name)} is changed in place, but backward still needs its earlier value",
         name,
         location,
         "changed in place",
@@ -32,55 +32,57 @@ def overwritten(fault: Fault) -> Finding:
         (
             Event("built", saved, None, "saved for backward"),
             Event("overwritten", location, None, "changed in place"),
-            say.pass_event("needed", "needed", fault.needed, write),
+            wording.pass_event("needed", "needed", fault.needed, write),
         ),
         (
             "an operation saves a tensor itself, not a copy, and backward refuses one that has changed",
-            say.assumption(claim, moments=moments),
+            wording.assumption(claim, moments=moments),
         ),
         Fix("out-of-place", "the forward values stay the same, at the cost of one more tensor", action),
     )
 
 
-def _is_by_layer(write: Write) -> bool:
+def _is_by_layer(write: InPlaceWrite) -> bool:
     """The target of a write by a layer, such as `ReLU(inplace=True)`, is the call that made the layer."""
     return isinstance(write.target, ast.Call)
 
 
-def _written_name(write: Write) -> str | None:
+def _written_name(write: InPlaceWrite) -> str | None:
     target = write.target
     while isinstance(target, ast.Subscript):
         target = target.value
     if _is_by_layer(write) and isinstance(write.at, ast.Call):
         target = first_argument(write.at)
-    return say.text(target) if isinstance(target, ast.Name | ast.Attribute) else None
+    return wording.text(target) if isinstance(target, ast.Name | ast.Attribute) else None
 
 
-def _out_of_place(write: Write, name: str | None, saving_line: str) -> str:
+def _out_of_place(write: InPlaceWrite, name: str | None, saving_line: str) -> str:
     """How to do without the write."""
     if _is_by_layer(write) or any(word.arg == "inplace" for word in getattr(write.at, "keywords", ())):
         return "to leave the saved value as it is, drop `inplace=True` from the operation that is applied here"
     if isinstance(write.at, ast.AugAssign) and not isinstance(write.target, ast.Subscript):
-        spelled = say.text(ast.BinOp(write.at.target, write.at.op, write.at.value))
+        spelled = wording.text(ast.BinOp(write.at.target, write.at.op, write.at.value))
         form = f"`{name} = {spelled}`" if name and spelled else "it as a plain assignment"
         return f"to make a new tensor and leave the saved one as it is, write {form}"
     return f"to leave the saved value as it is, give {saving_line} a `.clone()` of it, or write to a copy"
 
 
-def stepped(tape: Tape, fault: Fault) -> Finding:
+def stepped(record: ExecutionRecord, fault: Fault) -> Finding:
     write, needed = fault.write, fault.needed
     assert write
-    saved = [storage for node in fault.spoiled for storage in node.saved]
+    saved = [storage for node in fault.affected for storage in node.saved]
     changed = [storage.weight for storage in saved if storage.weight and write in storage.writes]
-    stepped_too = [weight for optimizer in tape.optimizers if write in optimizer.steps for weight in optimizer.weights]
-    certain = say.is_certain(nodes=[fault.node], moments=(write, needed))
+    stepped_too = [
+        weight for optimizer in record.optimizers if write in optimizer.steps for weight in optimizer.weights
+    ]
+    certain = wording.is_certain(nodes=[fault.node], moments=(write, needed))
 
-    names = say.weight_names(tape, changed, among=stepped_too)
+    names = wording.weight_names(record, changed, among=stepped_too)
     weights = f"the weights of {quoted(names)}" if names else "weights"
     loss = _loss_text(needed, write)
-    location = say.apart(write, needed)
-    built = say.seen_from(fault.node, needed)
-    built_line = say.line(built, location)
+    location = wording.apart(write, needed)
+    built = wording.seen_from(fault.node, needed)
+    built_line = wording.line(built, location)
     recompute = Fix(
         "recompute",
         "the order of the updates stays as it is, and the loss sees the new weights",
@@ -91,7 +93,7 @@ def stepped(tape: Tape, fault: Fault) -> Finding:
         "both gradients are then taken at the weights that the forward pass used",
         f"to use the weights as they were, move this update after the backward of {loss}",
     )
-    fix, alternative = (reorder, recompute) if _pass_trains(tape, needed, changed) else (recompute, reorder)
+    fix, alternative = (reorder, recompute) if _pass_trains(record, needed, changed) else (recompute, reorder)
     return Finding(
         "stepped-weights",
         "error" if certain else "warning",
@@ -103,28 +105,28 @@ def stepped(tape: Tape, fault: Fault) -> Finding:
         (
             Event("built", built, None, "graph built with the old weights"),
             Event("overwritten", location, None, "updated in place"),
-            say.pass_event("needed", "old weights needed", needed, write),
+            wording.pass_event("needed", "old weights needed", needed, write),
         ),
         (
             "backward then raises an error or, after a fused optimizer's step, silently gives a wrong gradient",
-            say.assumption("the update changes these weights", nodes=[fault.node], moments=(write, needed)),
+            wording.assumption("the update changes these weights", nodes=[fault.node], moments=(write, needed)),
         ),
         fix,
         (alternative,),
     )
 
 
-def _pass_trains(tape: Tape, done: Pass, weights: list[Weight]) -> bool:
+def _pass_trains(record: ExecutionRecord, backward: BackwardCall, weights: list[Weight]) -> bool:
     """Whether the pass is there for these weights: the next update changes them, or it reaches no others."""
-    next_update = next((update for update in tape.updates if update.time > done.time), None)
+    next_update = next((update for update in record.updates if update.time > backward.time), None)
     if next_update and any(next_update in weight.storage.writes for weight in weights):
         return True
-    return set(weights_behind(done.roots)).issubset(weights)
+    return set(reachable_weights(backward.roots)).issubset(weights)
 
 
-def _loss_text(needed: Pass, write: Write) -> str:
-    names = say.distinct(map(say.name_of, needed.roots))
+def _loss_text(needed: BackwardCall, write: InPlaceWrite) -> str:
+    names = wording.distinct(map(wording.name_of, needed.roots))
     if names:
-        return say.subject(names[0])
-    written = say.text(needed.subject) if needed.frame is write.frame else None
-    return say.subject(written, "a pending loss")
+        return wording.subject(names[0])
+    written = wording.text(needed.subject) if needed.frame is write.frame else None
+    return wording.subject(written, "a pending loss")

@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 from gradsan._findings import Finding, Fix
-from gradsan._static.graph import Binding, Node, Pass, Weight, behind, weights_behind
+from gradsan._static.graph import BackwardCall, Binding, Node, Weight, reachable, reachable_weights
 from gradsan._static.moments import Moment
-from gradsan._static.rules import lifetime_wording, old_graph
-from gradsan._static.rules import wording as say
-from gradsan._static.rules.old_graph import Crossing
-from gradsan._static.tape import Fault, Tape
+from gradsan._static.record import ExecutionRecord, Fault
+from gradsan._static.rules import lifetime_wording, old_graph, wording
+from gradsan._static.rules.old_graph import OldGraph
 
 
-def explain(tape: Tape, fault: Fault) -> Finding:
+def explain(record: ExecutionRecord, fault: Fault) -> Finding:
     first, second = fault.earlier, fault.needed
     assert first
 
     def pick(node: Node) -> Binding | None:
         return next(iter(old_graph.lasting_bindings(node, second, lambda binding: binding.time < first.time)), None)
 
-    old = Crossing(fault, lambda node: first in node.passes, pick)
+    old = OldGraph(fault, lambda node: first in node.passes, pick)
     repeated = first.at is second.at and first.frame is second.frame
     loss_uses_derivative = not first.accumulates and any(
-        node.cause is first for node in behind(second.roots, cuts=True)
+        node.cause is first for node in reachable(second.roots, cuts=True)
     )
-    updates_between = [update for update in tape.updates if first.time < update.time < second.time]
+    updates_between = [update for update in record.updates if first.time < update.time < second.time]
     wasted = _wasted_pass(fault, old, updates_between)
     can_merge = not repeated and first.accumulates and second.accumulates and first.roots != second.roots
 
@@ -32,7 +31,7 @@ def explain(tape: Tape, fault: Fault) -> Finding:
     message = f"{passes} through the graph of {who}, and the first frees it"
     claim = lifetime_wording.LOOP_REPEATS if repeated else "both passes run"
     finding = lifetime_wording.base_finding("shared-forward", message, "graph built once", fault, old, claim)
-    first_line, second_line = (say.line(event.place, old.location) for event in finding.events[-2:])
+    first_line, second_line = (wording.line(event.place, old.location) for event in finding.events[-2:])
     if loss_uses_derivative:
         why = f"the loss on {second_line} is computed from that derivative, and without this cannot train through it"
         return lifetime_wording.with_fix(
@@ -40,7 +39,7 @@ def explain(tape: Tape, fault: Fault) -> Finding:
         )
     if wasted:
         where = first_line if wasted is first else second_line
-        weights = say.weights_text(tape, old.weights)
+        weights = wording.weights_text(record, old.weights)
         why = f"that pass serves other weights, and {weights} should not learn from it"
         action = f"to stop the pass on {where} short of the shared graph, detach {who} where that loss uses it"
         note = f"`retain_graph=True` is no repair: it would give {weights} a gradient that belongs to another loss"
@@ -48,7 +47,7 @@ def explain(tape: Tape, fault: Fault) -> Finding:
             note += ", or fail on updated weights"
         return lifetime_wording.with_fix(finding, Fix("detach", why, action), note=note)
     if updates_between:
-        why = f"an update on {say.line(say.place(updates_between[0]), old.location)} comes between the passes"
+        why = f"an update on {wording.line(wording.place(updates_between[0]), old.location)} comes between the passes"
         return lifetime_wording.with_fix(
             finding, Fix("recompute", why, f"to give the second pass its own graph, compute {who} again")
         )
@@ -67,7 +66,7 @@ def explain(tape: Tape, fault: Fault) -> Finding:
     return lifetime_wording.with_fix(finding, merge, retain)
 
 
-def _wasted_pass(fault: Fault, old: Crossing, updates_between: list[Moment]) -> Pass | None:
+def _wasted_pass(fault: Fault, old: OldGraph, updates_between: list[Moment]) -> BackwardCall | None:
     """The pass whose gradient for the shared weights is not wanted, since it is there for another optimizer."""
     first, second = fault.earlier, fault.needed
     assert first
@@ -75,16 +74,16 @@ def _wasted_pass(fault: Fault, old: Crossing, updates_between: list[Moment]) -> 
         return None
     shared = set(old.weights)
     shared_optimizers = _optimizers_of(shared)
-    own = {done: set(weights_behind(done.roots)) - shared for done in (first, second)}
+    own = {backward: set(reachable_weights(backward.roots)) - shared for backward in (first, second)}
     if updates_between:
         # If the shared weights are updated between the passes, then it is the first that trains them.
         updated = any(write in updates_between for weight in shared for write in weight.storage.writes)
         wasted = second if updated else first
         return wasted if own[wasted] and shared_optimizers.isdisjoint(_optimizers_of(own[wasted])) else None
-    for done, other in ((first, second), (second, first)):
-        serves_another_optimizer = not _optimizers_of(own[done]) <= shared_optimizers
+    for backward, other in ((first, second), (second, first)):
+        serves_another_optimizer = not _optimizers_of(own[backward]) <= shared_optimizers
         if shared_optimizers and serves_another_optimizer and not own[other]:
-            return done
+            return backward
     return None
 
 

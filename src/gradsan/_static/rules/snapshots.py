@@ -9,21 +9,21 @@ from gradsan._findings import Event, Finding, Fix
 from gradsan._static.flow.guards import Value
 from gradsan._static.flow.values import Map, Tensor, contents
 from gradsan._static.moments import Moment
-from gradsan._static.rules import wording as say
-from gradsan._static.tape import Alias, Tape
+from gradsan._static.record import Alias, ExecutionRecord
+from gradsan._static.rules import wording
 
 
-def aliases(tape: Tape) -> Iterator[Finding]:
-    first_by_place = {alias.taken.at: alias for alias in reversed(tape.aliases)}
+def aliases(record: ExecutionRecord) -> Iterator[Finding]:
+    first_by_place = {alias.taken.at: alias for alias in reversed(record.aliases)}
     for alias in first_by_place.values():
-        yield _alias(tape, alias)
+        yield _alias(record, alias)
 
 
-def _first_name(tape: Tape, taken: Moment) -> str | None:
+def _first_name(record: ExecutionRecord, taken: Moment) -> str | None:
     """The first name of anything that holds what was taken at this moment."""
-    for moment, target, value in tape.named:
+    for moment, target, value in record.named:
         if moment.time > taken.time and any(_when_taken(item) is taken for item in contents(value)):
-            return say.text(target)
+            return wording.text(target)
     return None
 
 
@@ -35,11 +35,11 @@ def _when_taken(value: Value) -> Moment | None:
     return None
 
 
-def _alias(tape: Tape, alias: Alias) -> Finding:
+def _alias(record: ExecutionRecord, alias: Alias) -> Finding:
     taken = alias.taken
-    name = _first_name(tape, taken)
-    who = say.subject(name, "this snapshot")
-    location = say.place(taken)
+    name = _first_name(record, taken)
+    who = wording.subject(name, "this snapshot")
+    location = wording.place(taken)
     is_state = isinstance(taken.at, ast.Call) and getattr(taken.at.func, "attr", "") == "state_dict"
     how = "wrap it in `copy.deepcopy(...)`" if is_state else "add `.clone()`"
     use = "the difference is always zero" if alias.use == "compared" else f"the latest weights are {alias.use}"
@@ -53,12 +53,12 @@ def _alias(tape: Tape, alias: Alias) -> Finding:
         (name,) if name else (),
         (
             Event("stored", location, None, "not a copy"),
-            Event("overwritten", say.place(alias.write), None, "changed along with the weights"),
-            Event("needed", say.place(alias.used), None, use),
+            Event("overwritten", wording.place(alias.write), None, "changed along with the weights"),
+            Event("needed", wording.place(alias.used), None, use),
         ),
         (
             f"`{'state_dict()' if is_state else 'detach()'}` leaves the graph behind, and copies no values",
-            say.assumption(f"{who} is meant to keep the values that it had"),
+            wording.assumption(f"{who} is meant to keep the values that it had"),
         ),
         Fix(
             "copy",

@@ -10,10 +10,10 @@ from gradsan._findings import Event, Place
 from gradsan._static.flow.frames import Frame
 from gradsan._static.flow.guards import Value
 from gradsan._static.flow.values import Layer, Tensor, Unknown, contents, is_module, is_module_container
-from gradsan._static.graph import Binding, Node, Pass, Weight, behind
-from gradsan._static.moments import Loop, Moment
+from gradsan._static.graph import BackwardCall, Binding, Node, Weight, reachable
+from gradsan._static.moments import LoopExecution, Moment
 from gradsan._static.pytorch import modules
-from gradsan._static.tape import Tape
+from gradsan._static.record import ExecutionRecord
 from gradsan._words import quoted
 
 # A longer expression would not read as a name in a sentence.
@@ -86,11 +86,11 @@ def _weights_in(value: Value) -> set[Weight]:
     return {item.weight for item in owned if type(item) is Tensor and item.weight}
 
 
-def weight_names(tape: Tape, weights: Iterable[Weight], among: Iterable[Weight] = ()) -> list[str]:
+def weight_names(record: ExecutionRecord, weights: Iterable[Weight], among: Iterable[Weight] = ()) -> list[str]:
     """Names for the weights: of the largest modules that hold no others, except any `among` these."""
     unnamed = set(weights)
     made_at = {}
-    for held, target in _holders(tape, unnamed, unnamed.union(among)):
+    for held, target in _holders(record, unnamed, unnamed.union(among)):
         name = text(target) if held & unnamed else None
         if name:
             made_at[name] = min(weight.node.time for weight in held & unnamed)
@@ -103,10 +103,10 @@ def weight_names(tape: Tape, weights: Iterable[Weight], among: Iterable[Weight] 
     return sorted(made_at, key=lambda name: (abs(made_at[name]), name))
 
 
-def _holders(tape: Tape, wanted: set[Weight], allowed: set[Weight]) -> list[tuple[set[Weight], ast.AST]]:
+def _holders(record: ExecutionRecord, wanted: set[Weight], allowed: set[Weight]) -> list[tuple[set[Weight], ast.AST]]:
     """The named values that hold any of the wanted weights, each with all its weights, and the best name first."""
     ranked = []
-    for moment, target, value in tape.named:
+    for moment, target, value in record.named:
         if moment.at is target:  # A loop's variable is a poor name.
             continue
         held = _weights_in(value)
@@ -129,14 +129,14 @@ def _unseen_module_name(weight: Weight) -> str | None:
     return text(function)
 
 
-def weights_text(tape: Tape, weights: Iterable[Weight]) -> str:
-    return quoted(weight_names(tape, weights)) or "the weights"
+def weights_text(record: ExecutionRecord, weights: Iterable[Weight]) -> str:
+    return quoted(weight_names(record, weights)) or "the weights"
 
 
-def result_name(tape: Tape, node: Node) -> str | None:
+def result_name(record: ExecutionRecord, node: Node) -> str | None:
     """The name that is assigned by the statement which makes the node."""
-    start = bisect.bisect(tape.bindings, node.time, key=lambda binding: binding.time)
-    for binding in tape.bindings[start : start + _BINDINGS_SEARCHED]:
+    start = bisect.bisect(record.bindings, node.time, key=lambda binding: binding.time)
+    for binding in record.bindings[start : start + _BINDINGS_SEARCHED]:
         statement = binding.at
         if not isinstance(statement, ast.stmt) or binding.frame.source is not node.frame.source:
             continue
@@ -181,20 +181,22 @@ def _same_function(first: Moment, second: Moment) -> bool:
 
 def when(moment: Moment, other: Moment) -> tuple[int | None, str]:
     """The iteration of a moment, in the loop where it differs from the other's, and words for it."""
-    for turn in moment.turns:
-        theirs = other.turn_of(turn.loop)
-        if theirs and theirs is not turn:
-            number_is_unknown = moment.guard.facts or other.guard.facts or turn.loop.implied or len(moment.turns) > 1
+    for iteration in moment.iterations:
+        theirs = other.iteration_of(iteration.loop)
+        if theirs and theirs is not iteration:
+            number_is_unknown = (
+                moment.guard.facts or other.guard.facts or iteration.loop.implied or len(moment.iterations) > 1
+            )
             if number_is_unknown:
-                return None, " in one iteration" if turn.number < theirs.number else " in a later iteration"
-            return turn.number, f" in iteration {turn.number}"
+                return None, " in one iteration" if iteration.number < theirs.number else " in a later iteration"
+            return iteration.number, f" in iteration {iteration.number}"
     return None, ""
 
 
-def pass_event(role: str, verb: str, done: Pass, other: Moment) -> Event:
-    iteration, words = when(done, other)
-    by = f" by {done.framework}'s backward" if done.framework else ""
-    return Event(role, apart(done, other), iteration, f"{verb}{by}{words}")
+def pass_event(role: str, verb: str, backward: BackwardCall, other: Moment) -> Event:
+    iteration, words = when(backward, other)
+    by = f" by {backward.framework}'s backward" if backward.framework else ""
+    return Event(role, apart(backward, other), iteration, f"{verb}{by}{words}")
 
 
 def assumption(claim: str, *, nodes: Iterable[Node] = (), moments: Sequence[Moment] = ()) -> str:
@@ -205,7 +207,7 @@ def assumption(claim: str, *, nodes: Iterable[Node] = (), moments: Sequence[Mome
         verb = "detach" if len(models) > 1 else "detaches"
         parts.append(f"{quoted(models[::-1])}, whose source was not seen, can be trained and {verb} nothing")
     implied = _implied_loops(moments)
-    if implied and len({moment.turns[0] for moment in moments if moment.turns}) > 1:
+    if implied and len({moment.iterations[0] for moment in moments if moment.iterations}) > 1:
         name = getattr(implied[0].at, "name", "the method")
         parts.append(f"`{name}` is called repeatedly, by code that does not reset its state")
     if any(moment.guard.chain for moment in moments):
@@ -219,9 +221,9 @@ def is_certain(*, nodes: Iterable[Node] = (), moments: Sequence[Moment] = ()) ->
 
 
 def _unseen_models(nodes: Iterable[Node]) -> list[str]:
-    calls = {text(getattr(node.at, "func", None)): node for node in behind(nodes) if node.op == "unseen"}
+    calls = {text(getattr(node.at, "func", None)): node for node in reachable(nodes) if node.op == "unseen"}
     return [name for name, node in calls.items() if name and node.callee and node.callee.role == "module"]
 
 
-def _implied_loops(moments: Sequence[Moment]) -> list[Loop]:
-    return [turn.loop for moment in moments for turn in moment.turns if turn.loop.implied]
+def _implied_loops(moments: Sequence[Moment]) -> list[LoopExecution]:
+    return [iteration.loop for moment in moments for iteration in moment.iterations if iteration.loop.implied]

@@ -16,35 +16,35 @@ from gradsan._static.flow.frames import Frame
 from gradsan._static.flow.guards import (
     ABSENT,
     ALWAYS,
-    Cond,
+    Condition,
     Guard,
     Literal,
     Phi,
     Truth,
     Value,
     arms,
-    chosen,
     either,
-    settled,
+    resolved,
+    where_all,
 )
 from gradsan._static.flow.values import Call, Seq, Tensor, Unknown, all_tensors_or_constants, histories, is_constant
-from gradsan._static.graph import CHOICE, MAYBE, OPAQUE, OUTSIDE, Node, choice_liveness
-from gradsan._static.moments import Moment, Turn
-from gradsan._static.project import Project
-from gradsan._static.sources import Source
-from gradsan._static.tape import Tape
+from gradsan._static.graph import CHOICE, MAYBE, OPAQUE, OUTSIDE, Node, choice_requires_grad
+from gradsan._static.moments import Iteration, Moment
+from gradsan._static.project import ProjectFiles
+from gradsan._static.record import ExecutionRecord
+from gradsan._static.sources import SourceFile
 
 # Each alternative multiplies the work of what is done with a value, so one with more is widened to an unknown.
 _MOST_ALTERNATIVES = 8
 _UNUSABLE = (None, ABSENT)
 
 
-class Machine(abc.ABC):
+class Interpreter(abc.ABC):
     # What each type of syntax node does.
-    expression_handlers: ClassVar[dict[type, Callable[[Machine, Any], Value]]]
-    statement_handlers: ClassVar[dict[type, Callable[[Machine, Any], bool | None]]]
+    expression_handlers: ClassVar[dict[type, Callable[[Interpreter, Any], Value]]]
+    statement_handlers: ClassVar[dict[type, Callable[[Interpreter, Any], bool | None]]]
 
-    def __init__(self, project: Project, source: Source, lines: int) -> None:
+    def __init__(self, project: ProjectFiles, source: SourceFile, lines: int) -> None:
         """`lines` is the length of the entry point. A longer one is allowed more work."""
         self.project = project
         self._steps = 0
@@ -53,19 +53,19 @@ class Machine(abc.ABC):
         self._most_values = limits.VALUES + limits.VALUES_PER_LINE * lines
         self.time = 0
         self.guard = ALWAYS
-        self.turns: tuple[Turn, ...] = ()
+        self.iterations: tuple[Iteration, ...] = ()
         self.frame = Frame(source, None, ALWAYS, None, None)
         self.modules: dict[str, Frame] = {source.path: self.frame}
-        self.tape = Tape()
+        self.record = ExecutionRecord()
         self.grad: Truth = True  # This says whether gradients are on.
         self.grad_cause: Moment | None = None  # This is what last turned them on or off.
         self.repeating = False  # Some loop is in a later iteration, in which inner loops run only once.
-        self.first_turn_tests = 0  # This counts the tests that asked whether a loop is in its first iteration.
+        self.first_iteration_tests = 0  # This counts the tests that asked whether a loop is in its first iteration.
         self.catching: int | None = None  # Errors are being caught, since a time when this many loops were under way.
         self.exits: list[str] = []  # This has each break, continue and return that was met under a condition.
         self.active: list[ast.AST] = []  # These functions are being called.
-        self.followed: dict[ast.AST, Source] = {}  # These functions have been called.
-        self.known: dict[tuple[Value, ...], Value] = {}  # Equal computations on unknown values give the same value.
+        self.followed: dict[ast.AST, SourceFile] = {}  # These functions have been called.
+        self.memo: dict[tuple[Value, ...], Value] = {}  # Equal computations on unknown values give the same value.
 
     @abc.abstractmethod
     def call(self, callee: Value, call: Call, /) -> Value:
@@ -108,23 +108,23 @@ class Machine(abc.ABC):
     def go_to_top_level(self, frame: Frame) -> None:
         """Leave all conditions and loops, to work out a definition that really ran before them.
 
-        The caller restores `frame`, `guard` and `turns` afterwards.
+        The caller restores `frame`, `guard` and `iterations` afterwards.
         """
         self.frame = frame
         self.guard = ALWAYS
-        self.turns = ()
+        self.iterations = ()
 
     def new_sequence(self, items: list[Value], kind: str = "list", *, exact: bool = True) -> Seq:
         """A sequence that knows where it was made, so that later changes to it can depend on later conditions."""
-        return Seq(items, kind, exact, self.guard, self.turns)
+        return Seq(items, kind, exact, self.guard, self.iterations)
 
-    def written(self, since: Guard, new: Value, old: Value) -> Value:
+    def after_write(self, since: Guard, new: Value, old: Value) -> Value:
         """What a place holds after a write, which happens only if the guards entered `since` it was made hold."""
         if since is self.guard:
             return new
-        return self.bounded(chosen(self.guard.since(since), new, old))
+        return self.widened(where_all(self.guard.since(since), new, old))
 
-    def bounded(self, value: Value) -> Value:
+    def widened(self, value: Value) -> Value:
         """The value, widened to an unknown one if it has too many alternatives."""
         if type(value) is not Phi or value.size <= _MOST_ALTERNATIVES:
             return value
@@ -133,9 +133,9 @@ class Machine(abc.ABC):
             return Unknown(self.merged(value, at).node or OUTSIDE)
         return self.opaque(at, [value])
 
-    def spread(self, value: Phi, action: Callable[[Value], Value]) -> Value:
+    def map_arms(self, value: Phi, action: Callable[[Value], Value]) -> Value:
         """Apply the action to each alternative. One that is unset or None would raise, and is left out."""
-        value = settled(value, self.guard.facts)
+        value = resolved(value, self.guard.facts)
         if type(value) is not Phi:
             return Unknown() if value is ABSENT else action(value)
         self.count_values(value.size)
@@ -144,13 +144,13 @@ class Machine(abc.ABC):
         options = [(outcome, arm) for outcome, arm in ((True, value.yes), (False, value.no)) if arm not in _UNUSABLE]
         for outcome, arm in options:
             self.guard = before.also((value.cond, outcome)) if len(options) == 2 else before
-            results.append(self.spread(arm, action) if type(arm) is Phi else action(arm))
+            results.append(self.map_arms(arm, action) if type(arm) is Phi else action(arm))
         self.guard = before
         if not results:
             return Unknown()
         if len(results) == 1:
             return results[0]
-        return self.bounded(either((value.cond, True), *results))
+        return self.widened(either((value.cond, True), *results))
 
     def under(self, literal: Literal, action: Callable[[], Value]) -> Value:
         """Do the action on the path where the literal holds."""
@@ -175,7 +175,7 @@ class Machine(abc.ABC):
         result: Tensor = value.merged[1]
         return result
 
-    def choice(self, cond: Cond, yes: Node | None, no: Node | None, at: ast.AST) -> Node | None:
+    def choice(self, cond: Condition, yes: Node | None, no: Node | None, at: ast.AST) -> Node | None:
         """The history that is `yes` if the condition holds, and else `no`."""
         if yes is no:
             return yes
@@ -187,9 +187,9 @@ class Machine(abc.ABC):
         # A finding should point to where the value was computed, and not to where the alternatives met.
         node.at = newest.at
         node.frame = newest.frame
-        node.turns = newest.turns
+        node.iterations = newest.iterations
         node.choice = cond, yes, no
-        node.live = choice_liveness(node)
+        node.requires_grad = choice_requires_grad(node)
         node.saves = bool(yes and no and _saves(yes) and _saves(no))
         node.bindings = newest.bindings
         return node

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gradsan._static.flow.guards import Value
 from gradsan._static.flow.values import Optimizer
-from gradsan._static.graph import Binding, Node, Pass, Storage, Walk, Weight, Write
+from gradsan._static.graph import BackwardCall, Binding, GraphWalk, InPlaceWrite, Node, Storage, Weight
 from gradsan._static.moments import Moment
 
 
@@ -19,12 +19,12 @@ class Fault(NamedTuple):
     """
 
     symptom: str
-    needed: Pass
-    walk: Walk
+    needed: BackwardCall
+    walk: GraphWalk
     node: Node
-    spoiled: list[Node]  # These are `node` and all others with the same symptom.
-    earlier: Pass | None
-    write: Write | None = None
+    affected: list[Node]  # These are `node` and all others with the same symptom.
+    earlier: BackwardCall | None
+    write: InPlaceWrite | None = None
     storage: Storage | None = None
     condition: ast.AST | None = None  # A setting that chooses between two graphs, of which one has the fault.
 
@@ -42,7 +42,7 @@ class Alias(NamedTuple):
     """What was `taken` from a weight without a copy is `used` after a `write` to that weight."""
 
     taken: Moment
-    write: Write
+    write: InPlaceWrite
     used: Moment
     use: str
 
@@ -51,26 +51,26 @@ class Uncleared(NamedTuple):
     """Between the updates `first` and `second`, a pass `added` to a gradient that nothing had cleared."""
 
     weight: Weight
-    first: Write
-    added: Pass
-    second: Write
+    first: InPlaceWrite
+    added: BackwardCall
+    second: InPlaceWrite
 
 
-class Tape:
+class ExecutionRecord:
     """What the interpreter saw happen, in order. The rules read nothing else."""
 
     def __init__(self) -> None:
-        self.passes: list[Pass] = []
+        self.passes: list[BackwardCall] = []
         self.updates: list[Moment] = []  # This includes the steps of optimizers whose weights are not known.
         self.bindings: list[Binding] = []
         self.named: list[tuple[Moment, ast.AST, Value]] = []  # The assignments of modules, leaves and aliases.
         self.optimizers: list[Optimizer] = []
-        self.holding: set[Weight] = set()  # The weights whose gradient has not been cleared.
+        self.weights_with_grad: set[Weight] = set()  # The weights whose gradient has not been cleared.
         self.escaped: list[Node] = []  # These were handed to code that was not seen, and that may call backward.
         self.faults: list[Fault] = []
         self.non_leaves: list[NonLeaf] = []
         self.aliases: list[Alias] = []
         self.uncleared: list[Uncleared] = []
         self.complete = True  # Nothing was passed over, so what was not seen to happen does not happen.
-        self.whole = False  # The entry point is the whole program, so no caller goes on with its results.
+        self.whole_program = False  # The entry point is the whole program, so no caller goes on with its results.
         self.unseen_update = False  # Something may be updated that is in none of `optimizers`.
