@@ -115,7 +115,7 @@ def test_deep_nesting_gets_a_message(source):
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="this system has no timer of processor time")
 def test_work_that_no_count_bounds_ends_at_the_time_limit(monkeypatch):
-    def endless(tape):
+    def endless(record):
         while True:
             pass
 

@@ -135,7 +135,8 @@ def _tuned() -> Iterator[None]:
 
 
 def _check_batch(paths: Sequence[str]) -> Outcome:
-    project, outcome = ProjectFiles(), Outcome()
+    project = ProjectFiles()
+    outcome = Outcome()
     with _tuned():
         for path in paths:
             followed = _check(project, path, None, outcome)
@@ -181,7 +182,8 @@ def _check(project: ProjectFiles, path: str, data: bytes | None, outcome: Outcom
 
 def _gather(run: entries.EntryRun, source: SourceFile, outcome: Outcome) -> None:
     """Add the findings and notes of one entry point to the outcome."""
-    interp, entry = run.interpreter, run.entry
+    interp = run.interpreter
+    entry = run.entry
     if run.cut_short:
         outcome.cut_short = True
         what = f"`{entry.name}`" if entry else "the top level"

@@ -38,7 +38,8 @@ def new_sequence(interp: Interpreter, name: str, call_: Call) -> Seq:
 
 def call_builtin(interp: Interpreter, name: str, call: Call) -> Value:
     """The result of a builtin function, or NotImplemented if it is not modelled."""
-    at, first = call.at, call.get(0)
+    at = call.at
+    first = call.get(0)
     if name == "print":
         return None
     if name == "range":
@@ -113,7 +114,9 @@ def _run_ahead(interp: Interpreter, iterator: Special, at: ast.AST) -> Seq:
 
 def _reflection(interp: Interpreter, name: str, call: Call) -> Value:
     """The builtins that deal with types and attributes. NotImplemented for any other."""
-    at, first, second = call.at, call.get(0), call.get(1)
+    at = call.at
+    first = call.get(0)
+    second = call.get(1)
     if name == "super":
         return _super(interp, first)
     if name == "isinstance":

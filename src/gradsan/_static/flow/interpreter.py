@@ -1,7 +1,7 @@
 """The state of the interpreter while it follows one entry point, and the operations on that state.
 
 Any construct of Python can contain any other, so the modules that model them need each other. They call
-back through this base class, and `wiring.py` supplies the subclass that connects them all.
+back through this base class, and wiring.py supplies the subclass that connects them all.
 """
 
 from __future__ import annotations
@@ -92,7 +92,8 @@ class Interpreter(abc.ABC):
     def run(self, body: list[ast.stmt]) -> bool:
         """Follow the statements. True if no path comes out at their end."""
         self.count_steps(len(body))
-        for statement in body:  # noqa: SIM110  a generator costs more, here where it counts
+        # This is the interpreter's innermost loop, where `any` with a generator would be slower.
+        for statement in body:  # noqa: SIM110
             if self.statement_handlers[type(statement)](self, statement):
                 return True
         return False

@@ -25,7 +25,8 @@ def call_library(interp: Interpreter, name: str, call: Call) -> Value:
     """Call something from outside the project, other than torch, by its dotted name."""
     package = name.partition(".")[0]
     short = name.rpartition(".")[2]
-    at, first = call.at, call.get(0)
+    at = call.at
+    first = call.get(0)
     if package == "builtins":
         result = builtin_calls.call_builtin(interp, short, call)
         if result is not NotImplemented:
@@ -72,7 +73,8 @@ def _draw(interp: Interpreter, package: str, name: str, call: Call) -> Value:
 
 def _standard(interp: Interpreter, name: str, call: Call) -> Value:
     """The result of a function of the standard library, or NotImplemented if it is not modelled."""
-    at, first = call.at, call.get(0)
+    at = call.at
+    first = call.get(0)
     if name == "deque":
         return builtin_calls.new_sequence(interp, name, call)
     if name == "OrderedDict":

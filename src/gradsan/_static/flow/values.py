@@ -272,7 +272,8 @@ def contents(value: Value, *, objects: bool = False) -> Iterator[Value]:
     """The value and all that it may hold, each once. With `objects`, that includes what modules and other objects
     hold.
     """
-    stack, seen = [value], set()
+    stack = [value]
+    seen = set()
     while stack:
         value = stack.pop()
         if id(value) in seen:

@@ -68,7 +68,8 @@ def _call_sequential(interp: Interpreter, children: Seq, call: Call) -> Value:
 
 def _call_plain(interp: Interpreter, module: Layer, call: Call) -> Tensor:
     """Call a layer that has no parameters."""
-    at, first = call.at, call.get(0, "input")
+    at = call.at
+    first = call.get(0, "input")
     op = ops.PLAIN_LAYERS.get(module.name)
     if module.inplace and type(first) is Tensor and (op != "dropout" or module.training is True):
         result = tensors.write(interp, at, None, first, op or "clamp", [])
@@ -82,7 +83,9 @@ def _call_plain(interp: Interpreter, module: Layer, call: Call) -> Tensor:
 
 
 def _call_weighted(interp: Interpreter, module: Layer, call: Call) -> Value:
-    at, name, weight = call.at, module.name, module.weight
+    at = call.at
+    name = module.name
+    weight = module.weight
     inputs = tensors.operands(interp, call.values(), at)
     input_requires_grad = any(source.requires_grad == YES for source in inputs)
     if weight and weight.node:

@@ -23,7 +23,8 @@ _LIST_OPERATIONS = frozenset(["pad_sequence", "parameters_to_vector"])
 
 def call_torch(interp: Interpreter, name: str, call: Call) -> Value:
     home, _, short = name.rpartition(".")
-    at, first = call.at, call.get(0)
+    at = call.at
+    first = call.get(0)
     if home in _OPERATORS:
         result = _operator(interp, home, short, call)
         if result is not NotImplemented:
@@ -60,7 +61,8 @@ def call_torch(interp: Interpreter, name: str, call: Call) -> Value:
 def _utility(interp: Interpreter, name: str, call: Call) -> Value:
     """The rest of torch: helpers that call a function, hold data, or only look at their arguments."""
     home, _, short = name.rpartition(".")
-    at, first = call.at, call.get(0)
+    at = call.at
+    first = call.get(0)
     if short == "checkpoint" and call.arguments:
         keywords = {key: value for key, value in call.keywords.items() if key != "use_reentrant"}
         return interp.call(first, Call(at, call.arguments[1:], keywords, call.open_ended))
@@ -217,7 +219,8 @@ def apply_function(interp: Interpreter, owner: Value, call: Call) -> Value:
 
 def unseen_method(interp: Interpreter, receiver: Unknown, name: str, call: Call) -> Value:
     """Methods that mean the same on the objects of every training library. NotImplemented for any other."""
-    at, first = call.at, call.get(0)
+    at = call.at
+    first = call.get(0)
     if name == "step" and (not call.arguments or type(first) in (Optimizer, Function, Partial)):
         if type(first) is Optimizer:  # The receiver is a GradScaler.
             return updates.step(interp, first, Call(at, [], {}))
