@@ -1,19 +1,24 @@
-"""Calls: of the program's own functions and classes, which are followed, and of everything else."""
+"""Calls of any value: this decides which model applies to a callee, or to a receiver and a method's name."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable
 
-from gradsan._static.flow import attributes, containers, names, standard
-from gradsan._static.flow.guards import ABSENT, Phi, Value, arms, chosen
-from gradsan._static.flow.machine import Machine
+from gradsan._static.flow import (
+    attributes,
+    definitions,
+    invocation,
+    mappings,
+    sequences,
+    standard,
+    subscripts,
+    unseen_code,
+)
+from gradsan._static.flow.frames import Class, Function
+from gradsan._static.flow.guards import ABSENT, Phi, Value, arms
+from gradsan._static.flow.interpreter import Interpreter
 from gradsan._static.flow.values import (
     Call,
-    Class,
-    Definition,
-    Frame,
-    Function,
     Instance,
     Layer,
     Library,
@@ -24,377 +29,255 @@ from gradsan._static.flow.values import (
     Special,
     Tensor,
     Unknown,
-    contents,
-    given,
+    external,
     histories,
     is_constant,
     is_module,
+    is_module_container,
 )
-from gradsan._static.graph import LEAF, OUTSIDE, YES, Moment
-from gradsan._static.pytorch import frameworks, library, modules, tensors, updates
+from gradsan._static.graph import LEAF, OUTSIDE
+from gradsan._static.pytorch import frameworks, layers, library, modules, tensor_methods, unseen_modules, updates
+from gradsan._static.syntax import receiver_of
 
-_DEEPEST = 32
-_DEEPEST_RECURSION = 4
-_FEW_CONDITIONS, _MANY_CONDITIONS = 5, 14
+# Methods of an unknown object that change nothing, and keep nothing.
+_READ_ONLY_METHODS = {"get", "items", "keys", "values", "copy", "index", "count", "astype"}
+_READ_ONLY_METHODS |= {"format", "join", "startswith", "endswith", "lower", "upper", "strip", "write", "print"}
+_READ_ONLY_METHODS |= {"info", "debug", "warning", "error", "log"}
+_READ_ONLY_METHODS |= {"add_scalar", "add_scalars", "set_description", "set_postfix"}
+# Tensors have methods of these names, and so do too many other things.
+_AMBIGUOUS_METHODS = {"add", "copy", "sort", "select", "fill", "pad", "normalize", "new", "solve", "scatter"}
 
 
-def call(m: Machine, callee: Value, call_: Call) -> Value:
+def _is_named_module(interp: Interpreter, call_: Call) -> bool:
+    return isinstance(call_.at, ast.Call) and interp.frame.source.used_as_module(call_.at.func)
+
+
+def call_value(interp: Interpreter, callee: Value, call: Call) -> Value:
     kind = type(callee)
     if kind is Library:
-        name = callee.name
-        return library.call(m, name, call_) if name.startswith("torch.") else standard.call(m, name, call_)
+        if callee.name.startswith("torch."):
+            return library.call_torch(interp, callee.name, call)
+        return standard.call_library(interp, callee.name, call)
     if kind is Layer:
-        result = modules.call_layer(m, callee, call_)
-        return modules.hooked(m, callee, call_, result) if callee.hooks else result
+        result = layers.call_layer(interp, callee, call)
+        return layers.hooked(interp, callee, call, result) if callee.hooks else result
     if kind is Function:
-        return _function(m, callee, call_)
+        return invocation.call_function(interp, callee, call)
     if kind is Partial:
-        m.count_values(len(callee.arguments))
-        arguments, keywords = [*callee.arguments, *call_.arguments], callee.keywords | call_.keywords
-        return call(m, callee.function, Call(call_.at, arguments, keywords, call_.loose))
+        interp.count_values(len(callee.arguments))
+        arguments = [*callee.arguments, *call.arguments]
+        keywords = callee.keywords | call.keywords
+        return call_value(interp, callee.function, Call(call.at, arguments, keywords, call.open_ended))
     if kind is Instance:
-        name = "__call__" if has_method(m, callee, "__call__") or not is_module(callee) else "forward"
-        result = _instance_method(m, callee, name, call_)
-        return modules.hooked(m, callee, call_, result) if callee.hooks else result
+        runs_forward = not definitions.has_method(interp, callee, "__call__") and is_module(callee)
+        result = _instance_method(interp, callee, "forward" if runs_forward else "__call__", call)
+        return layers.hooked(interp, callee, call, result) if callee.hooks else result
     if kind is Class:
-        return instantiate(m, callee, call_)
+        return instantiate(interp, callee, call)
     if kind is Phi:
-        return m.spread(callee, lambda arm: call(m, arm, call_))
-    if kind is Unknown:
-        if callee.role or callee.given or (callee.node and callee.node is not OUTSIDE) or _is_named_module(m, call_):
-            forget(m, [value for value in call_.values() if not isinstance(value, Tensor | Seq | Map)], call_.at)
-            result = modules.call_unseen(m, callee, call_)
-            if not callee.role:
-                m.tape.escaped += histories(result)
-                forget(m, call_.values(), call_.at)
-            return result
-    elif kind is Special:
-        return _call_special(m, callee, call_)
-    return unseen(m, call_)
+        return interp.map_arms(callee, lambda arm: call_value(interp, arm, call))
+    if kind is Unknown and _may_be_module(interp, callee, call):
+        return _call_possible_module(interp, callee, call)
+    if kind is Special:
+        return _call_special(interp, callee, call)
+    return unseen_code.call_unseen_code(interp, call)
 
 
-def _is_named_module(m: Machine, call_: Call) -> bool:
-    return isinstance(call_.at, ast.Call) and m.frame.source.used_as_module(call_.at.func)
+def _may_be_module(interp: Interpreter, callee: Unknown, call: Call) -> bool:
+    was_computed = callee.node is not None and callee.node is not OUTSIDE
+    return bool(callee.role) or callee.external or was_computed or _is_named_module(interp, call)
 
 
-def _call_special(m: Machine, callee: Special, call_: Call) -> Value:
+def _call_possible_module(interp: Interpreter, callee: Unknown, call: Call) -> Value:
+    objects = [value for value in call.values() if not isinstance(value, Tensor | Seq | Map)]
+    unseen_code.forget(interp, objects, call.at)
+    result = unseen_modules.call_unseen(interp, callee, call)
+    if not callee.role:  # It may just as well be a function that calls backward, or changes its arguments.
+        interp.record.escaped += histories(result)
+        unseen_code.forget(interp, call.values(), call.at)
+    return result
+
+
+def _call_special(interp: Interpreter, callee: Special, call: Call) -> Value:
     if callee.kind == "method":
-        return method(m, callee.parts[0], callee.parts[1], call_)
+        receiver, name = callee.parts
+        return call_method(interp, receiver, name, call)
     if callee.kind == "namedtuple":
-        return containers.record(m, callee.parts[0], call_)
+        return sequences.named_tuple(interp, callee.parts[0], call)
     if callee.kind == "grad-mode" and isinstance(callee.parts[0], bool):
-        return with_grad_mode(call_.get(0), callee.parts[0])
-    return call_.get(0) if callee.kind == "decorator" else unseen(m, call_)
+        return invocation.with_grad_mode(call.get(0), callee.parts[0])
+    if callee.kind == "decorator":
+        return call.get(0)
+    return unseen_code.call_unseen_code(interp, call)
 
 
-def with_grad_mode(function: Value, mode: bool) -> Value:
-    if type(function) is not Function:
-        return Unknown()
-    wrapped = Function(function.definition, function.outer)
-    wrapped.owner, wrapped.defaults, wrapped.grad_mode = function.owner, function.defaults, mode
-    return wrapped
-
-
-def method(m: Machine, receiver: Value, name: str, call_: Call) -> Value:
-    kind, at = type(receiver), call_.at
+def call_method(interp: Interpreter, receiver: Value, name: str, call: Call) -> Value:
+    kind = type(receiver)
     if kind is Library:
-        return call(m, Library(f"{receiver.name}.{name}"), call_)
+        return call_value(interp, Library(f"{receiver.name}.{name}"), call)
     if kind is Tensor:
-        if name in tensors.METHODS:
-            return tensors.method(m, receiver, name, call_)
-        if name.endswith("_"):  # in place, in a way that is not understood
-            m.rewrite(
-                receiver, m.opaque(at, [receiver, *call_.values()]).node if not receiver.weight else receiver.node, at
-            )
-        return m.opaque(at, [receiver, *call_.values()])
+        return _tensor_method(interp, receiver, name, call)
     if kind is Instance:
-        return _instance_method(m, receiver, name, call_)
+        return _instance_method(interp, receiver, name, call)
     if kind is Unknown:
-        return _unseen_method(m, receiver, name, call_)
+        return _unseen_method(interp, receiver, name, call)
     if kind is Phi:
-        if name in tensors.PURE_METHODS and all(_is_operand(arm) for arm in arms(receiver)):
-            return tensors.method(m, m.merged(receiver, at), name, call_)
-        return m.spread(receiver, lambda arm: method(m, arm, name, call_))
-    if name in modules.METHODS and (
-        kind is Layer or getattr(receiver, "modules", getattr(receiver, "kind", "") == "modules")
-    ):
-        return modules.method(m, receiver, name, call_)
+        if name in tensor_methods.PURE_METHODS and all(_is_operand(arm) for arm in arms(receiver)):
+            return tensor_methods.method(interp, interp.merged(receiver, call.at), name, call)
+        return interp.map_arms(receiver, lambda arm: call_method(interp, arm, name, call))
+    if name in modules.METHODS and (kind is Layer or is_module_container(receiver)):
+        return modules.method(interp, receiver, name, call)
     if kind is Layer and name == "forward":
-        return modules.call_layer(m, receiver, call_)
-    if kind is Seq or (kind is Layer and receiver.children and name in ("append", "extend", "insert")):
-        return containers.sequence_method(m, receiver if kind is Seq else receiver.children, name, call_)
+        return layers.call_layer(interp, receiver, call)
+    if kind is Layer and receiver.children and name in ("append", "extend", "insert"):
+        return sequences.sequence_method(interp, receiver.children, name, call)
+    if kind is Seq:
+        return sequences.sequence_method(interp, receiver, name, call)
     if kind is Map:
-        return containers.mapping_method(m, receiver, name, call_)
-    if name == "cache_clear" and type(function := getattr(receiver, "function", receiver)) is Function:
-        function.cache = {}
+        return mappings.mapping_method(interp, receiver, name, call)
     if kind is Optimizer:
-        return updates.optimizer_method(m, receiver, name, call_)
-    if kind is Special and receiver.kind not in ("module", "super"):
-        return library.special_method(m, receiver, name, call_)
-    if kind is Special and receiver.kind == "super" and names.class_member(m, receiver.parts[1], name) is ABSENT:
-        return _foreign_method(m, receiver.parts[0], name, call_)
-    if kind is Class and names.class_member(m, receiver.lineage, name) is ABSENT:
-        custom = name == "apply" and any(base.endswith("Function") for base in receiver.foreign)
-        return library.apply_function(m, receiver, call_) if custom else unseen(m, call_)
-    if kind is Class or kind is Special:
-        return call(m, attributes.get(m, receiver, name, at), call_)
-    return Unknown(None) if is_constant(receiver) else m.opaque(at, call_.values())
+        return updates.optimizer_method(interp, receiver, name, call)
+    if kind is Special:
+        return _special_method(interp, receiver, name, call)
+    if kind is Class:
+        return _class_method(interp, receiver, name, call)
+    if name == "cache_clear":
+        function = receiver.function if kind is Partial else receiver
+        if type(function) is Function:
+            function.cache = {}
+    return Unknown(None) if is_constant(receiver) else interp.opaque(call.at, call.values())
+
+
+def _tensor_method(interp: Interpreter, tensor: Tensor, name: str, call: Call) -> Value:
+    if name in tensor_methods.METHODS:
+        return tensor_methods.method(interp, tensor, name, call)
+    operands = [tensor, *call.values()]
+    if name.endswith("_"):  # It works in place, in a way that is not modelled. A leaf stays a leaf.
+        node = tensor.node if tensor.weight else interp.opaque(call.at, operands).node
+        interp.rewrite(tensor, node, call.at)
+    return interp.opaque(call.at, operands)
+
+
+def _special_method(interp: Interpreter, receiver: Special, name: str, call: Call) -> Value:
+    if receiver.kind not in ("module", "super"):
+        return library.special_method(interp, receiver, name, call)
+    if receiver.kind == "super":
+        instance, classes = receiver.parts
+        if definitions.class_member(interp, classes, name) is ABSENT:
+            return _unseen_base_method(interp, instance, name, call)
+    return call_value(interp, attributes.get(interp, receiver, name, call.at), call)
+
+
+def _class_method(interp: Interpreter, receiver: Class, name: str, call: Call) -> Value:
+    if definitions.class_member(interp, receiver.mro, name) is not ABSENT:
+        return call_value(interp, attributes.get(interp, receiver, name, call.at), call)
+    if name == "apply" and any(base.endswith("Function") for base in receiver.unseen_bases):
+        return library.apply_function(interp, receiver, call)
+    return unseen_code.call_unseen_code(interp, call)
 
 
 def _is_operand(value: Value) -> bool:
+    """Whether the value can be merged with other alternatives into one tensor. A weight or a possible module
+    cannot.
+    """
     if type(value) is Unknown:
-        return not value.role and (value.node is not OUTSIDE or not value.given)
+        return not value.role and (value.node is not OUTSIDE or not value.external)
     return (type(value) is Tensor and not value.weight) or is_constant(value)
 
 
-def has_method(m: Machine, value: Instance, name: str) -> bool:
-    return value.of is not None and names.class_member(m, value.of.lineage, name) is not ABSENT
+def _instance_method(interp: Interpreter, receiver: Instance, name: str, call: Call) -> Value:
+    if name in receiver.attributes or definitions.has_method(interp, receiver, name):
+        return call_value(interp, attributes.get(interp, receiver, name, call.at), call)
+    return _unseen_base_method(interp, receiver, name, call)
 
 
-def special(m: Machine, value: Instance, name: str, arguments: list[Value], at: ast.AST) -> Value:
-    """Call a method such as __getitem__, if the class has it."""
-    return method(m, value, name, Call(at, arguments, {})) if has_method(m, value, name) else m.opaque(at, [value])
-
-
-def _instance_method(m: Machine, receiver: Instance, name: str, call_: Call) -> Value:
-    if name in receiver.attributes or has_method(m, receiver, name):
-        return call(m, attributes.get(m, receiver, name, call_.at), call_)
-    return _foreign_method(m, receiver, name, call_)
-
-
-def _foreign_method(m: Machine, receiver: Value, name: str, call_: Call) -> Value:
+def _unseen_base_method(interp: Interpreter, receiver: Value, name: str, call: Call) -> Value:
     """A method that the class has from a base whose source is not followed."""
-    if type(receiver) is not Instance or receiver.of is None:
-        return unseen(m, call_)
+    if type(receiver) is not Instance or receiver.cls is None:
+        return unseen_code.call_unseen_code(interp, call)
     if name == "__init__":
-        m.tape.unseen_update |= any("optim" in base.lower() for base in receiver.of.foreign)
+        interp.record.unseen_update |= any("optim" in base.lower() for base in receiver.cls.unseen_bases)
         return None
-    if (result := frameworks.inherited(m, receiver, name, call_)) is not NotImplemented:
+    result = frameworks.inherited(interp, receiver, name, call)
+    if result is not NotImplemented:
         return result
-    if receiver.of.is_module and name in modules.METHODS:
-        return modules.method(m, receiver, name, call_)
-    if not receiver.of.open or name in ("forward", "model"):
-        return call(m, attributes.get(m, receiver, name if name != "forward" else "<forward>", call_.at), call_)
-    if name == "zero_grad" or name == "step":
-        return library.unseen_method(m, Unknown(), name, Call(call_.at, [], {}))
-    return unseen(m, Call(call_.at, [receiver, *call_.arguments], call_.keywords))
+    if receiver.cls.is_module and name in modules.METHODS:
+        return modules.method(interp, receiver, name, call)
+    if name == "forward":  # No attribute can have this name, so the lookup gives one lasting unknown callee.
+        return call_value(interp, attributes.get(interp, receiver, "<forward>", call.at), call)
+    if not receiver.cls.has_unseen_members or name == "model":
+        return call_value(interp, attributes.get(interp, receiver, name, call.at), call)
+    if name in ("zero_grad", "step"):
+        return library.unseen_method(interp, Unknown(), name, Call(call.at, [], {}))
+    return unseen_code.call_unseen_code(interp, Call(call.at, [receiver, *call.arguments], call.keywords))
 
 
-def _unseen_method(m: Machine, receiver: Unknown, name: str, call_: Call) -> Value:
-    at = call_.at
-    if name in ("fit", "train") and (result := frameworks.fit(m, call_)) is not NotImplemented:
+def _unseen_method(interp: Interpreter, receiver: Unknown, name: str, call: Call) -> Value:
+    """A method of an unknown object, of which only its name and its use tell what it does."""
+    at = call.at
+    if name in ("fit", "train"):
+        result = frameworks.fit(interp, call)
+        if result is not NotImplemented:
+            return result
+    result = library.unseen_method(interp, receiver, name, call)
+    if result is not NotImplemented:
         return result
-    if (result := library.unseen_method(m, receiver, name, call_)) is not NotImplemented:
-        return result
-    if name in modules.EVIDENCE or (receiver.role == "module" and name in modules.METHODS):
-        return modules.method(m, receiver, name, call_)
+    if name in modules.IDENTIFYING_METHODS or (receiver.role == "module" and name in modules.METHODS):
+        return modules.method(interp, receiver, name, call)
     if name == "forward":
-        return call(m, receiver, call_)
-    if name in tensors.METHODS and not receiver.role and name not in standard.ALSO_ON_CONTAINERS:
-        return tensors.method(m, receiver, name, call_)
-    if name == "get" and len(call_.arguments) == 1:
-        return containers.get_item(m, receiver, call_.arguments[0], at)
-    if name in standard.READS or receiver.number:
-        return m.opaque(at, [receiver, *call_.values()])
-    held = receiver.attributes and receiver.attributes.get(name)
+        return call_value(interp, receiver, call)
+    if name in tensor_methods.METHODS and not receiver.role and name not in _AMBIGUOUS_METHODS:
+        return tensor_methods.method(interp, receiver, name, call)
+    if name == "get" and len(call.arguments) == 1:
+        return subscripts.get_item(interp, receiver, call.arguments[0], at)
+    if name in _READ_ONLY_METHODS or receiver.number:
+        return interp.opaque(at, [receiver, *call.values()])
+    held = receiver.attributes.get(name) if receiver.attributes else None
     if held and type(held) is not Unknown:
-        return call(m, held, call_)
-    on_self = isinstance(at, ast.Call) and getattr(getattr(at.func, "value", None), "id", "") == "self"
-    if call_.arguments and (on_self or (held and held.role) or _is_named_module(m, call_)):
-        return call(m, attributes.unseen_member(m, receiver, name, at), call_)
-    # The object may have changed, so what was read from it or put on it no longer counts.
+        return call_value(interp, held, call)
+    on_self = getattr(receiver_of(at), "id", "") == "self"
+    if call.arguments and (on_self or (held and held.role) or _is_named_module(interp, call)):
+        return call_value(interp, unseen_code.unseen_member(interp, receiver, name, at), call)
+    _forget_state(receiver)
+    return unseen_code.call_unseen_code(interp, call, receiver)
+
+
+def _forget_state(receiver: Unknown) -> None:
+    """The object may have changed, so what was read from it or put on it no longer counts."""
     if receiver.attributes:
-        kept = {key: item for key, item in receiver.attributes.items() if not histories(item)}
-        receiver.attributes = kept
-    if receiver.node and receiver.node.live and receiver.node.kind is not LEAF and not receiver.node.inputs:
+        receiver.attributes = {key: item for key, item in receiver.attributes.items() if not histories(item)}
+    node = receiver.node
+    if node and node.requires_grad and node.kind is not LEAF and not node.inputs:
         receiver.node = OUTSIDE
-    return unseen(m, call_, receiver)
 
 
-def unseen(m: Machine, call_: Call, receiver: Value = None) -> Value:
-    """A call of code that is not followed. It may do anything with what it is given."""
-    values = call_.values()
-    result = m.opaque(call_.at, [receiver, *values])
-    m.tape.escaped += histories(result)
-    forget(m, values, call_.at)
-    return result
-
-
-def forget(m: Machine, values: list[Value], at: ast.AST) -> None:
-    """Give up what is known of the graphs and gradients that these objects hold."""
-    for value in values:
-        if is_constant(value) or isinstance(value, Tensor):
-            continue
-        if type(value) is Seq and value.kind == "tuple" and all(isinstance(item, Tensor) for item in value.items):
-            continue
-        for item in contents(value, objects=True):
-            kind = type(item)
-            tensor = item.weight if kind is Layer else item.parameters if kind is Unknown else item
-            if type(tensor) is Tensor and tensor.weight:
-                tensor.weight.handed_over = True
-            elif kind is Optimizer:
-                updates.clear(m, None)
-                m.tape.unseen_update = True
-            elif kind in (Function, Partial) and item is value:
-                m.tape.complete &= not m.tape.passes and not m.turns
-            elif kind is Instance or kind is Map:
-                table = item.attributes if kind is Instance else item.entries
-                table.update({key: _blurred(m, held, at) for key, held in table.items()})
-            elif kind is Seq and item.kind != "modules":
-                item.items = [_blurred(m, held, at) for held in item.items]
-                item.exact &= item.kind == "tuple" or bool(item.items)
-        if m.tape.holding and is_module(value):
-            updates.clear(m, None)
-
-
-def _blurred(m: Machine, value: Value, at: ast.AST) -> Value:
-    held = [arm.node for arm in arms(value) if isinstance(arm, Tensor) and not arm.weight and not arm.members]
-    nodes = [node for node in held if node and node.live and node is not OUTSIDE and node.inputs]
-    m.tape.escaped += nodes
-    return m.opaque(at, [value]) if nodes else value
-
-
-def defaults(node: Definition) -> dict[str, ast.expr]:
-    signature = node.args
-    positional = zip(reversed(signature.posonlyargs + signature.args), reversed(signature.defaults), strict=False)
-    named = zip(signature.kwonlyargs, signature.kw_defaults, strict=True)
-    return {parameter.arg: default for parameter, default in (*positional, *named) if default}
-
-
-def _function(m: Machine, function: Function, call_: Call) -> Value:
-    node = function.definition
-    if not _is_worth_following(m, function, call_):
-        return unseen(m, call_)
-    key = (
-        tuple(value if is_constant(value) or type(value) is Instance else ... for value in call_.values())
-        if function.cache is not None
-        else ()
-    )
-    if function.cache and key in function.cache:
-        return function.cache[key]
-    frame = Frame(function.outer.source, function.outer, m.guard, m.frame, call_.at)
-    frame.function, frame.owner = node, function.owner or function.outer.owner
-    frame.receiver = call_.get(0) if function.owner else function.outer.receiver
-    _bind(m, function, frame, call_)
-    if not isinstance(node, ast.Lambda) and frame.source.is_generator(node):
-        return Special("context-manager" if function.kind == "contextmanager" else "generator", function, node, frame)
-    result = _enter(m, function, frame)
-    if function.cache is not None:
-        function.cache[key] = result
-        names.note(m, call_.at, getattr(call_.at, "func", call_.at), "cache", result)
-    return result
-
-
-def _is_worth_following(m: Machine, function: Function, call_: Call) -> bool:
-    """Little is certain under many unknown conditions, or in a recursion over unknown data: and both cost much."""
-    node, conditions = function.definition, len(m.guard.chain)
-    depth = m.active.count(node)
-    if not depth and conditions <= _FEW_CONDITIONS and len(m.active) < _DEEPEST:
-        return True
-    if len(m.active) >= _DEEPEST or depth >= _DEEPEST_RECURSION:
-        return False
-    if not depth and function.outer.source.has_pass(node):
-        return True
-    values = call_.values()
-    holds_graph = any(source.live == YES for value in values for source in histories(value))
-    if depth and not all(type(value) is not Unknown or value.number for value in values[:1]):
-        return False
-    return conditions <= _MANY_CONDITIONS and (holds_graph or any(map(is_module, values)))
-
-
-def _bind(m: Machine, function: Function, frame: Frame, call_: Call) -> None:
-    signature, variables = function.definition.args, frame.variables
-    positional = signature.posonlyargs + signature.args if signature.posonlyargs else signature.args
-    arguments, spilled = call_.arguments, []
-    if call_.loose:  # from the first list of unknown length on, positions are not known
-        count = next((i for i, item in enumerate(arguments) if type(item) is Seq and not item.exact), len(arguments))
-        arguments, spilled = arguments[:count], arguments[count:]
-    for parameter, value in zip(positional, arguments, strict=False):
-        variables[parameter.arg] = value
-    if signature.vararg:
-        rest = arguments[len(positional) :] + [m.opaque(call_.at, spilled)] * bool(spilled)
-        variables[signature.vararg.arg] = Seq(rest, "tuple", not spilled)
-    keywords = dict(call_.keywords)
-    if len(arguments) < len(positional) or signature.kwonlyargs:
-        written = defaults(function.definition)
-        for name in (parameter.arg for parameter in positional[len(arguments) :] + signature.kwonlyargs):
-            if name in keywords:
-                variables[name] = keywords.pop(name)
-            elif call_.loose or name not in written:
-                variables[name] = m.opaque(call_.at, [*spilled, keywords.get("**")])
-                variables[name].given = True
-            elif function.defaults is not None:
-                variables[name] = function.defaults[name]
-            else:
-                before, m.frame = m.frame, function.outer
-                variables[name] = m.eval(written[name])
-                m.frame = before
-    if signature.kwarg:
-        variables[signature.kwarg.arg] = Map(dict(keywords), not call_.loose, m.guard)
-
-
-def _enter(m: Machine, function: Function, frame: Frame) -> Value:
-    node = function.definition
-    before = m.frame, m.guard, m.exits
-    grad = m.grad, m.grad_cause
-    if function.grad_mode is not None:
-        marks = getattr(node, "decorator_list", None)
-        m.frame = frame
-        m.grad, m.grad_cause = function.grad_mode, Moment(m, marks[0] if marks else node)
-    m.frame, m.exits, frame.guard = frame, [], m.guard
-    m.active.append(node)
-    m.followed[node] = frame.source
-    m.count_steps(1)
-    if isinstance(node, ast.Lambda):
-        result = m.eval(node.body)
-    else:
-        result = ABSENT if m.run(node.body) else None
-        for guard, value, _ in reversed(frame.returns):
-            result = value if result is ABSENT else m.bounded(chosen(guard.since(frame.guard), value, result))
-    m.active.pop()
-    m.frame, m.guard, m.exits = before
-    frame.finished = True
-    if function.grad_mode is not None:
-        m.grad, m.grad_cause = grad
-    return Unknown() if result is ABSENT else result
-
-
-def resume(m: Machine, generator: Special, deliver: Callable[[Value], bool]) -> None:
-    """Run a generator from its start, handing each value that it yields to `deliver`."""
-    function, node, frame = generator.parts
-    if not frame.finished and frame.on_yield is None and m.active.count(node) < _DEEPEST_RECURSION:
-        frame.on_yield = deliver
-        _enter(m, function, frame)
-
-
-def instantiate(m: Machine, of: Class, call_: Call) -> Value:
-    made = Instance(of, m.guard)
-    if has_method(m, made, "__init__"):
-        method(m, made, "__init__", call_)
-    elif any(owner.record for owner in of.lineage):
-        fields = _fields(m, of, call_)
-        if any(base.endswith("NamedTuple") for base in of.foreign):
-            return containers.record(m, tuple(fields), Call(call_.at, list(fields.values()), {}))
+def instantiate(interp: Interpreter, cls: Class, call_: Call) -> Value:
+    made = Instance(cls, interp.guard)
+    if definitions.has_method(interp, made, "__init__"):
+        call_method(interp, made, "__init__", call_)
+    elif any(owner.is_record for owner in cls.mro):
+        fields = _fields(interp, cls, call_)
+        if any(base.endswith("NamedTuple") for base in cls.unseen_bases):
+            return sequences.named_tuple(interp, tuple(fields), Call(call_.at, list(fields.values()), {}))
         made.attributes = fields
-        special(m, made, "__post_init__", [], call_.at)
+        definitions.call_if_defined(interp, made, "__post_init__", [], call_.at)
     return made
 
 
-def _fields(m: Machine, of: Class, call_: Call) -> dict[str, Value]:
+def _fields(interp: Interpreter, cls: Class, call_: Call) -> dict[str, Value]:
+    """The values that a dataclass or a NamedTuple gives its fields, when it is called with these arguments."""
     declared = {
         name: (owner, statement.value)
-        for owner in reversed(of.lineage)
+        for owner in reversed(cls.mro)
         for name, statement in owner.statements.items()
         if isinstance(statement, ast.AnnAssign)
     }
     fields = {}
     for position, (name, (owner, default)) in enumerate(declared.items()):
         value = call_.get(position, name, ABSENT)
-        if call_.loose and name not in call_.keywords:
-            value = m.opaque(call_.at, call_.values())
+        if call_.open_ended and name not in call_.keywords:
+            value = interp.opaque(call_.at, call_.values())
         elif value is ABSENT and default:
-            before, m.frame = m.frame, owner.outer
-            value = m.eval(default)
-            m.frame = before
-        fields[name] = given() if value is ABSENT else value
+            value = interp.eval_in(owner.outer, default)
+        fields[name] = external() if value is ABSENT else value
     return fields

@@ -3,263 +3,257 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Callable
+from typing import Any
 
-from gradsan._static.flow import attributes, calls, conditions, containers, expressions, loops, names
-from gradsan._static.flow.guards import ABSENT, Cond, Guard, Literal, Value, arms
-from gradsan._static.flow.machine import STATEMENTS, Machine
-from gradsan._static.flow.values import Instance, Seq, Special, Tensor, Unknown
+from gradsan._static.flow import (
+    arithmetic,
+    assignment,
+    attributes,
+    conditions,
+    definitions,
+    iterables,
+    loops,
+    names,
+    sequences,
+    subscripts,
+)
+from gradsan._static.flow.guards import ABSENT, Condition, Guard, Value, arms, remainder
+from gradsan._static.flow.interpreter import Interpreter
+from gradsan._static.flow.values import Instance, Seq, Tensor, Unknown, is_special
 from gradsan._static.pytorch import library, tensors
 
 _EXITS = ("exit", "quit", "_exit")
 _CATCH_ALL = ("RuntimeError", "Exception", "BaseException")
 _EXPECTS_ERROR = ("raises", "assertRaises", "assertRaisesRegex", "suppress")
 _NEVER_IN_TRAINING = ("ImportError", "ModuleNotFoundError", "KeyboardInterrupt")
+_EXIT_KINDS = {ast.Break: "break", ast.Continue: "continue", ast.Raise: "return"}
 
 
-def assign(m: Machine, target: ast.expr, value: Value, at: ast.AST) -> None:
-    if type(target) is ast.Name:
-        names.store(m, target, value, at)
-    elif type(target) is ast.Attribute:
-        attributes.store(m, m.eval(target.value), target.attr, value, target, at)
-    elif type(target) is ast.Subscript:
-        containers.set_item(m, m.eval(target.value), m.eval(target.slice), value, target, at)
-    elif isinstance(target, ast.Tuple | ast.List):
-        count = len(target.elts)
-        star = next((i for i, part in enumerate(target.elts) if type(part) is ast.Starred), None)
-        for part, item in zip(target.elts, containers.unpack(m, value, count, star, target), strict=True):
-            assign(m, part.value if type(part) is ast.Starred else part, item, at)
-
-
-def _assign(m: Machine, node: ast.Assign) -> None:
-    value = m.eval(node.value)
+def _assign(interp: Interpreter, node: ast.Assign) -> None:
+    value = interp.eval(node.value)
     for target in node.targets:
-        assign(m, target, value, node)
+        assignment.assign(interp, target, value, node)
 
 
-def _annotated(m: Machine, node: ast.AnnAssign) -> None:
+def _annotated(interp: Interpreter, node: ast.AnnAssign) -> None:
     if node.value:
-        assign(m, node.target, m.eval(node.value), node)
+        assignment.assign(interp, node.target, interp.eval(node.value), node)
 
 
-def _augmented(m: Machine, node: ast.AugAssign) -> None:
-    target, op = node.target, type(node.op)
+def _augmented(interp: Interpreter, node: ast.AugAssign) -> None:
+    target = node.target
+    op = type(node.op)
+    holder = index = None
     if isinstance(target, ast.Name):
-        old = m.eval(target)
-    else:
-        holder = m.eval(target.value)
-        index = m.eval(target.slice) if isinstance(target, ast.Subscript) else None
-        if isinstance(target, ast.Subscript):
-            old = containers.get_item(m, holder, index, target)
-        else:
-            old = attributes.get(m, holder, target.attr, target)
-    value = m.eval(node.value)
-    if type(old) is Seq and old.kind != "tuple" and op is ast.Add:
-        containers.extend(m, old, value, node, target)
-        return
-    in_tensor = isinstance(target, ast.Subscript) and isinstance(holder, Tensor)
-    tensor = type(old) is Tensor or (type(old) is Unknown and old.storage.gradient_of is not None)
-    if tensor and not in_tensor and op in expressions.OPERATIONS:
-        tensors.write(m, node, target, old, expressions.OPERATIONS[op], [value])
-        return
-    result = expressions.binary(m, op, old, value, node)
-    if in_tensor and isinstance(result, Tensor) and result.node:
-        result.node.saved = ()  # in place, the old values are copied if they are needed
-    if isinstance(target, ast.Name):
-        names.store(m, target, result, node)
+        old = interp.eval(target)
     elif isinstance(target, ast.Subscript):
-        containers.set_item(m, holder, index, result, target, node)
+        holder = interp.eval(target.value)
+        index = interp.eval(target.slice)
+        old = subscripts.get_item(interp, holder, index, target)
     else:
-        attributes.store(m, holder, target.attr, result, target, node)
+        holder = interp.eval(target.value)
+        old = attributes.get(interp, holder, target.attr, target)
+    value = interp.eval(node.value)
+    if type(old) is Seq and old.kind != "tuple" and op is ast.Add:
+        sequences.extend(interp, old, value, node, target)
+        return
+    is_item_of_tensor = isinstance(target, ast.Subscript) and isinstance(holder, Tensor)
+    is_gradient = type(old) is Unknown and old.storage.gradient_of is not None
+    if (type(old) is Tensor or is_gradient) and not is_item_of_tensor and op in arithmetic.OPERATIONS:
+        tensors.write(interp, node, target, old, arithmetic.OPERATIONS[op], [value])
+        return
+    result = arithmetic.binary(interp, op, old, value, node)
+    if is_item_of_tensor and isinstance(result, Tensor) and result.node:
+        result.node.saved = ()  # An operation in place copies the old values if it needs them.
+    if isinstance(target, ast.Name):
+        names.store(interp, target, result, node)
+    elif isinstance(target, ast.Subscript):
+        assignment.set_item(interp, holder, index, result, target, node)
+    else:
+        attributes.store(interp, holder, target.attr, result, target, node)
 
 
-def _expression(m: Machine, node: ast.Expr) -> None:
-    if type(node.value) is not ast.Constant:
-        value = m.eval(node.value)
-        if type(value) is Special and value.kind == "grad-mode" and value.parts[2]:
-            library.switch_grad(m, value)
+def _expression(interp: Interpreter, node: ast.Expr) -> None:
+    if type(node.value) is ast.Constant:
+        return
+    value = interp.eval(node.value)
+    if is_special(value, "grad-mode"):
+        _, _, acts_at_once = value.parts
+        if acts_at_once:
+            library.switch_grad(interp, value)
 
 
-def _gives_up(body: list[ast.stmt]) -> bool:
+def _jump(interp: Interpreter, node: ast.Break | ast.Continue | ast.Raise) -> bool:
+    interp.exits.append(_EXIT_KINDS[type(node)])
+    return True
+
+
+def _aborts(body: list[ast.stmt]) -> bool:
     """Whether the block ends the program or raises: such a path is not followed."""
     last = body[-1] if body else None
     if isinstance(last, ast.Expr) and isinstance(last.value, ast.Call):
-        return _last_name(last.value.func) in _EXITS
+        return last_name(last.value.func) in _EXITS
     return type(last) is ast.Raise
 
 
-def _last_name(node: ast.AST | None) -> str:
+def last_name(node: ast.AST | None) -> str:
     return getattr(node, "attr", None) or getattr(node, "id", "")
 
 
-def _if(m: Machine, node: ast.If) -> bool:
-    truth = conditions.truth(m, m.eval(node.test), node.test)
+def _if(interp: Interpreter, node: ast.If) -> bool:
+    truth = conditions.truth(interp, interp.eval(node.test), node.test)
     if isinstance(truth, bool):
-        return m.run(node.body if truth else node.orelse)
-    if _gives_up(node.body):
-        return m.run(node.orelse)
-    if _gives_up(node.orelse):
-        return m.run(node.body)
-    return branch(m, truth, node.body, node.orelse, node)
+        return interp.run(node.body if truth else node.orelse)
+    if _aborts(node.body):
+        return interp.run(node.orelse)
+    if _aborts(node.orelse):
+        return interp.run(node.body)
+    return conditions.branch(interp, truth, node.body, node.orelse, node)
 
 
-def branch(m: Machine, literal: Literal, then: list[ast.stmt], otherwise: list[ast.stmt], at: ast.AST) -> bool:
-    before = m.guard
-    m.guard = start = before.also(literal)
-    first_ends, first = m.run(then), m.guard
-    whole = first is start
-    if not otherwise and whole and not first_ends:
-        m.guard = before
-        return False
-    m.guard = start = before.also((literal[0], not literal[1]))
-    second_ends = m.run(otherwise)
-    if first_ends:
-        return second_ends
-    if second_ends:
-        m.guard = first
-    else:
-        m.guard = before if whole and m.guard is start else remainder(before, at)
-    return False
-
-
-def remainder(before: Guard, at: ast.AST) -> Guard:
-    """The guard of the paths that go on, where some have left under conditions that one literal cannot negate."""
-    return before.also((Cond(at), False))
-
-
-def _return(m: Machine, node: ast.Return) -> bool:
-    value = m.eval(node.value) if node.value else None
-    m.frame.returns.append((m.guard, value, node))
-    m.exits.append("return")
+def _return(interp: Interpreter, node: ast.Return) -> bool:
+    value = interp.eval(node.value) if node.value else None
+    interp.frame.returns.append((interp.guard, value, node))
+    interp.exits.append("return")
     return True
 
 
-def _leave(m: Machine, node: ast.Break | ast.Continue | ast.Raise) -> bool:
-    m.exits.append("break" if type(node) is ast.Break else "continue" if type(node) is ast.Continue else "return")
-    return True
-
-
-def _with(m: Machine, node: ast.With, position: int = 0) -> bool:
+def _with(interp: Interpreter, node: ast.With, position: int = 0) -> bool:
+    """Enter the context managers from `position` on, and follow the body within them."""
     if position == len(node.items):
-        return m.run(node.body)
+        return interp.run(node.body)
     item = node.items[position]
-    manager = m.eval(item.context_expr)
+    manager = interp.eval(item.context_expr)
 
     def body(value: Value) -> bool:
         if item.optional_vars:
-            assign(m, item.optional_vars, value, item.optional_vars)
-        return _with(m, node, position + 1)
+            assignment.assign(interp, item.optional_vars, value, item.optional_vars)
+        return _with(interp, node, position + 1)
 
-    if type(manager) is Special and manager.kind == "context-manager":
-        return loops.enter_generator(m, manager, body)
-    before = m.grad, m.grad_cause, m.catching
-    modes = [arm for arm in arms(manager) if type(arm) is Special and arm.kind == "grad-mode"]
-    if modes:
-        m.grad, m.grad_cause = (modes[0].parts[0] if manager is modes[0] else (Cond(node), True)), modes[0].parts[1]
-    elif isinstance(item.context_expr, ast.Call) and _last_name(item.context_expr.func) in _EXPECTS_ERROR:
-        m.catching = len(m.turns)
-    own = type(manager) is Instance
-    ends = body(calls.special(m, manager, "__enter__", [], node) if own else Unknown())
-    if own:
-        calls.special(m, manager, "__exit__", [None, None, None], node)
-    if modes or own:
-        m.grad, m.grad_cause = before[:2]
-    m.catching = before[2]
+    if is_special(manager, "context-manager"):
+        return iterables.enter_generator(interp, manager, body)
+    grad_state = interp.grad, interp.grad_cause
+    catching = interp.catching
+    mode = next((arm for arm in arms(manager) if is_special(arm, "grad-mode")), None)
+    if mode:
+        enabled, interp.grad_cause, _ = mode.parts
+        # If the grad mode is only one of the manager's alternatives, it is not known whether gradients are on.
+        interp.grad = enabled if manager is mode else (Condition(node), True)
+    elif isinstance(item.context_expr, ast.Call) and last_name(item.context_expr.func) in _EXPECTS_ERROR:
+        interp.catching = len(interp.iterations)
+    if type(manager) is Instance:
+        ends = body(definitions.call_if_defined(interp, manager, "__enter__", [], node))
+        definitions.call_if_defined(interp, manager, "__exit__", [None, None, None], node)
+    else:
+        ends = body(Unknown())
+    if mode or type(manager) is Instance:
+        interp.grad, interp.grad_cause = grad_state
+    interp.catching = catching
     return ends
 
 
-def _try(m: Machine, node: ast.Try) -> bool:
-    before, catching, exits = m.guard, m.catching, len(m.exits)
-    caught = {handler: _caught(handler) for handler in node.handlers if not _gives_up(handler.body)}
+def _try(interp: Interpreter, node: ast.Try) -> bool:
+    """The body is taken to succeed. Each handler is then followed under a condition that rarely holds."""
+    before = interp.guard
+    catching = interp.catching
+    caught = {handler: _caught(handler) for handler in node.handlers if not _aborts(handler.body)}
     if any(not kinds.isdisjoint(_CATCH_ALL) for kinds in caught.values()):
-        m.catching = len(m.turns)
-    ends = m.run(node.body)
-    m.catching = catching
-    ends = ends or m.run(node.orelse)
-    for handler, kinds in caught.items():
-        if kinds.issubset(_NEVER_IN_TRAINING):
-            continue
-        after, exits = m.guard, len(m.exits)
-        m.guard = (before if ends else after).also((Cond(handler, rare=True), True))
-        if handler.name:
-            m.frame.variables[handler.name] = Unknown(None)
-        m.run(handler.body)
-        m.guard = after
-        del m.exits[exits:]
+        interp.catching = len(interp.iterations)
+    ends = interp.run(node.body)
+    interp.catching = catching
     if not ends:
-        return m.run(node.finalbody)
-    m.guard = before
-    m.run(node.finalbody)
+        ends = interp.run(node.orelse)
+    for handler, kinds in caught.items():
+        if not kinds.issubset(_NEVER_IN_TRAINING):
+            _follow_handler(interp, handler, before if ends else interp.guard)
+    if not ends:
+        return interp.run(node.finalbody)
+    interp.guard = before
+    interp.run(node.finalbody)
     return True
+
+
+def _follow_handler(interp: Interpreter, handler: ast.ExceptHandler, guard: Guard) -> None:
+    """Follow an `except` block. However it ends, the code after it is followed as if no error had been raised."""
+    after = interp.guard
+    exit_count = len(interp.exits)
+    interp.guard = guard.also((Condition(handler, rare=True), True))
+    if handler.name:
+        interp.frame.variables[handler.name] = Unknown(None)
+    interp.run(handler.body)
+    interp.guard = after
+    del interp.exits[exit_count:]
 
 
 def _caught(handler: ast.ExceptHandler) -> set[str]:
     kinds = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
-    return {_last_name(kind) if kind else "BaseException" for kind in kinds}
+    return {last_name(kind) if kind else "BaseException" for kind in kinds}
 
 
-def _match(m: Machine, node: ast.Match) -> bool:
-    subject = m.eval(node.subject)
-    before, exits = m.guard, len(m.exits)
+def _match(interp: Interpreter, node: ast.Match) -> bool:
+    subject = interp.eval(node.subject)
+    before = interp.guard
+    exit_count = len(interp.exits)
     for case in node.cases:
         for part in ast.walk(case.pattern):
-            if name := getattr(part, "name", None) or getattr(part, "rest", None):
-                m.frame.variables[name] = m.opaque(part, [subject])
-        matches = Cond(case)
-        rest = m.guard.also((matches, False))
-        m.guard = m.guard.also((matches, True))
-        m.run(case.body)
-        m.guard = rest
-    m.guard = before if len(m.exits) == exits else remainder(before, node)
+            captured = getattr(part, "name", None) or getattr(part, "rest", None)
+            if captured:
+                interp.frame.variables[captured] = interp.opaque(part, [subject])
+        matches = Condition(case)
+        rest = interp.guard.also((matches, False))
+        interp.guard = interp.guard.also((matches, True))
+        interp.run(case.body)
+        interp.guard = rest
+    interp.guard = before if len(interp.exits) == exit_count else remainder(before, node)
     return False
 
 
-def _delete(m: Machine, node: ast.Delete) -> None:
+def _delete(interp: Interpreter, node: ast.Delete) -> None:
     for target in node.targets:
         if isinstance(target, ast.Subscript):
-            containers.delete_item(m, m.eval(target.value), m.eval(target.slice))
+            subscripts.delete_item(interp, interp.eval(target.value), interp.eval(target.slice))
         elif isinstance(target, ast.Name | ast.Attribute):
-            assign(m, target, ABSENT, node)
+            assignment.assign(interp, target, ABSENT, node)
 
 
-def _share(m: Machine, node: ast.Global | ast.Nonlocal) -> None:
-    names.share(m, node)
+def _share(interp: Interpreter, node: ast.Global | ast.Nonlocal) -> None:
+    names.share(interp, node)
 
 
-def _define(m: Machine, node: ast.stmt) -> None:
-    names.define(m, node, m.frame)
+def _define(interp: Interpreter, node: ast.stmt) -> None:
+    names.define(interp, node, interp.frame)
 
 
-def _nothing(m: Machine, node: ast.stmt) -> None:
+def _nothing(interp: Interpreter, node: ast.stmt) -> None:
     pass
 
 
-STATEMENTS.update(dict.fromkeys(ast.stmt.__subclasses__(), _nothing))
-STATEMENTS.update(
-    {
-        ast.Assign: _assign,
-        ast.AnnAssign: _annotated,
-        ast.AugAssign: _augmented,
-        ast.Expr: _expression,
-        ast.If: _if,
-        ast.Return: _return,
-        ast.Break: _leave,
-        ast.Continue: _leave,
-        ast.Raise: _leave,
-        ast.With: _with,
-        ast.AsyncWith: _with,
-        ast.Try: _try,
-        ast.TryStar: _try,
-        ast.Match: _match,
-        ast.Delete: _delete,
-        ast.For: lambda m, node: loops.for_loop(m, node),
-        ast.AsyncFor: lambda m, node: loops.for_loop(m, node),
-        ast.While: lambda m, node: loops.while_loop(m, node),
-        ast.Global: _share,
-        ast.Nonlocal: _share,
-        ast.FunctionDef: _define,
-        ast.AsyncFunctionDef: _define,
-        ast.ClassDef: _define,
-        ast.Import: _define,
-        ast.ImportFrom: _define,
-    }
-)
+HANDLERS: dict[type, Callable[[Interpreter, Any], bool | None]] = {
+    **dict.fromkeys(ast.stmt.__subclasses__(), _nothing),
+    ast.Assign: _assign,
+    ast.AnnAssign: _annotated,
+    ast.AugAssign: _augmented,
+    ast.Expr: _expression,
+    ast.If: _if,
+    ast.Return: _return,
+    ast.Break: _jump,
+    ast.Continue: _jump,
+    ast.Raise: _jump,
+    ast.With: _with,
+    ast.AsyncWith: _with,
+    ast.Try: _try,
+    ast.TryStar: _try,
+    ast.Match: _match,
+    ast.Delete: _delete,
+    ast.For: loops.for_loop,
+    ast.AsyncFor: loops.for_loop,
+    ast.While: loops.while_loop,
+    ast.Global: _share,
+    ast.Nonlocal: _share,
+    ast.FunctionDef: _define,
+    ast.AsyncFunctionDef: _define,
+    ast.ClassDef: _define,
+    ast.Import: _define,
+    ast.ImportFrom: _define,
+}

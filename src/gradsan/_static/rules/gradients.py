@@ -1,303 +1,146 @@
-"""Gradients that do not arrive, are not cleared, or are not used."""
+"""Gradients that are zero, are not cleared, or are not used."""
 
 from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
 
-from gradsan._findings import Event, Finding, Fix
-from gradsan._static.graph import CUT, LEAF, NO, YES, Moment, Node, Weight, behind, weights_behind
-from gradsan._static.pytorch.operations import FLAT
-from gradsan._static.rules import leaves
-from gradsan._static.rules import wording as say
-from gradsan._static.tape import Pass, Tape
-
-# For each sort of cut: what it is called, and how to do without it.
-_CUTS = {
-    "item": ("turning it into a Python number", "keep the value as a tensor, and combine tensors with `torch.stack`"),
-    "numpy": ("going through NumPy", "do this step with torch's own functions"),
-    "tensor": ("copying it into a new tensor", "use the tensor as it is, or combine tensors with `torch.stack`"),
-    "Parameter": ("wrapping it in a new Parameter", "use the computed tensor as it is"),
-    "Variable": ("wrapping it in a new Variable", "use the computed tensor as it is"),
-    "grad": ("taking a derivative without `create_graph=True`", "give `create_graph=True` here"),
-    "state_dict": ("reading `state_dict()`", "use `named_parameters()`"),
-    "sample": ("drawing with `sample()`", "draw with `rsample()`, or add a term with `log_prob` to the loss"),
-    "detach": ("`detach()`", "leave out the `detach()`"),
-    "data": ("reading `.data`", "use the tensor itself"),
-    "data assignment": (
-        "assigning to `.data`",
-        "pass the tensor to a function such as `F.linear` or `functional_call`",
-    ),
-    "no_grad": (
-        "running with gradients off",
-        "run this with gradients on; to freeze weights, use `requires_grad_(False)`",
-    ),
-}
-_CUTS |= {"tolist": _CUTS["item"], "frozen": _CUTS["no_grad"]}
-_DISCRETE = ("an operation with whole-number results", "use a smooth stand-in, such as `softmax` for `argmax`")
-# These say what their author wants, so they are faults only where they leave nothing to train.
-_DELIBERATE = ("detach", "data", "frozen")
-_ACCIDENTAL = ("item", "tolist", "numpy", "tensor", "Parameter", "Variable", "grad", "state_dict")
-_LINEAR = ("add", "sub", "neg", "scale", "part")
+from gradsan._findings import Finding, Fix
+from gradsan._static.graph import BackwardCall, Node, Weight, reachable_weights
+from gradsan._static.moments import Moment
+from gradsan._static.pytorch import operations as ops
+from gradsan._static.record import ExecutionRecord, Uncleared
+from gradsan._static.rules import wording
+from gradsan._words import quoted
 
 
-def cuts(tape: Tape) -> Iterator[Finding]:
-    reached = set(weights_behind([root for done in tape.passes for root in done.roots] + tape.escaped))
-    reported: set[ast.AST] = set()
-    searched: set[Node] = set()
-    for done in tape.passes:
-        if done.caught or done.at in reported:
-            continue
-        finding = _dead_loss(tape, done) or _absent_target(tape, done)
-        if not finding and done.accumulates:
-            finding = _starved(tape, done, reached, searched) or _dead_term(tape, done)
-        if finding:
-            reported.add(done.at)
-            yield finding
+def zeros(record: ExecutionRecord) -> Iterator[Finding]:
+    """Every way back to weights that an optimizer steps leads through an operation such as `round`."""
+    first_pass = {
+        node: backward for backward in reversed(record.passes) for node in backward.walk.edges if node.op in ops.FLAT
+    }
+    if not (first_pass and record.whole_program and record.complete):
+        return
+    roots = [root for backward in record.passes for root in backward.roots]
+    reached_otherwise = set(reachable_weights(roots + record.escaped, seen=set(first_pass)))
+    for node in sorted(first_pass, key=lambda node: node.time):
+        stepped = [weight for weight in reachable_weights([node]) if weight.optimizers and weight.storage.writes]
+        lost = [
+            weight for weight in stepped if not (weight in reached_otherwise or weight.grad_accessed or weight.unseen)
+        ]
+        if lost:
+            yield _zero_finding(record, node, first_pass[node], lost)
+            return
 
 
-def _first_cuts(roots: list[Node], seen: set[Node]) -> list[tuple[Node, str]]:
-    """Where values that had a graph lost it on their way to the roots, each with the most telling sort of cut."""
-    found, stack = [], [(root, "") for root in roots]
-    while stack:
-        node, sort = stack.pop()
-        if node in seen:
-            continue
-        seen.add(node)
-        if node.kind is LEAF and node.weight and node.weight.origin:
-            stack.append((node.weight.origin, sort))
-        elif node.kind is CUT:
-            sort = sort if node.op in _DELIBERATE and sort in ("numpy", "tolist", "item") else node.op
-            if any(source.live == YES for source in node.inputs):
-                found.append((node, sort))
-            stack += [(source, sort) for source in node.inputs if source.live == NO]
-        elif node.op or node.choice:
-            stack += [(source, sort) for source in node.inputs]
-    return sorted(found, key=lambda pair: (pair[1] in _DELIBERATE, pair[0].time))
-
-
-def _dead_loss(tape: Tape, done: Pass) -> Finding | None:
-    """The loss has no graph at all, or is itself a leaf that was made from a value which had one."""
-    if not done.roots or not all(root.live == NO or (root.weight and root.weight.origin) for root in done.roots):
-        return None
-    found = _first_cuts(done.roots, set())
-    for node in behind(done.roots, cuts=True):
-        if node.kind is CUT and (finding := leaves.rebound_behind(tape, node, done, "the loss has no graph")):
-            return finding
-    if not found:
-        return None
-    node, sort = found[0]
-    raises = done.roots[0].live == NO
-    result = "so backward raises an error" if raises else "so backward trains nothing"
-    return _cut(tape, done, node, sort, f"the loss has no graph, {result}", weights_behind(node.inputs), raises)
-
-
-def _absent_target(tape: Tape, done: Pass) -> Finding | None:
-    """autograd.grad is asked for a tensor that the output was not computed from."""
-    reached = set(behind(done.roots)) if done.strict and tape.complete else set()
-    for target in done.targets or () if reached and not any(node.callee for node in reached) else ():
-        if target in reached or target.live != YES:
-            continue
-        for node, sort in _first_cuts(done.roots, set()) if target.weight else ():
-            if target.weight and target in behind(node.inputs):
-                harm = f"{say.weights_text(tape, [target.weight])} is not part of it, so `grad` raises an error"
-                return _cut(tape, done, node, sort, harm, [target.weight], raises=True)
-        if target.op == "index" and target.inputs[0] in reached:
-            name, location = say.name_of(target) or say.text(target.at), say.place(target)
-            return Finding(
-                "cut-graph",
-                "error",
-                f"{say.subject(name)} is a slice that the output was not computed from, so `grad` raises an error",
-                name,
-                location,
-                "a new tensor, outside the graph",
-                (name,) if name else (),
-                (say.pass_event("needed", "gradient needed", done, done),),
-                (say.assumption("the output is computed only as the source shows", moments=[done])[0],),
-                Fix(
-                    "reconnect",
-                    "the output was computed from the whole tensor",
-                    "to get this derivative, differentiate for the whole tensor, and slice the gradient",
-                ),
-            )
-    return None
-
-
-def _starved(tape: Tape, done: Pass, reached: set[Weight], searched: set[Node]) -> Finding | None:
-    """An optimizer that takes steps has weights whose values reach the loss, and to which no gradient ever returns."""
-    if not tape.complete:
-        return None
-    for node, sort in _first_cuts(done.roots, searched):
-        lost = [weight for weight in weights_behind(node.inputs) if weight not in reached]
-        for optimizer in tape.optimizers:
-            mine = [weight for weight in lost if weight in optimizer.weights and not _set_by_hand(weight, node)]
-            if not mine or not any(step.time > done.time for step in optimizer.steps):
-                continue
-            nothing = optimizer.complete and reached.isdisjoint(optimizer.weights + optimizer.possible)
-            by_accident = sort in _ACCIDENTAL or sort in ("data assignment", "sample") or _enters_no_grad(node)
-            if (nothing and sort != "frozen") or (by_accident and tape.whole and not any(w.unseen for w in mine)):
-                who = say.weights_text(tape, mine)
-                return _cut(
-                    tape, done, node, sort, f"no gradient reaches {who}, which the optimizer should train", mine
-                )
-    return None
-
-
-def _set_by_hand(weight: Weight, node: Node) -> bool:
-    return weight.wanted and node.op != "grad"
-
-
-def _enters_no_grad(node: Node) -> bool:
-    """A graph is built, and then handed to frozen layers under no_grad. A block with its own weights is deliberate."""
-    return node.op == "no_grad" and not any(source.weight for source in node.inputs)
-
-
-def _dead_term(tape: Tape, done: Pass) -> Finding | None:
-    """One of the terms that are added to make the loss is a constant to backward."""
-    stack, seen = [root for root in done.roots if root.live == YES], set()
-    while stack:
-        node = stack.pop()
-        if node in seen or node.op not in _LINEAR:
-            continue
-        seen.add(node)
-        stack += [source for source in node.inputs if source.live == YES]
-        for term in (source for source in node.inputs if source.live == NO and node.op == "add"):
-            for origin, sort in _first_cuts([term], set()):
-                if sort in _ACCIDENTAL and origin.turns[: len(done.turns)] == done.turns:
-                    harm = "a term of the loss has no graph, so it trains nothing"
-                    return _cut(tape, done, origin, sort, harm, weights_behind(origin.inputs))
-    return None
-
-
-def _cut(
-    tape: Tape, done: Pass, node: Node, sort: str, harm: str, weights: list[Weight], raises: bool = False
-) -> Finding:
-    how, instead = _CUTS.get(sort, _DISCRETE)
-    cause: Moment = node.cause if node.cause and sort in ("no_grad", "frozen") else node
-    location, label = say.place(cause), "the graph is cut here" if cause is node else "gradients are turned off here"
-    lasting = (
-        cause is not node and isinstance(cause.at, ast.Call) and cause.frame.finished and cause.frame is not node.frame
-    )
-    if lasting:
-        how, instead = "leaving gradients turned off", "use `with torch.no_grad():`, which turns them on again"
-    names = say.weight_names(tape, weights)
-    name = say.result_name(tape, node) or next(iter(names), None)
-    events = [Event("cut", location, None, label), say.pass_event("needed", "gradient needed", done, done)]
-    if cause is not node:
-        events.insert(1, Event("built", say.place(node), None, "so this builds no graph"))
-    assumes, certain = say.assumption(
-        f"{say.weights_text(tape, weights)} should learn from this loss", nodes=node.inputs, moments=[done]
-    )
+def _zero_finding(record: ExecutionRecord, node: Node, backward: BackwardCall, weights: list[Weight]) -> Finding:
+    who = wording.weights_text(record, weights)
+    name = wording.result_name(record, node)
     return Finding(
-        "cut-graph",
-        "error" if raises and certain else "warning",
-        f"{how} cuts the graph: {harm}",
+        "zero-gradient",
+        "warning",
+        f"the only way back to {who} leads through `{node.op}`, whose gradient is zero everywhere",
         name,
-        location,
-        label,
-        tuple(dict.fromkeys(filter(None, [name, *names]))),
-        tuple(events),
-        ("making the result require grad is no repair: it starts a new graph, which leads nowhere", assumes),
+        wording.place(node),
+        "the gradient becomes zero here",
+        (name,) if name else (),
+        (wording.pass_event("needed", "gradient needed", backward, backward),),
+        (wording.assumption(f"{who} should learn from this loss"),),
         Fix(
-            "reconnect" if sort in _CUTS else "manual",
-            "a gradient can only go back along operations that autograd has recorded",
-            f"to keep the way back, {instead}",
+            "manual",
+            "that keeps the forward values, and treats the step as the identity in backward",
+            f"to let a gradient through, write `x + (x.{node.op}() - x).detach()`, or use a smooth function",
         ),
     )
 
 
-def zeros(tape: Tape) -> Iterator[Finding]:
-    """Every way back to weights that an optimizer steps leads through an operation such as `round`."""
-    flat = {node: done for done in reversed(tape.passes) for node in done.walk.edges if node.op in FLAT}
-    if not (flat and tape.whole and tape.complete):
+def uncleared(record: ExecutionRecord) -> Iterator[Finding]:
+    if not record.complete:
         return
-    roots = [root for done in tape.passes for root in done.roots]
-    reached = set(weights_behind(roots + tape.escaped, set(flat)))
-    for node in sorted(flat, key=lambda node: node.time):
-        stepped = [w for w in weights_behind([node]) if w.optimizers and w.storage.writes and not w.wanted]
-        if lost := [weight for weight in stepped if weight not in reached and not weight.unseen]:
-            who, name, location = say.weights_text(tape, lost), say.result_name(tape, node), say.place(node)
-            yield Finding(
-                "zero-gradient",
-                "warning",
-                f"the only way back to {who} leads through `{node.op}`, whose gradient is zero everywhere",
-                name,
-                location,
-                "the gradient becomes zero here",
-                (name,) if name else (),
-                (say.pass_event("needed", "gradient needed", flat[node], flat[node]),),
-                (say.assumption(f"{who} should learn from this loss")[0],),
-                Fix(
-                    "manual",
-                    "that keeps the forward values, and treats the step as the identity in backward",
-                    f"to let a gradient through, write `x + (x.{node.op}() - x).detach()`, or use a smooth function",
-                ),
-            )
-            return
-
-
-def uncleared(tape: Tape) -> Iterator[Finding]:
-    by_step: dict[ast.AST, list[Weight]] = {}
-    events = [event for event in tape.uncleared if not _across_calls(event.first, event.second)] * tape.complete
+    events = [event for event in record.uncleared if not _across_calls(event.first, event.second)]
+    first_by_update = {event.second.at: event for event in reversed(events)}
+    weights_by_update: dict[ast.AST, list[Weight]] = {}
     for event in events:
-        by_step.setdefault(event.second.at, []).append(event.weight)
-    for event in {event.second.at: event for event in reversed(events)}.values():
-        weights = by_step[event.second.at]
-        names, location = say.weight_names(tape, weights), say.place(event.second)
-        by_hand = event.second.how != "step"
-        how = (
-            "set its `.grad` to None after each update"
-            if by_hand
-            else "call the optimizer's `zero_grad()` once per step"
-        )
-        yield Finding(
-            "uncleared-grad",
-            "warning",
-            f"the gradient of {say.weights_text(tape, weights)} is not cleared between updates",
-            next(iter(names), None),
-            location,
-            "applies the earlier gradients again",
-            tuple(names),
-            (say.pass_event("accumulated", "adds to the old gradient", event.added, event.first),),
-            (
-                "backward adds to `.grad`, and an update does not clear it",
-                say.assumption("no code that was not seen clears it", moments=[event.second])[0],
-            ),
-            Fix("reset", "each update then applies only its own gradient", f"to start from zero, {how}"),
-        )
+        weights_by_update.setdefault(event.second.at, []).append(event.weight)
+    for update, event in first_by_update.items():
+        yield _uncleared_finding(record, event, weights_by_update[update])
+
+
+def _uncleared_finding(record: ExecutionRecord, event: Uncleared, weights: list[Weight]) -> Finding:
+    names = wording.weight_names(record, weights)
+    if event.second.how == "step":
+        how = "call the optimizer's `zero_grad()` once per step"
+    else:
+        how = "set its `.grad` to None after each update"
+    return Finding(
+        "uncleared-grad",
+        "warning",
+        f"the gradient of {wording.weights_text(record, weights)} is not cleared between updates",
+        names[0] if names else None,
+        wording.place(event.second),
+        "applies the earlier gradients again",
+        tuple(names),
+        (wording.pass_event("accumulated", "adds to the old gradient", event.added, event.first),),
+        (
+            "backward adds to `.grad`, and an update does not clear it",
+            wording.assumption("no code that was not seen clears it", moments=[event.second]),
+        ),
+        Fix("reset", "each update then applies only its own gradient", f"to start from zero, {how}"),
+    )
 
 
 def _across_calls(first: Moment, second: Moment) -> bool:
-    return bool(first.turns) and first.turns[0].loop.implied and first.turns[0] not in second.turns
+    """Whether the moments lie in two calls by an unseen caller, who may clear the gradient in between."""
+    return bool(first.iterations) and first.iterations[0].loop.implied and first.iterations[0] not in second.iterations
 
 
-def unused(tape: Tape) -> Iterator[Finding]:
-    known = all(optimizer.complete for optimizer in tape.optimizers) and not tape.unseen_update
-    repeated = [done for done in tape.passes if done.accumulates and done.turns and done.turns[-1].number == 2]
-    if not (tape.whole and tape.complete and known and tape.updates and repeated) or tape.faults or tape.non_leaves:
+def unused(record: ExecutionRecord) -> Iterator[Finding]:
+    updates_are_known = all(optimizer.complete for optimizer in record.optimizers) and not record.unseen_update
+    if (
+        not (record.whole_program and record.complete and updates_are_known and record.updates)
+        or record.faults
+        or record.non_leaves
+    ):
         return
-    done = repeated[0]
+    backward = next(
+        (backward for backward in record.passes if backward.accumulates and _is_in_second_iteration(backward)), None
+    )
+    if backward is None:
+        return
     idle = [
-        weight
-        for node in done.walk.edges
-        if (weight := node.weight) and not (node.turns or weight.unseen or weight.wanted or weight.optimizers)
-        if not weight.storage.writes and weight.pending and not (weight.origin or weight.handed_over)
+        node.weight for node in backward.walk.edges if node.weight and not node.iterations and _is_idle(node.weight)
     ]
-    if idle and (names := say.weight_names(tape, idle)):
-        yield Finding(
-            "unused-grad",
-            "advice",
-            f"each iteration computes a gradient for {say.weights_text(tape, idle)}, which nothing updates or reads",
-            names[0],
-            say.place(idle[0].node),
-            "requires grad",
-            tuple(names),
-            (say.pass_event("accumulated", "its gradient is computed", done, done),),
-            (say.assumption("no code that was not seen uses the gradient")[0],),
-            Fix(
-                "detach",
-                "training stays the same, in less time and memory",
-                "to skip that work, call `requires_grad_(False)` on it, or use it under `torch.no_grad()`",
-            ),
-            (Fix("manual", "choose this if it should learn", "to train it, give it to an optimizer"),),
-        )
+    names = wording.weight_names(record, idle) if idle else []
+    if names:
+        yield _unused_finding(backward, idle[0], names)
+
+
+def _is_in_second_iteration(moment: Moment) -> bool:
+    return bool(moment.iterations) and moment.iterations[-1].number == 2
+
+
+def _is_idle(weight: Weight) -> bool:
+    """Whether the weight holds a gradient that certainly serves nothing."""
+    is_used = weight.grad_accessed or weight.optimizers or weight.storage.writes
+    may_be_used_unseen = weight.unseen or weight.escaped
+    return weight.pending is not None and not (is_used or may_be_used_unseen or weight.origin)
+
+
+def _unused_finding(backward: BackwardCall, first: Weight, names: list[str]) -> Finding:
+    return Finding(
+        "unused-grad",
+        "advice",
+        f"each iteration computes a gradient for {quoted(names)}, which nothing updates or reads",
+        names[0],
+        wording.place(first.node),
+        "requires grad",
+        tuple(names),
+        (wording.pass_event("accumulated", "its gradient is computed", backward, backward),),
+        (wording.assumption("no code that was not seen uses the gradient"),),
+        Fix(
+            "detach",
+            "training stays the same, in less time and memory",
+            "to skip that work, call `requires_grad_(False)` on it, or use it under `torch.no_grad()`",
+        ),
+        (Fix("manual", "choose this if it should learn", "to train it, give it to an optimizer"),),
+    )

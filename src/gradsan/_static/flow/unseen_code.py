@@ -1,0 +1,93 @@
+"""Code and objects whose source is not followed, and what must be forgotten once they are involved."""
+
+from __future__ import annotations
+
+import ast
+
+from gradsan._static.flow.frames import Function
+from gradsan._static.flow.guards import Value, arms, resolved
+from gradsan._static.flow.interpreter import Interpreter
+from gradsan._static.flow.values import (
+    Call,
+    Instance,
+    Layer,
+    Map,
+    Optimizer,
+    Partial,
+    Seq,
+    Tensor,
+    Unknown,
+    contents,
+    histories,
+    is_constant,
+    is_module,
+)
+from gradsan._static.graph import OUTSIDE
+from gradsan._static.pytorch import tensors, updates
+
+
+def call_unseen_code(interp: Interpreter, call_: Call, receiver: Value = None) -> Value:
+    """A call of code that is not followed. It may do anything with what it is given."""
+    values = call_.values()
+    result = interp.opaque(call_.at, [receiver, *values])
+    interp.record.escaped += histories(result)
+    forget(interp, values, call_.at)
+    return result
+
+
+def forget(interp: Interpreter, values: list[Value], at: ast.AST) -> None:
+    """Give up what is known of the graphs and gradients that these objects hold."""
+    for value in values:
+        if is_constant(value) or isinstance(value, Tensor):
+            continue
+        if type(value) is Seq and value.kind == "tuple" and all(isinstance(item, Tensor) for item in value.items):
+            continue
+        if type(value) in (Function, Partial) and (interp.record.passes or interp.iterations):
+            interp.record.complete = False  # Once training has begun, a callback may do any part of it.
+        for item in contents(value, objects=True):
+            _forget_one(interp, item, at)
+        if interp.record.weights_with_grad and is_module(value):
+            updates.clear(interp, None)
+
+
+def _forget_one(interp: Interpreter, item: Value, at: ast.AST) -> None:
+    kind = type(item)
+    tensor = _parameters_or_self(item)
+    if type(tensor) is Tensor and tensor.weight:
+        tensor.weight.escaped = True
+    elif kind is Optimizer:
+        updates.clear(interp, None)
+        interp.record.unseen_update = True
+    elif kind is Instance or kind is Map:
+        table = item.attributes if kind is Instance else item.entries
+        table.update({key: _made_unknown(interp, held, at) for key, held in table.items()})
+    elif kind is Seq and item.kind != "modules":
+        item.items = [_made_unknown(interp, held, at) for held in item.items]
+        if item.kind != "tuple" and not item.items:  # An empty list is probably handed over to be filled.
+            item.exact = False
+
+
+def _parameters_or_self(value: Value) -> Value:
+    if type(value) is Layer:
+        return value.weight
+    return value.parameters if type(value) is Unknown else value
+
+
+def _made_unknown(interp: Interpreter, value: Value, at: ast.AST) -> Value:
+    """A held value after unseen code has had its holder. If it had a graph, that may now be used, cut or replaced."""
+    held = [arm.node for arm in arms(value) if isinstance(arm, Tensor) and not arm.weight and not arm.members]
+    nodes = [node for node in held if node and node.requires_grad and node is not OUTSIDE and node.inputs]
+    interp.record.escaped += nodes
+    return interp.opaque(at, [value]) if nodes else value
+
+
+def unseen_member(interp: Interpreter, value: Unknown, key: Value, at: ast.AST) -> Value:
+    """An attribute or item of something unknown. It is the same one each time."""
+    if value.attributes is None:
+        value.attributes = {}
+    if key not in value.attributes:
+        found = tensors.part(interp, at, value)
+        found.parent = value
+        found.external = value.external or value.role == "module"
+        value.attributes[key] = found
+    return resolved(value.attributes[key], interp.guard.facts)
