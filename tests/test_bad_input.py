@@ -92,7 +92,7 @@ def test_a_huge_file_is_refused(gradsan, name, argv, limit):
 def test_run_refuses_a_huge_or_deep_notebook(tmp_path):
     with open(tmp_path / "huge.ipynb", "wb") as file:
         file.truncate(3 * 10**9)
-    cell = {"cell_type": "code", "source": "x" + ".a" * 20_000}
+    cell = {"cell_type": "code", "source": "x" + ".a" * 500_000}
     (tmp_path / "DEEP.IPYNB").write_text(json.dumps({"cells": [cell]}))
     for name, cause in {"huge.ipynb": "limit of 1,000 MB", "DEEP.IPYNB": "cell 1 is nested too deeply"}.items():
         done = forks.forked("-m", "gradsan", "run", name, cwd=tmp_path)

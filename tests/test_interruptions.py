@@ -156,7 +156,7 @@ def test_a_signal_that_lands_in_a_finalizer_of_ours(diagnose):
         import _thread, functools, signal, sys
         from gradsan._deep import Stop
         class Trigger:
-            __del__ = functools.partial(_thread.interrupt_main, signal.SIGTERM)
+            __del__ = staticmethod(functools.partial(_thread.interrupt_main, signal.SIGTERM))
         signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(7))
         dying = Stop(None), Trigger()
         del dying

@@ -69,7 +69,8 @@ def test_correct_jobs_have_the_same_weights_collectives_and_compilations(tmp_pat
     plain, watched = torchrun(tmp_path, "job.py", *CORRECT), torchrun(tmp_path, *RUN, "--strict", "job.py", *CORRECT)
     assert (plain.status, watched.status) == (0, 0), watched.err
     assert sorted(watched.out.splitlines()) == sorted(plain.out.splitlines())
-    assert len(plain.out.splitlines()) == 2 * (len(CORRECT) + 1)
+    results = [line for line in plain.out.splitlines() if not line.startswith("[Gloo]")]  # some releases greet
+    assert len(results) == 2 * (len(CORRECT) + 1)
     assert (watched.report["findings"], watched.report["summary"]["complete"]) == ([], True)
     assert watched.err.count("gradsan:") == 1
     assert f"gradsan: ranks 0 and 1: saw {48 if FSDP_ON_CPU else 24} backward passes" in watched.err
@@ -99,7 +100,9 @@ def test_faults_under_ddp_and_a_crash(tmp_path):
     if "nothing raises" in " ".join(broadcast["notes"]):  # this torch hides the write, which harms only rank 1
         assert (broadcast["ranks"], len(job.report["findings"])) == ([1], 5)
     else:
-        assert "DDP's broadcast overwrites one of the buffers `norm.running_mean`" in job.at("norm twice")["message"]
+        message = job.at("norm twice")["message"]
+        assert message.startswith("DDP's broadcast overwrites")
+        assert "`norm.running_mean`" in message
 
 
 @pytest.mark.skipif(not FSDP_ON_CPU, reason="this torch has FSDP2 for GPUs only")

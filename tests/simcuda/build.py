@@ -25,14 +25,23 @@ def library():
     if sys.platform != "linux":
         raise Unavailable("the simulated device needs Linux")
     torch_folder = Path(importlib.util.find_spec("torch").origin).parent
-    if any(torch_folder.glob("lib/libtorch_cuda.so")) or any(torch_folder.glob("lib/libtorch_hip.so")):
+    home = _home_of_the_headers(torch_folder)
+    if (home / "lib/libtorch_cuda.so").exists() or (home / "lib/libtorch_hip.so").exists():
         raise Unavailable("the simulated device needs a CPU-only build of torch")
 
-    options = _compiler_options(torch_folder)
+    options = _compiler_options(home)
     path = _cache_folder() / f"{_fingerprint(torch_folder, options)}.so"
     if not path.exists():
         _compile_once(path, options)
     return path
+
+
+def _home_of_the_headers(torch_folder):
+    """A wheel keeps torch's headers and libraries inside the package, and conda keeps them in the environment."""
+    for folder in (torch_folder, Path(sys.base_prefix)):
+        if (folder / "include/c10").is_dir():
+            return folder
+    raise Unavailable("the simulated device needs torch's C++ headers")
 
 
 def _cache_folder():
@@ -40,13 +49,13 @@ def _cache_folder():
     return Path(caches, "gradsan-simcuda")
 
 
-def _compiler_options(torch_folder):
+def _compiler_options(home):
     # Symbols are hidden so that torch never binds to our copies of its inline functions.
     options = ["-std=c++20", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-fvisibility-inlines-hidden"]
-    options += ["-isystem", str(torch_folder / "include")]
-    if "AcceleratorError" in (torch_folder / "include/c10/util/Exception.h").read_text("utf-8"):
+    options += ["-isystem", str(home / "include")]
+    if "AcceleratorError" in (home / "include/c10/util/Exception.h").read_text("utf-8"):
         options.append("-DHAS_ACCELERATOR_ERROR")
-    libraries = torch_folder / "lib"
+    libraries = home / "lib"
     options += [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-ltorch_cpu", "-lc10"]
     # A torch that lacks a symbol should fail the build, which skips the tests, and not each program that loads it.
     options.append("-Wl,--no-undefined")
