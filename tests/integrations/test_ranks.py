@@ -65,12 +65,16 @@ def torchrun(folder, *arguments):
     return Job(process.returncode, out, err, folder)
 
 
+def results(job):
+    """The lines that the ranks printed. In some releases gloo greets too, and its ranks write over each other."""
+    return sorted(line for line in job.out.splitlines() if line and "[Gloo]" not in line)
+
+
 def test_correct_jobs_have_the_same_weights_collectives_and_compilations(tmp_path):
     plain, watched = torchrun(tmp_path, "job.py", *CORRECT), torchrun(tmp_path, *RUN, "--strict", "job.py", *CORRECT)
     assert (plain.status, watched.status) == (0, 0), watched.err
-    assert sorted(watched.out.splitlines()) == sorted(plain.out.splitlines())
-    results = [line for line in plain.out.splitlines() if not line.startswith("[Gloo]")]  # some releases greet
-    assert len(results) == 2 * (len(CORRECT) + 1)
+    assert results(watched) == results(plain)
+    assert len(results(plain)) == 2 * (len(CORRECT) + 1)
     assert (watched.report["findings"], watched.report["summary"]["complete"]) == ([], True)
     assert watched.err.count("gradsan:") == 1
     assert f"gradsan: ranks 0 and 1: saw {48 if FSDP_ON_CPU else 24} backward passes" in watched.err

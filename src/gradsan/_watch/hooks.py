@@ -21,7 +21,7 @@ from gradsan._watch.backward_view import BackwardView
 from gradsan._watch.evidence import BackwardPass
 from gradsan._watch.ledger import MOST_DEFERRED
 from gradsan._watch.monitor import Monitor, monitors
-from gradsan._watch.private import dispatch_modes, is_batched, mode_count, sequence_nr, tracing, transforming
+from gradsan._watch.private import dispatch_modes, mode_count, sequence_nr, tracing, transforming
 from gradsan._watch.recorder import Recorder
 
 Function = Callable[..., Any]
@@ -54,7 +54,6 @@ def engine(original: Function) -> Function:
                     and not (mode_count() or dispatch_modes() or tracing() or transforming())
                     and loss.is_cpu
                     and not loss.dim()
-                    and not is_batched(loss)
                 ):
                     number = loss.item()
                     finite = number - number == 0.0  # `math.isfinite` would refuse a complex number
@@ -65,7 +64,7 @@ def engine(original: Function) -> Function:
                     recorder.deferrals_left -= 1
                     recorder.known = known
                     recorder.expected = known.next
-            except Exception as error:  # the stack is not as deep as the marks, say
+            except Exception as error:  # the stack is not as deep as the marks, or the loss is batched
                 if blame.is_the_programs(error):
                     raise
                 known = None

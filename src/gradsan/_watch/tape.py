@@ -75,8 +75,10 @@ class Tape:
     # Adding to it
 
     def new_op(self, name: str, site: Site, inputs: tuple[Op, ...] = ()) -> Op:
+        return self.new_op_at(self._clock.now(), name, site, inputs)
+
+    def new_op_at(self, now: int, name: str, site: Site, inputs: tuple[Op, ...] = ()) -> Op:
         ledger = self._ledger
-        now = self._clock.now()
         op = Op(name, site, now, now, ledger.moment, ledger.tick, inputs, ledger.tick, next(self._positions))
         self.recent.append(op)
         if len(self.recent) > _MOST_RECENT:

@@ -39,7 +39,8 @@ class TapeWriter:
         """Note an operation's arguments before it runs. Returns the tensors among them too."""
         record, tape = self._record, self._tape
         given = tensors.tensors_in(arguments)
-        op = tape.new_op(role.name, record.sites.here(frame))
+        # A mode runs on its own thread, so the clock can be read the quick way.
+        op = tape.new_op_at(sequence_nr() + self._clock.offset, role.name, record.sites.here(frame))
         if role.shape_only:
             return op, given
         old = None  # an argument whose graph is from before the last pass
