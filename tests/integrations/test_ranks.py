@@ -134,7 +134,7 @@ def test_strict_lets_every_rank_end_and_a_restart_loses_nothing(tmp_path):
         import os, sys, time
         import gradsan._findings as findings, gradsan._session as session
         if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and os.environ["RANK"] == "0":
-            session.innermost().docket.add(findings.Finding("graph-leak", "warning", "early", None, None))
+            session.innermost().finding_store.add(findings.Finding("graph-leak", "warning", "early", None, None))
             sys.exit(3)
         if os.environ["RANK"] == "1":
             time.sleep(1.5)
