@@ -13,7 +13,7 @@ from typing import Any
 from gradsan._adapters.adapter import Adapter, with_actions
 from gradsan._findings import Event, Finding
 from gradsan._rules.finding_store import FindingStore
-from gradsan._watch import heap_search
+from gradsan._watch import blame, heap_search
 from gradsan._watch.backward_view import BackwardView
 from gradsan._watch.evidence import BackwardSite
 from gradsan._watch.recorder import Recorder
@@ -138,7 +138,9 @@ def _read(framework: _Framework) -> Numbers | None:
         frame = frame.f_back
     try:
         numbers = framework.numbers(heap_search.variables(frame).get("self"))
-    except AttributeError:  # a release that keeps its counters elsewhere
+    except AttributeError as error:  # a release that keeps its counters elsewhere
+        if blame.is_the_programs(error):
+            raise
         return None
     return {name: value for name, value in numbers.items() if type(value) is int}
 

@@ -302,8 +302,9 @@ def _attributes(holder: object, layout: _Layout) -> Iterator[tuple[Step, object]
     for name, member in layout.slots:
         try:
             yield Step("attribute", name), member.__get__(holder)
-        except AttributeError:
-            continue
+        except AttributeError as error:  # the slot is empty
+            if blame.is_the_programs(error):
+                raise
     yield from layout.shared
 
 
