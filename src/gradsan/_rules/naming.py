@@ -226,10 +226,12 @@ class Naming:
                 if inside and fits(store, spot):
                     return 0, store, spot.code.co_filename, spot
         for spot in spots:
-            scope = self.source.local_chain(spot)[:1]
+            chain = self.source.local_chain(spot)
+            if not chain:
+                continue
             later = [
                 store
-                for store in stores_in(own_nodes(scope[0]) if scope else ())
+                for store in stores_in(own_nodes(chain[0]))
                 if store.target and store.node.lineno >= spot.line and fits(store, spot) and not store.is_blank()
             ]
             if later:

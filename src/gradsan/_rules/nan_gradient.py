@@ -220,7 +220,9 @@ class NanGradient(Rule):
             )
         operation, origin = graph.operation(node), view.origin(node)
         name = operation.lower() if not graph.is_custom(node) else operation
-        sources = [op for op in (origin, *(origin.inputs if origin else ())) if op and op.trouble]
+        sources = []
+        if origin is not None:
+            sources = [op for op in (origin, *origin.inputs) if op.trouble]
         if sources:
             reason = sources[0].trouble.reason if sources[0].trouble and sources[0] is origin else ""
             message = f"`{name}` makes the gradient NaN, from a value that is not finite and was masked afterwards"

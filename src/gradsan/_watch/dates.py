@@ -45,9 +45,13 @@ class Dates:
     def __init__(self, clock: Clock, origins: Origins) -> None:
         self._clock, self._origins = clock, origins
         self._key = f"gradsan.date.{next(_serial_numbers)}"  # a date means something on one clock only
-        self._marked = False
         self._has_met_others = False  # whether a thread of the program's has built nodes for this one
         self._next_numbers: dict[torch.device, int] = {}  # the least number that each device's thread can give next
+
+    @property
+    def _marked(self) -> bool:
+        """Whether any node may bear a mark. Until then every date is simply the node's number."""
+        return self._clock.offset > 0 or self._has_met_others
 
     def graph(self, roots: Iterable[RawNode | None]) -> Graph:
         """The graph beneath the roots, with dates in place of numbers."""
@@ -73,7 +77,7 @@ class Dates:
             involved += differentiated.leaves.values()
         if all(tensor.is_cpu or tensor.is_meta for tensor in involved) or not private.uses_device_threads():
             return
-        date = self._reserve()
+        date = self._clock.reserve()
         roots: dict[torch.device, list[RawNode]] = {}
         for result in map(private.unwrapped, results):
             if (node := tensors.node_of(result)) is not None:
@@ -89,7 +93,7 @@ class Dates:
 
     def recomputed(self, outputs: Iterable[object]) -> None:
         """On a device's thread: a pass is starting inside another, perhaps through a graph that was just built here."""
-        date, count = self._reserve(), private.sequence_nr()
+        date, count = self._clock.reserve(), private.sequence_nr()
         given = tensors.tensors_in(outputs)
         for output in given:
             node, numbers = tensors.node_of(output), range(self._next_numbers.get(output.device, 0), count)
@@ -113,7 +117,7 @@ class Dates:
         likely = self._has_met_others and date < watched_since
         if (not_yet_given or given_to_another or likely) and not self._is_local(node):
             self._has_met_others = True
-            mark = _Mark(self._reserve(), False)
+            mark = _Mark(self._clock.reserve(), False)
             self._spread([node], mark, lambda other: other is node or not self._fits_the_tape(other, watched_since))
 
     def mend(self, graph: Graph, unwatched_since: int = 0) -> None:
@@ -133,7 +137,7 @@ class Dates:
             (seq[parent], node) for node in foreign for parent in graph.parents[node] if parent not in foreign
         ]
         first_uses += [(now - 1, root) for root in graph.roots if root in foreign]
-        self._marked = self._has_met_others = True
+        self._has_met_others = True
         for date, top in sorted(first_uses):
             stack, mark = [top], _Mark(date, False)
             while stack:
@@ -161,10 +165,6 @@ class Dates:
                 found.add(node)
                 stack += [(parent, earliest) for parent in graph.parents[node]]
         return found
-
-    def _reserve(self) -> int:
-        self._marked = True
-        return self._clock.reserve()
 
     def _apply_marks(self, graph: Graph) -> None:
         for node in graph.inner:  # a node comes before those that can only be reached through it
