@@ -17,7 +17,7 @@ import torch
 from case_runs import ANSWERS, run
 
 from gradsan._report import terminal
-from gradsan._watch import private
+from gradsan._torch import private
 
 HERE = Path(__file__).parent
 # Sizes and operation names differ between releases, so the text is compared on the pinned one only.

@@ -4,7 +4,8 @@ import forks
 import pytest
 import torch
 
-from gradsan._watch import private, tensors
+from gradsan._torch import private
+from gradsan._watch import tensors
 
 NET = """
     net = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 1)).to(DEVICE)

@@ -16,8 +16,8 @@ import torch
 
 import gradsan
 from gradsan._deep import Stop
-from gradsan._watch import schedule
-from gradsan._watch.sites import is_ours
+from gradsan._model import schedule
+from gradsan._ownership.code import is_ours
 from gradsan._watch.tape import Tape
 
 

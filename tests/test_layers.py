@@ -8,6 +8,7 @@ import gradsan
 
 ROOT = Path(gradsan.__file__).parent
 BASE = {"_findings", "_kinds", "_errors", "_words", "_settings", "_notebook", "_folding", "_deep", "_reading"}
+BASE |= {"_model", "_source", "_ownership", "_torch"}
 WATCHED = {"_watch", "_rules", "_adapters", "_report"}
 MAY_IMPORT = {
     "_primitives": set(),
@@ -23,6 +24,8 @@ MAY_IMPORT = {
     "_repair": {"_session", "_program", *WATCHED},
     "_integrations": {"_session", "_program", *WATCHED},
     **{name: set() for name in BASE},
+    "_model": {"_watch"},
+    "_source": {"_watch"},
 }
 
 

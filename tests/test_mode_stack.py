@@ -12,7 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 import gradsan
-from gradsan._watch import schedule
+from gradsan._model import schedule
 from gradsan._watch.mode import Mode
 from gradsan._watch.sites import Sites
 from gradsan._watch.tape_writer import TapeWriter

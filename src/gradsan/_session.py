@@ -19,18 +19,19 @@ from gradsan._adapters import launch
 from gradsan._adapters.stacks import Stacks
 from gradsan._errors import UsageError
 from gradsan._findings import Finding, Place, Report
+from gradsan._model.schedule import Schedule
+from gradsan._ownership import blame
 from gradsan._report import terminal
 from gradsan._report.files import ReportFiles
 from gradsan._rules.finding_store import Entry, FindingStore, Subjects
-from gradsan._watch import blame, imports
-from gradsan._watch.schedule import Schedule
-from gradsan._watch.source import Source
+from gradsan._source.files import Source
+from gradsan._watch import imports
 from gradsan._words import STEPS_OPTION, counted, listed
 
 if TYPE_CHECKING:
     from gradsan._adapters.adapter import Adapter
+    from gradsan._model.observer import Observer
     from gradsan._watch.monitor import Monitor
-    from gradsan._watch.observer import Observer
     from gradsan._watch.recorder import Recorder
 
 NOTE_MARK = "\ngradsan:"  # how our note on an exception begins
@@ -213,7 +214,7 @@ class Session:
 
     def _attach(self, torch: ModuleType) -> None:
         try:
-            from gradsan._watch import private
+            from gradsan._torch import private
 
             for loss, names in private.absent().items():
                 self._remarks.append(f"cannot see {loss}: torch {torch.__version__} lacks {listed(names)}")

@@ -17,13 +17,13 @@ from torch import Tensor
 from gradsan._adapters import private
 from gradsan._adapters.adapter import Adapter
 from gradsan._findings import Finding, Fix
+from gradsan._model.events import Op, Write
 from gradsan._rules.finding_store import FindingStore
-from gradsan._rules.naming import events, in_iteration, line_of
 from gradsan._rules.overwrites import parse_complaint
+from gradsan._source.naming import events, in_iteration, line_of
+from gradsan._torch.private import overwritten, version
 from gradsan._watch import tensors
 from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.evidence import Op, Write
-from gradsan._watch.private import overwritten, version
 from gradsan._watch.recorder import Recorder
 from gradsan._words import quoted
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
+from gradsan._torch.private import ENGINE_DOOR, RawNode
 from gradsan._watch import heap_search, tensors
-from gradsan._watch.private import ENGINE_DOOR, RawNode
 
 DDP_PREPARE = "_pre_forward"  # raises "Expected to have finished reduction"
 DDP_SYNC = "_sync_buffers"  # overwrites the buffers where no mode can see it

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from gradsan._adapters import private
 from gradsan._adapters.adapter import Adapter
+from gradsan._model.events import Leaf, Update
 from gradsan._rules.finding_store import FindingStore
+from gradsan._torch.private import local_shard, version
 from gradsan._watch import tensors
 from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.evidence import Leaf, Update
-from gradsan._watch.private import local_shard, version
 from gradsan._watch.recorder import Recorder
 
 

@@ -6,7 +6,8 @@ import os
 from itertools import takewhile
 from types import CodeType, FrameType, TracebackType
 
-from gradsan._watch.sites import Site, Sites, Spot
+from gradsan._model.sites import Site, Spot
+from gradsan._watch.sites import Sites
 
 _LIGHTNING_STEP = os.path.join("loops", "optimization", "automatic.py")
 

@@ -12,12 +12,13 @@ from typing import Any
 
 from gradsan._adapters.adapter import Adapter, with_actions
 from gradsan._findings import Event, Finding
+from gradsan._model.events import BackwardSite
+from gradsan._ownership import blame
+from gradsan._ownership.code import is_ours
 from gradsan._rules.finding_store import FindingStore
-from gradsan._watch import blame, heap_search
+from gradsan._watch import heap_search
 from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.evidence import BackwardSite
 from gradsan._watch.recorder import Recorder
-from gradsan._watch.sites import is_ours
 
 Numbers = dict[str, int]
 _HIDDEN_OPTIMIZER = re.compile(r"`[^`]*\._[^`]*\.zero_grad\(\)`")

@@ -14,16 +14,17 @@ from torch.nn.parallel import DistributedDataParallel
 from gradsan._adapters import private
 from gradsan._adapters.adapter import Adapter
 from gradsan._findings import Event, Finding, Fix, Place
+from gradsan._model.events import BackwardPass, Leaf, Op
+from gradsan._model.paths import Step
+from gradsan._model.sites import Site
+from gradsan._ownership.code import is_library
 from gradsan._rules import cuts
 from gradsan._rules.finding_store import Entry, FindingStore
-from gradsan._rules.naming import events, in_iteration
-from gradsan._rules.stores import stores_in
+from gradsan._source.files import FUNCTIONS
+from gradsan._source.naming import events, in_iteration
+from gradsan._source.stores import stores_in
 from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.evidence import BackwardPass, Leaf, Op
-from gradsan._watch.heap_search import Step
 from gradsan._watch.recorder import Recorder
-from gradsan._watch.sites import Site, is_library
-from gradsan._watch.source import FUNCTIONS
 from gradsan._words import counted, quoted, steps_option
 
 _ERROR = "Expected to have finished reduction"

@@ -7,9 +7,9 @@ from functools import cached_property
 from torch import Tensor
 
 from gradsan._inspect.history import History
+from gradsan._torch.private import RawNode
 from gradsan._watch import tensors
 from gradsan._watch.graph import Graph
-from gradsan._watch.private import RawNode
 
 _CAUSES = "`.detach()`, `.item()`, `.data`, NumPy, `torch.tensor`, `argmax` or `torch.no_grad()`"
 

@@ -8,7 +8,8 @@ from gradsan._inspect import history as histories
 from gradsan._inspect.description import Description, Part
 from gradsan._inspect.history import History, Obstacle
 from gradsan._inspect.names import Names
-from gradsan._watch import private, tensors
+from gradsan._torch import private
+from gradsan._watch import tensors
 from gradsan._words import counted
 
 

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradsan._watch import private
-from gradsan._watch.private import RawNode
-from gradsan._watch.sites import is_ours
+from gradsan._ownership.code import is_ours
+from gradsan._torch import private
+from gradsan._torch.private import RawNode
 
 Edge = tuple[RawNode | None, int]  # a node, and which of its operation's results is meant
 

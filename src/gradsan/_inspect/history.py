@@ -16,9 +16,10 @@ from gradsan import _deep
 from gradsan._inspect import engine
 from gradsan._inspect.engine import Edge
 from gradsan._inspect.names import Names
-from gradsan._watch import private, tensors
+from gradsan._torch import private
+from gradsan._torch.private import RawNode
+from gradsan._watch import tensors
 from gradsan._watch.graph import Graph
-from gradsan._watch.private import RawNode
 
 # Only this many of the caller's tensors are matched with nodes, so that a large heap does not slow a question down.
 _MOST_NAMED = 5000

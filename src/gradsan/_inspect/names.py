@@ -9,8 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
-from gradsan._watch.heap_search import HeapSearch, Path, variables
-from gradsan._watch.sites import Sites, is_library
+from gradsan._model.paths import Path
+from gradsan._ownership.code import is_library
+from gradsan._watch.heap_search import HeapSearch, variables
+from gradsan._watch.sites import Sites
 
 # The search for names looks at this many objects, which keeps it quick enough for a prompt.
 _BUDGET = 50_000

@@ -17,8 +17,9 @@ from gradsan._inspect.names import Names
 from gradsan._inspect.targets import Wrt, named_targets
 from gradsan._inspect.traces import Gradient, Status, Step, Trace
 from gradsan._inspect.walk import Walk, size_of
-from gradsan._watch import private, tensors
-from gradsan._watch.private import RawNode
+from gradsan._torch import private
+from gradsan._torch.private import RawNode
+from gradsan._watch import tensors
 from gradsan._words import quoted
 
 # The gradient starts at about 1. It counts as vanishing or exploding once it is a million times smaller or larger.

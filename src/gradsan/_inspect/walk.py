@@ -19,7 +19,8 @@ from torch.overrides import TorchFunctionMode
 from gradsan._inspect import engine
 from gradsan._inspect.history import FREED, History, edges_of, function_name
 from gradsan._rules.flow import largest
-from gradsan._watch import private, tensors
+from gradsan._torch import private
+from gradsan._watch import tensors
 
 # These custom Functions hand the gradient on as it is, and their `backward` only sets other machinery going.
 _PASSING = ("._DDPSink", ".RegisterPostBackwardFunction")

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gradsan._findings import Place
-from gradsan._rules.stores import Store, stores_in
-from gradsan._watch.heap_search import Step
-from gradsan._watch.source import FUNCTIONS, Source, own_nodes
+from gradsan._model.paths import Step
+from gradsan._source.files import FUNCTIONS, Source, own_nodes
+from gradsan._source.stores import Store, stores_in
 
 
 @dataclass(frozen=True)

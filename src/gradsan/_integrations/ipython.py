@@ -16,9 +16,9 @@ from gradsan import _settings
 from gradsan._errors import UsageError
 from gradsan._findings import Finding, Place
 from gradsan._integrations.cells import CellCompiler, CellRun
+from gradsan._model import schedule
 from gradsan._report import terminal
 from gradsan._session import Session
-from gradsan._watch import schedule
 
 if TYPE_CHECKING:
     from gradsan._adapters.adapter import Adapter

@@ -15,14 +15,15 @@ from gradsan._adapters import private
 from gradsan._findings import Finding, Fix
 from gradsan._integrations import reruns
 from gradsan._integrations.history import Assignment, History, reads_before_writing
-from gradsan._rules.naming import Naming, events
+from gradsan._model.paths import Path, Step
+from gradsan._ownership.code import is_hidden, is_library
 from gradsan._rules.overwrites import lookalike, parse_complaint
+from gradsan._source.naming import Naming, events
+from gradsan._torch.private import overwritten
 from gradsan._watch import tensors
-from gradsan._watch.heap_search import HeapSearch, Path, Step
-from gradsan._watch.private import overwritten
+from gradsan._watch.heap_search import HeapSearch
 from gradsan._watch.record import FULL_SEARCH
 from gradsan._watch.recorder import Recorder
-from gradsan._watch.sites import is_hidden, is_library
 from gradsan._words import counted, quoted
 
 _SHELL_NAMES = re.compile(r"_+\d*|Out|_oh")  # where IPython keeps the cells' results

@@ -21,10 +21,10 @@ from gradsan._adapters.launch import Launch
 from gradsan._errors import UsageError
 from gradsan._findings import Finding, Report
 from gradsan._integrations import merging
+from gradsan._ownership import blame
 from gradsan._report import concise, json_format, terminal
 from gradsan._report.files import ReportFiles, is_stream, replace_file
 from gradsan._session import Session
-from gradsan._watch import blame
 
 _PATIENCE_S = 3.0  # how long a rank that has failed waits for the others' reports
 _SAME_START_S = 60.0  # another machine's report from longer before our start is an earlier run's

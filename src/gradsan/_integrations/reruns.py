@@ -10,14 +10,14 @@ from gradsan._adapters.adapter import Adapter
 from gradsan._findings import Event, Finding, Fix
 from gradsan._integrations.cells import CellCompiler, CellRun
 from gradsan._integrations.history import History
+from gradsan._model.events import BackwardPass
 from gradsan._rules import pictures
 from gradsan._rules.dating import Dating
 from gradsan._rules.finding_store import FindingStore
 from gradsan._rules.lifetimes import Lifetimes
 from gradsan._rules.reuse import Symptom
-from gradsan._watch import private
+from gradsan._torch import private
 from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.evidence import BackwardPass
 from gradsan._watch.recorder import Recorder
 from gradsan._words import listed, quoted
 

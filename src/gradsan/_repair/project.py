@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from gradsan._findings import Place
+from gradsan._ownership.code import is_library, is_torch
 from gradsan._repair.syntax import Node, in_order, last_word, nodes_in
 from gradsan._repair.trial.record import Span, Stack, span_of
-from gradsan._watch.sites import is_library, is_torch
-from gradsan._watch.source import own_nodes
+from gradsan._source.files import own_nodes
 
 Scope = ast.Module | ast.FunctionDef | ast.AsyncFunctionDef
 Loop = ast.For | ast.While

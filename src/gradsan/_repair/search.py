@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 
 from gradsan._findings import Finding
+from gradsan._ownership.code import is_library
 from gradsan._repair import compare
 from gradsan._repair.edits.catalogue import Keeps, Strategy, strategies
 from gradsan._repair.edits.context import Candidate, EditContext
@@ -18,7 +19,6 @@ from gradsan._repair.rewrite import rewritten
 from gradsan._repair.trial.record import Run
 from gradsan._repair.trial_runner import Sources, TrialRunner, Version
 from gradsan._repair.verifier import Rejected, Verification, Verifier
-from gradsan._watch.sites import is_library
 
 # Each trial runs the user's program, so these limits keep a search from taking hours.
 _MOST_CANDIDATES = 10  # for one strategy

@@ -10,15 +10,15 @@ from typing import Any
 from torch import Tensor
 
 from gradsan._findings import Finding, Fix
+from gradsan._model.events import Leaf, Op, Update
+from gradsan._model.paths import Path, Step, paths_of
+from gradsan._model.sites import Site
 from gradsan._rules.finding_store import FindingStore
-from gradsan._rules.naming import Named, events
 from gradsan._rules.rule import Rule
-from gradsan._rules.stores import stores_in
+from gradsan._source.naming import Named, events
+from gradsan._source.stores import stores_in
 from gradsan._watch import tensors
-from gradsan._watch.evidence import Leaf, Op, Update
-from gradsan._watch.heap_search import Path, Step, paths_of
 from gradsan._watch.recorder import Recorder
-from gradsan._watch.sites import Site
 from gradsan._watch.tensors import Ref
 
 _SHARED = "`=`, `.detach()`, `.data`, `state_dict()` and a `.to()` that changes nothing all share the tensor's memory"

@@ -8,12 +8,12 @@ from collections.abc import Iterator
 import torch
 
 from gradsan._findings import Finding, Fix, Place
+from gradsan._model.events import Op
+from gradsan._model.sites import Site
 from gradsan._rules import cuts, rebound_leaf
-from gradsan._rules.naming import Naming, events, in_iteration
+from gradsan._source.naming import Naming, events, in_iteration
 from gradsan._watch import tensors
 from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.evidence import Op
-from gradsan._watch.sites import Site
 from gradsan._words import quoted
 
 

@@ -9,15 +9,15 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from gradsan._findings import Finding, Severity
+from gradsan._model.events import BackwardPass, Leaf, Op, OptimizerRecord, Update
+from gradsan._model.sites import Site
 from gradsan._rules import cuts
 from gradsan._rules.finding_store import FindingStore
 from gradsan._rules.rule import Rule
 from gradsan._watch import tensors
 from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.evidence import BackwardPass, Leaf, Op, OptimizerRecord, Update
 from gradsan._watch.record import QUICK_SEARCH
 from gradsan._watch.recorder import Recorder
-from gradsan._watch.sites import Site
 from gradsan._words import counted, quoted
 
 _STREAK = 3  # updates in a row without a gradient, before the cut is looked for

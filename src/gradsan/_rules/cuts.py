@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable
 from itertools import pairwise
 
 from gradsan._findings import Finding, Fix, Place, Severity
-from gradsan._rules.naming import Naming, events
-from gradsan._watch.evidence import Leaf, Op
-from gradsan._watch.sites import Site
+from gradsan._model.events import Leaf, Op
+from gradsan._model.sites import Site
+from gradsan._source.naming import Naming, events
 from gradsan._watch.tape import Tape
 
 _NUMPY = ("numpy", "__array__")

@@ -5,9 +5,9 @@ from __future__ import annotations
 import ast
 from collections.abc import Collection
 
+from gradsan._model.events import BackwardPass
+from gradsan._model.paths import paths_of
 from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.evidence import BackwardPass
-from gradsan._watch.heap_search import paths_of
 from gradsan._words import steps_option
 
 

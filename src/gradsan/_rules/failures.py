@@ -6,18 +6,18 @@ import ast
 from itertools import pairwise
 
 from gradsan._findings import Finding
+from gradsan._model.events import BackwardSite
+from gradsan._model.sites import Site
 from gradsan._rules import cut_errors, pictures, subjects
 from gradsan._rules.finding_store import Entry, FindingStore
 from gradsan._rules.inplace_overwrite import leaf_written
 from gradsan._rules.lifetimes import explain_freed
-from gradsan._rules.naming import events, in_iteration
 from gradsan._rules.overwrites import explain_overwritten
 from gradsan._rules.rule import Rule
+from gradsan._source.files import LOOPS
+from gradsan._source.naming import events, in_iteration
 from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.evidence import BackwardSite
 from gradsan._watch.recorder import Recorder
-from gradsan._watch.sites import Site
-from gradsan._watch.source import LOOPS
 from gradsan._words import counted, steps_option
 
 # How errors begin that autograd itself raises outside a backward pass.

@@ -9,15 +9,16 @@ from typing import Any
 import torch
 
 from gradsan._findings import Finding, Fix
+from gradsan._model import schedule
+from gradsan._model.events import Leaf, Update
+from gradsan._model.sites import Site
 from gradsan._rules import pictures
 from gradsan._rules.finding_store import FindingStore
 from gradsan._rules.flow import Flow
 from gradsan._rules.rule import Rule
-from gradsan._watch import schedule, tensors
+from gradsan._watch import tensors
 from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.evidence import Leaf, Update
 from gradsan._watch.recorder import Recorder
-from gradsan._watch.sites import Site
 from gradsan._words import quoted
 
 _UPDATES = 5

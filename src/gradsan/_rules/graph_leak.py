@@ -9,16 +9,17 @@ from torch import Tensor
 
 from gradsan._findings import Finding, Fix
 from gradsan._kinds import SPENT_GRAPH
+from gradsan._model.events import Leaf, Op
+from gradsan._model.paths import Path
+from gradsan._model.sites import Site
 from gradsan._rules import pictures, rebound_leaf, subjects
 from gradsan._rules.finding_store import FindingStore
 from gradsan._rules.late_leaks import late_leaks, leak_finding
-from gradsan._rules.naming import Named
 from gradsan._rules.rule import Rule
-from gradsan._watch.evidence import Leaf, Op
+from gradsan._source.naming import Named
 from gradsan._watch.graph import Graph, Tripwire
-from gradsan._watch.heap_search import HeapSearch, Path
+from gradsan._watch.heap_search import HeapSearch
 from gradsan._watch.recorder import Recorder
-from gradsan._watch.sites import Site
 
 _SPAN = 3  # ticks that a graph must cover before it is measured
 _SAMPLES = 4  # measurements in a row that must each find it larger

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from gradsan._findings import Finding
+from gradsan._model.events import BackwardSite, Leaf, Update
 from gradsan._rules import pictures, stepped_weights, subjects
 from gradsan._rules.finding_store import FindingStore
 from gradsan._rules.lifetimes import Lifetimes
 from gradsan._rules.rule import Rule
 from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.evidence import BackwardSite, Leaf, Update
 from gradsan._watch.recorder import Recorder
 
 _MOST_TRIES = 3  # for one call and one way into the old graph

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 from gradsan._findings import Finding, Fix
 from gradsan._kinds import SPENT_GRAPH
+from gradsan._model.events import BackwardPass, Leaf, OptimizerRecord, Update
+from gradsan._model.paths import paths_of
 from gradsan._rules import rebound_leaf
 from gradsan._rules.finding_store import FindingStore
-from gradsan._rules.naming import events
 from gradsan._rules.rule import Rule
+from gradsan._source.naming import events
 from gradsan._watch import tensors
 from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.evidence import BackwardPass, Leaf, OptimizerRecord, Update
-from gradsan._watch.heap_search import paths_of
 from gradsan._watch.record import QUICK_SEARCH
 from gradsan._watch.recorder import Recorder
 from gradsan._words import quoted

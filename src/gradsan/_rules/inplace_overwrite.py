@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from gradsan._findings import Finding, Fix, Place
-from gradsan._rules.naming import Naming, events, in_iteration, line_of
-from gradsan._rules.stores import Store, stores_in
+from gradsan._model.events import Leaf, Write
+from gradsan._model.paths import Path
+from gradsan._model.sites import Site
+from gradsan._source.naming import Naming, events, in_iteration, line_of
+from gradsan._source.stores import Store, stores_in
 from gradsan._watch import tensors
 from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.evidence import Leaf, Write
-from gradsan._watch.heap_search import Path
-from gradsan._watch.sites import Site
 from gradsan._words import steps_option
 
 

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from gradsan._findings import Finding, Fix
-from gradsan._rules.naming import Named, Naming, events
-from gradsan._watch.evidence import BackwardPass
+from gradsan._model.events import BackwardPass
+from gradsan._model.paths import Path
+from gradsan._source.naming import Named, Naming, events
 from gradsan._watch.graph import Graph
-from gradsan._watch.heap_search import Path
 from gradsan._watch.recorder import Recorder
 from gradsan._words import counted, quoted, size
 

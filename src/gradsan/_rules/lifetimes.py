@@ -10,16 +10,17 @@ from functools import cached_property
 from itertools import pairwise
 
 from gradsan._findings import Finding
+from gradsan._model.events import Leaf, Op, Update
+from gradsan._model.paths import Path, paths_of
+from gradsan._model.sites import Site
+from gradsan._ownership.code import is_library
 from gradsan._rules import carried_state, losses, rebound_leaf, shared_forward, stale_graph
 from gradsan._rules.dating import Dating
-from gradsan._rules.naming import Named, Naming, words_in
 from gradsan._rules.reuse import Reuse, Symptom
-from gradsan._watch import private
+from gradsan._source.naming import Named, Naming, words_in
+from gradsan._torch import private
 from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.evidence import Leaf, Op, Update
 from gradsan._watch.graph import Graph, has_names, node_paths
-from gradsan._watch.heap_search import Path, paths_of
-from gradsan._watch.sites import Site, is_library
 
 _MOST_ENTRIES = 48  # a batch of old tensors is judged by this many of them
 # The code that builds a graph also builds nodes that are no part of it, such as unused outputs: up to this share more.

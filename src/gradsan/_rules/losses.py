@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from gradsan._model.events import Leaf, OptimizerRecord
 from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.evidence import Leaf, OptimizerRecord
 from gradsan._watch.graph import VIEWS, Graph
 
 _JOINING = frozenset({"Add", "Sub", "Rsub", "Stack", "Cat"})

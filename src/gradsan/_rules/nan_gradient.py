@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from gradsan._findings import Finding, Fix, Place
+from gradsan._model.events import Leaf, Op, OptimizerRecord, Trouble, Update
 from gradsan._rules import pictures
 from gradsan._rules.finding_store import FindingStore
 from gradsan._rules.flow import Flow, largest
-from gradsan._rules.naming import events, in_iteration
 from gradsan._rules.rule import Rule
-from gradsan._watch import private, tensors
+from gradsan._source.naming import events, in_iteration
+from gradsan._torch import private
+from gradsan._watch import tensors
 from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.evidence import Leaf, Op, OptimizerRecord, Trouble, Update
 from gradsan._watch.recorder import Recorder
 from gradsan._words import quoted, steps_option
 

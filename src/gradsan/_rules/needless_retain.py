@@ -7,11 +7,11 @@ import weakref
 from dataclasses import dataclass, field
 
 from gradsan._findings import Finding, Fix
+from gradsan._model.events import BackwardSite, Stamp
 from gradsan._rules.finding_store import FindingStore
-from gradsan._rules.naming import events
 from gradsan._rules.rule import Rule
+from gradsan._source.naming import events
 from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.evidence import BackwardSite, Stamp
 from gradsan._watch.graph import Graph
 from gradsan._watch.record import QUICK_SEARCH
 from gradsan._watch.recorder import Recorder

@@ -7,18 +7,19 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from gradsan._findings import Finding, Fix, Place
+from gradsan._model.events import BackwardSite, Leaf, Op
+from gradsan._model.paths import Path, paths_of
+from gradsan._model.sites import Site
 from gradsan._rules import rebound_leaf
 from gradsan._rules.finding_store import FindingStore
-from gradsan._rules.naming import Named, events, in_iteration, line_of
 from gradsan._rules.rule import Rule
+from gradsan._source.naming import Named, events, in_iteration, line_of
 from gradsan._watch import tensors
 from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.evidence import BackwardSite, Leaf, Op
 from gradsan._watch.graph import Graph
-from gradsan._watch.heap_search import HeapSearch, Path, paths_of
+from gradsan._watch.heap_search import HeapSearch
 from gradsan._watch.record import QUICK_SEARCH
 from gradsan._watch.recorder import Recorder
-from gradsan._watch.sites import Site
 
 _ONLY_LEAVES = "backward fills `.grad` only on leaves: tensors that were made directly, not computed from others"
 _CASTS = frozenset({"to", "cuda", "cpu", "float", "double", "half", "bfloat16", "type", "type_as", "clone"})

@@ -9,11 +9,12 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from gradsan._findings import Finding
+from gradsan._model.events import Leaf, Update, Write
 from gradsan._rules import inplace_overwrite, shared_forward, stepped_weights
 from gradsan._rules.lifetimes import Lifetimes
-from gradsan._watch import private, tensors
+from gradsan._torch import private
+from gradsan._watch import tensors
 from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.evidence import Leaf, Update, Write
 
 _COMPLAINT = re.compile(r"\[[\w.]+ \[([\d, ]*)\]\].*?is at version (\d+); expected version (\d+)", re.S)
 

@@ -13,12 +13,12 @@ from typing import Any
 from gradsan._findings import Finding, Place
 from gradsan._folding import VERSION, runs, sample
 from gradsan._kinds import OLD_GRAPH
+from gradsan._model.sites import Site
 from gradsan._rules.dating import Dating
 from gradsan._rules.flow import Flow
-from gradsan._rules.naming import Naming
+from gradsan._source.naming import Naming
 from gradsan._watch import tensors
 from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.sites import Site
 
 Line = tuple[str, int] | None  # a file and a line, where they are known
 When = int | str  # an iteration, or words for a time outside those counted

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from gradsan._findings import Finding, Fix, Place
-from gradsan._rules.naming import Named, Naming, events, in_iteration
+from gradsan._model.events import Leaf, Op
+from gradsan._model.paths import Path, paths_of
 from gradsan._rules.reuse import Reuse
-from gradsan._watch.evidence import Leaf, Op
-from gradsan._watch.heap_search import Path, paths_of
+from gradsan._source.naming import Named, Naming, events, in_iteration
 from gradsan._words import quoted
 
 NO_LEAF = "the result of an update is not a leaf: it has a graph, gets no `.grad`, and no optimizer holds it"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gradsan._findings import Event, Finding, Fix, Place
-from gradsan._rules.naming import events, in_iteration
+from gradsan._source.naming import events, in_iteration
 from gradsan._words import quoted
 
 Symptom = Literal["freed", "overwritten", "silent"]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from gradsan._model.observer import Observer
 from gradsan._rules.finding_store import FindingStore
-from gradsan._rules.naming import Naming
-from gradsan._watch.observer import Observer
+from gradsan._source.naming import Naming
 from gradsan._watch.recorder import Recorder
 
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Literal
 
 from gradsan._findings import Finding, Fix, Place
+from gradsan._model.events import BackwardPass, Leaf
 from gradsan._rules import losses
 from gradsan._rules.dating import Dating
-from gradsan._rules.naming import Named, Naming, events, line_of
+from gradsan._source.naming import Named, Naming, events, line_of
 from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.evidence import BackwardPass, Leaf
 from gradsan._words import quoted
 
 Stray = Literal["first", "second", "each"]

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gradsan._findings import Finding, Fix
-from gradsan._rules.naming import in_iteration, line_of
 from gradsan._rules.reuse import Reuse
+from gradsan._source.naming import in_iteration, line_of
 from gradsan._words import quoted
 
 

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from gradsan._findings import Finding, Fix
+from gradsan._model.events import Leaf, Update
 from gradsan._rules import losses
-from gradsan._rules.naming import Naming, events, line_of
+from gradsan._source.naming import Naming, events, line_of
 from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.evidence import Leaf, Update
 from gradsan._words import quoted
 
 

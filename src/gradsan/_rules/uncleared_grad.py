@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gradsan._findings import Finding, Fix
+from gradsan._model.events import Leaf, Update
 from gradsan._rules.finding_store import FindingStore
-from gradsan._rules.naming import events, in_iteration
 from gradsan._rules.rule import Rule
-from gradsan._watch.evidence import Leaf, Update
+from gradsan._source.naming import events, in_iteration
 from gradsan._watch.recorder import Recorder
 from gradsan._words import counted, quoted
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from torch import Tensor
 
 from gradsan._findings import Finding, Fix
+from gradsan._model.events import Op
 from gradsan._rules import subjects
 from gradsan._rules.finding_store import FindingStore
-from gradsan._rules.naming import events
 from gradsan._rules.rule import Rule
+from gradsan._source.naming import events
 from gradsan._watch import tensors
 from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.evidence import Op
 from gradsan._watch.recorder import Recorder
 
 _MOST = 64  # tensors whose values are remembered from one pass to the next

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from gradsan._findings import Finding, Fix
+from gradsan._model.events import BackwardSite, Leaf, OptimizerRecord
+from gradsan._model.paths import paths_of
 from gradsan._rules.finding_store import FindingStore
-from gradsan._rules.naming import events
 from gradsan._rules.rule import Rule
-from gradsan._watch import private
+from gradsan._source.naming import events
+from gradsan._torch import private
 from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.evidence import BackwardSite, Leaf, OptimizerRecord
-from gradsan._watch.heap_search import paths_of
 from gradsan._watch.record import QUICK_SEARCH
 from gradsan._watch.recorder import Recorder
 from gradsan._words import counted, quoted, size

@@ -6,14 +6,15 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from gradsan._findings import Finding, Fix, Severity
+from gradsan._model.events import BackwardSite, Leaf
 from gradsan._rules import losses, pictures
 from gradsan._rules.finding_store import FindingStore
 from gradsan._rules.flow import Flow
-from gradsan._rules.naming import events
 from gradsan._rules.rule import Rule
-from gradsan._watch import private, tensors
+from gradsan._source.naming import events
+from gradsan._torch import private
+from gradsan._watch import tensors
 from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.evidence import BackwardSite, Leaf
 from gradsan._watch.recorder import Recorder
 from gradsan._words import counted, quoted
 

@@ -11,9 +11,10 @@ from typing import Any
 
 from torch import Tensor
 
-from gradsan._watch import private, tensors
-from gradsan._watch.evidence import BackwardPass, Leaf, Op, Stamp
-from gradsan._watch.lazy import lazy
+from gradsan._model.events import BackwardPass, Leaf, Op, Stamp
+from gradsan._model.lazy import lazy
+from gradsan._torch import private
+from gradsan._watch import tensors
 from gradsan._watch.record import Record
 
 Sizes = Sequence[float | None]

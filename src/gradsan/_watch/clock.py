@@ -10,7 +10,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from threading import get_ident
 
-from gradsan._watch.private import hide_from_compiler, sequence_nr
+from gradsan._torch.private import hide_from_compiler, sequence_nr
 
 # Of more reservations, the middle half is forgotten. Nodes from that time then seem older than they are, but never
 # older than one that came before them.

@@ -21,11 +21,12 @@ import torch
 from torch import Tensor
 
 from gradsan import _deep
-from gradsan._watch import private, tensors
+from gradsan._model.origins import Origins
+from gradsan._torch import private
+from gradsan._torch.private import AccumulateGrad, RawNode, node_sequence_nr
+from gradsan._watch import tensors
 from gradsan._watch.clock import Clock
 from gradsan._watch.graph import VIEWS, Graph, is_stamped
-from gradsan._watch.origins import Origins
-from gradsan._watch.private import AccumulateGrad, RawNode, node_sequence_nr
 
 _serial_numbers = itertools.count()
 

@@ -10,8 +10,8 @@ import sys
 from collections.abc import Callable
 from types import FrameType, MethodType
 
-from gradsan._watch import blame
-from gradsan._watch.sites import is_hidden, is_ours
+from gradsan._ownership import blame
+from gradsan._ownership.code import is_hidden, is_ours
 
 Hook = Callable[["sys.UnraisableHookArgs"], object]
 

@@ -11,11 +11,12 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from gradsan import _deep
-from gradsan._watch import private, tensors
-from gradsan._watch.evidence import BackwardPass, Stamp
-from gradsan._watch.heap_search import Holders, Path, paths_of
-from gradsan._watch.lazy import lazy
-from gradsan._watch.private import AccumulateGrad, RawNode
+from gradsan._model.events import BackwardPass, Stamp
+from gradsan._model.lazy import lazy
+from gradsan._model.paths import Holders, Path, paths_of
+from gradsan._torch import private
+from gradsan._torch.private import AccumulateGrad, RawNode
+from gradsan._watch import tensors
 
 # Our keys in a node's `metadata`.
 _STAMP = "gradsan.stamp"

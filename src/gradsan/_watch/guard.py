@@ -9,7 +9,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from gradsan._watch import blame, private
+from gradsan._ownership import blame
+from gradsan._torch import private
 
 Result = TypeVar("Result")
 

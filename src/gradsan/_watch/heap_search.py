@@ -9,7 +9,6 @@ import inspect
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import chain, islice
 from types import (
     CodeType,
@@ -21,92 +20,25 @@ from types import (
     MethodType,
     ModuleType,
 )
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradsan._watch import blame, private, tensors
-from gradsan._watch.sites import is_hidden, is_library
+from gradsan._model.paths import MOST_PATHS, Holders, Step
+from gradsan._ownership import blame
+from gradsan._ownership.code import is_hidden, is_library
+from gradsan._torch import private
+from gradsan._watch import tensors
 
 _CACHE = type(functools.cache(id))
 _CODE = (FunctionType, GeneratorType, MethodType, functools.partial, _CACHE)
 _SPECIAL = (Tensor, torch.optim.Optimizer, torch.nn.Module, ModuleType, type, list, tuple, deque, dict, *_CODE)
 _UNSEARCHED = ("gradsan", "logging", "_pytest", "IPython", "ipykernel")
 _READS_LOCALS = frozenset({"locals", "vars", "exec", "eval"})
-# A report shows one short name for a tensor, so a few short paths are enough to choose from.
-_MOST_PATHS = 8
-_LONGEST_PATH = 12
-_MOST_PARTIAL_PATHS = 400  # that are tried for one object; a densely linked heap has millions
 _CONTAINERS_PER_SEARCH = 8  # no container may use up more than this share of a search
 _LONGEST_KEY = 60  # characters of a dictionary's key that are shown
 _LONGEST_TUPLE_KEY = 6
-
-
-class Step(NamedTuple):
-    """`root` is a variable of `scope` (None for a global); `ring` is an index into a deque with a `maxlen`."""
-
-    kind: Literal["root", "attribute", "member", "key", "index", "ring", "call"]
-    text: str
-    scope: CodeType | None = None
-
-    def __str__(self) -> str:
-        shapes = {"root": "{}", "attribute": ".{}", "member": ".{}", "call": "({})"}
-        return shapes.get(self.kind, "[{}]").format(self.text)
-
-
-@dataclass(frozen=True, slots=True)
-class Path:
-    """How the program reaches an object. A `member` step is a module's registered parameter or buffer."""
-
-    steps: tuple[Step, ...]
-
-    def __str__(self) -> str:
-        return "".join(map(str, self.steps))
-
-    def has(self, *kinds: str) -> bool:
-        return any(step.kind in kinds for step in self.steps)
-
-    @property
-    def is_obscure(self) -> bool:
-        """Whether it leads through someone's private attributes."""
-        return any(step.text.startswith("_") for step in self.steps[1:])
-
-    def container(self) -> Path:
-        """The path less the positions at its end: `self.hidden` for `self.hidden[0]`."""
-        steps = self.steps
-        while steps[-1].kind in ("index", "ring"):
-            steps = steps[:-1]
-        return Path(steps)
-
-
-class Holders:
-    """Who held what during one search, by ids alone."""
-
-    def __init__(self) -> None:
-        self.edges: dict[int, list[tuple[int | None, Step]]] = {}
-
-    def paths(self, key: int) -> list[Path]:
-        """The shortest few ways to the object."""
-        found: list[Path] = []
-        queue: deque[tuple[int, tuple[Step, ...], tuple[int, ...]]] = deque([(key, (), (key,))])
-        for _ in range(_MOST_PARTIAL_PATHS):
-            if not queue or len(found) >= _MOST_PATHS:
-                break
-            current, steps, passed = queue.popleft()
-            for parent, step in self.edges.get(current, ()):
-                if parent is None:
-                    found.append(Path((step, *steps)))
-                elif parent not in passed and len(steps) < _LONGEST_PATH:
-                    queue.append((parent, (step, *steps), (*passed, parent)))
-        return list(dict.fromkeys(found))
-
-
-Sighting = tuple[Holders, int]  # a search, and the id that an object had in it
-
-
-def paths_of(sightings: Iterable[Sighting]) -> list[Path]:
-    return list(dict.fromkeys(path for holders, key in sightings for path in holders.paths(key)))
 
 
 class HeapSearch:
@@ -165,7 +97,7 @@ class HeapSearch:
             self._seen.append(value)
             if tensors.is_tensor(value):
                 self.tensors.append(value)  # type: ignore[arg-type]
-        elif len(edges) < _MOST_PATHS:
+        elif len(edges) < MOST_PATHS:
             edges.append((parent, step))
 
     def _contents(self, holder: Any) -> Iterator[tuple[Step, object]]:

@@ -16,12 +16,14 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
-from gradsan._watch import blame, private, relay
+from gradsan._model.events import BackwardPass
+from gradsan._ownership import blame
+from gradsan._torch import private
+from gradsan._torch.private import dispatch_modes, mode_count, sequence_nr, tracing, transforming
+from gradsan._watch import relay
 from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.evidence import BackwardPass
 from gradsan._watch.ledger import MOST_DEFERRED
 from gradsan._watch.monitor import Monitor, monitors
-from gradsan._watch.private import dispatch_modes, mode_count, sequence_nr, tracing, transforming
 from gradsan._watch.recorder import Recorder
 
 Function = Callable[..., Any]

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from types import CodeType, FrameType
 
-from gradsan._watch.evidence import BackwardSite, OptimizerRecord
-from gradsan._watch.sites import Site
+from gradsan._model.events import BackwardSite, OptimizerRecord
+from gradsan._model.sites import Site
 
 # Each mark is checked in every step, and costs more the further up its frame is.
 _MOST_MARKS = 3

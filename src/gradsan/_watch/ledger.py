@@ -10,12 +10,14 @@ from collections import deque
 from types import FrameType
 from typing import Any, NamedTuple
 
+from gradsan._model.events import BackwardPass, BackwardSite, OptimizerRecord, Update
+from gradsan._model.schedule import NEW_TURNS, Schedule
+from gradsan._model.sites import Site
+from gradsan._ownership.code import is_hidden, is_ours
 from gradsan._watch import tensors
 from gradsan._watch.clock import Clock
-from gradsan._watch.evidence import BackwardPass, BackwardSite, OptimizerRecord, Update
 from gradsan._watch.known_calls import KnownCall, KnownStep, marks_of
-from gradsan._watch.schedule import NEW_TURNS, Schedule
-from gradsan._watch.sites import Site, Sites, is_hidden, is_ours
+from gradsan._watch.sites import Sites
 
 _MOST_CALLS = 2000  # recursion makes calls of backward without end
 _PASSES_KEPT = 512  # enough to date a graph from before the last window

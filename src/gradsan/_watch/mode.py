@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
+from gradsan._ownership.code import is_hidden
+from gradsan._torch.private import transforming, unobserved
 from gradsan._watch import relay
 from gradsan._watch.guard import Guard
 from gradsan._watch.mode_stack import BottomMode, caller_of_modes
-from gradsan._watch.private import transforming, unobserved
 from gradsan._watch.record import Record
 from gradsan._watch.roles import ROLES, Role
-from gradsan._watch.sites import is_hidden
 from gradsan._watch.tape_writer import TapeWriter
 
 _HANDLE = torch.overrides.handle_torch_function.__code__

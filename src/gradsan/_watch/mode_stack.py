@@ -16,9 +16,10 @@ import torch
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
-from gradsan._watch import private, relay
-from gradsan._watch.private import mode_count
-from gradsan._watch.sites import is_hidden
+from gradsan._ownership.code import is_hidden
+from gradsan._torch import private
+from gradsan._torch.private import mode_count
+from gradsan._watch import relay
 
 # While one of these functions runs, torch holds a mode off the stack, and will put it back afterwards.
 _DISPATCHERS = frozenset({"handle_torch_function", "__torch_function__", "__torch_dispatch__"})

@@ -8,13 +8,15 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any, cast
 
-from gradsan._watch import private, relay
+from gradsan._model.observer import Observer
+from gradsan._model.schedule import Schedule
+from gradsan._ownership.code import is_hidden
+from gradsan._source.files import Source
+from gradsan._torch import private
+from gradsan._watch import relay
 from gradsan._watch.guard import Guard
-from gradsan._watch.observer import Observer
 from gradsan._watch.recorder import Recorder
-from gradsan._watch.schedule import Schedule
-from gradsan._watch.sites import Sites, is_hidden
-from gradsan._watch.source import Source
+from gradsan._watch.sites import Sites
 from gradsan._watch.threads import Threads
 
 # A program may start a thread for every step. Of more recorders than this, the oldest but the first is dropped.

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from gradsan._watch import private, tensors
+from gradsan._torch import private
+from gradsan._watch import tensors
 from gradsan._watch.backward_view import BackwardView
 from gradsan._watch.record import QUICK_SEARCH
 

@@ -17,7 +17,9 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from gradsan import _deep
-from gradsan._watch import finalizers, hooks, imports, private, relay, schedule, tensors
+from gradsan._model import schedule
+from gradsan._torch import private
+from gradsan._watch import finalizers, hooks, imports, relay, tensors
 from gradsan._watch.mode_stack import only_ours_override, without_our_modes
 from gradsan._watch.monitor import Monitor, monitors
 from gradsan._watch.recorder import Recorder

@@ -13,13 +13,14 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gradsan._model.events import Leaf, Op, OptimizerRecord
+from gradsan._model.schedule import Schedule
+from gradsan._model.sites import Site
+from gradsan._source.files import Source
 from gradsan._watch import graph, tensors
-from gradsan._watch.evidence import Leaf, Op, OptimizerRecord
 from gradsan._watch.heap_search import HeapSearch
 from gradsan._watch.ledger import Ledger
-from gradsan._watch.schedule import Schedule
-from gradsan._watch.sites import Site, Sites
-from gradsan._watch.source import Source
+from gradsan._watch.sites import Sites
 from gradsan._watch.tape import Tape
 
 # How many objects a search for names may visit. The quick one takes some tens of milliseconds, and may be routine.

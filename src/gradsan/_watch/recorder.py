@@ -10,15 +10,18 @@ from typing import Any
 
 from torch.optim import LBFGS, Optimizer
 
-from gradsan._watch import blame, graph, passes, private, relay, schedule, tensors
+from gradsan._model import schedule
+from gradsan._model.events import BackwardPass, Leaf, Op, OptimizerRecord, Update
+from gradsan._model.observer import Observer
+from gradsan._ownership import blame
+from gradsan._source.files import Source
+from gradsan._torch import private
+from gradsan._watch import graph, passes, relay, tensors
 from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.evidence import BackwardPass, Leaf, Op, OptimizerRecord, Update
 from gradsan._watch.guard import Guard
 from gradsan._watch.mode import Mode
-from gradsan._watch.observer import Observer
 from gradsan._watch.record import Record
 from gradsan._watch.sites import Sites
-from gradsan._watch.source import Source
 from gradsan._watch.threads import Threads
 
 # A window of more turns than this starts a phase of training, whose operations are kept for good.

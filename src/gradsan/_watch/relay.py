@@ -8,7 +8,7 @@ from traceback import walk_tb
 from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any
 
-from gradsan._watch.sites import RELAY_MARK, is_ours
+from gradsan._ownership.code import RELAY_MARK, is_ours
 
 Relay = Callable[[Callable[..., Any], tuple[Any, ...], Mapping[str, Any]], Any]
 

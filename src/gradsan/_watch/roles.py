@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradsan._watch.evidence import Cut
+from gradsan._model.events import Cut
 
 
 def _names(text: str) -> frozenset[str]:

@@ -3,75 +3,13 @@
 from __future__ import annotations
 
 import linecache
-import os
-import sys
-from dataclasses import dataclass
 from types import CodeType, FrameType, TracebackType
 
-RELAY_MARK = "<gradsan relay>"  # the qualified name of code that only bears a caller's file and line
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_STDLIB = os.path.dirname(linecache.__file__) + os.sep  # spelled as in code objects, which `sysconfig` may not do
-_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+from gradsan._model.sites import Site, Spot
+from gradsan._ownership.code import RELAY_MARK, is_hidden, is_library
+
 _DEEPEST = 160  # numbers in a key: two for each frame
 _MOST_SITES = 50_000  # recursion, and code that is compiled on the fly, make new ones without end
-
-_hidden_files: dict[str, bool] = {}
-
-
-def is_ours(code: CodeType) -> bool:
-    return code.co_filename.startswith(_OURS) or code.co_qualname == RELAY_MARK
-
-
-def is_torch(file: str) -> bool:
-    home = getattr(sys.modules.get("torch"), "__file__", None)
-    return home is not None and file.startswith(os.path.dirname(home) + os.sep)
-
-
-def is_library(file: str) -> bool:
-    return any(part in file for part in _INSTALLED) or file.startswith((_STDLIB, _OURS, "<frozen")) or is_torch(file)
-
-
-def is_hidden(code: CodeType) -> bool:
-    """Frames of torch, of Python's own library and of ours never appear in a report."""
-    hidden = _hidden_files.get(file := code.co_filename)
-    if hidden is None:
-        standard = file.startswith(_STDLIB) and not any(part in file for part in _INSTALLED)
-        hidden = standard or is_torch(file) or file.startswith((_OURS, "<frozen", "<eval_with_key"))
-        if "torch" in sys.modules and len(_hidden_files) < _MOST_SITES:
-            _hidden_files[file] = hidden
-    return hidden or code.co_qualname == RELAY_MARK
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class Spot:
-    """One expression in one function. Columns are UTF-8 offsets, as in `ast`."""
-
-    code: CodeType
-    offset: int  # of its instruction, which orders the spots of a function as they run
-    line: int
-    end_line: int | None
-    column: int | None
-    end_column: int | None
-    library: bool
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class Site:
-    """A call stack, the innermost spot first. Equal stacks are the same object."""
-
-    spots: tuple[Spot, ...]
-
-    def parting(self, other: Site) -> tuple[Spot | None, Spot | None]:
-        """Each stack's first spot, from the outside, that the other does not share."""
-        for mine, theirs in zip(reversed(self.spots), reversed(other.spots), strict=False):
-            if mine is not theirs:
-                return mine, theirs
-        return None, None
-
-    def comes_after(self, other: Site) -> bool:
-        """Whether, within one turn of a loop around both, this site runs later than the other."""
-        mine, theirs = self.parting(other)
-        return mine is not None and theirs is not None and mine.code is theirs.code and mine.offset > theirs.offset
 
 
 class Sites:

@@ -12,12 +12,13 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Parameter
 
-from gradsan._watch import private, tensors
+from gradsan._model.events import BackwardPass, Leaf, Op, Value, Write
+from gradsan._model.origins import Origins
+from gradsan._model.sites import Site
+from gradsan._torch import private
+from gradsan._watch import tensors
 from gradsan._watch.dates import Dates
-from gradsan._watch.evidence import BackwardPass, Leaf, Op, Value, Write
 from gradsan._watch.ledger import Ledger
-from gradsan._watch.origins import Origins
-from gradsan._watch.sites import Site
 from gradsan._watch.tensors import Ref
 
 # So many operations and writes are remembered in full. That is several iterations of a large model.

@@ -9,13 +9,15 @@ from typing import Any
 from torch import Tensor, is_grad_enabled
 
 from gradsan import _deep
-from gradsan._watch import graph, private, tensors, trouble
-from gradsan._watch.evidence import Op, Write
+from gradsan._model.events import Op, Write
+from gradsan._model.sites import Site
+from gradsan._ownership.code import is_hidden
+from gradsan._torch import private
+from gradsan._torch.private import sequence_nr
+from gradsan._watch import graph, tensors, trouble
 from gradsan._watch.mode_stack import caller_of_modes
-from gradsan._watch.private import sequence_nr
 from gradsan._watch.record import Record
 from gradsan._watch.roles import Role
-from gradsan._watch.sites import Site, is_hidden
 
 # So many turns of a loop without backward are offered to the observers, which is enough to measure a growth.
 _IDLE_TICKS = 12

@@ -12,8 +12,9 @@ from torch import Tensor, strided
 from torch.nn import Parameter
 
 from gradsan import _deep
-from gradsan._watch import blame, private
-from gradsan._watch.private import RawNode
+from gradsan._ownership import blame
+from gradsan._torch import private
+from gradsan._torch.private import RawNode
 
 PLAIN = (Tensor, Parameter)
 _SUMMABLE = (torch.float32, torch.float64)

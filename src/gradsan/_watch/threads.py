@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
+from gradsan._model.events import Leaf
 from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.evidence import Leaf
 from gradsan._watch.record import Record
 
 

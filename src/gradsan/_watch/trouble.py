@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from gradsan._model.events import Trouble
 from gradsan._watch import tensors
-from gradsan._watch.evidence import Trouble
 
 # These put infinities in on purpose, as masks.
 _FILLS = ("full", "full_like", "new_full", "masked_fill", "fill", "setitem", "where", "tensor")

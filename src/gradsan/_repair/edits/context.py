@@ -19,8 +19,8 @@ from gradsan._repair.syntax import (
     without_call,
 )
 from gradsan._repair.trial.record import Answer, Question, Run, span_of
-from gradsan._rules.stores import Store, stores_in
-from gradsan._watch.source import own_nodes
+from gradsan._source.files import own_nodes
+from gradsan._source.stores import Store, stores_in
 from gradsan._words import quoted
 
 # These are the expressions whose values are worth recording, since they may give tensors.

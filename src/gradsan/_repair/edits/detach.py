@@ -17,7 +17,7 @@ from gradsan._repair.syntax import (
     nodes_in,
     text,
 )
-from gradsan._rules.stores import Store
+from gradsan._source.stores import Store
 from gradsan._words import quoted
 
 # Finding the syntax of a call stack is slow, and the training loops have shown themselves within this many passes.

@@ -15,13 +15,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from gradsan._model.origins import Origins
+from gradsan._model.sites import Site
 from gradsan._repair.trial.record import Gradient, LeafHistory, MeasuredPass, Run, Stack
-from gradsan._watch import private, tensors
+from gradsan._torch import private
+from gradsan._watch import tensors
 from gradsan._watch.clock import Clock
 from gradsan._watch.dates import Dates
 from gradsan._watch.graph import Graph
-from gradsan._watch.origins import Origins
-from gradsan._watch.sites import Site, Sites
+from gradsan._watch.sites import Sites
 
 # At most this many values of a gradient go into its projection, which keeps large models cheap to measure.
 _SAMPLE = 4096

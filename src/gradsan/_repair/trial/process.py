@@ -24,20 +24,21 @@ import torch
 from gradsan import _program
 from gradsan._errors import UsageError
 from gradsan._findings import Finding
+from gradsan._model.events import Leaf
+from gradsan._model.observer import Observer
+from gradsan._ownership.code import is_library
 from gradsan._repair.trial import seeding
 from gradsan._repair.trial.containment import Containment
 from gradsan._repair.trial.probe import Probe
 from gradsan._repair.trial.progress import SharedCounter
 from gradsan._repair.trial.record import Ending, LeafHistory, Plan, Run
 from gradsan._repair.trial.values import ValueRecorder
-from gradsan._rules.naming import Naming
 from gradsan._session import Session
 from gradsan._settings import Settings
-from gradsan._watch import private
+from gradsan._source.naming import Naming
+from gradsan._torch import private
 from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.evidence import Leaf
-from gradsan._watch.observer import Observer
-from gradsan._watch.sites import Sites, is_library
+from gradsan._watch.sites import Sites
 
 # These files in the scratch folder hold the pickled `Run` and the program's standard error.
 RESULT = "result"

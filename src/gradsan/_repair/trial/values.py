@@ -13,9 +13,11 @@ from typing import Any
 
 import torch
 
+from gradsan._model.paths import Path
 from gradsan._repair.trial.record import Answer, Question, Shape, Span, span_of
-from gradsan._watch import private, tensors
-from gradsan._watch.heap_search import HeapSearch, Path
+from gradsan._torch import private
+from gradsan._watch import tensors
+from gradsan._watch.heap_search import HeapSearch
 
 # The instrumented code calls these builtins: one around an expression, and the other beside a statement.
 _NOTE = "__gradsan_note__"

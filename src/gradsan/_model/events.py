@@ -12,13 +12,13 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
-from gradsan._watch.sites import Site
+from gradsan._model.sites import Site
 from gradsan._watch.tensors import Ref
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
 
-    from gradsan._watch.heap_search import Sighting
+    from gradsan._model.paths import Sighting
 
 # How an operation leaves the graph behind.
 Cut = Literal["no-grad", "detach", "escape", "discrete", "rebuilt", "assigned", "rewrapped", "first-order"]

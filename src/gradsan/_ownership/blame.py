@@ -16,7 +16,7 @@ from traceback import walk_tb
 from types import CodeType, FrameType
 
 from gradsan._errors import UsageError
-from gradsan._watch.sites import is_ours
+from gradsan._ownership.code import is_ours
 
 # The packages that our code calls while the program runs. An exception of any other's class cannot be of our making.
 _CALLED_PACKAGES = sys.stdlib_module_names | {"gradsan", "torch", "numpy", "rich"}

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from gradsan._watch import blame
+from gradsan._ownership import blame
 
 RawNode = Any  # a node of PyTorch's graph; they share no Python base class
 

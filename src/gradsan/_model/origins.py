@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from operator import attrgetter
 
-from gradsan._watch.evidence import Op
+from gradsan._model.events import Op
 
 # Operations that are kept for good, and of the latest windows. Each takes about 200 bytes.
 _MOST_PINNED = 100_000

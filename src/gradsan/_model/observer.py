@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from gradsan._model.events import Leaf, Op, OptimizerRecord, Update
+    from gradsan._model.sites import Site
     from gradsan._watch.backward_view import BackwardView
-    from gradsan._watch.evidence import Leaf, Op, OptimizerRecord, Update
-    from gradsan._watch.sites import Site
 
 
 class Observer:

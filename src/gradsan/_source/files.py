@@ -9,8 +9,8 @@ import warnings
 from collections.abc import Iterator
 
 from gradsan._findings import Place
-from gradsan._watch import blame
-from gradsan._watch.sites import Site, Spot
+from gradsan._model.sites import Site, Spot
+from gradsan._ownership import blame
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 LOOPS = (ast.For, ast.AsyncFor, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from types import CodeType
 
 from gradsan._findings import Event, Place
-from gradsan._rules.stores import Store, stores_in
-from gradsan._watch.evidence import Leaf, OptimizerRecord
-from gradsan._watch.heap_search import Path, Step, paths_of
+from gradsan._model.events import Leaf, OptimizerRecord
+from gradsan._model.paths import Path, Step, paths_of
+from gradsan._model.sites import Site, Spot
+from gradsan._source.files import FUNCTIONS, own_nodes
+from gradsan._source.stores import Store, stores_in
 from gradsan._watch.record import Record
-from gradsan._watch.sites import Site, Spot
-from gradsan._watch.source import FUNCTIONS, own_nodes
 
 _PASSING = (ast.Tuple, ast.List, ast.Dict, ast.ListComp, ast.DictComp, ast.GeneratorExp, ast.IfExp, ast.Starred)
 _LONGEST_NAME = 48

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from gradsan._watch.heap_search import Step
+from gradsan._model.paths import Step
 
 _ADDERS = frozenset({"append", "appendleft", "extend", "insert", "add", "update", "setdefault", "put", "push"})
 

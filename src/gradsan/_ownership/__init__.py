@@ -1,0 +1,1 @@
+"""Whose code, and whose exception: the program's, a library's or ours."""

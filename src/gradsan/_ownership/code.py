@@ -1,0 +1,40 @@
+"""Whose is a file, or a piece of code: ours, torch's, another library's or the user's?"""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+from types import CodeType
+
+RELAY_MARK = "<gradsan relay>"  # the qualified name of code that only bears a caller's file and line
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STDLIB = os.path.dirname(linecache.__file__) + os.sep  # spelled as in code objects, which `sysconfig` may not do
+_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+_MOST_FILES = 50_000  # code that is compiled on the fly has a new file name each time
+
+_hidden_files: dict[str, bool] = {}
+
+
+def is_ours(code: CodeType) -> bool:
+    return code.co_filename.startswith(_OURS) or code.co_qualname == RELAY_MARK
+
+
+def is_torch(file: str) -> bool:
+    home = getattr(sys.modules.get("torch"), "__file__", None)
+    return home is not None and file.startswith(os.path.dirname(home) + os.sep)
+
+
+def is_library(file: str) -> bool:
+    return any(part in file for part in _INSTALLED) or file.startswith((_STDLIB, _OURS, "<frozen")) or is_torch(file)
+
+
+def is_hidden(code: CodeType) -> bool:
+    """Frames of torch, of Python's own library and of ours never appear in a report."""
+    hidden = _hidden_files.get(file := code.co_filename)
+    if hidden is None:
+        standard = file.startswith(_STDLIB) and not any(part in file for part in _INSTALLED)
+        hidden = standard or is_torch(file) or file.startswith((_OURS, "<frozen", "<eval_with_key"))
+        if "torch" in sys.modules and len(_hidden_files) < _MOST_FILES:
+            _hidden_files[file] = hidden
+    return hidden or code.co_qualname == RELAY_MARK

@@ -1,0 +1,1 @@
+"""The program's source: its files, loops, stores and names."""

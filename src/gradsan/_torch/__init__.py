@@ -1,0 +1,1 @@
+"""What every part that touches torch needs of its internals."""
