@@ -10,7 +10,7 @@ from torch.autograd import grad, gradcheck, gradgradcheck
 from torch.utils.checkpoint import checkpoint
 
 import gradsan
-from gradsan._primitives import engine
+from gradsan._torch import engine
 
 from .common import Mark, cuda, leaves, no_collector, random_graph, same, taken_grads
 

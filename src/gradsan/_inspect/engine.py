@@ -1,4 +1,4 @@
-"""Running and questioning single nodes, with the private names of torch's that only this package needs.
+"""Running and questioning single nodes.
 
 A node that is called directly fires no hook, fills no `.grad` and frees nothing: the engine does all that.
 """
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from gradsan._ownership.code import is_ours
 from gradsan._torch import private
+from gradsan._torch.engine import run_retaining_pass
 from gradsan._torch.private import RawNode
 
 Edge = tuple[RawNode | None, int]  # a node, and which of its operation's results is meant
@@ -24,12 +25,6 @@ Edge = tuple[RawNode | None, int]  # a node, and which of its operation's result
 
 class _HookEntered(BaseException):
     """Stops a saved-tensor hook before its first line."""
-
-
-def is_plain_view(tensor: Tensor) -> bool:
-    """Whether torch would rebuild this view's node after a write to its base. For other views it raises."""
-    autograd: Any = torch._C._autograd
-    return bool(autograd._get_creation_meta(tensor) == autograd.CreationMeta.DEFAULT)
 
 
 def saved(node: RawNode) -> list[private.Saved]:
@@ -63,27 +58,17 @@ def slice_write_is_freed(node: RawNode) -> bool:
     return False
 
 
-def serves_once(node: RawNode) -> bool:
-    """Whether the custom Function drops its saved tensors as soon as anyone reads them."""
-    return bool(getattr(private.function_of(node), "clear_saved_tensors_on_access", False))
-
-
 def selective_checkpoint_lives() -> bool:
     """Such a checkpoint can be recomputed once only, and its nodes look like those of any other."""
-    mode = getattr(sys.modules.get("torch.utils.checkpoint"), "_CachedTorchDispatchMode", None)
+    mode = private.selective_checkpoint_mode()
     return mode is not None and any(type(thing) is mode for thing in gc.get_objects())
-
-
-def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:
-    return module._buffers
 
 
 def inside_a_pass(work: Callable[[], None]) -> None:
     """Do `work` within a retaining pass over an empty graph, so that a checkpoint is recomputed only once."""
     leaf = torch.zeros((), device="cpu", requires_grad=True)
     leaf.register_hook(lambda gradient: work())
-    engine: Any = torch.autograd.Variable._execution_engine
-    engine.run_backward((leaf,), (torch.ones_like(leaf),), True, False, (), True, True)
+    run_retaining_pass(leaf)
 
 
 def run(node: RawNode, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -100,14 +85,14 @@ def run(node: RawNode, gradients: Sequence[Tensor | None]) -> list[Tensor | None
 
 
 def result_count(node: RawNode) -> int:
-    return len(node._input_metadata)
+    return len(private.output_metadata(node))
 
 
 def fitted(gradient: Tensor, node: RawNode, slot: int) -> Tensor:
     """Undo broadcasting and type promotion, as the engine does between two nodes."""
     if gradient.is_nested:
         return gradient
-    metadata = node._input_metadata[slot]
+    metadata = private.output_metadata(node)[slot]
     if list(gradient.shape) != list(metadata.shape):
         gradient = gradient.sum_to_size(metadata.shape)
     return gradient if gradient.dtype == metadata.dtype else gradient.to(metadata.dtype)
@@ -115,7 +100,7 @@ def fitted(gradient: Tensor, node: RawNode, slot: int) -> Tensor:
 
 def _zeros(node: RawNode, slot: int) -> Tensor | None:
     with contextlib.suppress(RuntimeError, AttributeError):  # A result that is no tensor has no metadata.
-        metadata = node._input_metadata[slot]
+        metadata = private.output_metadata(node)[slot]
         return torch.zeros(metadata.shape, dtype=metadata.dtype, device=getattr(metadata, "device", None))
     return None
 

@@ -39,7 +39,7 @@ FREED = Obstacle("freed", "needs values that an earlier backward has freed")
 def stand_in(tensor: Tensor) -> Tensor:
     """The tensor, or its base where reading its own node could rebuild it, and so change gradient bits."""
     base = private.base(tensor)
-    if base is None or not base.requires_grad or private.version(tensor) <= 0 or not engine.is_plain_view(tensor):
+    if base is None or not base.requires_grad or private.version(tensor) <= 0 or not private.is_plain_view(tensor):
         return tensor
     return base
 
@@ -145,7 +145,7 @@ class History:
     def saved(self, node: int) -> list[private.Saved]:
         if node not in self._saved:
             raw = self.graph.raw[node]
-            self._saved[node] = [("packed", None)] if engine.serves_once(raw) else engine.saved(raw)
+            self._saved[node] = [("packed", None)] if private.serves_once(raw) else engine.saved(raw)
         return self._saved[node]
 
     def is_packed(self, node: int) -> bool:
@@ -184,7 +184,7 @@ class History:
         if operation == "CopySlices":
             hidden = Obstacle("hidden", "is a write into a slice, and does not show what it saved")
             return FREED if engine.slice_write_is_freed(raw) else hidden
-        if type(raw).__name__ == "CppFunction" or engine.serves_once(raw):
+        if type(raw).__name__ == "CppFunction" or private.serves_once(raw):
             return Obstacle("hidden", "does not show what it saved")
         if any(state == "freed" for state, _ in self.saved(node)):
             code = _backward_code(raw)

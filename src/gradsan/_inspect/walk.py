@@ -23,9 +23,9 @@ from gradsan._torch import private
 from gradsan._watch import tensors
 
 # These custom Functions hand the gradient on as it is, and their `backward` only sets other machinery going.
-_PASSING = ("._DDPSink", ".RegisterPostBackwardFunction")
+_PASSING = (f".{private.DDP_SINK}", ".RegisterPostBackwardFunction")
 # The backward of these Functions waits for other processes.
-_COLLECTIVE = ("torch.distributed.", "torch.nn.modules._functions.SyncBatchNorm")
+_COLLECTIVE = ("torch.distributed.", private.SYNC_BATCH_NORM)
 _LONGEST_ERROR = 200  # This many characters of an error fit into a reason.
 INNER_BACKWARD = "runs a backward of its own, which would fill `.grad`; give a checkpoint use_reentrant=False"
 
@@ -128,7 +128,7 @@ class Walk:
             raise _Refused("is a derivative taken through `gradsan.keep`, which only a real backward can follow")
         if function == "torch.utils.checkpoint.CheckpointFunction":
             raise _Refused(INNER_BACKWARD)
-        if engine.serves_once(raw) or (history.is_packed(node) and self._selective):
+        if private.serves_once(raw) or (history.is_packed(node) and self._selective):
             raise _Refused("may serve one backward only, which is left to the program")
         if any(map(_is_released, history.held(node))):
             raise _Refused("needs a tensor whose memory is released until a real backward begins")
@@ -184,7 +184,7 @@ def _undisturbed() -> Iterator[None]:
         def set_aside(module: torch.nn.Module, arguments: object) -> None:
             if not torch.compiler.is_compiling() and private.inside_backward() and id(module) not in seen:
                 seen.add(id(module))
-                buffers = engine.buffers_of(module)
+                buffers = private.buffers_of(module)
                 undo.callback(buffers.update, dict(buffers))
                 buffers.update({name: _copy(buffer) for name, buffer in buffers.items() if buffer is not None})
 

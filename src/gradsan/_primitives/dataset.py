@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, get_worker_info
 
-from gradsan._primitives import batches, engine, files, linear, memory, nests, storage
+from gradsan._primitives import batches, files, linear, memory, nests, storage
 from gradsan._primitives.progress import tracking
 from gradsan._primitives.tables import Stack
+from gradsan._torch import engine
 
 _FORESEE_AFTER = 8  # After this many samples, their mean size is taken to hold for the rest.
 

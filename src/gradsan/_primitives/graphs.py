@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from gradsan import _deep
+from gradsan._torch import engine
 
 
 class Reach(NamedTuple):
@@ -108,6 +109,15 @@ def bits(mask: int) -> Iterator[int]:
         lowest = mask & -mask
         yield lowest.bit_length() - 1
         mask ^= lowest
+
+
+def refuse_batched(primitive: str, gradients: Iterable[Tensor]) -> None:
+    """A custom Function applied to a batched gradient loses its history without a word."""
+    if any(map(engine.is_batched, gradients)):
+        raise RuntimeError(
+            f"gradsan.{primitive} cannot build the graph of a batched gradient: with create_graph=True, leave out "
+            "vmap, is_grads_batched and vectorize"
+        )
 
 
 def is_once_differentiable(gradients: Sequence[Tensor]) -> bool:

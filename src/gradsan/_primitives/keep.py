@@ -20,9 +20,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
-from gradsan._primitives import engine, graphs, nests, replicas, tangents
+from gradsan._primitives import graphs, nests, replicas, tangents
 from gradsan._primitives.keep_pass import End, Gate, KeepGate, KeepOutput, Kept, Root
 from gradsan._primitives.stamps import Stamp
+from gradsan._torch import engine, private
 
 Nest = TypeVar("Nest")
 
@@ -30,7 +31,7 @@ _REFUSED = {
     "CheckpointFunctionBackward": (
         "gradsan.keep cannot see inside a checkpoint made with use_reentrant=True: pass use_reentrant=False"
     ),
-    "_DDPSinkBackward": replicas.KEPT_OUTPUT,
+    f"{private.DDP_SINK}Backward": replicas.KEPT_OUTPUT,
 }
 
 
@@ -53,7 +54,7 @@ def keep(*tensors: Any) -> Any:
         raise TypeError("gradsan.keep takes tensors or nests of them, and was given none")
     result = tensors
     # The graph that a torch.func transform builds lasts as long as the transform needs it.
-    if not engine.in_transform():
+    if not private.transforming():
         with torch.inference_mode(False), torch.enable_grad():
             old = [tensor for tensor in found if _needs_stand_in(tensor)]
             result = nests.replaced(tensors, old, _stand_ins_with_tangents(old))

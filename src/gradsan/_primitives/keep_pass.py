@@ -20,9 +20,10 @@ from torch.autograd import forward_ad
 from torch.autograd.graph import GradientEdge, Node
 from torch.utils.weak import TensorWeakRef
 
-from gradsan._primitives import engine, graphs, nests, tangents
+from gradsan._primitives import graphs, nests, tangents
 from gradsan._primitives.replicas import Replica
 from gradsan._primitives.stamps import Stamp
+from gradsan._torch import engine, private
 
 Gradients = list[Tensor | None]
 
@@ -64,9 +65,9 @@ class Kept:
 
     def current_pass(self) -> Pass:
         with _lock:
-            state = self._passes.get(engine.current_pass())
+            state = self._passes.get(private.current_pass())
             if state is None:
-                state = self._passes[engine.current_pass()] = Pass()
+                state = self._passes[private.current_pass()] = Pass()
                 engine.hold_during_pass(state)
             return state
 
@@ -239,7 +240,7 @@ def _without(slot: int, gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | 
 def _stopping_at(ends: list[End]) -> Iterator[None]:
     """Let an inner pass read the gradients of `ends` and leave no trace: the outer pass carries them on."""
     with contextlib.ExitStack() as undo:
-        undo.enter_context(engine.muted(engine.hooks_of(end.inner) for end in ends))
+        undo.enter_context(engine.muted(private.hooks_of(end.inner) for end in ends))
         for end in ends:
             if end.root:
                 handle = end.edge.node.register_prehook(functools.partial(_without, end.edge.output_nr))
@@ -278,7 +279,7 @@ def _differentiate(jobs: list[Job], targets: Sequence[Any]) -> Gradients:
     if not torch.is_grad_enabled():
         return _grad(outputs, targets, gradients)
 
-    engine.refuse_batched("keep", gradients)
+    graphs.refuse_batched("keep", gradients)
     seeds = [gradient.detach().requires_grad_() if gradient.requires_grad else gradient for gradient in gradients]
     proxies = [pair for job in jobs for pair in job.proxies]
     proxies += [(seed, gradient) for seed, gradient in zip(seeds, gradients, strict=True) if seed.requires_grad]

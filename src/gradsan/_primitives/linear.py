@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from gradsan._primitives import engine, nests, tangents
+from gradsan._primitives import graphs, nests, tangents
 from gradsan._primitives.stamps import Stamp
 from gradsan._primitives.tables import Stack, joined
+from gradsan._torch import engine, private
 
 _GUARD = "gradsan.linearize"  # Under this key, the node of an input's leaf holds its `_Guard`.
 
@@ -77,12 +78,12 @@ class _Guard:
     dropped_pass: int | None = None
 
     def __call__(self, gradients: tuple[Tensor | None, ...]) -> tuple[None] | None:
-        return (None,) if engine.current_pass() == self.dropped_pass else None
+        return (None,) if private.current_pass() == self.dropped_pass else None
 
 
 def _withhold_second_derivative(link: Link, edges: Sequence[tuple[Any, int]]) -> None:
     """The running pass differentiates a derivative, so its gradient for the inputs would lack a term."""
-    link.second_order_pass = engine.current_pass()
+    link.second_order_pass = private.current_pass()
     for tensor, (node, _) in zip(link.inputs, edges, strict=True):
         if node is None or not engine.fate(node):
             continue
@@ -105,7 +106,7 @@ def _pull(link: Link, gradient: Tensor) -> tuple[Tensor, ...]:
         return tuple(map(forward_ad.make_dual, _pull(link, primal), _pull(link, tangent)))
     if not torch.is_grad_enabled():
         return link.pull(gradient)
-    engine.refuse_batched("linearize", [gradient])
+    graphs.refuse_batched("linearize", [gradient])
     return LinearPull.apply(link, gradient, *link.inputs)  # type: ignore[no-any-return, no-untyped-call]
 
 
@@ -119,7 +120,7 @@ def _push(link: Link, vectors: Sequence[Tensor]) -> Tensor:
         return forward_ad.make_dual(primal, tangent)  # type: ignore[no-any-return]
     if not torch.is_grad_enabled():
         return link.push(vectors)
-    engine.refuse_batched("linearize", vectors)
+    graphs.refuse_batched("linearize", vectors)
     return LinearPush.apply(link, *vectors, *link.inputs)  # type: ignore[no-any-return, no-untyped-call]
 
 
@@ -135,7 +136,7 @@ class LinearValue(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> Any:
         link: Link = ctx.link
-        if gradient is None or link.second_order_pass == engine.current_pass():
+        if gradient is None or link.second_order_pass == private.current_pass():
             return (None,) * (2 + len(link.inputs))
         link.check()
         return None, None, *_pull(link, gradient)

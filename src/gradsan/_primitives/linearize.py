@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from gradsan._primitives import engine, graphs, jacobians, linear, memory, nests, tangents
+from gradsan._primitives import graphs, jacobians, linear, memory, nests, tangents
 from gradsan._primitives.progress import Progress, tracking
 from gradsan._primitives.tables import Stack, Table
+from gradsan._torch import engine, private
 
 Input = TypeVar("Input")
 Output = TypeVar("Output")
@@ -38,7 +39,7 @@ def linearize(
     if not callable(fn):
         raise TypeError(f"gradsan.linearize(fn, x) takes a function first, not a {type(fn).__name__}")
     memory.check_limit(max_bytes)
-    if engine.in_transform() or tangents.on_any(nests.tensors(x)):
+    if private.transforming() or tangents.on_any(nests.tensors(x)):
         # These may call for derivatives that no Jacobian holds, so the graph of `fn` is left in place.
         return fn(x)
 

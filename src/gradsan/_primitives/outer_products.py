@@ -9,7 +9,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from gradsan._primitives import engine, graphs
+from gradsan._primitives import graphs
+from gradsan._torch import engine
 
 _SHORT = 64  # With more elements in the last two axes, the kernel is fast as it is.
 _WORTHWHILE = range(2**15, 2**22)  # Smaller products take little time, and for larger ones memory matters more.

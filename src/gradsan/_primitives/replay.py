@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from gradsan._primitives import engine
+from gradsan._torch import private
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -172,7 +172,7 @@ class Conditions:
             self.batch_first |= isinstance(module, nn.RNNBase) and module.batch_first
             for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
                 if not nn.parameter.is_lazy(buffer):
-                    buffers.append((module, name, buffer, engine.version(buffer), buffer.detach().clone()))
+                    buffers.append((module, name, buffer, private.version(buffer), buffer.detach().clone()))
 
         before = [(stream, stream.get()) for stream in _streams(devices)]
         with _visiting(step, visit):
@@ -182,7 +182,7 @@ class Conditions:
         self._buffers = [
             (module, name, copy)
             for module, name, buffer, version, copy in buffers
-            if copy.numel() < _LARGE_BUFFER or getattr(module, name) is not buffer or engine.version(buffer) != version
+            if copy.numel() < _LARGE_BUFFER or getattr(module, name) is not buffer or private.version(buffer) != version
         ]
 
     @contextlib.contextmanager

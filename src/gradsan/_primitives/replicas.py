@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from gradsan._primitives import engine
+from gradsan._torch import private
 
 KEPT_OUTPUT = (
     "gradsan.keep: the kept graph runs through a DistributedDataParallel model, which averages the gradients of "
@@ -43,7 +43,7 @@ class Replica:
         model = self._model()
         if model is None or not model.require_backward_grad_sync:
             return
-        this_pass, forwards = engine.current_pass(), _forwards[model]
+        this_pass, forwards = private.current_pass(), _forwards[model]
         if self._last is not None:
             last_pass, forwards_then = self._last
             if last_pass != this_pass and forwards_then == forwards:

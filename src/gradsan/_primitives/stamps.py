@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from gradsan._primitives import engine
+from gradsan._torch import private
 
 _SAMPLE = 256  # About this many values are compared, to notice writes through `.data` at little cost.
 
@@ -48,7 +48,7 @@ class Stamp:
     def __init__(self, tensor: Tensor) -> None:
         _watch_optimizers()
         self.tensor = tensor
-        self._version = engine.version(tensor)
+        self._version = private.version(tensor)
         self._steps = _steps.setdefault(id(tensor), _Steps(tensor))
         self._count = self._steps.count
         self._alias = self._sample = None
@@ -65,7 +65,7 @@ class Stamp:
         """What has happened to the tensor since, as words that follow `was`."""
         if self._steps.count != self._count:
             return f"updated by {self._steps.optimizer}.step()"
-        if engine.version(self.tensor) != self._version:
+        if private.version(self.tensor) != self._version:
             return "changed in place"
         if self._alias is not None and self._alias.data_ptr() != self.tensor.data_ptr():
             return "given new data"

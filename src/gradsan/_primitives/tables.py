@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from gradsan._primitives import engine
+from gradsan._torch import engine
 
 _INDEX_BYTES = 12  # A block has a column in 64 bits, and its own number in 32 for the kernels.
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from gradsan._primitives import engine
+from gradsan._torch import engine
 
 
 def of(tensor: Tensor) -> Tensor | None:

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradsan._primitives import chunks, engine, nests, replay
+from gradsan._primitives import chunks, nests, replay
 from gradsan._primitives.chunks import Cut
 from gradsan._primitives.planner import Planner
 from gradsan._primitives.replay import Conditions, Step
 from gradsan._primitives.snapshots import Snapshot
 from gradsan._primitives.stamps import Stamp
+from gradsan._torch import engine, private
 
 _ROUNDINGS = 16  # A piece run in two parts counts as unchanged if its state is within this many roundings.
 
@@ -119,9 +120,9 @@ class Truncation:
         window_start = stop - self._k2
         k1 = max(self._k1, length)
         # The graph that a torch.func transform builds is not freed on the way, so a chunk may have a history there.
-        has_backward = torch.is_grad_enabled() and not engine.in_transform()
+        has_backward = torch.is_grad_enabled() and not private.transforming()
         stamps = []
-        if not engine.in_transform():
+        if not private.transforming():
             stamps = [(stop, Stamp(tensor)) for tensor in nests.tensors(chunk) if tensor.requires_grad]
 
         pieces = [piece for piece in self._pieces if piece.stop > window_start]

@@ -1,4 +1,8 @@
-"""Every private name of torch's that the watcher uses, and what cannot be seen without each."""
+"""The private names of torch's with which we look at a program, and what cannot be seen without each.
+
+Importing this never fails for want of a name, so the primitives can use it too. The names with which they take part in
+a backward pass are in `engine.py`.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import ctypes
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, ModuleType
 from typing import Any, Literal
 
@@ -52,7 +56,7 @@ mode_at = _find("_C._get_function_stack_at", OPERATIONS)
 push_mode = _find("_C._push_on_torch_function_stack", OPERATIONS)
 pop_mode = _find("_C._pop_torch_function_stack", OPERATIONS)
 _forward_grad_enabled = _find("_C._is_fwd_grad_enabled", OPERATIONS)
-_graph_task = _find("_C._current_graph_task_id", "backward passes inside others", lambda: -1)
+current_pass: Callable[[], int] = _find("_C._current_graph_task_id", "backward passes inside others", lambda: -1)
 uses_device_threads: Callable[[], bool] = _find("_C._is_multithreading_enabled", "a device's threads", lambda: True)
 transforming: Callable[[], bool] = _find("_C._are_functorch_transforms_active", "values", lambda: True)
 _wrapped = _find("_C._functorch.is_functorch_wrapped_tensor", "values", lambda tensor: True)
@@ -65,9 +69,14 @@ _foreach_norm = getattr(torch, "_foreach_norm", None)
 
 DEFAULT_DEVICE_MODULE = "torch.utils._device"
 DEFAULT_DEVICE_MODE = "DeviceContext"  # there: the mode behind `torch.set_default_device`
+COMPILER_PACKAGE = "torch._dynamo"
 COMPILER_MODULE = "torch._dynamo.eval_frame"
 COMPILER_DOOR = "_maybe_set_eval_frame"  # there: called with a callback on entering compiled code, and on leaving
 COMPILER_ORDER = "OptimizeContext"  # there too: made for each function or module that is to be compiled
+FILE_WRITER = "_C.PyTorchFileWriter"  # `torch.save` opens its file through this class, in compiled code
+FILE_READER = "_C.PyTorchFileReader"
+DDP_SINK = "_DDPSink"  # the custom Function through which DistributedDataParallel may pass its outputs
+SYNC_BATCH_NORM = "torch.nn.modules._functions.SyncBatchNorm"  # the custom Function behind the layer of that name
 
 
 def has_compiled(compiler: ModuleType) -> bool:
@@ -81,7 +90,7 @@ def compiles_backward() -> bool:
 
 
 def inside_backward() -> bool:
-    return bool(_graph_task() != -1)
+    return current_pass() != -1
 
 
 def inside_custom_forward() -> bool:
@@ -152,6 +161,16 @@ def parametrize_cache() -> dict[tuple[int, str], Any]:
     return getattr(sys.modules.get("torch.nn.utils.parametrize"), "_cache", {})
 
 
+def selective_checkpoint_mode() -> type | None:
+    """The class of the mode under which a selective checkpoint is recomputed."""
+    return getattr(sys.modules.get("torch.utils.checkpoint"), "_CachedTorchDispatchMode", None)
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, Tensor | None]:
+    """The module's own table of buffers, and not a copy."""
+    return module._buffers
+
+
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 revive: Callable[[Tensor], object] = getattr(Tensor, "_fix_weakref", id)  # due after a weak reference is followed
 
@@ -164,8 +183,19 @@ def base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
+def is_plain_view(tensor: Tensor) -> bool:
+    """Whether torch would rebuild this view's node after a write to its base. For other views it raises."""
+    autograd: Any = torch._C._autograd
+    return bool(autograd._get_creation_meta(tensor) == autograd.CreationMeta.DEFAULT)
+
+
+def hooks_of(tensor: Tensor) -> dict[Any, Any] | None:
+    """The table that `Tensor.register_hook` fills."""
+    return tensor._backward_hooks
+
+
 def has_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks or getattr(tensor, "_post_accumulate_grad_hooks", None))
+    return bool(hooks_of(tensor) or getattr(tensor, "_post_accumulate_grad_hooks", None))
 
 
 def local_shard(tensor: Tensor | None) -> Tensor | None:
@@ -177,10 +207,16 @@ def sparse_values(tensor: Tensor) -> Tensor:
     return tensor._values()
 
 
+def output_metadata(node: RawNode) -> Sequence[Any]:
+    """The `shape` and `dtype` of each tensor that this node's operation made. To backward, they are its inputs."""
+    metadata: Sequence[Any] = node._input_metadata
+    return metadata
+
+
 def output_shapes(node: RawNode) -> list[tuple[int, ...]]:
     """The shapes of the tensors that this node's operation made."""
     try:
-        return [tuple(metadata.shape) for metadata in node._input_metadata]
+        return [tuple(metadata.shape) for metadata in output_metadata(node)]
     except (AttributeError, RuntimeError, TypeError) as error:
         if blame.is_the_programs(error):
             raise
@@ -190,6 +226,11 @@ def output_shapes(node: RawNode) -> list[tuple[int, ...]]:
 def function_of(node: RawNode) -> type | None:
     """The custom Function behind the node."""
     return getattr(node, "_forward_cls", None)
+
+
+def serves_once(node: RawNode) -> bool:
+    """Whether the custom Function drops its saved tensors as soon as anyone reads them."""
+    return bool(getattr(function_of(node), "clear_saved_tensors_on_access", False))
 
 
 def softmax_width(node: RawNode) -> int | None:
@@ -265,7 +306,7 @@ def overwritten(node: RawNode) -> Iterator[tuple[Tensor | None, str]]:
         holders = []
         try:
             holders = _holders(node, slot)
-            if not _packed(holders) and not getattr(function_of(node), "clear_saved_tensors_on_access", False):
+            if not _packed(holders) and not serves_once(node):
                 _unpack(node, slot)
         except RuntimeError as error:
             if "modified by an inplace" in str(error):

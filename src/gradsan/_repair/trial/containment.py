@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from gradsan._repair.trial import landlock
 from gradsan._repair.trial.directory_entries import Entries, Entry
 from gradsan._repair.trial.overlay import Overlay
+from gradsan._torch import private
 from gradsan._watch import imports
 
 Function = Callable[..., Any]
@@ -37,8 +38,8 @@ class _Opener(NamedTuple):
 
 
 _COMPILED = (
-    _Opener("torch", "_C.PyTorchFileWriter", 0, "file_name", writes=True),
-    _Opener("torch", "_C.PyTorchFileReader", 0, "file_name", writes=False),
+    _Opener("torch", private.FILE_WRITER, 0, "file_name", writes=True),
+    _Opener("torch", private.FILE_READER, 0, "file_name", writes=False),
     _Opener("torch", "jit.RecursiveScriptModule.save", 1, "f", writes=True),
     _Opener("torch", "jit.ScriptModule.save", 1, "f", writes=True),
     _Opener("torch", "jit.load", 0, "f", writes=False),

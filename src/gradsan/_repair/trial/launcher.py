@@ -19,9 +19,10 @@ from gradsan._repair.trial import progress
 from gradsan._repair.trial.process import ERRORS, GRACE_SECONDS, RESULT, TrialProcess
 from gradsan._repair.trial.record import Plan, Run
 from gradsan._settings import Settings
+from gradsan._torch import private
 
 # These are slow to import, so that is done once here and not in every trial.
-_SHARED = ("torch._dynamo", "gradsan._rules.catalogue", "gradsan._watch.patches")
+_SHARED = (private.COMPILER_PACKAGE, "gradsan._rules.catalogue", "gradsan._watch.patches")
 # Once its time is up, a trial gets this long to write its result before it is killed.
 _REPORTING_SECONDS = 10.0
 # The progress bar is redrawn this often.

@@ -1,7 +1,7 @@
-"""Every private torch name that the primitives use.
+"""The private names of torch's with which we take part in a backward pass, where `private.py` only looks on.
 
-None of these has a public counterpart, and a guess in place of one could give a wrong gradient, so
-`require` refuses a torch that lacks any.
+None of these has a public counterpart, and a guess in place of one could give a wrong gradient, so `require` refuses a
+torch that lacks any. It asks for nothing that only the watcher needs.
 """
 
 from __future__ import annotations
@@ -18,6 +18,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.graph import Node
 
+from gradsan._torch import private
+
+# The primitives reach some of these through `private.py`, which would fall back on a guess.
 _NEEDED = (
     "_C._are_functorch_transforms_active",
     "_C._will_engine_execute_node",
@@ -39,6 +42,7 @@ _NEEDED = (
 
 @functools.cache
 def require() -> None:
+    """Each primitive that uses a private name calls this first."""
     for name in _NEEDED:
         try:
             operator.attrgetter(name)(torch)
@@ -66,10 +70,6 @@ def fate(node: Node) -> Fate:
         return Fate.RETURNED
 
 
-def current_pass() -> int:
-    return torch._C._current_graph_task_id()
-
-
 def current_node() -> Node:
     node: Node = torch._C._current_autograd_node()
     return node
@@ -89,9 +89,10 @@ def hold_during_pass(thing: object) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(functools.partial(_ignore, thing))
 
 
-def in_transform() -> bool:
-    """Whether the caller runs inside a `torch.func` transform, such as `grad` or `vmap`."""
-    return torch._C._are_functorch_transforms_active()
+def run_retaining_pass(leaf: Tensor) -> None:
+    """Run a pass over one leaf. It goes straight to the engine, so that a watch does not count it."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.run_backward((leaf,), (torch.ones_like(leaf),), True, False, (), True, True)
 
 
 def in_forward_mode() -> bool:
@@ -106,24 +107,11 @@ def ignoring_tangents() -> contextlib.AbstractContextManager[None]:
 
 def is_batched(tensor: Tensor) -> bool:
     """Whether `tensor` is many gradients at once, as under vmap, `is_grads_batched` and `vectorize`."""
-    return torch._C._functorch.is_legacy_batchedtensor(tensor) or torch._C._functorch.is_batchedtensor(tensor)
-
-
-def refuse_batched(primitive: str, gradients: Iterable[Tensor]) -> None:
-    """A custom Function applied to a batched gradient loses its history without a word."""
-    if any(map(is_batched, gradients)):
-        raise RuntimeError(
-            f"gradsan.{primitive} cannot build the graph of a batched gradient: with create_graph=True, leave out "
-            "vmap, is_grads_batched and vectorize"
-        )
+    return private.is_batched(tensor) or torch._C._functorch.is_batchedtensor(tensor)
 
 
 def metadata(node: Node) -> dict[str, Any]:
     return node.metadata  # type: ignore[return-value]  # annotated as a method, which it is not
-
-
-def version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def hooks_registered() -> int:
@@ -153,10 +141,6 @@ def factors(node: Node) -> tuple[Tensor, Tensor] | None:
 def replace_second_factor(node: Any, value: Tensor) -> None:
     with contextlib.suppress(RuntimeError):  # The program may have hooks of its own on saved tensors.
         node._raw_saved_other.register_hooks(lambda _: value, lambda packed: packed)
-
-
-def hooks_of(tensor: Tensor) -> dict[Any, Any] | None:
-    return tensor._backward_hooks
 
 
 class SharedHook:
