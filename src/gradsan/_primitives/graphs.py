@@ -1,4 +1,4 @@
-"""Walking a graph, without recursion: unrolled graphs are deep."""
+"""What the primitives ask of a graph: where it ends, and which tensors lead to each of its parts."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from gradsan import _deep
 from gradsan._torch import engine
+from gradsan._torch.walk import parents_of, reachable, walk
 
 
 class Reach(NamedTuple):
@@ -30,7 +31,11 @@ def leaf_of(node: Node) -> Tensor | None:
 
 
 def reach(roots: Sequence[Tensor], stop: Callable[[GradientEdge], bool] = lambda edge: False) -> Reach:
-    """Walk from `roots` to the ends: leaves, and edges at which to `stop`."""
+    """Walk from `roots` to the ends: leaves, and edges at which to `stop`.
+
+    Unlike `walk`, this tells the results of one node apart, and never looks behind an end, where `keep` may have left
+    any amount of older history.
+    """
     nodes: dict[Node, int] = defaultdict(int)
     ends: dict[GradientEdge, int] = defaultdict(int)
     for index, root in enumerate(roots):
@@ -77,30 +82,18 @@ def reach(roots: Sequence[Tensor], stop: Callable[[GradientEdge], bool] = lambda
     return Reach(dict(nodes), dict(ends))
 
 
+def nodes_of(roots: Sequence[Tensor]) -> set[Node]:
+    """All the nodes upstream of `roots`."""
+    return set(walk(root.grad_fn for root in roots).nodes)
+
+
 def leading_to(leaf: Tensor, roots: Sequence[Tensor]) -> set[Node]:
     """The nodes upstream of `roots` from which a path leads to `leaf`."""
-    seen = {root.grad_fn for root in roots if root.grad_fn is not None}
-    users: dict[Node, list[Node]] = defaultdict(list)
-    stack = list(seen)
-    while stack:
-        node = stack.pop()
-        for child, _ in node.next_functions:
-            if child is None:
-                continue
-            users[child].append(node)
-            if child not in seen:
-                seen.add(child)
-                stack.append(child)
-    _deep.walked(seen)
-
-    found: set[Node] = set()
-    stack = [edge_of(leaf).node]
-    while stack:
-        node = stack.pop()
-        if node not in found:
-            found.add(node)
-            stack += users[node]
-    return found
+    graph = walk(root.grad_fn for root in roots)
+    start = graph.numbers.get(edge_of(leaf).node)
+    if start is None:
+        return set()
+    return {graph.nodes[node] for node in reachable([start], parents_of(graph.children))}
 
 
 def bits(mask: int) -> Iterator[int]:
@@ -125,4 +118,4 @@ def is_once_differentiable(gradients: Sequence[Tensor]) -> bool:
 
     Its mark is a node that raises when run, but a pass with targets goes round it and loses the term.
     """
-    return any(node.name() == "torch::autograd::Error" for node in reach(gradients).nodes)
+    return any(node.name() == "torch::autograd::Error" for node in nodes_of(gradients))

@@ -26,7 +26,7 @@ def _written_out(tangents: tuple[Tensor | None, ...]) -> tuple[Tensor] | None:
 
 def speed_up(gradient: Tensor, output: Tensor) -> None:
     """Prepare the graph of `gradient` for passes that stop short of the graph of `output`, which it came from."""
-    for node in graphs.reach([gradient]).nodes.keys() - graphs.reach([output]).nodes.keys():
+    for node in graphs.nodes_of([gradient]) - graphs.nodes_of([output]):
         if found := engine.factors(node):
             full, factor = found
             if (

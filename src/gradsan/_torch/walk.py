@@ -1,0 +1,68 @@
+"""Walking PyTorch's graph, without recursion: unrolled graphs are deep."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from gradsan import _deep
+from gradsan._torch.private import AccumulateGrad, RawNode
+
+
+class Walked(NamedTuple):
+    """A graph whose nodes are numbered in the order in which they were met. It keeps them alive."""
+
+    roots: list[int]
+    nodes: list[RawNode]  # PyTorch's own nodes
+    numbers: dict[RawNode, int]  # the index into `nodes`; a tuple already has a method called `index`
+    children: list[list[int]]  # the nodes that made each one's arguments
+    leaves: dict[int, Tensor]
+    inner: list[int]  # the nodes of operations: all but the leaves'
+
+
+def walk(roots: Iterable[RawNode | None]) -> Walked:
+    """Everything that the roots were made from. This runs in each watched pass, so its loop calls no helper."""
+    numbers: dict[RawNode, int] = {}
+    root_numbers = [numbers.setdefault(root, len(numbers)) for root in roots if root is not None]
+    nodes = list(numbers)
+    children: list[list[int]] = []
+    leaves: dict[int, Tensor] = {}
+    inner: list[int] = []
+    for node in nodes:  # The list grows as it is read.
+        found = []
+        if type(node) is AccumulateGrad:
+            leaves[len(children)] = node.variable
+        else:
+            inner.append(len(children))
+            for child, _ in node.next_functions:
+                if child is not None:
+                    number = numbers.setdefault(child, len(nodes))
+                    if number == len(nodes):
+                        nodes.append(child)
+                    found.append(number)
+        children.append(found)
+    _deep.walked(nodes)
+    return Walked(root_numbers, nodes, numbers, children, leaves, inner)
+
+
+def parents_of(children: list[list[int]]) -> list[list[int]]:
+    """For each node, the nodes that were given one of its results."""
+    parents: list[list[int]] = [[] for _ in children]
+    for node, own in enumerate(children):
+        for child in own:
+            parents[child].append(node)
+    return parents
+
+
+def reachable(starts: Iterable[int], edges: list[list[int]], stop: Collection[int] = ()) -> set[int]:
+    """The nodes to which `edges` lead from `starts`, and `starts` themselves, never entering `stop`."""
+    found = {node for node in starts if node not in stop}
+    queue = list(found)
+    for node in queue:  # The list grows as it is read.
+        for other in edges[node]:
+            if other not in found and other not in stop:
+                found.add(other)
+                queue.append(other)
+    return found
