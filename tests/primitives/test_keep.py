@@ -10,7 +10,7 @@ from torch.autograd import grad, gradcheck, gradgradcheck
 from torch.utils.checkpoint import checkpoint
 
 import gradsan
-from gradsan._torch import engine
+from gradsan._torch import engine, private
 
 from .common import Mark, cuda, leaves, no_collector, random_graph, same, taken_grads
 
@@ -171,7 +171,7 @@ def test_memory_is_flat_without_the_collector():
                 y.register_hook(lambda g: 1 / 0)
                 with pytest.raises(ZeroDivisionError):
                     loss.backward()
-                engine.hooks_of(y).clear()
+                private.hooks_of(y).clear()
             else:
                 loss.backward()
             del energy, loss
