@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import random
-import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from gradsan._inspect import engine
 from gradsan._inspect.history import FREED, History, edges_of, function_name
 from gradsan._rules.flow import largest
-from gradsan._torch import private
+from gradsan._torch import private, random_state
 from gradsan._watch import tensors
 
 # These custom Functions hand the gradient on as it is, and their `backward` only sets other machinery going.
@@ -189,22 +187,10 @@ def _undisturbed() -> Iterator[None]:
                 buffers.update({name: _copy(buffer) for name, buffer in buffers.items() if buffer is not None})
 
         undo.enter_context(register_module_forward_pre_hook(set_aside))
-        undo.callback(random.setstate, random.getstate())
-        numpy = sys.modules.get("numpy.random")
-        if numpy:
-            undo.callback(numpy.set_state, numpy.get_state(legacy=False))
-        generators = [torch.default_generator]
-        if torch.cuda.is_initialized():
-            generators += torch.cuda.default_generators
-        for generator in generators:
-            undo.callback(_rewind, generator, generator.get_state())
+        streams = random_state.host_streams() + random_state.cuda_streams()
+        undo.enter_context(random_state.preserved(streams, even_if_unused=False))
         yield
 
 
 def _copy(buffer: Tensor) -> Tensor:
     return buffer.detach().clone().requires_grad_(buffer.requires_grad)
-
-
-def _rewind(generator: torch.Generator, state: Tensor) -> None:
-    if not torch.equal(generator.get_state(), state):  # Merely setting the state would reseed cuDNN's dropout.
-        generator.set_state(state)

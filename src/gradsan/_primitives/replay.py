@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import random
-import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from gradsan._torch import private
+from gradsan._torch import private, random_state
+from gradsan._torch.random_state import Stream
 
 Step = Callable[[Any, Any], tuple[Any, Any]]
 
@@ -28,41 +26,16 @@ def run(step: Step, inputs: Any, state: Any) -> tuple[Any, Any]:
     return result[0], result[1]
 
 
-class _Stream(NamedTuple):
-    """How to read, set and compare the state of a global random generator."""
-
-    get: Callable[[], Any]
-    set: Callable[[Any], object]
-    same: Callable[[Any, Any], bool]
-
-
-def _same_numpy_state(old: dict[str, Any], new: dict[str, Any]) -> bool:
-    return all(
-        _same_numpy_state(value, new[key]) if isinstance(value, dict) else _as_bytes(value) == _as_bytes(new[key])
-        for key, value in old.items()
-    )
-
-
-def _as_bytes(value: Any) -> Any:
-    return value.tobytes() if hasattr(value, "tobytes") else value
-
-
-def _streams(devices: Iterable[torch.device]) -> list[_Stream]:
-    streams = [
-        _Stream(torch.get_rng_state, torch.set_rng_state, torch.equal),
-        _Stream(random.getstate, random.setstate, tuple.__eq__),
-    ]
-    if numpy := sys.modules.get("numpy.random"):
-        streams.append(_Stream(functools.partial(numpy.get_state, legacy=False), numpy.set_state, _same_numpy_state))
+def _streams(devices: Iterable[torch.device]) -> list[Stream]:
+    streams = random_state.host_streams()
     others = {device for device in devices if device.type not in ("cpu", "meta")}
     if torch.cuda.is_initialized():
         others.add(torch.device("cuda", torch.cuda.current_device()))
     for device in others:
-        backend = torch.get_device_module(device)
-        get = functools.partial(backend.get_rng_state, device=device)
-        put = functools.partial(backend.set_rng_state, device=device)
-        put(get())  # cuDNN reseeds a recurrent layer's dropout when the state is set, as it will be in a replay.
-        streams.append(_Stream(get, put, torch.equal))
+        stream = random_state.device_stream(device)
+        # cuDNN reseeds a recurrent layer's dropout when the state is set, as it will be in a replay.
+        stream.set(stream.get())
+        streams.append(stream)
     return streams
 
 
@@ -142,8 +115,7 @@ def rehearsal(step: object, devices: Iterable[torch.device], evaluate_layers: bo
                     undo.callback(setattr, module, name, buffer)
                     setattr(module, name, buffer.clone())
 
-        for stream in _streams(devices):
-            undo.callback(stream.set, stream.get())
+        undo.enter_context(random_state.preserved(_streams(devices), even_if_unused=True))
         with without_graph(), _visiting(step, visit):
             yield
 
@@ -153,7 +125,7 @@ class Conditions:
 
     def __init__(self) -> None:
         self.batch_first = False  # Whether a recurrent layer that ran takes the batch first.
-        self._random: list[tuple[_Stream, Any]] = []
+        self._random: list[tuple[Stream, Any]] = []
         self._buffers: list[tuple[nn.Module, str, Tensor]] = []
 
     def matter(self) -> bool:
@@ -177,7 +149,7 @@ class Conditions:
         before = [(stream, stream.get()) for stream in _streams(devices)]
         with _visiting(step, visit):
             yield
-        self._random = [(stream, state) for stream, state in before if not stream.same(state, stream.get())]
+        self._random = [(stream, state) for stream, state in before if stream.has_left(state)]
         # BatchNorm writes without raising the version, so only a large buffer is taken at its word.
         self._buffers = [
             (module, name, copy)
@@ -189,8 +161,9 @@ class Conditions:
     def restored(self) -> Iterator[None]:
         """Go back to these conditions for a while. The program's own buffers are set aside, never written."""
         with contextlib.ExitStack() as undo:
+            streams = [stream for stream, _ in self._random]
+            undo.enter_context(random_state.preserved(streams, even_if_unused=True))
             for stream, state in self._random:
-                undo.callback(stream.set, stream.get())
                 stream.set(state)
             for module, name, copy in self._buffers:
                 undo.callback(setattr, module, name, getattr(module, name))
