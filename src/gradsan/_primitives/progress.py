@@ -1,18 +1,19 @@
-"""Progress on standard error, for work that turns out to be long."""
+"""Counting the work of `linearize`, which is shown if it turns out to be long."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
-import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from gradsan._progress import Display
+
 if TYPE_CHECKING:
-    import rich.progress
+    from rich.progress import ProgressColumn
 
 QUIET_SECONDS = 2.0  # Work that ends sooner prints nothing.
-_SECONDS_BETWEEN_LINES = 30.0  # In a log a bar cannot be redrawn, so a line is printed now and then.
+_TITLE = "gradsan.linearize"
 
 _outermost: contextvars.ContextVar[Callable[[], None] | None] = contextvars.ContextVar("progress", default=None)
 
@@ -21,51 +22,46 @@ def _show_nothing() -> None:
     pass
 
 
-class Progress:
+class Progress(Display):
     """A count of work done. After each unit it calls `refresh`, or shows itself if that is None."""
 
+    seconds_between_lines = 30.0  # The lines go into the program's own log, so they are kept rare.
+    in_background = True  # One unit of work may take long, and the program may print meanwhile.
+
     def __init__(self, unit: str, total: int | None, refresh: Callable[[], None] | None) -> None:
-        self.total = total
+        super().__init__(total, QUIET_SECONDS)
         self._unit = unit
-        self._done = 0
         self._refresh = refresh
-        self._due = time.monotonic() + QUIET_SECONDS
-        self._bar: rich.progress.Progress | None = None
 
     def advance(self) -> None:
-        self._done += 1
+        self.done += 1
         if self._refresh is None:
             self.show()
         else:
             self._refresh()
 
     def expect(self, more: int) -> None:
-        self.total = self._done + more
+        self.total = self.done + more
 
-    def show(self) -> None:
-        if time.monotonic() < self._due:
-            return
-        if self._bar is None:
-            from rich import progress
-            from rich.console import Console
+    def can_redraw(self) -> bool:
+        from rich.console import Console
 
-            console = Console(stderr=True)
-            if not (console.is_terminal or console.is_jupyter):
-                total = f" of {self.total:,}" if self.total else ""
-                console.out(f"gradsan.linearize: {self._done:,}{total} {self._unit}", highlight=False)
-                self._due = time.monotonic() + _SECONDS_BETWEEN_LINES
-                return
-            columns = "gradsan.linearize", progress.BarColumn(), progress.MofNCompleteColumn(), self._unit
-            self._bar = progress.Progress(
-                *columns, progress.TimeRemainingColumn(), console=console, transient=True, redirect_stdout=False
-            )
-            self._bar.add_task("", total=self.total, completed=self._done)
-            self._bar.start()
-        self._bar.update(self._bar.task_ids[0], total=self.total, completed=self._done)
+        console = Console(stderr=True)
+        return console.is_terminal or console.is_jupyter
 
-    def close(self) -> None:
-        if self._bar:
-            self._bar.stop()
+    def columns(self) -> list[str | ProgressColumn]:
+        from rich.progress import BarColumn, MofNCompleteColumn, TimeRemainingColumn
+
+        return [_TITLE, BarColumn(), MofNCompleteColumn(), self._unit, TimeRemainingColumn()]
+
+    def status(self) -> str:
+        total = f" of {self.total:,}" if self.total else ""
+        return f"{self.done:,}{total} {self._unit}"
+
+    def log(self, status: str) -> None:
+        from rich.console import Console
+
+        Console(stderr=True).out(f"{_TITLE}: {status}", highlight=False)
 
 
 @contextlib.contextmanager
