@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import Self
 
 from gradsan._repair.project import Project
-from gradsan._repair.syntax import last_word, nodes_in, without_call, without_docstring
+from gradsan._repair.syntax import nodes_in, without_call, without_docstring
+from gradsan._source.syntax import last_word
 
 QUOTE = "__gradsan_quote_"
 

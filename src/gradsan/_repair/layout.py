@@ -11,6 +11,7 @@ from libcst.metadata import MetadataWrapper, PositionProvider
 from gradsan._repair.edit import quote
 from gradsan._repair.project import File
 from gradsan._repair.trial.record import span_of
+from gradsan._source.syntax import characters_before
 
 
 class CannotRewrite(Exception):
@@ -64,8 +65,7 @@ class Layout:
         return own_line(small)
 
     def _position(self, line: int, offset: int) -> tuple[int, int]:
-        """`ast` counts bytes within a line, and LibCST counts characters."""
-        return line, len(self.file.lines[line - 1].encode()[:offset].decode(errors="ignore"))
+        return line, characters_before(self.file.lines[line - 1], offset)
 
 
 def own_line(small: cst.BaseSmallStatement) -> cst.SimpleStatementLine:

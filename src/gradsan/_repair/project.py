@@ -5,18 +5,14 @@ from __future__ import annotations
 import ast
 import importlib.util
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from gradsan._findings import Place
 from gradsan._ownership.code import is_library, is_torch
-from gradsan._repair.syntax import Node, in_order, last_word, nodes_in
+from gradsan._repair.syntax import in_order, nodes_in
 from gradsan._repair.trial.record import Span, Stack, span_of
-from gradsan._source.files import own_nodes
-
-Scope = ast.Module | ast.FunctionDef | ast.AsyncFunctionDef
-Loop = ast.For | ast.While
+from gradsan._source.syntax import Located, Loop, Node, Scope, chains_around, last_word, nearest, own_nodes, parse
 
 # Callers are found by name alone, so a wider or deeper search would bring in mostly unrelated calls.
 _CALLER_LEVELS = 3
@@ -58,8 +54,7 @@ class Project:
         if data is None:
             with open(path, "rb") as stream:
                 data = stream.read()
-        with warnings.catch_warnings(action="ignore"):
-            file = File(path, data, ast.parse(data), importlib.util.decode_source(data).split("\n"))
+        file = File(path, data, parse(data), importlib.util.decode_source(data).split("\n"))
         self._file_by_tree[file.tree] = file
         for node in ast.walk(file.tree):
             for child in ast.iter_child_nodes(node):
@@ -119,7 +114,7 @@ class Project:
 
     def around(self, node: ast.AST | None, kind: type[Node]) -> Node | None:
         """The node itself or the nearest one around it that is of this kind."""
-        return next((outer for outer in self.outwards(node) if isinstance(outer, kind)), None)
+        return nearest(self.outwards(node), kind)
 
     def statement(self, node: ast.AST | None) -> ast.stmt | None:
         return self.around(node, ast.stmt)
@@ -195,10 +190,12 @@ class Project:
 
 
 def _covering(tree: ast.Module, span: Span) -> ast.AST | None:
-    """The innermost syntax that covers the span."""
+    """The innermost expression or statement that covers the span. Within an f-string, the longest chain has it."""
     found = None
-    for node in ast.walk(tree):
-        own = span_of(node)
-        if isinstance(node, ast.expr | ast.stmt) and own[:2] <= span[:2] and span[2:] <= own[2:]:
-            found = node
+    depth = 0
+    for chain in chains_around(tree, span[:2], span[2:]):
+        while chain and not isinstance(chain[-1], Located):
+            chain.pop()
+        if chain and len(chain) >= depth:
+            found, depth = chain[-1], len(chain)
     return found

@@ -8,7 +8,6 @@ import importlib.util
 import io
 import itertools
 import tokenize
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ import libcst as cst
 from gradsan._repair.edit import QUOTE, Edit, quote
 from gradsan._repair.layout import CannotRewrite, Layout, own_line
 from gradsan._repair.punctuation import BRACKETED, LOOSE, code_of, in_brackets, needs_brackets, with_keyword
+from gradsan._source.syntax import quietly
 
 # Inside these expressions, new code that binds loosely needs parentheses.
 _TIGHT = (ast.Attribute, ast.Subscript, ast.BinOp, ast.UnaryOp, ast.Compare, ast.BoolOp, ast.Starred, ast.IfExp)
@@ -40,8 +40,7 @@ def rewritten(edit: Edit) -> dict[str, bytes]:
         try:
             layout = _layout(file)
             data = layout.module.visit(_Rewriter(edit, layout)).bytes
-            with warnings.catch_warnings(action="ignore"):
-                compile(data, file.path, "exec", dont_inherit=True)
+            quietly(functools.partial(compile, data, file.path, "exec", dont_inherit=True))
         except (cst.ParserSyntaxError, cst.CSTValidationError, SyntaxError, UnicodeError) as error:
             raise CannotRewrite(str(error).split("\n")[0]) from error
         if _comments_in(file.data) - _comments_in(data):

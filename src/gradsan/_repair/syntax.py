@@ -1,14 +1,12 @@
-"""Small questions about a piece of syntax, which need nothing but its `ast` node."""
+"""Small questions about a piece of syntax that only edits ask. The shared ones are in `_source/syntax.py`."""
 
 from __future__ import annotations
 
 import ast
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
 
 from gradsan._repair.trial.record import span_of
-
-Node = TypeVar("Node", bound=ast.AST)
+from gradsan._source.syntax import Node, last_word, text
 
 # Code that is longer than this would crowd out the sentence that quotes it.
 _LONGEST_QUOTATION = 44
@@ -24,31 +22,12 @@ def nodes_in(node: ast.AST, kind: type[Node]) -> list[Node]:
     return [part for part in ast.walk(node) if isinstance(part, kind)]
 
 
-def text(node: ast.AST) -> str:
-    """On one line, with strings in double quotes where that needs no escape."""
-    plain = ast.unparse(node)
-    return plain if '"' in plain or "\\" in plain else plain.replace("'", '"')
-
-
 def brief(node: ast.AST) -> str:
     """Short enough for a sentence."""
     first_line = text(node).split("\n")[0]
     if len(first_line) <= _LONGEST_QUOTATION:
         return first_line
     return first_line[: _LONGEST_QUOTATION - len("...")] + "..."
-
-
-def last_word(node: ast.AST | None) -> str:
-    """`state` for `model.state[0]` and for `batch["state"]`."""
-    while isinstance(node, ast.Subscript):
-        if isinstance(node.slice, ast.Constant) and isinstance(node.slice.value, str):
-            return node.slice.value
-        node = node.value
-    if isinstance(node, ast.Attribute):
-        return node.attr
-    if isinstance(node, ast.Name):
-        return node.id
-    return ""
 
 
 def without_call(node: ast.expr) -> ast.expr:

@@ -5,16 +5,14 @@ from __future__ import annotations
 import ast
 import linecache
 import os
-import warnings
-from collections.abc import Iterator
 
 from gradsan._findings import Place
 from gradsan._model.sites import Site, Spot
 from gradsan._ownership import blame
+from gradsan._source import syntax
+from gradsan._source.syntax import FUNCTIONS, LOOPS, Located, Position, own_nodes
 
-FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
-LOOPS = (ast.For, ast.AsyncFor, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-Located = ast.expr | ast.stmt
+__all__ = ["FUNCTIONS", "LOOPS", "Source", "own_nodes"]
 
 
 class Source:
@@ -51,20 +49,18 @@ class Source:
         return self._place(file, node.lineno, node.col_offset, node.end_lineno, node.end_col_offset)
 
     def text(self, node: ast.AST) -> str:
-        """The expression on one line, with strings in double quotes where that needs no escape."""
-        text = ast.unparse(node)
-        return text if '"' in text or "\\" in text else text.replace("'", '"')
+        return syntax.text(node)
 
     def chain(self, spot: Spot) -> list[ast.AST]:
         """The syntax around the spot, from the module inwards."""
         if spot not in self._chains:
             tree = self.tree(spot.code.co_filename)
-            self._chains[spot] = _descend(tree, spot) if tree else []
+            self._chains[spot] = _chain(tree, spot) if tree else []
         return self._chains[spot]
 
     def node(self, spot: Spot) -> Located | None:
         """The expression or statement that the spot executes."""
-        located = [node for node in self.chain(spot) if isinstance(node, ast.expr | ast.stmt)]
+        located = [node for node in self.chain(spot) if isinstance(node, Located)]
         if not located or spot.column is None:
             return None
         return located[-1] if (located[-1].end_lineno, located[-1].end_col_offset) >= _end(spot) else None
@@ -76,7 +72,7 @@ class Source:
         return chain[starts[-1] if starts else 0 :]
 
     def statement(self, spot: Spot) -> ast.stmt | None:
-        return next((node for node in reversed(self.local_chain(spot)) if isinstance(node, ast.stmt)), None)
+        return syntax.nearest(reversed(self.local_chain(spot)), ast.stmt)
 
     def loops(self, site: Site) -> list[ast.AST]:
         """The loops that are running at the site, the innermost first."""
@@ -104,7 +100,7 @@ class Source:
         def column(number: int | None, offset: int | None) -> int | None:
             if number is None or offset is None or (content := text(number)) is None:
                 return None
-            return len(content.encode("utf-8", "replace")[:offset].decode("utf-8", "ignore")) + 1
+            return syntax.characters_before(content, offset) + 1
 
         shown, cell = self.cells.get(file) or (file, None)
         shown = os.path.normpath(shown).removeprefix(self._home) if os.path.isabs(shown) else shown
@@ -113,46 +109,19 @@ class Source:
 
 
 def _parse(text: str) -> ast.Module | None:
-    # Parsing repeats the file's warnings. `catch_warnings` would make the program repeat its own.
-    quiet = ("ignore", None, Warning, None, 0)
-    filters: list[object] = warnings.filters  # type: ignore[assignment]
     try:
-        filters.insert(0, quiet)
-        return ast.parse(text) if text else None
+        return syntax.parse(text) if text else None
     except (SyntaxError, ValueError, RecursionError) as error:
         if blame.is_the_programs(error):
             raise
         return None
-    finally:
-        if quiet in filters:
-            filters.remove(quiet)
 
 
-def _end(spot: Spot) -> tuple[int, int]:
+def _end(spot: Spot) -> Position:
     return spot.end_line or spot.line, spot.end_column or 0
 
 
-def _descend(tree: ast.Module, spot: Spot) -> list[ast.AST]:
-    def covers(node: ast.AST) -> bool:
-        if not isinstance(node, ast.expr | ast.stmt | ast.ExceptHandler):
-            return any(map(covers, ast.iter_child_nodes(node)))
-        first = min([node, *getattr(node, "decorator_list", ())], key=lambda part: part.lineno)
-        if spot.column is None:
-            return isinstance(node, ast.stmt) and first.lineno <= spot.line <= (node.end_lineno or 0)
-        end = node.end_lineno or 0, node.end_col_offset or 0
-        return (first.lineno, first.col_offset) <= (spot.line, spot.column) and _end(spot) <= end
-
-    chain: list[ast.AST] = [tree]
-    while (inner := next(filter(covers, ast.iter_child_nodes(chain[-1])), None)) is not None:
-        chain.append(inner)
-    return chain
-
-
-def own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
-    """The syntax of a function or module, less the functions and classes defined in it."""
-    stack = list(ast.iter_child_nodes(scope))
-    while stack:
-        node = stack.pop()
-        yield node
-        if not isinstance(node, (*FUNCTIONS, ast.ClassDef)):
-            stack.extend(ast.iter_child_nodes(node))
+def _chain(tree: ast.Module, spot: Spot) -> list[ast.AST]:
+    if spot.column is None:
+        return syntax.chain_around_line(tree, spot.line)
+    return next(syntax.chains_around(tree, (spot.line, spot.column), _end(spot)))

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from gradsan._model.paths import Step
+from gradsan._source.syntax import last_word
 
 _ADDERS = frozenset({"append", "appendleft", "extend", "insert", "add", "update", "setdefault", "put", "push"})
 
@@ -59,7 +60,7 @@ class Store:
         """Whether the value plainly has no graph: a constant, an empty container, zeros, something detached."""
         value = self.share or self.value
         if isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute | ast.Name):
-            called = value.func.attr if isinstance(value.func, ast.Attribute) else value.func.id
+            called = last_word(value.func)
             return called in ("detach", "deque", "list", "dict") or called.removeprefix("new_").startswith(
                 ("zeros", "ones", "empty", "rand", "full")
             )

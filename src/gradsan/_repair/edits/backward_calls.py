@@ -7,14 +7,8 @@ from collections.abc import Iterator
 
 from gradsan._repair.edit import quote
 from gradsan._repair.edits.context import Candidate, EditContext
-from gradsan._repair.syntax import (
-    all_writes,
-    keyword,
-    last_word,
-    method,
-    reads,
-    text,
-)
+from gradsan._repair.syntax import all_writes, keyword, method, reads
+from gradsan._source.syntax import last_word, text
 
 
 def _pass_call(context: EditContext, *roles: str) -> ast.Call | None:

@@ -9,18 +9,9 @@ from typing import NamedTuple
 from gradsan._repair.edit import Edit, quote, under
 from gradsan._repair.edits.context import Candidate, EditContext
 from gradsan._repair.edits.graph_statements import can_repeat, sharing_graph
-from gradsan._repair.syntax import (
-    in_order,
-    is_read_later,
-    method,
-    nodes_in,
-    reads,
-    text,
-    writes,
-)
+from gradsan._repair.syntax import in_order, is_read_later, method, nodes_in, reads, writes
+from gradsan._source.syntax import NamedFunction, text
 from gradsan._words import quoted
-
-_Method = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 class _Attribute(NamedTuple):
@@ -80,7 +71,7 @@ def _attribute(statement: ast.stmt) -> _Attribute | None:
 
 
 def _attributes_to_move(
-    context: EditContext, owner: ast.ClassDef, constructor: _Method, statement: ast.stmt
+    context: EditContext, owner: ast.ClassDef, constructor: NamedFunction, statement: ast.stmt
 ) -> dict[ast.stmt, _Attribute] | None:
     """The attributes that share the statement's graph, or None if one of them cannot be a read-only property."""
     project = context.project
@@ -100,7 +91,7 @@ def _attributes_to_move(
     return attributes
 
 
-def _locals_for(edit: Edit, constructor: _Method, statement: ast.stmt, value: ast.expr) -> list[ast.stmt] | None:
+def _locals_for(edit: Edit, constructor: NamedFunction, statement: ast.stmt, value: ast.expr) -> list[ast.stmt] | None:
     """The assignments of the local variables that the value needs, or None if they cannot move into a property.
 
     The edit is made to keep on `self` any arguments of the constructor that they need, and to read them from there.

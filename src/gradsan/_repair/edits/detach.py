@@ -7,17 +7,9 @@ from collections.abc import Iterator, Sequence
 
 from gradsan._repair.edits.context import Candidate, EditContext, When, holder_of
 from gradsan._repair.edits.nests import DETACH, NestEditor, detach_each
-from gradsan._repair.project import Loop
-from gradsan._repair.syntax import (
-    arguments_of,
-    brief,
-    calls_in,
-    is_path,
-    is_target,
-    nodes_in,
-    text,
-)
+from gradsan._repair.syntax import arguments_of, brief, calls_in, is_path, is_target, nodes_in
 from gradsan._source.stores import Store
+from gradsan._source.syntax import Loop, text
 from gradsan._words import quoted
 
 # Finding the syntax of a call stack is slow, and the training loops have shown themselves within this many passes.
@@ -145,7 +137,7 @@ def at_points(context: EditContext, points: Sequence[tuple[ast.stmt, When]], suf
             edit.before(at, code)
         else:
             edit.after(at, code)
-        place = f"the loop in {context.line(at)}" if isinstance(at, ast.For | ast.While) else context.line(at)
+        place = f"the loop in {context.line(at)}" if isinstance(at, Loop) else context.line(at)
         yield Candidate(f"detach {quoted(names)} {when} {place}", edit)
 
 

@@ -7,17 +7,9 @@ from collections.abc import Iterator
 
 from gradsan._repair.edit import quote
 from gradsan._repair.edits.context import Candidate, EditContext
-from gradsan._repair.syntax import (
-    brief,
-    in_order,
-    is_path,
-    keyword,
-    last_word,
-    nodes_in,
-    text,
-    writes,
-)
+from gradsan._repair.syntax import brief, in_order, is_path, keyword, nodes_in, writes
 from gradsan._repair.trial.record import TENSORS
+from gradsan._source.syntax import last_word, text
 
 OPERATORS = {
     ast.Add: "+",

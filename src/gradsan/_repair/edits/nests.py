@@ -8,12 +8,9 @@ from dataclasses import dataclass
 
 from gradsan._repair.edit import Edit, quote, under
 from gradsan._repair.edits.context import EditContext
-from gradsan._repair.syntax import (
-    arguments_of,
-    is_path,
-    text,
-)
+from gradsan._repair.syntax import arguments_of, is_path
 from gradsan._repair.trial.record import TENSORS, Answer, Shape
+from gradsan._source.syntax import text
 
 DETACH = ".detach()"
 NEW_LEAF = ".detach().requires_grad_()"

@@ -8,16 +8,8 @@ from collections.abc import Iterator
 from gradsan._repair.edits import detach
 from gradsan._repair.edits.context import Candidate, EditContext
 from gradsan._repair.edits.nests import NestEditor, detach_each
-from gradsan._repair.syntax import (
-    brief,
-    is_path,
-    is_target,
-    last_word,
-    nodes_in,
-    reads,
-    text,
-    writes,
-)
+from gradsan._repair.syntax import brief, is_path, is_target, nodes_in, reads, writes
+from gradsan._source.syntax import last_word, text
 
 
 def shared(context: EditContext) -> Iterator[Candidate]:

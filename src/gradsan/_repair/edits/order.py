@@ -9,16 +9,8 @@ from typing import NamedTuple
 from gradsan._repair.edit import quote, quotes
 from gradsan._repair.edits.backward_calls import plain_loss
 from gradsan._repair.edits.context import Candidate, EditContext
-from gradsan._repair.syntax import (
-    all_writes,
-    calls_in,
-    in_order,
-    is_read_later,
-    nodes_in,
-    reads,
-    text,
-    writes,
-)
+from gradsan._repair.syntax import all_writes, calls_in, in_order, is_read_later, nodes_in, reads, writes
+from gradsan._source.syntax import Loop, text
 
 # Few iterations make more passes than this, so the last ones of a run show every call of backward in the loop.
 _RECENT_PASSES = 8
@@ -165,7 +157,7 @@ def reorder(context: EditContext) -> Iterator[Candidate]:
     if conflict is None:
         return
     block, update, backward = conflict
-    if isinstance(update, ast.For | ast.While) and context.finding.kind != "stepped-weights":
+    if isinstance(update, Loop) and context.finding.kind != "stepped-weights":
         return
     title = f"move the update in {context.line(update)} after the backward in {context.line(backward)}"
     yield Candidate(title, context.edit().remove(update).after(backward, quote(update)))

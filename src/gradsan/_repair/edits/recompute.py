@@ -9,19 +9,19 @@ from gradsan._repair.edit import quote, quotes, under
 from gradsan._repair.edits import constructors
 from gradsan._repair.edits.context import Candidate, EditContext
 from gradsan._repair.edits.graph_statements import assigns_graph, can_repeat, sharing_graph
-from gradsan._repair.project import Loop, Project
+from gradsan._repair.project import Project
 from gradsan._repair.syntax import (
     all_reads,
     all_writes,
     calls_in,
     in_order,
-    last_word,
     nodes_in,
     reads,
     without_call,
     without_docstring,
     writes,
 )
+from gradsan._source.syntax import Loop, last_word
 
 _CACHES = ("lru_cache", "cache", "cached_property")
 

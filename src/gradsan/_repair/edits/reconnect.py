@@ -8,16 +8,8 @@ from collections.abc import Iterator
 from gradsan._repair.edit import Edit, quote, quotes, under
 from gradsan._repair.edits import backward_calls
 from gradsan._repair.edits.context import Candidate, EditContext
-from gradsan._repair.syntax import (
-    brief,
-    calls_in,
-    keyword,
-    last_word,
-    method,
-    reads,
-    text,
-    writes,
-)
+from gradsan._repair.syntax import brief, calls_in, keyword, method, reads, writes
+from gradsan._source.syntax import last_word, text
 
 # These functions have the same name in math, NumPy and torch.
 _MATH = ("exp", "log", "log1p", "sqrt", "sin", "cos", "tan", "tanh")

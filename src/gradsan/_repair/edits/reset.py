@@ -8,18 +8,10 @@ from collections.abc import Iterator
 from gradsan._repair.edit import quote, quotes, under
 from gradsan._repair.edits import holders
 from gradsan._repair.edits.context import Candidate, EditContext, holder_of
-from gradsan._repair.project import Loop, Project
-from gradsan._repair.syntax import (
-    all_writes,
-    calls_in,
-    last_word,
-    method,
-    nodes_in,
-    reads,
-    text,
-    writes,
-)
+from gradsan._repair.project import Project
+from gradsan._repair.syntax import all_writes, calls_in, method, nodes_in, reads, writes
 from gradsan._repair.trial.record import Shape
+from gradsan._source.syntax import Loop, last_word, text
 from gradsan._words import quoted
 
 
