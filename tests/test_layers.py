@@ -8,7 +8,7 @@ import gradsan
 
 ROOT = Path(gradsan.__file__).parent
 BASE = {"_findings", "_kinds", "_errors", "_words", "_settings", "_notebook", "_folding", "_deep", "_reading"}
-BASE |= {"_model", "_source", "_ownership", "_torch"}
+BASE |= {"_progress", "_model", "_source", "_ownership", "_torch"}
 WATCHED = {"_watch", "_rules", "_adapters", "_report"}
 MAY_IMPORT = {
     "_primitives": set(),
