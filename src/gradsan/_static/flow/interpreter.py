@@ -198,7 +198,7 @@ class Interpreter(abc.ABC):
     def rewrite(self, tensor: Tensor, node: Node | None, at: ast.AST) -> None:
         """Give a tensor another history, as an operation in place does."""
         old = tensor.node
-        made = old.guard if old and old is not OUTSIDE else ALWAYS
+        made = old.guard if old and old is not OUTSIDE else tensor.made_under
         for cond, outcome in reversed(self.guard.since(made)):
             node = self.choice(cond, node, old, at) if outcome else self.choice(cond, old, node, at)
         tensor.node = node

@@ -23,6 +23,7 @@ class Tensor:
     retains = False  # `retain_grad` was called on it.
     placement_unknown = True  # It may already be on any device and of any type, so a cast may change nothing.
     alias: Moment | None = None  # This is where it was taken from a weight without a copy.
+    made_under = ALWAYS  # It exists only where this guard holds. A tensor with a node has that guard there.
     _storage: Storage | None = None
 
     def __init__(self, node: Node | None) -> None:

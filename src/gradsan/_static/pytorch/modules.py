@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 
 from gradsan._static.flow import mappings, naming, sequences, unseen_code
-from gradsan._static.flow.guards import Phi, Value, arms
+from gradsan._static.flow.guards import Guard, Phi, Value, arms
 from gradsan._static.flow.interpreter import Interpreter
 from gradsan._static.flow.values import (
     Call,
@@ -94,11 +94,7 @@ def method(interp: Interpreter, module: Value, name: str, call: Call) -> Value:
         return None
     if name.endswith(("modules", "children")):
         return _listed(interp, module, name, at)
-    if (
-        name == "register_forward_hook"
-        and type(module) in (Layer, Instance)
-        and not (call.keywords or interp.guard.chain)
-    ):
+    if name == "register_forward_hook" and _is_plain_hook(interp, module, call):
         module.hooks += (call.get(0),)
         return Special("hook", module)
     if name.startswith("register_forward"):
@@ -111,11 +107,19 @@ def method(interp: Interpreter, module: Value, name: str, call: Call) -> Value:
     return _method_on_parameters(interp, module, name, call)
 
 
+def _is_plain_hook(interp: Interpreter, module: Value, call: Call) -> bool:
+    """Whether the hook has no options, and is registered on every path on which the module exists."""
+    return type(module) in (Layer, Instance) and not call.keywords and not interp.guard.since(_made_under(module))
+
+
+def _made_under(module: Layer | Instance) -> Guard:
+    return module.guard if isinstance(module, Instance) else module.made.guard
+
+
 def _set_training(interp: Interpreter, module: Value, mode: Value) -> None:
     for item in submodules(module):
         if item.training is not mode:
-            made_under = item.guard if type(item) is Instance else item.made.guard
-            item.training = interp.after_write(made_under, mode, item.training)
+            item.training = interp.after_write(_made_under(item), mode, item.training)
 
 
 def _method_on_parameters(interp: Interpreter, module: Value, name: str, call: Call) -> Value:

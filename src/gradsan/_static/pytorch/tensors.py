@@ -79,6 +79,7 @@ def apply(interp: Interpreter, at: ast.AST, op: str, values: list[Value], saves:
     inputs = operands(interp, values[:1] if op in ops.FIRST_ONLY else values, at)
     node = build(interp, at, op, inputs, op in ops.SAVES if saves is None else saves)
     result = Tensor(node)
+    result.made_under = interp.guard
     if type(first) is Tensor and (op in ops.VIEWS or op in ops.SPLITS):
         result.sharing(first)
     elif node and node.saves and node.requires_grad:
@@ -138,6 +139,7 @@ def leaf(interp: Interpreter, at: ast.AST, tensor: Tensor) -> Tensor:
 
 def created(interp: Interpreter, call: Call, tensor: Tensor, wanted: Value) -> Tensor:
     """A new tensor, with the `requires_grad` that it was given."""
+    tensor.made_under = interp.guard
     if wanted is not False and wanted is not None:
         truth = conditions.truth(interp, wanted, call.at)
         if truth is True:
