@@ -8,7 +8,7 @@
     record                        what the interpreter saw happen
     rules/                        the record in, findings out
     checker, timer                all of that for many files, each within a limit on time
-    syntax                        small questions about syntax nodes
+    syntax, scopes                small questions about syntax nodes, and which variable a name means
 
 Throughout, `interp` is the interpreter, and `at` is the syntax node that a finding would point to.
 Nothing here imports torch or runs the user's code.

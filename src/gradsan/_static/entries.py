@@ -82,9 +82,6 @@ def _function(interp: Interpreter, function: FunctionSpan) -> None:
         return
     names.define(interp, function.owner, module)
     owner = module.variables[function.owner.name]
-    by_framework = frameworks.is_lightning(owner) or frameworks.is_trainer(owner)
-    if training_code.is_framework_step(function) and not by_framework and not module.source.has_pass(node):
-        return
     instance = calls.instantiate(interp, owner, Call(function.owner, [], {}, open_ended=True))
     if type(instance) is not Instance or node.name == "__init__":
         return
@@ -130,7 +127,7 @@ def _forget_what_others_change(interp: Interpreter, holder: Value, at: ast.AST) 
 def _set_elsewhere(interp: Interpreter, name: str, entry: ast.AST | None) -> bool:
     """Whether code that has not been followed assigns, clears or detaches an attribute of this name."""
     assigned = r"[^\n=(]*(?<![=!<>])=(?!=)"
-    changed_by_method = r"[^\n]*(?:clear|detach_|pop)\("
+    changed_by_method = r"[^\n]*\.(?:clear|detach_|pop)\("
     emptied_by_del = r"\[:\]\n"
     change = re.compile(rf"\.{re.escape(name)}\b(?:{assigned}|{changed_by_method}|{emptied_by_del})")
     for frame in interp.modules.values():

@@ -19,7 +19,8 @@ from gradsan._errors import UsageError
 from gradsan._findings import Place
 from gradsan._notebook import is_notebook, read_cells
 from gradsan._reading import MB, check_size, read_file
-from gradsan._static.syntax import assignment_targets, imported_name
+from gradsan._static.scopes import Scopes, Variable
+from gradsan._static.syntax import assignment_targets, dotted_parts, imported_name
 
 # The syntax tree of a file takes a hundred times as much memory as its code.
 LARGEST = 10 * MB
@@ -34,8 +35,9 @@ _YIELD = re.compile(r"yield\b")
 # Each starts with a literal, which is much faster to search for than an alternation.
 _PASSES = (
     re.compile(r"backward\((?:(?<=\.backward\()|(?<=manual_backward\())"),
-    re.compile(r"grad\((?:(?<=autograd\.grad\()|(?<=[^\w.]grad\()(?<!def grad\())"),
+    re.compile(r"grad\((?<!\wgrad\()(?<!def grad\()(?<!func\.grad\()"),
 )
+_PASS_ALIASES = (re.compile(r"backward as (?<!\wbackward as )(\w+)"), re.compile(r"grad as (?<!\wgrad as )(\w+)"))
 # A backward on a line that starts with one of these is in a comment or in an example of a docstring.
 _NOT_CODE = ("#", ">>>", "...", "`")
 # The dotted name of a module is looked for within this many characters before the call of its method.
@@ -61,9 +63,11 @@ class SourceFile:
         self.cells: list[tuple[int, int]] = []  # For each cell, this has the line before it, and its number.
         self.shown = text  # Unlike `text`, this has a notebook's magics as they were typed.
         self.problems: list[str] = []
+        self.scopes = Scopes(tree)
         self.star_imports: list[ast.ImportFrom] = []
         self._definitions: dict[str, ast.stmt | None] | None = None
         self._generators: dict[ast.AST, bool] = {}
+        self._module_holders: dict[tuple[str, ...], set[Variable]] = {}
 
     @cached_property
     def lines(self) -> list[str]:
@@ -114,27 +118,36 @@ class SourceFile:
         return len(self.lines[line - 1].encode("utf-8", "replace")[:offset].decode("utf-8", "replace")) + 1
 
     @cached_property
-    def _modules(self) -> set[str]:
-        before = (
-            self.text[max(0, use.start() - _LONGEST_DOTTED_NAME) : use.start()]
-            for use in _MODULE_USE.finditer(self.text)
-        )
-        matches = (_DOTTED_END.search(text) for text in before)
-        return {match[0] for match in matches if match}
+    def _module_uses(self) -> dict[tuple[str, ...], list[tuple[str, int]]]:
+        """For `a.b.c.parameters()` and its likes, the name `a` and the line, under the attributes `b` and `c`."""
+        uses: dict[tuple[str, ...], list[tuple[str, int]]] = {}
+        for line, use in self.lines_matching(_MODULE_USE):
+            dotted = _DOTTED_END.search(self.text[max(0, use.start() - _LONGEST_DOTTED_NAME) : use.start()])
+            if dotted:
+                name, *attributes = dotted[0].split(".")
+                uses.setdefault(tuple(attributes), []).append((name, line))
+        return uses
+
+    def _holders_of_module(self, attributes: tuple[str, ...]) -> set[Variable]:
+        """The variables from which these attributes lead to something that is used as a module."""
+        if attributes not in self._module_holders:
+            uses = self._module_uses[attributes]
+            self._module_holders[attributes] = {self.scopes.variable(name, line) for name, line in uses}
+        return self._module_holders[attributes]
 
     def used_as_module(self, node: ast.expr) -> bool:
-        """Whether the file anywhere treats this expression as a module, as in `model.parameters()`."""
-        parts = []
-        while isinstance(node, ast.Attribute):
-            parts.append(node.attr)
-            node = node.value
-        return isinstance(node, ast.Name) and ".".join([node.id, *reversed(parts)]) in self._modules
+        """Whether the file anywhere treats this variable or attribute as a module, as in `model.parameters()`."""
+        parts = dotted_parts(node)
+        attributes = tuple(parts[1:])
+        if not parts or attributes not in self._module_uses:
+            return False
+        return self.scopes.variable(parts[0], node.lineno) in self._holders_of_module(attributes)
 
     @cached_property
     def pass_lines(self) -> list[int]:
         """The lines that seem to call backward or autograd.grad."""
         found = []
-        for pattern in _PASSES:
+        for pattern in _pass_patterns(self.text):
             for line, match in self.lines_matching(pattern):
                 before = self.line_before(match)
                 if not before.lstrip().startswith(_NOT_CODE) and "`" not in before:
@@ -176,8 +189,16 @@ def _spans_any(node: ast.stmt | ast.expr, sorted_lines: list[int]) -> bool:
     return first < len(sorted_lines) and sorted_lines[first] <= (node.end_lineno or 0)
 
 
+def _pass_patterns(text: str) -> list[re.Pattern[str]]:
+    """What a call of backward or autograd.grad looks like in this text, which may import them under other names."""
+    if "autograd import" not in text:
+        return list(_PASSES)
+    aliases = {alias for pattern in _PASS_ALIASES for alias in pattern.findall(text)}
+    return [*_PASSES, *(re.compile(rf"\b{alias}\(") for alias in sorted(aliases))]
+
+
 def mentions_pass(text: str) -> bool:
-    return any(pattern.search(text) for pattern in _PASSES)
+    return any(pattern.search(text) for pattern in _pass_patterns(text))
 
 
 def top_level(body: list[ast.stmt]) -> Iterator[ast.stmt]:

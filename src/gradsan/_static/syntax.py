@@ -5,9 +5,13 @@ from __future__ import annotations
 import ast
 
 
-def last_name(node: ast.AST | None) -> str:
-    """The `c` of `a.b.c` or of `c`. It is empty for any other expression."""
-    return getattr(node, "attr", None) or getattr(node, "id", "")
+def dotted_parts(node: ast.AST | None) -> list[str]:
+    """The `a`, `b` and `c` of `a.b.c`. It is empty for any expression that is not a name with attributes."""
+    attributes = []
+    while isinstance(node, ast.Attribute):
+        attributes.append(node.attr)
+        node = node.value
+    return [node.id, *reversed(attributes)] if isinstance(node, ast.Name) else []
 
 
 def receiver_of(node: ast.AST) -> ast.expr | None:

@@ -12,13 +12,15 @@ from typing import NamedTuple
 
 from gradsan._errors import UsageError
 from gradsan._static import sources
+from gradsan._static.flow import definitions
+from gradsan._static.flow.limits import LimitReached
+from gradsan._static.flow.wiring import WiredInterpreter
 from gradsan._static.project import ProjectFiles
+from gradsan._static.pytorch import frameworks
 from gradsan._static.sources import SourceFile
 
 _FRAMEWORK_STEPS = ("training_step", "compute_loss")
 _ANY_MENTION = re.compile(r"\b(\w+)([(,)])")
-# These are called by PyTorch, or are too common for their name to say which function is meant.
-_NOT_CALLED_BY_NAME = ("forward", "backward", "apply")
 # A script is this near to its training code, and each further level of imports reads many more files.
 _DEEPEST_IMPORTS = 3
 # From this many names on, one search for any name is faster than a search for each.
@@ -48,7 +50,7 @@ def find_training(project: ProjectFiles, source: SourceFile, depth: int = 0) -> 
         return [], False
     functions = sorted(functions_in(source), key=lambda function: function.first)
     name_counts = Counter(function.node.name for function in functions)
-    found = {function.first: function for function in functions if is_framework_step(function)}
+    found = {function.first: function for function in functions if _is_framework_step(project, source, function)}
     new_names |= {function.owner.name for function in found.values() if function.owner}
     lines = source.pass_lines
     top_level_trains = False
@@ -83,7 +85,8 @@ def _name_to_search(function: FunctionSpan, *, unambiguous: bool) -> str | None:
     name = function.node.name
     if name == "__init__" and function.owner:
         return function.owner.name
-    if name in _NOT_CALLED_BY_NAME or name.startswith("__") or not unambiguous:
+    is_called_by_python = name.startswith("__") and name.endswith("__")
+    if is_called_by_python or not unambiguous:
         return None
     return name
 
@@ -92,14 +95,18 @@ def _may_train(text: str) -> bool:
     return sources.mentions_pass(text) or any(f"def {step}(" in text for step in _FRAMEWORK_STEPS)
 
 
-def is_framework_step(function: FunctionSpan) -> bool:
-    """Whether it looks like the method that Lightning, or Transformers' Trainer, calls for each batch."""
+def _is_framework_step(project: ProjectFiles, source: SourceFile, function: FunctionSpan) -> bool:
+    """Whether it is the method that Lightning, or Transformers' Trainer, calls for each batch."""
     if function.node.name not in _FRAMEWORK_STEPS or function.owner is None:
         return False
-    bases = [ast.unparse(base) for base in function.owner.bases]
-    if function.node.name == "compute_loss":
-        return any(base.endswith("Trainer") for base in bases)
-    return any(not base.endswith("Trainer") for base in bases)
+    # The text does not tell where a class derives from, since a base may be an alias or a class of the program's.
+    interp = WiredInterpreter(project, source, lines=0)
+    interp.frame.lazy = True
+    try:
+        owner = definitions.define_class(interp, function.owner, interp.frame)
+    except LimitReached:
+        return True  # It is followed then, so that the limit is reported.
+    return frameworks.is_trainer(owner) if function.node.name == "compute_loss" else frameworks.is_lightning(owner)
 
 
 def _mentions(source: SourceFile, names: set[str]) -> Iterator[int]:
@@ -145,6 +152,8 @@ def _imported_training(project: ProjectFiles, source: SourceFile, depth: int) ->
                 project.training_names[path] = frozenset()  # A file that imports itself in a circle sees this.
                 project.training_names[path] = _training_names(project, path, depth + 1)
             found |= project.training_names[path]
+        if isinstance(statement, ast.ImportFrom):
+            found |= {alias.asname for alias in statement.names if alias.asname and alias.name in found}
     return found
 
 
@@ -173,10 +182,10 @@ def _training_names(project: ProjectFiles, path: str, depth: int) -> frozenset[s
     functions, _ = find_training(project, source, depth)
     found = set()
     for function in functions:
-        if function.owner and function.node.name in _FRAMEWORK_STEPS:
+        if function.owner and _is_framework_step(project, source, function):
             found.add(function.owner.name)
         else:
             found.add(function.node.name)
     if is_index:
         found |= _imported_training(project, source, depth)
-    return frozenset(found.difference(_NOT_CALLED_BY_NAME))
+    return frozenset(found)

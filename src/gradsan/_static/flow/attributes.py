@@ -86,7 +86,9 @@ def _inherited(interp: Interpreter, value: Instance, name: str, at: ast.AST) -> 
             return resolved(value.training, interp.guard.facts)
         if name == "__class__":
             return value.cls
-    return interp.memo.setdefault((value, name), number() if name == "device" else external())
+        if name == "device" and value.cls.is_module and value.cls.has_unseen_members:
+            return interp.memo.setdefault((value, name), number())  # Lightning and Transformers supply this.
+    return interp.memo.setdefault((value, name), external())
 
 
 def _bound(interp: Interpreter, value: Value, found: Value, name: str, at: ast.AST) -> Value:

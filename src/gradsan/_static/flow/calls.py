@@ -36,8 +36,7 @@ from gradsan._static.flow.values import (
     is_module_container,
 )
 from gradsan._static.graph import LEAF, OUTSIDE
-from gradsan._static.pytorch import frameworks, layers, library, modules, tensor_methods, unseen_modules, updates
-from gradsan._static.syntax import receiver_of
+from gradsan._static.pytorch import bases, frameworks, layers, library, modules, tensor_methods, unseen_modules, updates
 
 # Methods of an unknown object that change nothing, and keep nothing.
 _READ_ONLY_METHODS = {"get", "items", "keys", "values", "copy", "index", "count", "astype"}
@@ -171,7 +170,7 @@ def _special_method(interp: Interpreter, receiver: Special, name: str, call: Cal
 def _class_method(interp: Interpreter, receiver: Class, name: str, call: Call) -> Value:
     if definitions.class_member(interp, receiver.mro, name) is not ABSENT:
         return call_value(interp, attributes.get(interp, receiver, name, call.at), call)
-    if name == "apply" and any(base.endswith("Function") for base in receiver.unseen_bases):
+    if name == "apply" and any(map(bases.is_autograd_function, receiver.unseen_bases)):
         return library.apply_function(interp, receiver, call)
     return unseen_code.call_unseen_code(interp, call)
 
@@ -196,7 +195,8 @@ def _unseen_base_method(interp: Interpreter, receiver: Value, name: str, call: C
     if type(receiver) is not Instance or receiver.cls is None:
         return unseen_code.call_unseen_code(interp, call)
     if name == "__init__":
-        interp.record.unseen_update |= any("optim" in base.lower() for base in receiver.cls.unseen_bases)
+        # A base of which nothing is known may be an optimizer.
+        interp.record.unseen_update |= receiver.cls.has_unseen_members and not receiver.cls.is_module
         return None
     result = frameworks.inherited(interp, receiver, name, call)
     if result is not NotImplemented:
@@ -205,7 +205,7 @@ def _unseen_base_method(interp: Interpreter, receiver: Value, name: str, call: C
         return modules.method(interp, receiver, name, call)
     if name == "forward":  # No attribute can have this name, so the lookup gives one lasting unknown callee.
         return call_value(interp, attributes.get(interp, receiver, "<forward>", call.at), call)
-    if not receiver.cls.has_unseen_members or name == "model":
+    if not receiver.cls.has_unseen_members or _is_named_module(interp, call):
         return call_value(interp, attributes.get(interp, receiver, name, call.at), call)
     if name in ("zero_grad", "step"):
         return library.unseen_method(interp, Unknown(), name, Call(call.at, [], {}))
@@ -235,11 +235,24 @@ def _unseen_method(interp: Interpreter, receiver: Unknown, name: str, call: Call
     held = receiver.attributes.get(name) if receiver.attributes else None
     if held and type(held) is not Unknown:
         return call_value(interp, held, call)
-    on_self = getattr(receiver_of(at), "id", "") == "self"
-    if call.arguments and (on_self or (held and held.role) or _is_named_module(interp, call)):
+    if call.arguments and ((held and held.role) or _is_named_module(interp, call)):
+        return call_value(interp, unseen_code.unseen_member(interp, receiver, name, at), call)
+    if _may_call_submodule(interp, receiver, call):
+        if not any(map(histories, call.values())):  # A call that is given no graph may well be one that resets.
+            _forget_state(receiver)
         return call_value(interp, unseen_code.unseen_member(interp, receiver, name, at), call)
     _forget_state(receiver)
     return unseen_code.call_unseen_code(interp, call, receiver)
+
+
+def _may_call_submodule(interp: Interpreter, receiver: Unknown, call: Call) -> bool:
+    """Whether `a.b(x)` may call a module that `a` holds, as `self.net(x)` does in a method without its class.
+
+    A module is given an input, and its result is used. The members of a known module share its parameters, so they
+    cannot count as modules of their own.
+    """
+    result_is_used = call.at is not interp.frame.discarded
+    return receiver.external and not receiver.role and bool(call.arguments) and result_is_used
 
 
 def _forget_state(receiver: Unknown) -> None:
@@ -257,7 +270,7 @@ def instantiate(interp: Interpreter, cls: Class, call_: Call) -> Value:
         call_method(interp, made, "__init__", call_)
     elif any(owner.is_record for owner in cls.mro):
         fields = _fields(interp, cls, call_)
-        if any(base.endswith("NamedTuple") for base in cls.unseen_bases):
+        if any(map(bases.is_named_tuple, cls.unseen_bases)):
             return sequences.named_tuple(interp, tuple(fields), Call(call_.at, list(fields.values()), {}))
         made.attributes = fields
         definitions.call_if_defined(interp, made, "__post_init__", [], call_.at)

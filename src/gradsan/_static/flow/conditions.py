@@ -227,6 +227,8 @@ def _is_a(value: Value, wanted: Value) -> bool | None:
         return None
     if type(wanted) is Class:
         return kind is Instance and value.cls is not None and wanted in value.cls.mro
+    if not wanted.startswith(("torch.", "builtins.")):
+        return None
     name = wanted.rpartition(".")[2]
     if name == "Module":
         return is_module(value) or is_module_container(value)

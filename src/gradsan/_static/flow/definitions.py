@@ -5,14 +5,13 @@ from __future__ import annotations
 import ast
 
 from gradsan._static.flow.frames import Class, Definition, Frame, Function
-from gradsan._static.flow.guards import ABSENT, Value
+from gradsan._static.flow.guards import ABSENT, Value, arms
 from gradsan._static.flow.interpreter import Interpreter
 from gradsan._static.flow.values import Call, Instance, Library, is_special
-from gradsan._static.syntax import assignment_targets, last_name
+from gradsan._static.pytorch import bases
+from gradsan._static.syntax import assignment_targets
 
 _METHOD_KINDS = ("staticmethod", "classmethod", "property", "cached_property", "contextmanager")
-# These bases add no members that matter, or only ones that are modelled.
-_TRANSPARENT_BASES = ("object", "ABC", "Generic", "Protocol", "Dataset", "IterableDataset", "NamedTuple", "Module")
 
 
 def define_function(interp: Interpreter, node: Definition, frame: Frame, owner: Class | None = None) -> Value:
@@ -33,7 +32,7 @@ def _decorated(interp: Interpreter, value: Value, decorator: ast.expr) -> Value:
         return wrapped if type(wrapped) is Function else value
     if type(value) is not Function:
         return value
-    name = last_name(decorator.func if isinstance(decorator, ast.Call) else decorator)
+    name = _decorator_name(interp, decorator)
     if is_special(applied, "grad-mode") and isinstance(applied.parts[0], bool):
         value.grad_mode = applied.parts[0]
     elif name in ("no_grad", "inference_mode", "enable_grad"):
@@ -45,17 +44,30 @@ def _decorated(interp: Interpreter, value: Value, decorator: ast.expr) -> Value:
     return value
 
 
+def _decorator_name(interp: Interpreter, decorator: ast.expr) -> str:
+    """What its library calls a decorator, whatever name it was imported under. It is empty for the program's own."""
+    function = decorator.func if isinstance(decorator, ast.Call) else decorator
+    return interp.library_name(function).rpartition(".")[2]
+
+
+def _base(interp: Interpreter, written: ast.expr) -> Value:
+    value = interp.eval(written.value if isinstance(written, ast.Subscript) else written)
+    # Where a condition chooses between libraries, as between two names of Lightning, the first stands for all.
+    alternatives = list(arms(value))
+    return alternatives[0] if {type(arm) for arm in alternatives} == {Library} else value
+
+
 def define_class(interp: Interpreter, node: ast.ClassDef, frame: Frame) -> Class:
-    bases = [interp.eval(base.value if isinstance(base, ast.Subscript) else base) for base in node.bases]
-    made = Class(node, frame, bases)
-    for base, written in zip(bases, node.bases, strict=True):
-        if type(base) is not Class:
-            name = base.name if type(base) is Library else ast.unparse(written)
+    parents = [_base(interp, written) for written in node.bases]
+    made = Class(node, frame, parents)
+    for parent in parents:
+        if type(parent) is not Class:
+            name = parent.name if type(parent) is Library else ""
             made.unseen_bases.append(name)
-            made.has_unseen_members |= not name.endswith(_TRANSPARENT_BASES) or name.endswith("LightningModule")
-            made.is_module |= name.startswith("torch.nn.") or name.endswith(("Module", "PreTrainedModel"))
-    marks = [ast.unparse(decorator).partition("(")[0] for decorator in node.decorator_list] + made.unseen_bases
-    made.is_record = any(mark.endswith(("dataclass", "NamedTuple")) for mark in marks)
+            made.has_unseen_members |= not bases.is_transparent(name)
+            made.is_module |= bases.is_module(name)
+    is_dataclass = any(_decorator_name(interp, decorator) == "dataclass" for decorator in node.decorator_list)
+    made.is_record = is_dataclass or any(map(bases.is_named_tuple, made.unseen_bases))
     for statement in node.body:
         if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             accessors = [getattr(decorator, "attr", "") for decorator in statement.decorator_list]

@@ -20,6 +20,7 @@ class Frame:
     receiver: Value = None  # The `self` of the method that is running.
     shared: dict[str, Frame] | None = None  # The frame that holds each global or nonlocal name.
     on_yield: Callable[[Value], bool] | None = None  # A generator hands each of its values to this.
+    discarded: ast.AST | None = None  # The latest expression that stood as a statement, so that its value is not used.
     finished = False
 
     def __init__(
@@ -61,7 +62,7 @@ class Class:
         inherited = [ancestor for base in bases if type(base) is Class for ancestor in base.mro]
         # This approximates Python's method resolution order: an ancestor that occurs twice keeps its last place.
         self.mro: list[Class] = [self, *reversed(dict.fromkeys(reversed(inherited)))]
-        # The bases whose source is not followed, by dotted name.
+        # The bases whose source is not followed, by dotted name. That is empty for one whose origin is not known.
         self.unseen_bases: list[str] = list(
             dict.fromkeys(name for ancestor in inherited for name in ancestor.unseen_bases)
         )

@@ -75,6 +75,10 @@ class Interpreter(abc.ABC):
     def call_method(self, receiver: Value, name: str, call: Call, /) -> Value:
         """Call a method of any value, and give the result."""
 
+    @abc.abstractmethod
+    def library_name(self, node: ast.AST, /) -> str:
+        """The dotted name of what an expression such as `nn.Module` means. It is empty unless that is a library's."""
+
     def count_steps(self, count: int) -> None:
         self._steps += count
         if self._steps > self._most_steps:

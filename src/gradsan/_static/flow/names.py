@@ -7,11 +7,11 @@ import builtins
 
 from gradsan._static.flow import definitions, naming
 from gradsan._static.flow.frames import Class, Frame, Function
-from gradsan._static.flow.guards import ABSENT, ALWAYS, Value
+from gradsan._static.flow.guards import ABSENT, ALWAYS, Value, arms
 from gradsan._static.flow.interpreter import Interpreter
-from gradsan._static.flow.values import Call, Library, Special, Unknown, external
+from gradsan._static.flow.values import Call, Library, Special, Unknown, external, is_special
 from gradsan._static.sources import SourceFile
-from gradsan._static.syntax import imported_name
+from gradsan._static.syntax import dotted_parts, imported_name
 
 # What these mean in a fragment that lacks its imports.
 _CUSTOMARY = {
@@ -21,16 +21,29 @@ _CUSTOMARY = {
     "optim": "torch.optim",
     "autograd": "torch.autograd",
     "Variable": "torch.autograd.Variable",
+    "Function": "torch.autograd.Function",
+    "Module": "torch.nn.Module",
+    "Dataset": "torch.utils.data.Dataset",
     "DataLoader": "torch.utils.data.DataLoader",
     "TensorDataset": "torch.utils.data.TensorDataset",
     "Categorical": "torch.distributions.Categorical",
     "Normal": "torch.distributions.Normal",
     "np": "numpy",
     "pl": "lightning",
+    "LightningModule": "lightning.LightningModule",
+    "Trainer": "transformers.Trainer",
+    "PreTrainedModel": "transformers.PreTrainedModel",
+    "NamedTuple": "typing.NamedTuple",
+    "dataclass": "dataclasses.dataclass",
+    "lru_cache": "functools.lru_cache",
+    "cached_property": "functools.cached_property",
+    "contextmanager": "contextlib.contextmanager",
     "tqdm": "tqdm.tqdm",
     "xrange": "builtins.range",
-    **{name: name for name in ("math", "copy", "random", "time")},
+    **{name: name for name in ("math", "copy", "random", "time", "sys", "functools", "dataclasses", "contextlib")},
 }
+# What these give has no state that matters to a graph.
+_MAKE_FIXED_VALUES = ("collections.namedtuple", "logging.getLogger", "torch.device")
 # A module with more `import *` statements than this is a library's index, and costs too much to search.
 _MOST_STARS = 16
 # A name is followed through this many `import *` statements in a row, since modules may import each other.
@@ -39,18 +52,50 @@ _DEEPEST_STARS = 4
 
 def lookup(interp: Interpreter, frame: Frame, name: str) -> Value:
     """The value of a name. One that nothing defines is a builtin, a customary import, or else unknown."""
-    while name not in frame.variables and frame.outer:
-        frame = frame.outer
-    value = frame.variables.get(name, ABSENT)
+    frame = _home(frame, name)
+    value = exported(interp, frame, name)
     if value is ABSENT:
-        value = exported(interp, frame, name)
-    if value is ABSENT:
-        if name in _CUSTOMARY or hasattr(builtins, name):
-            value = Library(_CUSTOMARY.get(name, f"builtins.{name}"))
-        else:
-            value = external()
+        value = _undefined(name)
         frame.variables[name] = value
     return value
+
+
+def _home(frame: Frame, name: str) -> Frame:
+    """The nearest frame that has the name, or else the module's."""
+    while name not in frame.variables and frame.outer:
+        frame = frame.outer
+    return frame
+
+
+def _undefined(name: str) -> Value:
+    if name in _CUSTOMARY or hasattr(builtins, name):
+        return Library(_CUSTOMARY.get(name, f"builtins.{name}"))
+    return external()
+
+
+def library_name(interp: Interpreter, node: ast.AST) -> str:
+    """The dotted name of what an expression such as `nn.Module` means. It is empty unless that is a library's.
+
+    The expression is not evaluated, so this may be asked of code that is not being followed.
+    """
+    parts = dotted_parts(node)
+    if not parts:
+        return ""
+    name, *attributes = parts
+    value = exported(interp, _home(interp.frame, name), name)
+    if value is ABSENT:
+        value = _undefined(name)
+    # An import under a condition is one of several alternatives, of which it is taken to be the one that is meant.
+    value = next(filter(_is_imported, arms(value)), None)
+    for attribute in attributes:
+        if not _is_imported(value):
+            return ""
+        value = member(interp, value, attribute)
+    return value.name if type(value) is Library else ""
+
+
+def _is_imported(value: Value) -> bool:
+    return type(value) is Library or is_special(value, "module")
 
 
 def exported(interp: Interpreter, module: Frame, name: str, depth: int = 0) -> Value:
@@ -65,7 +110,7 @@ def exported(interp: Interpreter, module: Frame, name: str, depth: int = 0) -> V
     before = interp.frame, interp.guard, interp.iterations
     interp.go_to_top_level(module)
     if isinstance(statement, ast.Assign | ast.AnnAssign):
-        if statement.value and _is_fixed(statement.value):
+        if statement.value and _is_fixed(interp, statement.value):
             module.variables[name] = interp.eval(statement.value)
     elif statement is not None:
         define(interp, statement, module, name)
@@ -87,10 +132,11 @@ def _from_star_imports(interp: Interpreter, module: Frame, name: str, depth: int
     return ABSENT
 
 
-def _is_fixed(node: ast.expr) -> bool:
+def _is_fixed(interp: Interpreter, node: ast.expr) -> bool:
     """Whether a value is the same whatever the rest of its module has done by the time that it is used."""
     if isinstance(node, ast.Call):
-        return ast.unparse(node.func).endswith(("namedtuple", "getLogger", "Loss", "device"))
+        callee = library_name(interp, node.func)
+        return callee in _MAKE_FIXED_VALUES or (callee.startswith("torch.nn.") and callee.endswith("Loss"))
     return isinstance(node, ast.Name | ast.Attribute | ast.Lambda) or type(getattr(node, "value", None)) in (int, float)
 
 

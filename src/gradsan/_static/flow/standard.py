@@ -31,19 +31,19 @@ def call_library(interp: Interpreter, name: str, call: Call) -> Value:
         result = builtin_calls.call_builtin(interp, short, call)
         if result is not NotImplemented:
             return result
-    if short in _PASS_THROUGH and call.arguments:
+    is_standard = package in sys.stdlib_module_names
+    if short in _PASS_THROUGH and call.arguments and (is_standard or package in _DISPLAY_LIBRARIES):
         if short == "iter" and type(first) is Seq:
             return Special("iterator", first)
         return first
-    if short == "trange":
+    if short == "trange" and package == "tqdm":
         return Special("range", *call.arguments)
-    if short in _DRAWS and "random" in name:
+    if short in _DRAWS and name.startswith(("random.", "numpy.random.")):
         return _draw(interp, package, short, call)
     if package in _NUMERIC:
         result = Unknown(tensors.cut(interp, at, "numpy", call.values()))
         result.number = result.node is None
         return result
-    is_standard = package in sys.stdlib_module_names
     if is_standard:
         result = _standard(interp, short, call)
         if result is not NotImplemented:

@@ -23,7 +23,7 @@ from gradsan._static.flow.interpreter import Interpreter
 from gradsan._static.flow.values import Instance, Seq, Tensor, Unknown, is_special
 from gradsan._static.pytorch import library, tensors
 
-_EXITS = ("exit", "quit", "_exit")
+_EXITS = ("builtins.exit", "builtins.quit", "sys.exit", "os._exit")
 _CATCH_ALL = ("RuntimeError", "Exception", "BaseException")
 _EXPECTS_ERROR = ("raises", "assertRaises", "assertRaisesRegex", "suppress")
 _NEVER_IN_TRAINING = ("ImportError", "ModuleNotFoundError", "KeyboardInterrupt")
@@ -77,6 +77,7 @@ def _augmented(interp: Interpreter, node: ast.AugAssign) -> None:
 def _expression(interp: Interpreter, node: ast.Expr) -> None:
     if type(node.value) is ast.Constant:
         return
+    interp.frame.discarded = node.value
     value = interp.eval(node.value)
     if is_special(value, "grad-mode"):
         _, _, acts_at_once = value.parts
@@ -89,25 +90,21 @@ def _jump(interp: Interpreter, node: ast.Break | ast.Continue | ast.Raise) -> bo
     return True
 
 
-def _aborts(body: list[ast.stmt]) -> bool:
+def _aborts(interp: Interpreter, body: list[ast.stmt]) -> bool:
     """Whether the block ends the program or raises: such a path is not followed."""
     last = body[-1] if body else None
     if isinstance(last, ast.Expr) and isinstance(last.value, ast.Call):
-        return last_name(last.value.func) in _EXITS
+        return interp.library_name(last.value.func) in _EXITS
     return type(last) is ast.Raise
-
-
-def last_name(node: ast.AST | None) -> str:
-    return getattr(node, "attr", None) or getattr(node, "id", "")
 
 
 def _if(interp: Interpreter, node: ast.If) -> bool:
     truth = conditions.truth(interp, interp.eval(node.test), node.test)
     if isinstance(truth, bool):
         return interp.run(node.body if truth else node.orelse)
-    if _aborts(node.body):
+    if _aborts(interp, node.body):
         return interp.run(node.orelse)
-    if _aborts(node.orelse):
+    if _aborts(interp, node.orelse):
         return interp.run(node.body)
     return conditions.branch(interp, truth, node.body, node.orelse, node)
 
@@ -140,7 +137,7 @@ def _with(interp: Interpreter, node: ast.With, position: int = 0) -> bool:
         enabled, interp.grad_cause, _ = mode.parts
         # If the grad mode is only one of the manager's alternatives, it is not known whether gradients are on.
         interp.grad = enabled if manager is mode else (Condition(node), True)
-    elif isinstance(item.context_expr, ast.Call) and last_name(item.context_expr.func) in _EXPECTS_ERROR:
+    elif type(manager) is Unknown and _expects_error(interp, item.context_expr):
         interp.catching = len(interp.iterations)
     if type(manager) is Instance:
         ends = body(definitions.call_if_defined(interp, manager, "__enter__", [], node))
@@ -153,11 +150,19 @@ def _with(interp: Interpreter, node: ast.With, position: int = 0) -> bool:
     return ends
 
 
+def _expects_error(interp: Interpreter, manager: ast.expr) -> bool:
+    if not isinstance(manager, ast.Call):
+        return False
+    name = interp.library_name(manager.func).rpartition(".")[2]
+    # The methods of a test case come from a base whose source is not seen, so only their names tell.
+    return (name or getattr(manager.func, "attr", "")) in _EXPECTS_ERROR
+
+
 def _try(interp: Interpreter, node: ast.Try) -> bool:
     """The body is taken to succeed. Each handler is then followed under a condition that rarely holds."""
     before = interp.guard
     catching = interp.catching
-    caught = {handler: _caught(handler) for handler in node.handlers if not _aborts(handler.body)}
+    caught = {handler: _caught(interp, handler) for handler in node.handlers if not _aborts(interp, handler.body)}
     if any(not kinds.isdisjoint(_CATCH_ALL) for kinds in caught.values()):
         interp.catching = len(interp.iterations)
     ends = interp.run(node.body)
@@ -186,9 +191,9 @@ def _follow_handler(interp: Interpreter, handler: ast.ExceptHandler, guard: Guar
     del interp.exits[exit_count:]
 
 
-def _caught(handler: ast.ExceptHandler) -> set[str]:
+def _caught(interp: Interpreter, handler: ast.ExceptHandler) -> set[str]:
     kinds = handler.type.elts if isinstance(handler.type, ast.Tuple) else [handler.type]
-    return {last_name(kind) if kind else "BaseException" for kind in kinds}
+    return {interp.library_name(kind).removeprefix("builtins.") if kind else "BaseException" for kind in kinds}
 
 
 def _match(interp: Interpreter, node: ast.Match) -> bool:

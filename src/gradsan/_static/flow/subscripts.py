@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 
 from gradsan._static.flow import definitions, unseen_code
 from gradsan._static.flow.guards import ABSENT, Condition, Phi, Truth, Value, arms, either, resolved
@@ -23,9 +24,11 @@ from gradsan._static.flow.values import (
     number,
 )
 from gradsan._static.graph import OUTSIDE
+from gradsan._static.moments import Moment
 from gradsan._static.pytorch import tensors
 from gradsan._static.syntax import first_argument
 
+_VARIABLE_IN_DUMP = re.compile(r"Name\(id='\w+'")
 # A dict of this many modules that is read with an unknown key gives one or the other, which a Phi can express.
 _MOST_MODULES_TO_CHOOSE_FROM = 2
 
@@ -166,9 +169,26 @@ def _key_from_earlier_iteration(interp: Interpreter, table: Map, at: ast.Subscri
             iteration not in moment.iterations and moment.iteration_of(iteration.loop)
             for iteration in interp.iterations
         )
-        if earlier and key in table.entries and ast.dump(moment.at) == ast.dump(asked or at):
+        if earlier and key in table.entries and _is_same_key(interp, moment, asked or at):
             return key
     return ABSENT
+
+
+def _is_same_key(interp: Interpreter, written: Moment, asked: ast.AST) -> bool:
+    """Whether two key expressions have the same form, and variables that stand for the same thing."""
+    writer = written.frame
+    reader = interp.frame
+    if _form(written.at) != _form(asked):
+        return False
+    # Each method of an object has variables of its own, so between two of them only the form can be compared.
+    if writer.receiver is not None and writer.receiver is reader.receiver and writer.function is not reader.function:
+        return True
+    return writer.source.scopes.variables_in(written.at) == reader.source.scopes.variables_in(asked)
+
+
+def _form(expression: ast.AST) -> str:
+    """The expression without the names of its variables."""
+    return _VARIABLE_IN_DUMP.sub("Name(", ast.dump(expression))
 
 
 def _from_factory(interp: Interpreter, table: Map, key: Value, certainly_missing: bool, at: ast.AST) -> Value:

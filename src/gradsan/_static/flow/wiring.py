@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gradsan._static.flow import calls, expressions, statements
+from gradsan._static.flow import calls, expressions, names, statements
 from gradsan._static.flow.interpreter import Interpreter
 
 
@@ -11,3 +11,4 @@ class WiredInterpreter(Interpreter):
     statement_handlers = statements.HANDLERS
     call = calls.call_value
     call_method = calls.call_method
+    library_name = names.library_name

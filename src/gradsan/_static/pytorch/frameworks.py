@@ -9,7 +9,7 @@ from gradsan._static.flow.frames import Class, Frame, Function
 from gradsan._static.flow.guards import Value
 from gradsan._static.flow.interpreter import Interpreter
 from gradsan._static.flow.values import Call, Instance, Map, Optimizer, Seq, Unknown, contents, loop_counter, number
-from gradsan._static.pytorch import backward, modules, tensors, unseen_modules, updates
+from gradsan._static.pytorch import backward, bases, modules, tensors, unseen_modules, updates
 from gradsan._static.syntax import first_argument
 
 _BEFORE_FIT = ("setup", "configure_model", "on_fit_start", "on_train_start")
@@ -20,11 +20,11 @@ _HARMLESS = ("log", "log_dict", "print", "save_hyperparameters", "lr_schedulers"
 
 
 def is_lightning(cls: Class) -> bool:
-    return any(base.endswith("LightningModule") for base in cls.unseen_bases) and _defines(cls, "training_step")
+    return any(map(bases.is_lightning, cls.unseen_bases)) and _defines(cls, "training_step")
 
 
 def is_trainer(cls: Class) -> bool:
-    return any(base.endswith("Trainer") for base in cls.unseen_bases) and _defines(cls, "compute_loss")
+    return any(map(bases.is_trainer, cls.unseen_bases)) and _defines(cls, "compute_loss")
 
 
 def _defines(cls: Class, name: str) -> bool:
