@@ -16,10 +16,14 @@ _MARK = re.compile(r"# <- ([\w-]+)")
 _FILE = re.compile(r"^#--- (\S+)\n", re.MULTILINE)
 
 
-def write(folder, text, head=HEAD):
-    """Save main.py, and a further file from each line like `#--- pkg/model.py` on."""
+def split(text, head=HEAD):
+    """The text of main.py, and of a further file from each line like `#--- pkg/model.py` on."""
     parts = ["main.py", *_FILE.split(dedent(text))]
-    files = {name: head + body for name, body in zip(parts[::2], parts[1::2], strict=True)}
+    return {name: head + body for name, body in zip(parts[::2], parts[1::2], strict=True)}
+
+
+def write(folder, text, head=HEAD):
+    files = split(text, head)
     for name, body in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(body, "utf-8")
