@@ -9,7 +9,7 @@ import torch
 
 import gradsan
 from gradsan._cli.main import main
-from gradsan._kinds import KINDS
+from gradsan._kinds.registry import KINDS
 
 
 def backward_twice():

@@ -6,7 +6,7 @@ from pathlib import Path
 import forks
 import pytest
 
-from gradsan._kinds import KINDS
+from gradsan._kinds.registry import KINDS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

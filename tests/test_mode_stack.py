@@ -146,7 +146,7 @@ def short_schedule(monkeypatch):
     def shorten(rng):
         first = rng.randint(1, 3)
         monkeypatch.setattr(schedule, "PERIOD", rng.choice([3, 4, 7]))
-        monkeypatch.setattr(schedule, "SURE_TURNS", 1)
+        monkeypatch.setattr(schedule, "SURE_ITERATIONS", 1)
         monkeypatch.setattr(schedule, "GLANCE_OPS", rng.randint(1, 5))
         monkeypatch.setattr(schedule.Schedule, "open", _one_turn)
         monkeypatch.setattr(schedule.Schedule, "__init__", lambda *args: real_init(*args, until=first, sure=1))

@@ -10,7 +10,7 @@ import pytest
 import gradsan
 
 ROOT = Path(gradsan.__file__).parent
-ALLOWED = ("_torch/", "_adapters/private.py")
+ALLOWED = "_torch/"
 # Syntax does not tell an object's type, so a private attribute counts as torch's unless it is known to be another's.
 OTHER_OWNERS = {"self", "cls", "super()", "sys", "os", "atexit", "threading"}
 OF_NAMED_TUPLES = {"_fields", "_asdict", "_replace"}

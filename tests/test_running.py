@@ -224,7 +224,7 @@ def test_a_rule_that_raises_is_switched_off_and_the_others_go_on(diagnose):
     done = diagnose(textwrap.dedent(source) + textwrap.dedent(TRAIN), GRADSAN_RAISE="")
     done.only("uncleared-grad")
     assert done.err.count("gradsan: warning") == 1
-    assert "switched off the rule ZeroGradient" in done.report["notes"][0]
+    assert "switched off the rule ZeroGradients" in done.report["notes"][0]
 
 
 class TestSilencing:

@@ -9,7 +9,7 @@ import pytest
 
 from gradsan._cli.main import main
 from gradsan._findings import Event, Finding, Place, Report
-from gradsan._kinds import KINDS
+from gradsan._kinds.registry import KINDS
 from gradsan._report import sarif
 
 FAULTY = (Path(__file__).parent.parent / "examples/forecaster.py").read_text("utf-8")

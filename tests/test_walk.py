@@ -2,7 +2,8 @@
 
 import torch
 
-from gradsan._torch.walk import parents_of, reachable, walk
+from gradsan._model.edges import parents_of, reachable
+from gradsan._torch.walk import walk
 
 
 def diamond():

@@ -10,7 +10,7 @@ from types import FrameType, TracebackType
 
 from gradsan import _settings
 from gradsan._findings import Finding
-from gradsan._session import Session
+from gradsan._session.session import Session
 from gradsan._watch.relay import without_our_frames
 
 

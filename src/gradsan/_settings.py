@@ -14,7 +14,7 @@ from pathlib import Path
 from gradsan import _reading
 from gradsan._errors import UsageError
 from gradsan._findings import Finding, Place
-from gradsan._kinds import KINDS
+from gradsan._kinds.registry import KINDS
 
 LARGEST = 5 * _reading.MB  # bytes in a pyproject.toml or .gitignore: hundreds of times what a large project has
 

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
-
-STEPS_OPTION = re.compile(r"`--steps (\d+):(\d+)`")  # finds what `steps_option` has written
 
 
 def counted(number: int, noun: str, plural: str | None = None) -> str:
@@ -20,11 +17,6 @@ def listed(items: Sequence[str], most: int = 3) -> str:
 
 def quoted(names: Sequence[str], most: int = 3) -> str:
     return listed([f"`{name}`" for name in names], most)
-
-
-def steps_option(first: int, last: int) -> str:
-    """How a finding asks for these iterations to be watched."""
-    return f"`--steps {max(1, first)}:{last}`"
 
 
 def size(nbytes: float) -> str:

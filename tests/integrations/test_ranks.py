@@ -132,7 +132,7 @@ def test_faults_under_fsdp_and_a_killed_rank(tmp_path):
 def test_strict_lets_every_rank_end_and_a_restart_loses_nothing(tmp_path):
     source = """
         import os, sys, time
-        import gradsan._findings as findings, gradsan._session as session
+        import gradsan._findings as findings, gradsan._session.session as session
         if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and os.environ["RANK"] == "0":
             session.innermost().finding_store.add(findings.Finding("graph-leak", "warning", "early", None, None))
             sys.exit(3)

@@ -1,1 +1,1 @@
-"""What the watcher and the rules must know of DDP, FSDP2 and trainers. Every session has these."""
+"""Frameworks as sources of events: DDP, FSDP2 and trainers. Every session has these."""

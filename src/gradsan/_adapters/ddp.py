@@ -4,29 +4,32 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable
-from types import FrameType
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from gradsan._adapters import private
-from gradsan._adapters.broadcasts import Broadcasts
-from gradsan._adapters.unused_parameters import UnusedParameters
-from gradsan._watch import patches, relay
+from gradsan._model import errors
+from gradsan._model.events import AwaitedParameter, Broadcast, Write
+from gradsan._torch import distributed, private
+from gradsan._watch import patches, relay, tensors
 from gradsan._watch.monitor import Monitor
+from gradsan._watch.recorder import Recorder
 
 Function = Callable[..., Any]
 _monitors: list[Monitor] = []  # the last one watches
+_synced_after: dict[int, int] = {}  # by the module's id, the count of passes at its last broadcast
 _undo = contextlib.ExitStack()
 _is_compiling = torch.compiler.is_compiling
 
 
 def attach(monitor: Monitor) -> None:
     if not _monitors:
-        patches.patch(DistributedDataParallel, private.DDP_PREPARE, _prepare, _undo)
-        patches.patch(DistributedDataParallel, private.DDP_SYNC, _sync, _undo)
+        patches.patch(DistributedDataParallel, distributed.DDP_PREPARE, _prepare, _undo)
+        patches.patch(DistributedDataParallel, distributed.DDP_SYNC, _sync, _undo)
     _monitors.append(monitor)
 
 
@@ -34,6 +37,7 @@ def detach(monitor: Monitor) -> None:
     _monitors.remove(monitor)
     if not _monitors:
         _undo.close()
+        _synced_after.clear()
 
 
 def _prepare(original: Function) -> Function:
@@ -53,9 +57,37 @@ def _prepare(original: Function) -> Function:
 
 
 def _refused(monitor: Monitor, ddp: DistributedDataParallel, error: RuntimeError, frame: FrameType) -> None:
-    for observer in monitor.recorder().observers:
-        if isinstance(observer, UnusedParameters):
-            observer.forward_refused(ddp, error, monitor.sites.here(frame))
+    text = str(error)
+    if errors.error_in(text) is not errors.Error.DDP_UNFINISHED:
+        return
+    recorder = monitor.recorder()
+    awaited = [
+        AwaitedParameter(name, recorder.tape.leaf(tensor), list(_constructors(ddp.module, name)))
+        for name, tensor in _awaited(recorder, ddp, text)
+    ]
+    recorder.tell_failure("replica_refused", error, monitor.sites.here(frame), awaited, ddp.find_unused_parameters)
+
+
+def _awaited(recorder: Recorder, ddp: DistributedDataParallel, text: str) -> list[tuple[str, Tensor]]:
+    """The parameters that DDP's message lists, or else those that the last pass is known to have left out."""
+    parameters = distributed.reduced_parameters(ddp)
+    if (indices := errors.unreduced_indices_in(text)) is not None:
+        return [parameters[index] for index in indices if index < len(parameters)]
+    last = next((run for run in reversed(recorder.timeline.passes) if run.fills_grad), None)
+    if last is None or not last.leaves:
+        return []
+    reached = set(last.leaves)
+    return [(name, tensor) for name, tensor in parameters if recorder.tape.leaf(tensor) not in reached]
+
+
+def _constructors(model: torch.nn.Module, name: str) -> Iterator[tuple[CodeType, str]]:
+    parts = name.split(".")
+    for depth in reversed(range(len(parts))):
+        owner = model.get_submodule(".".join(parts[:depth]))
+        for kind in type(owner).__mro__:
+            method = vars(kind).get("__init__")
+            if isinstance(method, FunctionType):
+                yield method.__code__, parts[depth]
 
 
 def _sync(original: Function) -> Function:
@@ -73,7 +105,36 @@ def _sync(original: Function) -> Function:
 
 
 def _before_broadcast(monitor: Monitor, ddp: DistributedDataParallel, frame: FrameType) -> Callable[[], None] | None:
-    for observer in monitor.recorder().observers:
-        if isinstance(observer, Broadcasts):
-            return observer.before_broadcast(ddp.module, frame)
-    return None
+    """Returns what to call afterwards. Between watched iterations, only a second forward before backward is noted."""
+    recorder, module = monitor.recorder(), ddp.module
+    passes = recorder.timeline.pass_count
+    is_second_forward = _synced_after.get(id(module)) == passes
+    _synced_after[id(module)] = passes
+    reads_values = recorder.watching
+    if not (reads_values or is_second_forward):
+        return None
+    site = recorder.sites.here(frame)
+    before = [
+        (name, buffer, private.version(buffer), _checksum(buffer) if reads_values else None)
+        for name, buffer in module.named_buffers()
+        if tensors.address(buffer)
+    ]
+
+    def after() -> None:
+        op = recorder.tape.new_op("broadcast", site)
+        changed = []
+        for name, buffer, version, checksum in before:
+            counted = private.version(buffer) != version
+            if counted or (reads_values and checksum != _checksum(buffer)):
+                write = Write(op, tensors.address(buffer), private.version(buffer), tuple(buffer.shape))
+                changed.append(Broadcast(name, write, counted))
+        recorder.timeline.writes.extend(one.write for one in changed if one.counted)
+        recorder.tell("broadcast", changed)
+
+    return after
+
+
+def _checksum(buffer: Tensor) -> int | None:
+    if not tensors.is_readable(buffer) or buffer.is_complex() or buffer.is_quantized:
+        return None
+    return tensors.checksum(buffer.detach())

@@ -9,24 +9,25 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from gradsan._adapters import private
-from gradsan._adapters.adapter import Adapter
-from gradsan._model.events import Leaf, Update
-from gradsan._rules.finding_store import FindingStore
+from gradsan._model import parameters
+from gradsan._model.backward_view import BackwardView
+from gradsan._model.events import Failure, Leaf, Update
+from gradsan._model.magnitudes import is_bad
+from gradsan._model.observer import Observer
+from gradsan._torch import distributed
 from gradsan._torch.private import local_shard, version
 from gradsan._watch import tensors
-from gradsan._watch.backward_view import BackwardView
 from gradsan._watch.recorder import Recorder
 
 
-class Shards(Adapter):
-    def __init__(self, recorder: Recorder, finding_store: FindingStore) -> None:
-        super().__init__(recorder, finding_store)
+class Shards(Observer):
+    def __init__(self, recorder: Recorder) -> None:
+        self._tape = recorder.tape
         self._wholes: dict[Leaf, Leaf] = {}  # by the shard's; its weak reference ends the alias when the whole dies
         self._applied: dict[Leaf, Update] = {}  # shards whose gradient an update has used, and nothing has cleared
 
     def pass_starts(self, view: BackwardView) -> None:
-        if private.may_shard():
+        if distributed.may_shard():
             self._join(view)
         if not self._applied:
             return
@@ -40,7 +41,7 @@ class Shards(Adapter):
             held |= {leaf for leaf, grad in untouched.items() if _is_empty(grad)}
         for leaf in self._applied.keys() - held:
             del self._applied[leaf]
-            leaf.pending, leaf.applied = [], None
+            parameters.note_cleared(leaf)
         for leaf, update in self._applied.items():
             leaf.applied = update
 
@@ -50,10 +51,10 @@ class Shards(Adapter):
         for node, leaf in view.reached.items():
             if leaf in self._wholes and (grad := _grad(leaf)) is not None:
                 leaf.grad_mark = id(grad), version(grad)
-                if tensors.is_bad(size := _size(grad)):  # that a shard is small or zero says nothing of the whole
+                if is_bad(size := _size(grad)):  # that a shard is small or zero says nothing of the whole
                     view.gradient_sizes[node], view.flows = size, False
 
-    def pass_failed(self, view: BackwardView, error: RuntimeError) -> None:
+    def pass_failed(self, view: BackwardView, failure: Failure) -> None:
         self._join(view)
 
     def updated(self, update: Update, leaves: Sequence[Leaf]) -> None:
@@ -62,13 +63,16 @@ class Shards(Adapter):
 
     def window_closed(self) -> None:
         self._applied.clear()
-        self._wholes = {leaf: whole for leaf, whole in self._wholes.items() if whole.ref.get() is not None}
+        self._wholes = {leaf: whole for leaf, whole in self._wholes.items() if whole.handle.get() is not None}
 
     def _join(self, view: BackwardView) -> None:
-        tape, joined = self.tape, {}
-        for shard, whole in private.fsdp_parameters():
+        tape = self._tape
+        joined = {}
+        for shard, whole in distributed.fsdp_parameters():
             if shard.requires_grad and (own := tape.leaf(whole)) is not (leaf := tape.leaf(shard)):
-                self._wholes[leaf], joined[own], tape.leaves[id(whole)] = own, leaf, leaf
+                self._wholes[leaf] = own
+                joined[own] = leaf
+                tape.leaves[id(whole)] = leaf
                 leaf.used = own.used
         if joined:  # what has been noted in this iteration
             for leaves in (view.leaves, view.reached):
@@ -78,7 +82,7 @@ class Shards(Adapter):
 
 
 def _grad(leaf: Leaf) -> Tensor | None:
-    shard = leaf.ref.get()
+    shard: Tensor | None = leaf.handle.get()
     return None if shard is None else shard.grad
 
 

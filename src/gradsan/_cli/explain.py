@@ -6,8 +6,7 @@ import argparse
 import sys
 
 from gradsan._cli import output
-from gradsan._kinds import KINDS
-from gradsan._report.pages import page_of
+from gradsan._kinds.registry import KINDS, page_of
 from gradsan._settings import parse_kinds
 
 

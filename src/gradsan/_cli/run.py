@@ -16,7 +16,7 @@ from gradsan._adapters import launch
 from gradsan._cli import options
 from gradsan._errors import UsageError
 from gradsan._report.files import ReportFiles
-from gradsan._session import NOTE_MARK, Session
+from gradsan._session.session import NOTE_MARK, Session
 from gradsan._settings import Settings
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from gradsan._inspect.history import History
 from gradsan._torch.private import RawNode
 from gradsan._watch import tensors
-from gradsan._watch.graph import Graph
+from gradsan._watch.graph import LiveGraph
 
 _CAUSES = "`.detach()`, `.item()`, `.data`, NumPy, `torch.tensor`, `argmax` or `torch.no_grad()`"
 
@@ -39,8 +39,8 @@ class Cuts:
         return f"it is not in the graph of {self.output}: it was not used, or only through {_CAUSES}"
 
     @cached_property
-    def _others(self) -> Graph:
-        return Graph(raw for _, raw in self.history.live_nodes)
+    def _others(self) -> LiveGraph:
+        return LiveGraph(raw for _, raw in self.history.live_nodes)
 
     @cached_property
     def _users(self) -> dict[int | None, int]:

@@ -42,7 +42,7 @@ def _describe(tensor: Tensor, names: Names) -> Description:
     if refusal or not trainable:
         can_backward = False
         reason = refusal or _untracked(tensor)
-    leaves = [node for node in reversed(history.order) if node in graph.leaves and graph.leaves[node].requires_grad]
+    leaves = [node for node in reversed(history.order) if node in graph.leaves and graph.tensors[node].requires_grad]
     position = {node: index for index, node in enumerate(history.order)}
     parts = tuple(
         Part(
@@ -91,7 +91,7 @@ def _verdict(history: History, operations: list[int], obstacles: dict[int, Obsta
         return None, f"nothing is known to stop it, but {_obstacle_text(history, obstacles, next(iter(obstacles)))}"
     if not operations:
         return True, "it is a leaf, so there is no history to free"
-    outside = history.graph.below(history.graph.roots[:1], stop=history.kept) - history.graph.leaves.keys()
+    outside = history.graph.below(history.graph.roots[:1], stop=history.kept) - history.graph.leaves
     kept = "`gradsan.keep` preserves its part of the history; " if history.kept else ""
     if any(map(history.saved, outside)):
         return True, f"{kept}it frees the saved values, so a second one fails unless the first has retain_graph=True"

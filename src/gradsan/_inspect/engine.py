@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradsan._model.errors import Error, error_in
 from gradsan._ownership.code import is_ours
 from gradsan._torch import private
 from gradsan._torch.engine import run_retaining_pass
@@ -54,7 +55,7 @@ def slice_write_is_freed(node: RawNode) -> bool:
     try:
         node(torch.empty((2,) * (1 + len(shapes[0])), device="meta"))
     except RuntimeError as error:
-        return "second time" in str(error)
+        return error_in(str(error)) is Error.FREED
     return False
 
 

@@ -19,7 +19,7 @@ from gradsan._inspect.names import Names
 from gradsan._torch import private
 from gradsan._torch.private import RawNode
 from gradsan._watch import tensors
-from gradsan._watch.graph import Graph
+from gradsan._watch.graph import LiveGraph
 
 # Only this many of the caller's tensors are matched with nodes, so that a large heap does not slow a question down.
 _MOST_NAMED = 5000
@@ -98,7 +98,7 @@ class History:
         # A kept graph is not wired to its users, so its root is added and the walk repeated until none is missing.
         roots = [root]
         while True:
-            graph = Graph(roots)
+            graph = LiveGraph(roots)
             self.kept = {node: edges_of(graph.raw[node])[0][0] for node in graph.inner if _kept(graph.raw[node])}
             if all(inner in graph.index for inner in self.kept.values()):
                 break
@@ -115,7 +115,7 @@ class History:
         return "keep" if node in self.kept else self.graph.operation(node).rpartition("::")[2]
 
     def name(self, node: int) -> str | None:
-        tensor = self.graph.leaves.get(node, self._live.get(node))
+        tensor = self.graph.tensors.get(node, self._live.get(node))
         return None if tensor is None else self.names.of(tensor)
 
     def title(self, node: int) -> str:
@@ -158,7 +158,7 @@ class History:
     @cached_property
     def saved_bytes(self) -> dict[int, int]:
         """By node. Memory that several nodes hold counts for the first, and that of leaves not at all."""
-        seen = {None, *map(tensors.address, self.graph.leaves.values())}
+        seen = {None, *map(tensors.address, self.graph.tensors.values())}
         sizes = {}
         for node in reversed(self.order):
             fresh = {tensors.address(tensor): tensor for tensor in self.held(node)}
@@ -208,7 +208,7 @@ def _backward_code(node: RawNode) -> CodeType | None:
     return getattr(inspect.unwrap(backward), "__code__", None) if backward else None
 
 
-def _users_first(graph: Graph) -> list[int]:
+def _users_first(graph: LiveGraph) -> list[int]:
     """The nodes below the first root, each after all that were computed from it."""
     if not graph.roots:
         return []

@@ -9,15 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
-from gradsan._model.paths import Path
+from gradsan._model.paths import best
 from gradsan._ownership.code import is_library
 from gradsan._watch.heap_search import HeapSearch, variables
 from gradsan._watch.sites import Sites
 
 # The search for names looks at this many objects, which keeps it quick enough for a prompt.
 _BUDGET = 50_000
-# Prompts keep earlier results under these names, and under names such as `_3`.
-_RESULT_CACHES = ("_", "Out", "_oh")
 # The frame, the variable that reads the copy of its locals, and the argument of `getrefcount` each refer to that copy.
 _OWN_REFERENCES = 3
 
@@ -37,7 +35,7 @@ class Names:
 
     def of(self, thing: object) -> str | None:
         paths = self._heap.holders.paths(id(thing))
-        return str(min(paths, key=_rank)) if paths else None
+        return str(best(paths)) if paths else None
 
 
 def _passed_over(frame: FrameType) -> dict[str, Any]:
@@ -53,10 +51,3 @@ def _passed_over(frame: FrameType) -> dict[str, Any]:
         for name in own:
             snapshot.pop(name, None)
     return found
-
-
-def _rank(path: Path) -> tuple[bool, bool, int]:
-    """The best name is one that the user chose, then one that names a member of a module, and then the shortest."""
-    root = path.steps[0].text
-    is_cached_result = root in _RESULT_CACHES or root.lstrip("_").isdigit()
-    return is_cached_result, not path.has("member"), len(path.steps)

@@ -111,7 +111,7 @@ class _Tracer:
 
     @cached_property
     def _is_sharded(self) -> bool:
-        return any(type(leaf).__name__ == "FlatParameter" for leaf in self.history.graph.leaves.values())
+        return any(type(leaf).__name__ == "FlatParameter" for leaf in self.history.graph.tensors.values())
 
     @cached_property
     def _inner_backward(self) -> int | None:

@@ -16,7 +16,8 @@ from torch.overrides import TorchFunctionMode
 
 from gradsan._inspect import engine
 from gradsan._inspect.history import FREED, History, edges_of, function_name
-from gradsan._rules.flow import largest
+from gradsan._model.errors import Error, error_in
+from gradsan._model.magnitudes import largest
 from gradsan._torch import private, random_state
 from gradsan._watch import tensors
 
@@ -109,9 +110,10 @@ class Walk:
         except Exception as error:
             lines = str(error).splitlines() or [type(error).__name__]
             said = lines[0][:_LONGEST_ERROR]
-            if "second time" in said:
+            known = error_in(str(error))
+            if known is Error.FREED:
                 return Stop(node, "blocked", FREED.words)
-            return Stop(node, "blocked" if "modified by an inplace" in said else "unknown", f"raised: {said}")
+            return Stop(node, "blocked" if known is Error.OVERWRITTEN else "unknown", f"raised: {said}")
         return None
 
     def _run(self, node: int, gradients: list[Tensor | None]) -> list[Tensor | None]:

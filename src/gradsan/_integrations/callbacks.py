@@ -7,9 +7,9 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from gradsan import _session, _settings
+from gradsan import _settings
 from gradsan._findings import Finding, Report
-from gradsan._session import Session
+from gradsan._session.session import Session, innermost
 
 
 class TrainingWatch:
@@ -38,7 +38,7 @@ class TrainingWatch:
 
     def _begin(self) -> None:
         _end_leftover()
-        self._session = _session.innermost()
+        self._session = innermost()
         if self._session is None:
             settings = _settings.load(Path.cwd())
             settings = replace(settings, every_step=self._every_step or settings.every_step)

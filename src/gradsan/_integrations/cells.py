@@ -5,24 +5,14 @@ from __future__ import annotations
 import ast
 import itertools
 import linecache
-from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
-from gradsan._session import Session
+from gradsan._model.events import CellRun
+from gradsan._session.session import Session
 
 _TIMED = ("<timed exec>", "<timed eval>")
 _serials = itertools.count(1)
-
-
-@dataclass
-class CellRun:
-    """One run of a cell. `seq` and `moment` are the watcher's clocks as it started."""
-
-    key: str  # the same for all runs of one cell: the front end's id for it, or else its text
-    seq: int
-    moment: int
-    file: str = ""
 
 
 def remember(file: str, text: str) -> None:
@@ -47,7 +37,7 @@ class CellCompiler:
     def __init__(self, shell: Any, session: Session, notebook: str) -> None:
         self._shell, self._compiler, self._session, self._notebook = shell, shell.compile, session, notebook
         self._number, self._text, self._parsed = 0, "", ""
-        self.file = ""  # of the running cell
+        self.run: CellRun | None = None  # the one under way, which is told its cell's number
         for file, number in _earlier_cells(shell).items():
             session.source.cells[file] = notebook, number
             session.sites.lines[file] = linecache.getlines(file)
@@ -62,7 +52,10 @@ class CellCompiler:
 
     def enter(self, file: str, number: int, text: str) -> None:
         """A cell is about to run."""
-        self.file, self._number, self._text = file, number, text
+        self._number = number
+        self._text = text
+        if self.run is not None:
+            self.run.number = number
         self._session.source.cells[file] = self._notebook, number
 
     def cache(self, transformed_code: str, number: int = 0, raw_code: str | None = None) -> str:

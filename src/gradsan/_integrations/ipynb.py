@@ -16,7 +16,7 @@ from typing import Any
 from gradsan import _notebook, _program, _reading
 from gradsan._errors import UsageError
 from gradsan._integrations.cells import CellCompiler, remember
-from gradsan._session import Session
+from gradsan._session.session import Session
 
 # Bytes in a notebook. `check` reads many and takes less; here the user has named this one, whatever its outputs weigh.
 _LARGEST = 1000 * _reading.MB

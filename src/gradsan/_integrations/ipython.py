@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-import traceback
+import threading
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
@@ -13,15 +13,16 @@ from IPython import version_info
 from IPython.core.error import UsageError as MagicError
 
 from gradsan import _settings
+from gradsan._engine.engine import Engine
 from gradsan._errors import UsageError
 from gradsan._findings import Finding, Place
-from gradsan._integrations.cells import CellCompiler, CellRun
+from gradsan._integrations.cells import CellCompiler
 from gradsan._model import schedule
+from gradsan._model.events import CellRun
 from gradsan._report import terminal
-from gradsan._session import Session
+from gradsan._session.session import Session
 
 if TYPE_CHECKING:
-    from gradsan._adapters.adapter import Adapter
     from gradsan._watch.recorder import Recorder
 
 _MOST_RUNS = 5000
@@ -50,15 +51,18 @@ class _NotebookSession(Session):
         super().__init__(_settings.load(Path.cwd()), None, hosts=("IPython",), closer="%gradsan every-step")
         self._shell = shell
         self._compiler = CellCompiler(shell, self, "notebook")
-        self._runs: list[CellRun] = []
-        self._retired: list[Finding] = []  # as the rules made them, since they offer a standing suspicion again
-        self._offered: list[Finding] = []
         self._latest: list[Finding] = []
         self._keeps_latest = self._concluding = False
         self._leaks: set[Place | None] = set()
         self._passes = 0
         self._watched_error = False
         self.namespaces.append(shell.user_ns)
+
+    def _engine_for(self, recorder: Recorder) -> Engine:
+        """torch may be imported in the middle of a cell, whose run must be on the timeline all the same."""
+        if self._compiler.run is not None and threading.current_thread() is threading.main_thread():
+            recorder.timeline.cell_runs.append(self._compiler.run)
+        return super()._engine_for(recorder)
 
     def load(self) -> None:
         self.start()
@@ -111,10 +115,7 @@ class _NotebookSession(Session):
             entry.shown = True
         findings = [*self._latest, *(entry.finding for entry in self.finding_store.entries())]
         self._keeps_latest = True
-        report = replace(self.report(), findings=tuple(findings))
-        if findings:
-            report = replace(report, notes=tuple(note.removesuffix("; found no fault") for note in report.notes))
-        terminal.show(terminal.report_lines(report), sys.stdout)
+        terminal.show(terminal.report_lines(self._report_of(findings)), sys.stdout)
 
     def _unwatched_error(self) -> tuple[str, TracebackType] | None:
         """The text and traceback of the last error, if a backward pass raised it before the watch began."""
@@ -126,10 +127,9 @@ class _NotebookSession(Session):
             text, trace = str(last.get("evalue", "")), getattr(self._shell.InteractiveTB, "tb", None)
         if self._watched_error or self.monitor is None or not isinstance(trace, TracebackType):
             return None
-        from gradsan._adapters import private
+        from gradsan._integrations import postmortem
 
-        frames = [frame for frame, _ in traceback.walk_tb(trace)]
-        return None if private.backward_outputs(frames) is None else (text, trace)
+        return None if postmortem.backward_outputs(trace) is None else (text, trace)
 
     def _explain_unwatched(self) -> Finding | None:
         if self.monitor is None or (error := self._unwatched_error()) is None:
@@ -139,34 +139,32 @@ class _NotebookSession(Session):
         spots = self.sites.raised_at(error[1]).spots
         text = "".join(self.source.lines(spots[-1].code.co_filename)).strip() if spots else None
         rerun = [past.strip() for past in self._shell.history_manager.input_hist_parsed].count(text) > 1
-        return self.monitor.guarded(postmortem.explain, self.monitor.recorder(), *error, self._shell.user_ns, rerun)
+        diagnosis = self.monitor.guarded(postmortem.explain, self.monitor.recorder(), *error, rerun)
+        return None if diagnosis is None else diagnosis.worded()
 
     def _before_cell(self, info: Any) -> None:
         findings = [entry.finding for entry in self.finding_store.entries()]
         self._shown.clear()
-        for finding in findings:
-            quiet, self.quiet = self.quiet, True
-            self.finding_store.withdraw(finding)
-            self.quiet = quiet
+        self.finding_store.clear()
         self._latest = [*self._latest, *findings] if self._keeps_latest or not findings else findings
         self._keeps_latest = False
         self._leaks.update(finding.location for finding in findings if finding.kind == "graph-leak")
-        self._retired, self._offered = [*self._retired[-200:], *self._offered], []
         cell_id, text = getattr(info, "cell_id", None), getattr(info, "raw_cell", "")
-        run = CellRun(f"id {cell_id}" if cell_id else f"text {text}", 0, 0, self._compiler.file)
-        self._runs[:] = [*self._runs[-_MOST_RUNS:], run]
+        run = self._compiler.run = CellRun(cell_id or text, has_id=bool(cell_id))
         self._passes = self._pass_count()
         if self.monitor is not None:
             self.monitor.guarded(self._watch_cell, self.monitor.recorder(), run)
 
     def _watch_cell(self, recorder: Recorder, run: CellRun) -> None:
-        run.seq, run.moment = recorder.clock.now(), recorder.moment
+        timeline = recorder.timeline
+        run.seq = recorder.clock.now()
+        run.moment = timeline.moment
+        timeline.cell_runs = [*timeline.cell_runs[-_MOST_RUNS:], run]
         recorder.schedule.occasions.clear()  # however often it has happened before, each run starts something new
-        recorder.notice("cell", 1, schedule.NEW_TURNS)
+        recorder.notice("cell", 1, schedule.NEW_ITERATIONS)
 
     def _after_cell(self, result: Any) -> None:
         error = getattr(result, "error_in_exec", None)
-        self._runs[-1].file = self._compiler.file
         self._watched_error = self._watched_error or (error is not None and not isinstance(error, MagicError))
         if self.monitor is None or (error is None and self._pass_count() == self._passes):
             return
@@ -190,20 +188,12 @@ class _NotebookSession(Session):
             self._concluding = False
 
     def _pass_count(self) -> int:
-        return sum(recorder.pass_count for recorder in self.monitor.counted()) if self.monitor else 0
+        return sum(recorder.timeline.pass_count for recorder in self.monitor.counted()) if self.monitor else 0
 
-    def _adapters(self, recorder: Recorder) -> list[Adapter]:
-        from gradsan._integrations.reruns import Reruns
-
-        return [Reruns(recorder, self.finding_store, self._runs, self._compiler), *super()._adapters(recorder)]
-
-    def _reworded(self, findings: list[Finding], raised: bool) -> list[Finding]:
-        if not raised:
-            findings = [finding for finding in findings if not any(finding is old for old in self._retired)]
-            if self._concluding:  # the last look at the heap meets an earlier cell's leak every time
-                findings = [one for one in findings if one.kind != "graph-leak" or one.location not in self._leaks]
-            self._offered = [*self._offered[-200:], *findings]
-        return super()._reworded(findings, raised)
+    def _wanted(self, finding: Finding) -> bool:
+        """The last look at the heap meets an earlier cell's leak every time."""
+        is_known_leak = self._concluding and finding.kind == "graph-leak" and finding.location in self._leaks
+        return not is_known_leak and super()._wanted(finding)
 
     def _tell(self, text: str) -> None:
         terminal.show([[("gradsan: ", "bold"), (text, "")]], sys.stdout)

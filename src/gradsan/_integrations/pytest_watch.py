@@ -12,7 +12,7 @@ from gradsan import _settings
 from gradsan._errors import UsageError
 from gradsan._findings import Report
 from gradsan._report import concise, terminal
-from gradsan._session import Session
+from gradsan._session.session import Session
 from gradsan._words import counted
 
 _OUTCOME = pytest.StashKey[dict[str, object]]()
@@ -89,19 +89,19 @@ class Watching:
 
     def _conclude(self, item: pytest.Item, error: BaseException | None) -> str | None:
         """Returns the report with which to fail a test that has not failed by itself."""
-        entries = self._session.finding_store.entries if self._session else list
-        if (report := self._stop(error)) is None:
+        session = self._session
+        if session is None or (report := self._stop(error)) is None:
             return None
         advice = tuple(finding for finding in report.findings if finding.severity == "advice")
         item.stash[_OUTCOME] = {
             "passes": report.summary["backward_passes"],
             "alarming": report.alarming,
             "advice": concise.render(Report(advice)).splitlines(),
-            "doubts": [note for note in report.notes if not note.startswith(("saw ", "no backward pass"))],
+            "doubts": session.doubts,
         }
         if error is None:
             return terminal.render(report).rstrip("\n") if report.alarming else None
-        if untold := [entry.finding for entry in entries() if not entry.escaped]:
+        if untold := [entry.finding for entry in session.finding_store.entries() if not entry.escaped]:
             item.add_report_section("call", "gradsan", "\n\n".join(map(terminal.render_finding, untold)))
         return None
 

@@ -24,7 +24,7 @@ from gradsan._integrations import merging
 from gradsan._ownership import blame
 from gradsan._report import concise, json_format, terminal
 from gradsan._report.files import ReportFiles, is_stream, replace_file
-from gradsan._session import Session
+from gradsan._session.session import Session
 
 _PATIENCE_S = 3.0  # how long a rank that has failed waits for the others' reports
 _SAME_START_S = 60.0  # another machine's report from longer before our start is an earlier run's

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import takewhile
 from types import CodeType
 from typing import Literal, NamedTuple
 
@@ -12,6 +14,7 @@ from typing import Literal, NamedTuple
 MOST_PATHS = 8
 _LONGEST_PATH = 12
 _MOST_PARTIAL_PATHS = 400  # that are tried for one object; a densely linked heap has millions
+_PROMPT_RESULTS = re.compile(r"_+\d*|Out|_oh")
 
 
 class Step(NamedTuple):
@@ -43,12 +46,61 @@ class Path:
         """Whether it leads through someone's private attributes."""
         return any(step.text.startswith("_") for step in self.steps[1:])
 
+    @property
+    def starts_at_self(self) -> bool:
+        """Whether it starts at a method's own object, whatever the method calls that."""
+        root = self.steps[0]
+        return root.scope is not None and root.text == instance_name(root.scope)
+
+    @property
+    def is_prompt_result(self) -> bool:
+        """Whether it starts at a variable in which a prompt or a notebook keeps earlier results."""
+        return _PROMPT_RESULTS.fullmatch(self.steps[0].text) is not None
+
+    @property
+    def last_word(self) -> str:
+        """`hidden` for `self.hidden[0]`."""
+        return self.container().steps[-1].text
+
+    def outermost_list(self) -> Path:
+        """The path up to its first position: `log` for `log[3]["loss"]`."""
+        return Path(tuple(takewhile(lambda step: step.kind != "index", self.steps)))
+
     def container(self) -> Path:
         """The path less the positions at its end: `self.hidden` for `self.hidden[0]`."""
         steps = self.steps
         while steps[-1].kind in ("index", "ring"):
             steps = steps[:-1]
         return Path(steps)
+
+
+def instance_name(code: CodeType) -> str | None:
+    """The first parameter of a method, which is `self` by custom."""
+    owner, _, _ = code.co_qualname.rpartition(".")
+    is_method = bool(owner) and not owner.endswith("<locals>") and code.co_argcount > 0
+    return code.co_varnames[0] if is_method else None
+
+
+def ranked(paths: Iterable[Path], usual: str | None = None, avoid_locals: bool = False) -> list[Path]:
+    """The best name for a report first. `usual` is the one that the object was given as it was made."""
+
+    def flaws(path: Path) -> tuple[int, ...]:
+        is_local = path.steps[0].scope is not None and not path.starts_at_self
+        return (
+            path.is_prompt_result,
+            not path.has("member"),
+            path.is_obscure,
+            str(path) != usual,
+            avoid_locals and is_local,
+            path.has("index", "call"),
+            len(path.steps),
+        )
+
+    return sorted(paths, key=flaws)
+
+
+def best(paths: Iterable[Path]) -> Path:
+    return ranked(paths)[0]
 
 
 class Holders:

@@ -17,6 +17,7 @@ class Spot:
     column: int | None
     end_column: int | None
     library: bool
+    is_forward: bool  # whether the function is the `forward` of a module
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -33,6 +34,6 @@ class Site:
         return None, None
 
     def comes_after(self, other: Site) -> bool:
-        """Whether, within one turn of a loop around both, this site runs later than the other."""
+        """Whether, within one round of a loop around both, this site runs later than the other."""
         mine, theirs = self.parting(other)
         return mine is not None and theirs is not None and mine.code is theirs.code and mine.offset > theirs.offset

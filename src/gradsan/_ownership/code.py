@@ -38,3 +38,16 @@ def is_hidden(code: CodeType) -> bool:
         if "torch" in sys.modules and len(_hidden_files) < _MOST_FILES:
             _hidden_files[file] = hidden
     return hidden or code.co_qualname == RELAY_MARK
+
+
+def is_module_forward(code: CodeType) -> bool:
+    """Whether the code is the method that torch calls for a module's forward pass, and not just called the same."""
+    owner, _, method = code.co_qualname.rpartition(".")
+    if method != "forward" or "torch" not in sys.modules:
+        return False
+    classes: list[type] = [sys.modules["torch"].nn.Module]
+    for kind in classes:  # grows as it is read
+        if kind.__qualname__ == owner:
+            return True
+        classes += type.__subclasses__(kind)
+    return False

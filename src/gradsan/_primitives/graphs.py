@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 
 from gradsan import _deep
+from gradsan._model.edges import parents_of, reachable
 from gradsan._torch import engine
-from gradsan._torch.walk import parents_of, reachable, walk
+from gradsan._torch.walk import walk
 
 
 class Reach(NamedTuple):

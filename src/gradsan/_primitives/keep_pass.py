@@ -20,6 +20,7 @@ from torch.autograd import forward_ad
 from torch.autograd.graph import GradientEdge, Node
 from torch.utils.weak import TensorWeakRef
 
+from gradsan._model.errors import Error, error_in
 from gradsan._primitives import graphs, nests, tangents
 from gradsan._primitives.replicas import Replica
 from gradsan._primitives.stamps import Stamp
@@ -259,12 +260,12 @@ def _grad(outputs: list[Tensor], targets: Sequence[Any], gradients: list[Tensor]
             )
             return list(results)
         except RuntimeError as error:
-            if "a second time" in str(error):
+            if error_in(str(error)) is Error.FREED:
                 raise RuntimeError(
                     "gradsan.keep: the kept graph has been freed, by a backward pass before keep or through the "
                     "original tensors. Call keep first, and use only what it returns: `y = gradsan.keep(y)`"
                 ) from error
-            if "modified by an inplace operation" in str(error):
+            if error_in(str(error)) is Error.OVERWRITTEN:
                 raise RuntimeError(
                     "gradsan.keep: a value that the kept graph saved was changed in place. Recompute the kept "
                     "tensors after each change, or detach them (gradsan.detach) if no gradient should pass"

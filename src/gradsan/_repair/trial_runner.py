@@ -7,14 +7,13 @@ from dataclasses import dataclass, replace
 
 from gradsan._repair.trial.launcher import Launcher
 from gradsan._repair.trial.record import Answer, Plan, Question, Run
-from gradsan._words import STEPS_OPTION
 
 Sources = Mapping[str, bytes]  # the contents of files, by real path
 
 # A trial that has passed goes on for at least this long, in case another fault comes later.
 _EXTRA_SECONDS = 10.0
 # A trial goes on for a few iterations past the fault, and those must be watched closely too.
-_EXTRA_STEPS = 4
+_EXTRA_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -41,9 +40,8 @@ class TrialRunner:
         self._seeds = tuple(run.seeds)
         # A trial must be able to get as far as this run did, even if it is slower.
         self._limit = max(self.seconds, 2 * run.seconds)
-        steps = _steps_to_watch(run)
-        if steps:
-            self._steps = steps
+        if run.steps_asked:
+            self._steps = range(run.steps_asked.start, run.steps_asked.stop + _EXTRA_STEPS)
             run = self._run(Plan({}, self._limit), "watching the iterations of the fault")
         return Version(dict(self.originals), run)
 
@@ -71,25 +69,10 @@ class TrialRunner:
         edited = frozenset((path, data) for path, data in plan.sources.items() if self.originals.get(path) != data)
         # The first run is never reused, since it was made before the seeds and the steps to watch were known.
         is_first = not self._runs
-        key = (edited, plan.iterations, plan.watch, plan.reference, plan.questions, is_first)
+        key = (edited, plan.iterations, plan.watch, plan.reference, plan.questions, plan.seconds, is_first)
         if key not in self._runs:
             complete = replace(plan, sources={**self.originals, **plan.sources}, seeds=self._seeds, steps=self._steps)
             run = self.launcher.run(complete, title)
             self._runs[key] = run
             self.originals.update({path: data for path, data in run.sources.items() if path not in plan.sources})
         return self._runs[key]
-
-
-def _steps_to_watch(run: Run) -> range:
-    """The iterations that the gravest finding would have the user watch, and a few more for the trials."""
-    if not run.findings:
-        return range(0)
-    gravest = run.findings[0]
-    texts = list(gravest.notes)
-    if gravest.fix:
-        texts.append(gravest.fix.action)
-    for text in texts:
-        match = STEPS_OPTION.search(text)
-        if match:
-            return range(int(match[1]), int(match[2]) + _EXTRA_STEPS)
-    return range(0)

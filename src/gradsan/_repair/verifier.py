@@ -8,7 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from gradsan._findings import Finding, Place
-from gradsan._kinds import KINDS, MISSING_GRADIENT, OLD_GRAPH
+from gradsan._kinds.groups import MISSING_GRADIENT, OLD_GRAPH
+from gradsan._kinds.registry import KINDS
 from gradsan._repair import compare
 from gradsan._repair.edits.catalogue import Keeps
 from gradsan._repair.trial.record import ITERATIONS_PAST_FAULT, LeafHistory, Run

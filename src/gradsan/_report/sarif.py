@@ -12,8 +12,7 @@ from urllib.parse import quote
 
 import gradsan
 from gradsan._findings import Finding, Place, Report
-from gradsan._kinds import KINDS
-from gradsan._report.pages import page_of
+from gradsan._kinds.registry import KINDS, page_of
 from gradsan._report.repository import Repository
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"

@@ -1,1 +1,1 @@
-"""Evidence in, findings out: a module for each kind, with its `gradsan explain` page beside it."""
+"""The rules: the timeline and the two accounts go in, and diagnoses come out. They use no torch, and word nothing."""

@@ -3,153 +3,125 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
 
-import torch
+from gradsan._engine.diagnosis import Diagnosis
+from gradsan._engine.engine import Evidence
+from gradsan._findings import Place
+from gradsan._kinds.cut_graph import LossCutOff, LossNeverRecorded, UnusedInput
+from gradsan._model.backward_view import BackwardView
+from gradsan._model.events import Leaf, Op
+from gradsan._model.inspector import TensorId
+from gradsan._model.timeline import ancestors
+from gradsan._rules import cuts, rebinding
+from gradsan._source.files import Source
 
-from gradsan._findings import Finding, Fix, Place
-from gradsan._model.events import Op
-from gradsan._model.sites import Site
-from gradsan._rules import cuts, rebound_leaf
-from gradsan._source.naming import Naming, events, in_iteration
-from gradsan._watch import tensors
-from gradsan._watch.backward_view import BackwardView
-from gradsan._words import quoted
 
-
-def loss_without_graph(view: BackwardView) -> list[Finding]:
-    """Why "element 0 of tensors does not require grad" was raised."""
-    recorder, run, tape, names = view.recorder, view.run, view.recorder.tape, Naming(view.recorder)
-    recorder.search()
-    ancestors = tape.ancestors(view.loss_ops)
-    since = view.previous.moment if view.previous else 0
-    candidates = [op for op in ancestors if op.cut] or [
-        op for op in tape.recent if op.cut == "escape" and op.moment >= since
-    ]
-    cut = cuts.gravest(op for op in candidates if cuts.upstream_leaves(tape, op))
-    needed = names.place(run.call.site), run.iteration, "no graph to walk" + in_iteration(run.iteration)
-    loss = next((names.assigned(op.site).name for op in view.loss_ops), None) or _receiver(names, run.call.site)
-    left_off = not torch.is_grad_enabled()
-    note = "`requires_grad_()` on the loss is no repair: backward would run, and train nothing"
+def loss_without_graph(evidence: Evidence, view: BackwardView) -> list[Diagnosis]:
+    timeline, names = evidence.timeline, evidence.names
+    evidence.inspector.search()
+    candidates = [op for op in ancestors(view.loss_ops) if op.cut]
+    if not candidates:  # a Python number leaves no trace of where it came from
+        since = view.previous.moment if view.previous else 0
+        candidates = [op for op in timeline.ops if op.cut == "escape" and op.moment >= since]
     for op in candidates:
-        if (rebound := rebound_leaf.without_gradients(names, op, needed)) is not None:
+        if (rebound := rebinding.without_gradients(evidence, view, op)) is not None:
             return [rebound]
-    if cut is not None:
-        leaves = cuts.upstream_leaves(tape, cut)
-        trained = names.leaves([leaf for leaf in leaves if leaf.optimizers] or leaves)
-        victim = f"the loss has no way back to {quoted(trained, 2) or 'what is trained'}"
-        stays_off = left_off and cut.cut == "no-grad" and not _is_block(names, cut)
-        return [cuts.finding(names, tape, cut, victim, trained, needed, [note], "error", stays_off)]
-    if left_off:
-        message, why = "gradient recording is off", "`torch.is_grad_enabled()` is False at this backward"
-        action = (
-            "to record again, look for a `torch.set_grad_enabled(False)` that nothing undoes, "
-            "or a `no_grad` around the loop"
-        )
-        location = next(_switches(names), None)
-    elif view.loss_ops and tape.seen_from <= (view.previous.end if view.previous else tape.seen_from):
-        message, why = (
-            "none of the tensors that it is computed from requires a gradient",
-            "no operation on the way was recorded",
-        )
-        action = "to train something, call `requires_grad_()` on it before the forward pass, or unfreeze the model"
+    cut = cuts.gravest(op for op in candidates if cuts.upstream_leaves(timeline, op))
+    if cut is None:
+        return _never_recorded(evidence, view)
+    leaves = cuts.upstream_leaves(timeline, cut)
+    left_off = cut.cut == "no-grad" and not evidence.inspector.is_grad_enabled() and not _is_block(evidence.source, cut)
+    facts = LossCutOff(
+        names=names.leaves([leaf for leaf in leaves if leaf.optimizers] or leaves),
+        needed=names.place(view.site),
+        iteration=view.run.iteration,
+        cut=cuts.facts(evidence, cut, left_off),
+    )
+    return [Diagnosis(facts)]
+
+
+def _never_recorded(evidence: Evidence, view: BackwardView) -> list[Diagnosis]:
+    names = evidence.names
+    recording_is_off = not evidence.inspector.is_grad_enabled()
+    saw_forward = view.previous is None or evidence.timeline.seen_from <= view.previous.end
+    if recording_is_off:
+        location = _lasting_switch(evidence.source)
+    elif view.loss_ops and saw_forward:
         location = names.place(view.loss_ops[0].site)
     else:
         return []
-    return [
-        Finding(
-            kind="cut-graph",
-            severity="error",
-            message=f"{f'`{loss}`' if loss else 'the loss'} has no graph: {message}",
-            name=loss,
-            location=location or needed[0],
-            names=(loss,) if loss else (),
-            events=events(("needed", *needed)),
-            notes=(note,),
-            fix=Fix("reconnect", why, action),
-        )
-    ]
-
-
-def unused_input(view: BackwardView) -> list[Finding]:
-    """Why "appears to not have been used in the graph" was raised."""
-    recorder, run, tape, names = view.recorder, view.run, view.recorder.tape, Naming(view.recorder)
-    missing = [wanted for wanted, node in zip(view.inputs, view.targets, strict=True) if node is None]
-    missing = tensors.tensors_in(missing)
-    if not missing:
-        return []
-    heap = recorder.search()
-    leaves = [tape.leaf(tensor) for tensor in missing if tensors.is_leaf(tensor)]
-    makers = [op for tensor in missing if (op := tape.op_of(tensor)) and op.live]
-    others = [
-        str(path) for tensor in missing if not tensors.is_leaf(tensor) for path in heap.holders.paths(id(tensor))[:1]
-    ]
-    stored = [
-        names.stored(heap.holders.paths(id(tensor)), op.site)
-        for tensor in missing
-        if (op := tape.op_of(tensor)) and op.live
-    ]
-    others = (
-        [named.name for named in stored if named.name and named.store]
-        or [name for op in makers if (name := names.assigned(op.site, exact=True).name)]
-        or others
+    loss = names.assigned(view.loss_ops[0].site).name if view.loss_ops else None
+    loss = loss or _receiver(evidence, view)
+    facts = LossNeverRecorded(
+        names=[loss] if loss else [],
+        needed=names.place(view.site),
+        iteration=view.run.iteration,
+        recording_is_off=recording_is_off,
+        location=location,
     )
-    wanted = names.leaves(leaves) + others or [
-        name for op in makers if (name := names.assigned(op.site, exact=True).name)
-    ]
-    subject = quoted(wanted, 2) or "an input"
-    needed = names.place(run.call.site), run.iteration, "derivative asked for" + in_iteration(run.iteration)
-    note = "`allow_unused=True` is no repair if a gradient is expected: it returns None"
-    ancestors = tape.ancestors(view.loss_ops)
-    found = cuts.downstream(tape, leaves, makers)
-    escapes = [op for op in found if op.cut == "escape" or cuts.escape_after(tape, op)]
-    if cut := cuts.gravest([op for op in found if op in ancestors] or escapes):
-        return [
-            cuts.finding(names, tape, cut, f"the output has no way back to {subject}", wanted, needed, [note], "error")
-        ]
-    maker = makers[0] if makers else next((leaf.made for leaf in leaves if leaf.made), None)
-    used = set(view.leaves.values())
-    sibling = maker is not None and (not used.isdisjoint(maker.leaves) or not ancestors.isdisjoint(maker.inputs))
-    action = f"to differentiate for {subject}, compute the output from that very tensor"
-    why = "no operation leads from it to the output"
-    if sibling:
-        why = "it is a slice or copy of a tensor that the output uses, and the copy itself is not used"
-        action += ", or differentiate for the original and slice the gradient"
-    return [
-        Finding(
-            kind="cut-graph",
-            severity="error",
-            message=f"the output was not computed from {subject}",
-            name=wanted[0] if wanted else None,
-            location=(names.place(maker.site) if maker else None) or needed[0],
-            label="made here, and never used for the output" if maker else "",
-            names=tuple(wanted),
-            events=events(("needed", *needed)),
-            notes=(note,),
-            fix=Fix("reconnect" if sibling else "manual", why, action),
-        )
-    ]
+    return [Diagnosis(facts)]
 
 
-def _is_block(names: Naming, cut: Op) -> bool:
+def unused_input(evidence: Evidence, view: BackwardView) -> list[Diagnosis]:
+    inspector, timeline = evidence.inspector, evidence.timeline
+    if not view.unused_inputs:
+        return []
+    computed = [tensor for tensor in view.unused_inputs if not inspector.describe(tensor).is_leaf]
+    computed_names = _names_of_computed(evidence, computed)
+    leaves = [inspector.account(tensor) for tensor in view.unused_inputs if tensor not in computed]
+    makers = [op for op in map(inspector.maker, view.unused_inputs) if op is not None and op.live]
+    in_output = ancestors(view.loss_ops)
+    found = cuts.downstream(timeline, set(leaves), makers)
+    flowing = [op for op in found if op in in_output]
+    cut = cuts.gravest(flowing or [op for op in found if cuts.escape_after(timeline, op)])
+    maker = next(iter([*makers, *(leaf.made for leaf in leaves if leaf.made)]), None)
+    facts = UnusedInput(
+        names=evidence.names.leaves(leaves) + computed_names,
+        needed=evidence.names.place(view.site),
+        iteration=view.run.iteration,
+        cut=cuts.facts(evidence, cut) if cut else None,
+        made=evidence.names.place(maker.site) if maker else None,
+        is_copy=maker is not None and _is_made_from(maker, set(view.leaves.values()), in_output),
+    )
+    return [Diagnosis(facts)]
+
+
+def _is_made_from(maker: Op, leaves: set[Leaf], ops: set[Op]) -> bool:
+    return not leaves.isdisjoint(maker.leaves) or not ops.isdisjoint(maker.inputs)
+
+
+def _names_of_computed(evidence: Evidence, tensors: list[TensorId]) -> list[str]:
+    """By the statements that store them; else by the expressions that made them; else by whatever holds them."""
+    names, heap = evidence.names, evidence.inspector.search()
+    made = [(tensor, op) for tensor in tensors if (op := evidence.inspector.maker(tensor)) and op.live]
+    stored = [names.stored(heap.paths(tensor), op.site) for tensor, op in made]
+    if by_store := [named.name for named in stored if named.name and named.store]:
+        return by_store
+    if by_expression := [name for _, op in made if (name := names.assigned(op.site, exact=True).name)]:
+        return by_expression
+    return [str(path) for tensor in tensors for path in heap.paths(tensor)[:1]]
+
+
+def _is_block(source: Source, cut: Op) -> bool:
     """Whether gradients were turned off by a `with` or a decorator, which turn them back on."""
     if cut.switch is None or not cut.switch.spots:
         return False
-    statement = names.source.statement(cut.switch.spots[0])
+    statement = source.statement(cut.switch.spots[0])
     return not (isinstance(statement, ast.Expr) and "set_grad_enabled" in ast.unparse(statement))
 
 
-def _receiver(names: Naming, site: Site) -> str | None:
+def _receiver(evidence: Evidence, view: BackwardView) -> str | None:
     """`loss`, from `loss.backward()`."""
-    call = next(map(names.source.node, names.own_spots(site)), None)
-    if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute) and isinstance(call.func.value, ast.Name):
-        return call.func.value.id if call.func.attr == "backward" and not call.args else None
+    match evidence.names.own_node(view.site):
+        case ast.Call(func=ast.Attribute(value=ast.Name(id=name), attr="backward"), args=[]):
+            return name
     return None
 
 
-def _switches(names: Naming) -> Iterator[Place]:
-    """The statements in the user's files that turn gradients off for good."""
-    for file in names.source.user_files():
-        for node in ast.walk(names.source.tree(file) or ast.Pass()):
+def _lasting_switch(source: Source) -> Place | None:
+    """The first statement in the user's files that turns gradients off for good."""
+    for file in source.user_files():
+        for node in source.nodes(file):
             if isinstance(node, ast.Expr) and ast.unparse(node).endswith("set_grad_enabled(False)"):
-                yield names.source.place_of(node, file)
+                return source.place_of(node, file)
+    return None

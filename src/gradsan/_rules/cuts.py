@@ -1,4 +1,4 @@
-"""Operations that leave the graph behind: finding the one that matters, and saying what to do about it."""
+"""Operations that leave the graph behind: finding the one that matters, and whether the program has a way round it."""
 
 from __future__ import annotations
 
@@ -6,41 +6,40 @@ import ast
 from collections.abc import Collection, Iterable
 from itertools import pairwise
 
-from gradsan._findings import Finding, Fix, Place, Severity
+from gradsan._engine.engine import Evidence
+from gradsan._kinds.cuts import CutFacts
 from gradsan._model.events import Leaf, Op
+from gradsan._model.operations import TO_NUMPY
 from gradsan._model.sites import Site
-from gradsan._source.naming import Naming, events
-from gradsan._watch.tape import Tape
+from gradsan._model.timeline import Timeline, ancestors
 
-_NUMPY = ("numpy", "__array__")
-_RANK = ("assigned", "rewrapped", "rebuilt", "first-order", "no-grad", "detach", "escape", "discrete")
+# The earlier a sort of cut stands here, the less often a program means it.
+_SUSPICION = ("assigned", "rewrapped", "rebuilt", "first-order", "no-grad", "detach", "escape", "discrete")
 
 
-def downstream(tape: Tape, leaves: Collection[Leaf], ops: Collection[Op] = (), since: int = 0) -> list[Op]:
+def downstream(timeline: Timeline, leaves: set[Leaf], ops: Collection[Op] = (), since: int = 0) -> list[Op]:
     """The cuts of the graph that starts at these leaves and operations, from moment `since` on."""
-    alive, cuts = set(ops), []
-    for op in tape.recent:
-        if op.moment >= since and (any(leaf in leaves for leaf in op.leaves) or not alive.isdisjoint(op.inputs)):
-            if op.live:
-                alive.add(op)
-            elif op.cut:
-                cuts.append(op)
+    alive = set(ops)
+    cuts = []
+    for op in timeline.ops:
+        if op.moment < since or (leaves.isdisjoint(op.leaves) and alive.isdisjoint(op.inputs)):
+            continue
+        if op.live:
+            alive.add(op)
+        elif op.cut:
+            cuts.append(op)
     return cuts
 
 
 def gravest(cuts: Iterable[Op]) -> Op | None:
     """The cut most likely meant to carry a gradient: of a graph rather than a leaf, and the last of its like."""
-
-    def rank(op: Op) -> tuple[int, ...]:
-        return not op.cuts_history, op.cut == "discrete", _RANK.index(str(op.cut)), -op.position
-
-    return min(cuts, key=rank, default=None)
+    return min(cuts, key=lambda op: (not op.cuts_history, _SUSPICION.index(str(op.cut)), -op.position), default=None)
 
 
-def escape_after(tape: Tape, cut: Op) -> Op | None:
+def escape_after(timeline: Timeline, cut: Op) -> Op | None:
     """The operation, be it the cut itself, that hands the cut's values to Python or NumPy."""
     derived = {cut}
-    for op in tape.recent:
+    for op in timeline.ops:
         if op is cut or not derived.isdisjoint(op.inputs):
             if op.cut == "escape":
                 return op
@@ -48,41 +47,61 @@ def escape_after(tape: Tape, cut: Op) -> Op | None:
     return None
 
 
-def goes_to_numpy(tape: Tape, cut: Op) -> bool:
-    escape = escape_after(tape, cut) if cut.cut in ("escape", "detach") else None
-    return escape is not None and escape.name in _NUMPY
+def goes_to_numpy(timeline: Timeline, cut: Op) -> bool:
+    escape = escape_after(timeline, cut) if cut.cut in ("escape", "detach") else None
+    return escape is not None and escape.name in TO_NUMPY
 
 
-def leaves_torch(names: Naming, tape: Tape, cut: Op) -> bool:
+def leaves_torch(evidence: Evidence, cut: Op) -> bool:
     """Whether the cut's values go to Python or NumPy, and not just to be shown."""
-    escape = escape_after(tape, cut)
-    spot = next(iter(names.own_spots(escape.site)), None) if escape else None
-    if spot is None:
+    escape = escape_after(evidence.timeline, cut)
+    spots = evidence.names.own_spots(escape.site) if escape else ()
+    if not spots or any(isinstance(node, ast.JoinedStr) for node in evidence.source.local_chain(spots[0])):
         return False
-    statement = names.source.statement(spot)
-    formatted = any(isinstance(node, ast.JoinedStr) for node in names.source.local_chain(spot))
-    kept = isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Return)
-    return not formatted and (kept or (cut.cuts_history and names.assigned(Site((spot,))).store is not None))
+    if isinstance(evidence.source.statement(spots[0]), ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Return):
+        return True
+    return cut.cuts_history and evidence.names.assigned(Site(spots[:1])).store is not None
 
 
-def upstream_leaves(tape: Tape, op: Op) -> list[Leaf]:
+def upstream_leaves(timeline: Timeline, op: Op) -> list[Leaf]:
     """The leaves that the operation's arguments were computed from, in the order of their use."""
-    found = tape.ancestors([op])
-    return list(dict.fromkeys(leaf for other in tape.recent if other in found for leaf in other.leaves))
+    found = ancestors([op])
+    return list(dict.fromkeys(leaf for other in timeline.ops if other in found for leaf in other.leaves))
 
 
-def is_optional(names: Naming, cut: Op) -> bool:
+def value_count(evidence: Evidence, leaves: Iterable[Leaf]) -> int:
+    tensors = map(evidence.inspector.tensor_of, leaves)
+    return sum(evidence.inspector.describe(tensor).numel for tensor in tensors if tensor is not None)
+
+
+def site_of(cut: Op) -> Site:
+    """Where gradients were turned off, or else where the operation is."""
+    return cut.switch if cut.cut == "no-grad" and cut.switch else cut.site
+
+
+def facts(evidence: Evidence, cut: Op, left_off: bool = False) -> CutFacts:
+    assert cut.cut is not None
+    return CutFacts(
+        how=cut.cut,
+        operation=cut.name,
+        place=evidence.names.place(site_of(cut)),
+        through_numpy=goes_to_numpy(evidence.timeline, cut),
+        in_sample=cut.cut == "no-grad" and cut.in_sample,
+        left_off=left_off,
+    )
+
+
+def is_optional(evidence: Evidence, cut: Op) -> bool:
     """Whether the program has a way round the cut, as it has for a warm-up or a frozen phase.
 
     An `if` that merely surrounds the cut is none. The other branch must give the same variable a value too, or leave
     it the one that it had.
     """
-    site = cut.switch if cut.cut == "no-grad" and cut.switch else cut.site
-    spots = names.own_spots(site)
-    chain = names.source.local_chain(spots[0]) if spots else []
+    spots = evidence.names.own_spots(site_of(cut))
+    chain = evidence.source.local_chain(spots[0]) if spots else []
     if not chain:
         return False
-    statement = names.source.statement(spots[0])
+    statement = evidence.source.statement(spots[0])
     for outer, inner in pairwise(chain):
         if isinstance(outer, ast.IfExp) and inner is not outer.test:
             return True
@@ -113,99 +132,3 @@ def _switch_is_computed(node: ast.AST) -> bool:
     """`set_grad_enabled(flag)`, as opposed to `set_grad_enabled(False)`."""
     text = ast.unparse(node.items[0] if isinstance(node, ast.With) else node)
     return "set_grad_enabled(" in text and "set_grad_enabled(False)" not in text
-
-
-def place_of(names: Naming, cut: Op) -> Place | None:
-    return names.place(cut.switch if cut.cut == "no-grad" and cut.switch else cut.site)
-
-
-def describe(tape: Tape, cut: Op, left_off: bool = False) -> tuple[str, Fix]:
-    """What cuts the graph, as the subject of a sentence, and the repair."""
-    if goes_to_numpy(tape, cut):
-        action = "to keep the graph, do this step with torch functions, or wrap it in a `torch.autograd.Function`"
-        return "a trip through NumPy", Fix("reconnect", "autograd cannot follow what NumPy computes", action)
-    if cut.cut == "escape":
-        shown = f"a conversion to `{cut.name.strip('_')}`" if cut.name.startswith("__") else f"`.{cut.name}()`"
-        action = "to keep the graph, keep the tensor itself: use `torch.stack`, `sum` and torch's own math on it"
-        why = "a Python number has no graph, and `requires_grad_()` on a tensor made from it cannot bring one back"
-        return shown, Fix("reconnect", why, action)
-    if cut.cut == "discrete":
-        action = (
-            "to train through this step, use a smooth stand-in such as `softmax` or `sigmoid`, "
-            "or a straight-through term"
-        )
-        return f"`{cut.name.strip('_')}`", Fix("manual", "its result is whole numbers, which have no gradient", action)
-    if cut.name == "state_dict":
-        why = "`state_dict()` returns detached tensors"
-        return "`state_dict()`", Fix("reconnect", why, "to keep the graph, use `named_parameters()` instead")
-    if left_off:
-        action = "to record again afterwards, turn gradients off with `with torch.no_grad():`, which turns them back on"
-        return "gradient recording that was left off", Fix(
-            "reconnect", "`model.train()` does not turn it back on", action
-        )
-    subject, why, action = {
-        "no-grad": (
-            "a block without gradients",
-            "nothing is recorded there, not even the way back to what came before",
-            "run this with gradients on; to freeze a module, call `requires_grad_(False)` on it instead",
-        ),
-        "detach": (
-            "`.data`" if cut.name == "data" else "`.detach()`",
-            "the result has the same values and no graph",
-            "use the tensor itself here",
-        ),
-        "rebuilt": (
-            "`copy.deepcopy`" if cut.name == "__deepcopy__" else "`torch.tensor(...)`",
-            "it copies the numbers into a new tensor without a graph",
-            "build the tensor with `torch.stack`, `torch.cat` or `.clone()`",
-        ),
-        "assigned": (
-            "an assignment to `.data`",
-            "only the values are copied",
-            "pass the computed weights to the functional form, such as `F.linear` or `torch.func.functional_call`",
-        ),
-        "rewrapped": (
-            f"a new `{cut.name}`",
-            "wrapping a tensor makes a new leaf, and backward stops there",
-            "use the computed tensor as it is",
-        ),
-        "first-order": (
-            "`autograd.grad` without `create_graph=True`",
-            "without it the derivative is a constant; retain_graph=True does not change that",
-            "pass `create_graph=True`",
-        ),
-    }[str(cut.cut)]
-    return subject, Fix("reconnect", why, f"to keep the graph, {action}")
-
-
-def finding(
-    names: Naming,
-    tape: Tape,
-    cut: Op,
-    victim: str,
-    tensors: list[str],
-    needed: tuple[Place | None, int | None, str],
-    notes: Iterable[str] = (),
-    severity: Severity = "warning",
-    left_off: bool = False,
-) -> Finding:
-    """`victim` begins the message: who goes without a gradient."""
-    subject, fix = describe(tape, cut, left_off)
-    location = place_of(names, cut)
-    if cut.cut == "no-grad" and cut.in_sample:
-        why = "`sample()` draws without recording; `rsample()` writes the draw as a function of the parameters"
-        subject, fix = "`sample()`", Fix("reconnect", why, "to keep the graph, use `rsample()`")
-    return Finding(
-        kind="cut-graph",
-        severity=severity,
-        message=f"{victim}: the graph is cut by {subject}",
-        name=tensors[0] if tensors else None,
-        location=location,
-        names=tuple(tensors),
-        events=events(
-            ("cut", location, needed[1], "gradients turned off here" if cut.cut == "no-grad" else "graph cut here"),
-            ("needed", *needed),
-        ),
-        notes=tuple(notes),
-        fix=fix,
-    )

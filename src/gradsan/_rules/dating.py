@@ -5,63 +5,69 @@ from __future__ import annotations
 import ast
 from collections.abc import Collection
 
+from gradsan._engine.engine import Evidence
+from gradsan._kinds.inferences import UnwatchedBuilding
+from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import BackwardPass
 from gradsan._model.paths import paths_of
-from gradsan._watch.backward_view import BackwardView
-from gradsan._words import steps_option
+from gradsan._model.sites import Site
+
+# A rerun that watches so many iterations up to the fault sees a graph built, carried and needed.
+_RERUN_ITERATIONS = 3
 
 
 class Dating:
-    def __init__(self, view: BackwardView) -> None:
-        self.view, self.graph = view, view.graph
-        self.site, self.source = view.run.call.site, view.recorder.source
+    def __init__(self, evidence: Evidence, view: BackwardView) -> None:
+        self.view = view
+        self.graph = view.graph
+        self.timeline = evidence.timeline
+        self.source = evidence.source
+        self._inspector = evidence.inspector
 
     def iteration_start(self, faulty: Collection[int]) -> int:
-        """The number of the first node of the current iteration."""
+        """The date of the first node of the current iteration."""
         view, graph = self.view, self.graph
         if view.run.nested:
-            return 0 if view.previous is None else view.previous.end
+            return view.previous_end
         if view.previous is None:
             return self._loop_start(faulty)
         start = view.previous.end
-        for node in sorted((node for node in graph.inner if graph.seq[node] >= start), key=graph.seq.__getitem__):
-            origin = view.origin(node)
-            if origin is None or not origin.site.comes_after(self.site):
+        for node in graph.by_age(node for node in graph.inner if graph.seq[node] >= start):
+            site = view.site_of(node)
+            if site is None or not site.comes_after(view.site):
                 break
             if node in graph.roots:  # a loop that computes its next loss at its end
                 return view.previous.end
-            start = graph.seq[node] + 1  # built after backward, but still in the earlier turn
+            start = graph.seq[node] + 1  # built after backward, but still in the earlier iteration
         return start
 
     def _loop_start(self, faulty: Collection[int]) -> int:
         """For a loop's first pass: past what was built outside the loop, if the faulty nodes were."""
-        graph, known = self.graph, {}
-        if not self.source.loops(self.site) and not self.view.recorder.optimizers:
+        view, graph = self.view, self.graph
+        if not self.source.loops(view.site):
             return 0
+        known: dict[Site, bool] = {}
 
-        def outside(node: int) -> bool:
-            origin = self.view.origin(node)
-            if origin is None:
+        def is_outside(node: int) -> bool:
+            site = view.site_of(node)
+            if site is None:
                 return node in faulty and self._freed_by_another_loop(node)
-            if origin.site not in known:
-                known[origin.site] = bool(self.source.loops(self.site)) and not self.source.shared_loops(
-                    origin.site, self.site
-                )
-            return known[origin.site]
+            if site not in known:
+                known[site] = not self.source.shared_loops(site, view.site)
+            return known[site]
 
-        if not any(map(outside, faulty)):
+        if not any(map(is_outside, faulty)):
             return 0
-        return 1 + max(graph.seq[node] for node in graph.inner if outside(node))
+        return 1 + max(graph.seq[node] for node in graph.inner if is_outside(node))
 
     def _freed_by_another_loop(self, node: int) -> bool:
         earlier = self.earlier_pass([node])
-        loops = self.source.loops(self.site)
-        return bool(loops) and earlier is not None and not self.source.shared_loops(earlier.call.site, self.site)
+        return earlier is not None and not self.source.shared_loops(earlier.call.site, self.view.site)
 
     def serves_optimizers_in_turn(self, old: Collection[int]) -> bool:
         """Whether one call of backward goes round several optimizers, each with its own loss, in one iteration."""
-        view, recorder = self.view, self.view.recorder
-        update = recorder.updates[-1] if recorder.updates else None
+        view = self.view
+        update = self.timeline.updates[-1] if self.timeline.updates else None
         if view.previous is None or update is None or update.optimizer is None or update.moment < view.previous.moment:
             return False
         built = min(self.graph.seq[node] for node in old)
@@ -70,52 +76,53 @@ class Dating:
         call = self.source.node(update.site.spots[0]) if update.site.spots else None
         if not waiting or not isinstance(call, ast.Call) or not isinstance(call.func, ast.Attribute):
             return False
-        receiver = call.func.value
-        if isinstance(receiver, ast.Subscript) and not isinstance(receiver.slice, ast.Constant):
+        stepped = call.func.value
+        if isinstance(stepped, ast.Subscript) and not isinstance(stepped.slice, ast.Constant):
             return True
-        recorder.search()
+        # The variable through which the last one was stepped may hold the next by now.
+        self._inspector.search()
         names = {str(path) for optimizer in waiting for path in paths_of(optimizer.sightings[-1:])}
-        return self.source.text(receiver) in names
+        return self.source.text(stepped) in names
 
     def follows_first(self, node: int) -> bool:
+        """Whether the node was built after the call's first pass."""
         first = self.view.run.call.first
         return first is not None and self.graph.seq[node] >= first.end
 
     def iteration_of(self, node: int) -> int | None:
-        """None for a node from before the loop, or from further back than the ledger goes."""
-        before, after = self.view.interval(self.graph.seq[node])
-        origin = self.view.origin(node)
-        if origin is not None:
-            shared = self.source.shared_loops(origin.site, self.site)
-            loops = self.source.loops(self.site)
-            if loops and not shared:
-                return None
-            if before is not None and origin.site.comes_after(self.site):
-                return before.iteration
-        elif before is None:
+        """None for a node from before the loop, or from further back than the timeline goes."""
+        view = self.view
+        before, after = view.interval(self.graph.seq[node])
+        site = view.site_of(node)
+        if site is None and before is None:
             return None
+        if site is not None:
+            if self.source.loops(view.site) and not self.source.shared_loops(site, view.site):
+                return None
+            if before is not None and site.comes_after(view.site):
+                return before.iteration
         return after.iteration if after else None
 
     def earlier_pass(self, nodes: Collection[int]) -> BackwardPass | None:
         """The pass that freed the nodes, or else one that ran them; None where several might have."""
         graph = self.graph
-        stamps = [graph.stamps[node] for node in sorted(nodes, key=graph.seq.__getitem__) if node in graph.stamps]
+        oldest_first = graph.by_age(nodes)
+        stamps = [graph.stamps[node] for node in oldest_first if node in graph.stamps]
         if stamps:
             return next((stamp.freed_by for stamp in reversed(stamps) if stamp.freed_by), stamps[-1].last)
-        freed = [graph.seq[node] for node in graph.freed(sorted(nodes, key=graph.seq.__getitem__))]
+        freed = graph.freed(oldest_first)
         if not freed:
             return None
-        passes = [run for run in self.view.recorder.passes if run is not self.view.run and not run.retains]
-        candidates = [run for run in passes if run.seq > min(freed)]
+        built = min(graph.seq[node] for node in freed)
+        candidates = [run for run in self.timeline.freeing_passes(self.view.run) if run.seq > built]
         return candidates[0] if len(candidates) == 1 else None
 
-    def remarks(self, node: int) -> list[str]:
-        """What the report could not see of this node."""
-        if self.view.seen_origin(node) is not None:
-            return []
+    def inference(self, node: int) -> UnwatchedBuilding | None:
+        """Set if the node's building was not watched."""
+        view = self.view
+        if view.seen_origin(node) is not None:
+            return None
         iteration = self.iteration_of(node)
-        again = steps_option(turn - 2, turn) if (turn := self.view.recorder.turn) else ""
-        subject = f"iteration {iteration:,}" if iteration else "the building of this graph"
-        basis = "an iteration that was" if node in self.view.inferred else "the live tensors and the source"
-        rerun = again if iteration and self.view.run.iteration - iteration < 3 else "`--every-step`"
-        return [f"{subject} was not watched closely, so its lines come from {basis}; {rerun} watches it"]
+        is_recent = iteration is not None and view.run.iteration - iteration < _RERUN_ITERATIONS
+        rerun = self.timeline.last_iterations(_RERUN_ITERATIONS) if is_recent else None
+        return UnwatchedBuilding(iteration, node in view.inferred, rerun)

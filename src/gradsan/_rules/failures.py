@@ -1,120 +1,150 @@
-"""Errors that autograd raises: hand each to the rule for its cause, and follow what the program does with it."""
+"""Errors that autograd and DDP raise: find each one's cause, and follow what the program does with it."""
 
 from __future__ import annotations
 
 import ast
+from collections.abc import Sequence
 from itertools import pairwise
 
-from gradsan._findings import Finding
-from gradsan._model.events import BackwardSite
+from gradsan._engine.diagnosis import Diagnosis
+from gradsan._engine.engine import Engine
+from gradsan._engine.rule import Rule
+from gradsan._kinds.groups import SPENT_GRAPH
+from gradsan._kinds.inferences import UnwatchedIteration
+from gradsan._kinds.unexplained_error import UnexplainedPass
+from gradsan._model.backward_view import BackwardView
+from gradsan._model.errors import Error, complaint_in, error_in
+from gradsan._model.events import AwaitedParameter, BackwardPass, Broadcast, Failure, Op
 from gradsan._model.sites import Site
-from gradsan._rules import cut_errors, pictures, subjects
-from gradsan._rules.finding_store import Entry, FindingStore
-from gradsan._rules.inplace_overwrite import leaf_written
-from gradsan._rules.lifetimes import explain_freed
-from gradsan._rules.overwrites import explain_overwritten
-from gradsan._rules.rule import Rule
-from gradsan._source.files import LOOPS
-from gradsan._source.naming import events, in_iteration
-from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.recorder import Recorder
-from gradsan._words import counted, steps_option
+from gradsan._rules import cut_errors, freed, inplace_overwrite, replicas, subjects
+from gradsan._rules.broadcasts import Broadcasts
+from gradsan._rules.overwrites import Overwrites
+from gradsan._rules.pictures import graph_picture
+from gradsan._rules.reruns import Reruns
+from gradsan._source.syntax import LOOPS
 
-# How errors begin that autograd itself raises outside a backward pass.
-_FORWARD_ERRORS = ("a leaf Variable that requires grad", "a view of a leaf Variable that requires grad")
-_SPLIT = (
-    "threads share the forward pass, backward and the update here, and each is watched by itself; "
-    "with all three on one thread the cause can be traced"
-)
+# So many characters tell one message from another, and come before its varying numbers.
+_MESSAGE_START = 40
+# An error that the program keeps catching is diagnosed afresh this often, and then ever more rarely.
+_FREE_DIAGNOSES = 2
+# The cause of an error most often lies in its own iteration or in the one before.
+_RERUN_ITERATIONS = 2
 
 
 class Failures(Rule):
-    def __init__(self, recorder: Recorder, finding_store: FindingStore) -> None:
-        super().__init__(recorder, finding_store)
-        self._known: dict[tuple[BackwardSite, str], list[Finding]] = {}
-        self._open: list[Entry] = []
-        self._open_site: Site | None = None
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        self._known: dict[object, list[Diagnosis]] = {}
+        self._raised_at: Site | None = None  # of the latest error
+        self._last_loss: tuple[BackwardPass, list[Op]] | None = None
+        self._broadcasts = Broadcasts(self.evidence)
+        self._silent_overwrite: Diagnosis | None = None
 
-    def pass_failed(self, view: BackwardView, error: RuntimeError) -> None:
-        text = str(error)
-        self._went_on()
-        key = view.run.call, text[:40]
-        if key not in self._known or self.recorder.schedule.is_rare(key, 2):
-            found = [] if self.recorder.threads.is_split else _explain(view, error, text)
-            found = found or [self._unexplained(view, text)]
-            self._known[key] = [pictures.with_graph(finding, view) for finding in found]
-        self._open = self.finding_store.raised(self._known[key], error, subjects.of_pass(view))
-        self._open_site = view.run.call.site
-        self.recorder.notice((view.run.call.site, "failed"), 2, 2)
+    def broadcast(self, changed: Sequence[Broadcast]) -> None:
+        self._broadcasts.add(changed)
+
+    def window_closed(self) -> None:
+        self._broadcasts.hidden.clear()
+
+    def pass_starts(self, view: BackwardView) -> None:
+        self._silent_overwrite = self._broadcasts.silent_overwrite(view) if self._broadcasts.hidden else None
 
     def pass_ended(self, view: BackwardView) -> None:
-        self._went_on()
+        self.engine.errors_were_caught()
+        if view.run.fills_grad and not view.run.nested:
+            self._last_loss = view.run, view.loss_ops
+        if self._silent_overwrite is not None:
+            self.engine.report(self._silent_overwrite)
 
-    def concluded(self, error: BaseException | None) -> None:
-        if type(error) is RuntimeError and str(error).startswith(_FORWARD_ERRORS):
-            self.finding_store.raised(
-                [leaf_written(self.names, self.recorder.sites.raised_at(error.__traceback__))], error
-            )
-        elif self._open_site is not None and not self._gave_up(self._open_site):
-            self._went_on()
+    def pass_failed(self, view: BackwardView, failure: Failure) -> None:
+        self.engine.errors_were_caught()
+        key = view.run.call, failure.text[:_MESSAGE_START]
+        if key not in self._known or self.engine.affords(key, _FREE_DIAGNOSES):
+            self._known[key] = self._causes(view, failure.text) or [self._unexplained(view, failure.text)]
+            about = subjects.of_pass(view)
+            for cause in self._known[key]:
+                cause.subjects = about
+                cause.picture = graph_picture.draw(self.evidence, view, cause)
+        self.engine.explain(failure, self._known[key])
+        self._raised_at = failure.site
 
-    def _went_on(self) -> None:
-        if self._open:
-            self.finding_store.went_on([entry for entry in self._open if not entry.escaped])
-        self._open = []
+    def _causes(self, view: BackwardView, text: str) -> list[Diagnosis]:
+        if self.timeline.is_split:
+            return []
+        error = error_in(text)
+        if in_notebook := Reruns(self.evidence, view).explain(error):
+            return in_notebook
+        if error is Error.FREED:
+            return freed.explain(self.evidence, view)
+        if error is Error.OVERWRITTEN:
+            return self._overwritten(view, text)
+        if error is Error.NO_GRAPH:
+            return cut_errors.loss_without_graph(self.evidence, view)
+        if error is Error.UNUSED_INPUT:
+            return cut_errors.unused_input(self.evidence, view)
+        return []
+
+    def _overwritten(self, view: BackwardView, text: str) -> list[Diagnosis]:
+        complaint = complaint_in(text)
+        if complaint is None:
+            return []
+        causes = Overwrites(self.evidence, view).explain(complaint)
+        if any(cause.kind.name in SPENT_GRAPH for cause in causes):
+            return causes  # a graph that should be gone is the cause, whoever has overwritten it
+        broadcast = self._broadcasts.explain(view, complaint)
+        return [broadcast] if broadcast else causes
+
+    def _unexplained(self, view: BackwardView, text: str) -> Diagnosis:
+        graph, timeline = view.graph, self.timeline
+        facts = UnexplainedPass(
+            text=text,
+            needed=self.names.place(view.site),
+            iteration=view.run.iteration,
+            operations=len(graph.inner),
+            old_operations=len(graph.older_than(view.previous_end)),
+            leaves=len(graph.leaves),
+            earlier_passes=timeline.pass_count - 1,
+            earlier_updates=view.run.updates,
+            is_split=timeline.is_split,
+        )
+        if view.is_watched or timeline.is_split:
+            return Diagnosis(facts)
+        return Diagnosis(facts, inference=UnwatchedIteration(timeline.last_iterations(_RERUN_ITERATIONS)))
+
+    def replica_refused(self, failure: Failure, awaited: Sequence[AwaitedParameter], finds_unused: bool) -> None:
+        run = next((run for run in reversed(self.timeline.passes) if run.fills_grad), None)
+        if run is None:
+            return
+        watched, loss_ops = self._last_loss or (None, None)
+        cause = replicas.explain(
+            self.evidence, failure, run, loss_ops if watched is run else None, awaited, finds_unused
+        )
+        self.engine.explain(failure, [cause])
+        self._raised_at = failure.site
+
+    def optimizer_refused(self, failure: Failure, given: Sequence[object]) -> None:
+        self._raised_at = failure.site
+
+    def program_failed(self, failure: Failure) -> None:
+        if failure.error_class == "RuntimeError" and error_in(failure.text) is Error.LEAF_WRITTEN:
+            self.engine.explain(failure, [inplace_overwrite.leaf_written(self.evidence, failure.site)])
+            self._raised_at = None
+
+    def concluded(self, failed: bool) -> None:
+        if self._raised_at is not None and not self._gave_up(self._raised_at):
+            self.engine.errors_were_caught()
 
     def _gave_up(self, site: Site) -> bool:
         """Whether the handler is a catch-all around the whole loop, which ends the training and so is no plan."""
         looped = False
         for spot in site.spots:
-            chain = self.recorder.source.local_chain(spot)
-            for node, inner in reversed(list(pairwise(chain))):
+            for node, inner in reversed(list(pairwise(self.source.local_chain(spot)))):
                 looped = looped or isinstance(node, LOOPS)
-                if isinstance(node, ast.Try) and inner in node.body:
-                    caught = " ".join(
-                        ast.unparse(handler.type) if handler.type else "Exception" for handler in node.handlers
-                    )
-                    if "RuntimeError" in caught or "Exception" in caught:
-                        return looped and "RuntimeError" not in caught
+                if not isinstance(node, ast.Try) or inner not in node.body:
+                    continue
+                caught = [ast.unparse(handler.type) if handler.type else "Exception" for handler in node.handlers]
+                if any("RuntimeError" in classes for classes in caught):
+                    return False
+                if any("Exception" in classes for classes in caught):
+                    return looped
         return False
-
-    def _unexplained(self, view: BackwardView, text: str) -> Finding:
-        graph, run = view.graph, view.run
-        place = self.names.place(run.call.site)
-        older = sum(graph.seq[node] < view.previous.end for node in graph.inner) if view.previous else 0
-        facts = (
-            f"its graph has {counted(len(graph.inner), 'operation')} and "
-            f"{counted(len(graph.leaves), 'leaf', 'leaves')}; "
-            f"{older:,} of the operations date from earlier iterations"
-        )
-        earlier = (
-            f"{counted(self.recorder.pass_count - 1, 'backward pass', 'backward passes')} "
-            f"and {counted(run.updates, 'update')} came before it"
-        )
-        steps = steps_option(self.recorder.turn - 1, self.recorder.turn)
-        notes = [facts, earlier]
-        if view.freed_before is None:
-            notes.append(f"this iteration was not watched closely; {steps} may tell more")
-        if self.recorder.threads.is_split:
-            notes = [_SPLIT]
-        return Finding(
-            kind="unexplained-error",
-            severity="error",
-            message="backward failed, and gradsan could not find the cause",
-            name=None,
-            location=place,
-            events=events(("needed", place, run.iteration, "raised" + in_iteration(run.iteration))),
-            notes=(f"PyTorch said: {text.splitlines()[0][:300] if text else 'nothing'}", *notes),
-        )
-
-
-def _explain(view: BackwardView, error: RuntimeError, text: str) -> list[Finding]:
-    if "backward through the graph a second time" in text:
-        return explain_freed(view)
-    if "modified by an inplace operation" in text:
-        return explain_overwritten(view, error)
-    if "does not require grad and does not have a grad_fn" in text:
-        return cut_errors.loss_without_graph(view)
-    if "appears to not have been used in the graph" in text:
-        return cut_errors.unused_input(view)
-    return []

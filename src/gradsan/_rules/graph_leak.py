@@ -1,263 +1,249 @@
-"""A log, list or average keeps each iteration's graph alive."""
+"""A log, list or average keeps each iteration's graph alive. Measure what each site's live tensors hold on to."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from torch import Tensor
-
-from gradsan._findings import Finding, Fix
-from gradsan._kinds import SPENT_GRAPH
-from gradsan._model.events import Leaf, Op
+from gradsan._engine.diagnosis import Diagnosis
+from gradsan._engine.engine import Engine
+from gradsan._engine.rule import Rule
+from gradsan._kinds.graph_leak import Leak
+from gradsan._kinds.groups import SPENT_GRAPH
+from gradsan._kinds.rebound_leaf import ReboundAndGrowing
+from gradsan._model import parameters
+from gradsan._model.events import Op
+from gradsan._model.graph import Graph
+from gradsan._model.inspector import Heap, TensorId
 from gradsan._model.paths import Path
 from gradsan._model.sites import Site
-from gradsan._rules import pictures, rebound_leaf, subjects
-from gradsan._rules.finding_store import FindingStore
-from gradsan._rules.late_leaks import late_leaks, leak_finding
-from gradsan._rules.rule import Rule
+from gradsan._rules import leaks, rebinding
+from gradsan._rules.late_leaks import late_leaks
+from gradsan._rules.pictures import growth_picture
 from gradsan._source.naming import Named
-from gradsan._watch.graph import Graph, Tripwire
-from gradsan._watch.heap_search import HeapSearch
-from gradsan._watch.recorder import Recorder
 
-_SPAN = 3  # ticks that a graph must cover before it is measured
-_SAMPLES = 4  # measurements in a row that must each find it larger
-_PATIENCE = 40  # turns for which a growing graph may still be waiting for its backward
-_URGENT = 1 << 30  # bytes
+# Ticks that a graph must cover before it is measured. The last loss and the one before it are often both alive.
+_SPAN = 3
+# Measurements in a row that must each find it larger.
+_SAMPLES = 4
+# A graph that has stopped growing more often than this is a window or a cache, and is measured no more.
+_MOST_SETBACKS = 4
+# A leak of so many bytes in each iteration fills a device before the usual wait for a backward is over.
+_URGENT = 128 << 20
+# A tripwire has a hook on each node, and a backward that runs any of the graph runs one of the first so many.
+_MOST_WIRED = 2000
+# How often the heap is searched for slow leaks at the end of a window, before that is routine.
+_FREE_SEARCHES = 4
+
+_Results = list[tuple[TensorId, Op]]
+
+
+class _Sample(NamedTuple):
+    tick: int
+    nodes: int
+    nbytes: int
 
 
 @dataclass
 class _Growth:
     """The live tensors that one site has made, measured from tick to tick."""
 
-    samples: list[tuple[int, int, int]] = field(default_factory=list)  # tick, nodes, bytes
+    samples: list[_Sample] = field(default_factory=list)
     newest: Op | None = None
     idle: bool = False
     setbacks: int = 0
 
-
-@dataclass
-class _Suspect:
-    """A graph that grows, and that a backward may yet be meant for."""
-
-    finding: Finding
-    subjects: set[object]
-    wire: Tripwire
-    turn: int
-    leaves: Sequence[Leaf] = ()  # its weights; none where the finding has been reported already
-    seq: int = 0  # of its oldest result
-    sites: Sequence[Site] = ()  # a backward through any other graph of theirs acquits it
-    keyed: bool = False  # held in slots that may be written again, which would end the growth
-
-    def is_overdue(self, turn: int) -> bool:
-        """Once its weights have been updated, a backward through it would no longer be right."""
-        if not self.wire.alive:
-            return turn > self.turn + 2
-        outdated = any(update.seq > self.seq for leaf in self.leaves for update in leaf.updates())
-        return outdated and turn > self.turn + _PATIENCE
+    def set_back(self) -> None:
+        self.samples = []
+        self.setbacks += 1
 
 
-class GraphLeak(Rule):
+class _Holding(NamedTuple):
+    """One site's live tensors, the oldest first, and what holds them."""
+
+    site: Site
+    tensors: list[TensorId]
+    named: Named
+    paths: list[Path]
+
+
+class GraphLeaks(Rule):
     needs_whole_iteration = True
 
-    def __init__(self, recorder: Recorder, finding_store: FindingStore) -> None:
-        super().__init__(recorder, finding_store)
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
         self._growing: dict[Site, _Growth] = {}
         self._spans: dict[Site, int] = {}  # the most ticks that a site's live tensors have covered in this window
-        self._settled: set[Site] = set()
-        self._suspects: list[_Suspect] = []
+        self._judged: set[Site] = set()
 
     def ticked(self, idle: bool) -> None:
-        if self._suspects:
-            self._settle(final=False)
-        tick = self.recorder.tick
-        if not self.tape.has_graph_from_before(tick):
+        tick = self.timeline.tick
+        if not self.inspector.holds_graph_from_before(tick):
             return
-        groups: dict[Site, list[tuple[Tensor, Op]]] = {}
-        for tensor, op in self.recorder.live_results():
-            if op.site not in self._settled:
-                groups.setdefault(op.site, []).append((tensor, op))
-        ripe: dict[Site, list[tuple[Tensor, Op]]] = {}
-        for site, group in groups.items():
-            newest = max((op for _, op in group), key=lambda op: op.seq)
-            span = max(len({op.tick for _, op in group}), newest.tick - newest.since + 1)
-            if not idle and newest.tick >= tick - 1 and site not in self._growing and span > self._spans.get(site, 1):
+        growing = {}
+        for site, results in self._results_by_site().items():
+            newest = max((op for _, op in results), key=lambda op: op.seq)
+            if newest.tick < tick - 1:
+                continue  # the site has stopped running
+            span = max(len({op.tick for _, op in results}), newest.tick - newest.since + 1)
+            if not idle and site not in self._growing and span > self._spans.get(site, 1):
                 self._spans[site] = span  # its tensors hold on to what came before, and to more than they did
-                self.recorder.watch_on()
-            if span >= _SPAN and newest.tick >= tick - 1 and self._grows(site, group, newest, idle):
-                ripe[site] = group
-        if ripe:
-            self._judge(ripe, idle)
+                self.engine.watch_on()
+            if span >= _SPAN and self._grows(site, results, newest, idle):
+                growing[site] = results
+        if growing:
+            self._judge(growing, idle)
+
+    def _results_by_site(self) -> dict[Site, _Results]:
+        groups = defaultdict(list)
+        for tensor, op in self.inspector.live_results():
+            if op.site not in self._judged:
+                groups[op.site].append((tensor, op))
+        return groups
 
     def window_closed(self) -> None:
-        self._settle(final=False)
         self._growing.clear()
         self._spans.clear()
         # What is gathered only now and then grows too slowly for one window, and may be gone when the program ends.
-        ticks: dict[Site, set[int]] = {}
-        for _, op in self.recorder.live_results():
-            if op.site not in self._settled and op.tick < self.recorder.tick - _SPAN:
-                ticks.setdefault(op.site, set()).add(op.tick)
-        if any(len(kept) >= _SPAN for kept in ticks.values()) and self.recorder.schedule.is_rare("late leaks", 4):
-            self._report_late_leaks(final=False)
+        long_ago = self.timeline.tick - _SPAN
+        old_ticks = [{op.tick for _, op in group if op.tick < long_ago} for group in self._results_by_site().values()]
+        if any(len(ticks) >= _SPAN for ticks in old_ticks) and self.engine.affords(late_leaks, _FREE_SEARCHES):
+            for diagnosis, graph in late_leaks(self.evidence, final=False):
+                wire = self.inspector.tripwire(graph, graph.roots)
+                self.suspect(leaks.AwaitingBackward(diagnosis, self.evidence, wire, since=None))
 
     def window_passed(self) -> None:
-        """One watched turn cannot show growth. If its graph is still held, a second can."""
-        start = self.tape.seen_from
-        if any(op.seq >= start and op.site not in self._settled for _, op in self.recorder.live_results()):
-            self.recorder.watch_again("graph held")
+        """One watched iteration cannot show growth. If its graph is still held, a second can."""
+        start = self.timeline.seen_from
+        if any(op.seq >= start and op.site not in self._judged for _, op in self.inspector.live_results()):
+            self.engine.watch_again(GraphLeaks)
 
-    def concluded(self, error: BaseException | None) -> None:
-        self._settle(final=True)
-        self._report_late_leaks(final=True)
+    def concluded(self, failed: bool) -> None:
+        for diagnosis, _ in late_leaks(self.evidence, final=True):
+            self.engine.report(diagnosis)
 
-    def _report_late_leaks(self, final: bool) -> None:
-        for finding, graph in late_leaks(self.recorder, final):
-            about = self._subjects(finding, graph)
-            self.finding_store.add(finding, about)
-            if not final:  # to be withdrawn if a backward comes after all
-                self._suspects.append(_Suspect(finding, about, graph.tripwire(graph.roots), self.recorder.turn))
-
-    def _subjects(self, finding: Finding, graph: Graph) -> set[object]:
-        stores = [finding.location, *(event.place for event in finding.events if event.role == "stored")]
-        return {*filter(None, stores), *subjects.of_graph(self.tape, graph)}
-
-    def _grows(self, site: Site, group: list[tuple[Tensor, Op]], newest: Op, idle: bool) -> bool:
+    def _grows(self, site: Site, results: _Results, newest: Op, idle: bool) -> bool:
         growth = self._growing.setdefault(site, _Growth())
-        if growth.newest is newest or growth.setbacks > 4 or (idle and site in self.tape.crossed):
+        if growth.newest is newest or growth.setbacks > _MOST_SETBACKS or (idle and site in self.timeline.crossed):
             return False
-        graph = Graph(self.tape.node_of(tensor) for tensor, _ in group)
-        if growth.samples and (growth.idle != idle or min(op.since for _, op in group) > growth.samples[0][0]):
-            growth.samples = []  # it has let go of what it held then
-        elif growth.samples and len(graph.inner) <= growth.samples[-1][1]:
-            growth.samples, growth.setbacks = [], growth.setbacks + 1
-        if any(
-            stamp.first.iteration < stamp.last.iteration and stamp.last.fills_grad for stamp in graph.stamps.values()
-        ):
-            growth.samples, growth.setbacks = [], growth.setbacks + 1  # backward keeps using it: that is no mere leak
-        nbytes = graph.saved_bytes(graph.inner, also=[tensor for tensor, _ in group])
-        growth.samples.append((newest.tick, len(graph.inner), nbytes))
-        growth.newest, growth.idle = newest, idle
+        tensors = [tensor for tensor, _ in results]
+        graph = self.inspector.graph_of(tensors)
+        if growth.samples:
+            has_let_go = min(op.since for _, op in results) > growth.samples[0].tick
+            if has_let_go or growth.idle != idle:
+                growth.samples = []
+            elif len(graph.inner) <= growth.samples[-1].nodes:
+                growth.set_back()
+        stamps = graph.stamps.values()
+        if any(stamp.first.iteration < stamp.last.iteration and stamp.last.fills_grad for stamp in stamps):
+            growth.set_back()  # backward keeps using it, so it is no mere leak
+        nbytes = self.inspector.saved_bytes(graph, graph.inner, tensors)
+        growth.samples.append(_Sample(newest.tick, len(graph.inner), nbytes))
+        growth.newest = newest
+        growth.idle = idle
         if not idle:
-            self.recorder.watch_on()
+            self.engine.watch_on()
         return len(growth.samples) >= _SAMPLES
 
-    def _judge(self, ripe: dict[Site, list[tuple[Tensor, Op]]], idle: bool) -> None:
-        heap = self.recorder.search()
-        self._settled.update(ripe)
-        held = {site: self._holder(heap, site, group) for site, group in ripe.items()}
-        # A tensor that the graph itself has saved has no name; whatever holds that graph is the leak.
-        sites = [site for site, (_, paths) in held.items() if paths]
-        if not sites:
-            reachable = Graph(map(self.tape.node_of, heap.tensors)).index
-            sites = [site for site in held if self.tape.node_of(ripe[site][0][0]) not in reachable][-1:]
-        sites = [site for site in sites if not (idle and self._is_model_code(site, held[site][1]))]
-        graph = Graph(self.tape.node_of(tensor) for site in sites for tensor, _ in ripe[site])
-        if not sites:
+    def _judge(self, growing: dict[Site, _Results], idle: bool) -> None:
+        self._judged.update(growing)
+        holdings = self._causes(growing, idle)
+        if not holdings:
             return
-        # A lone tensor that is merely computed from another holder's graph grows with it, and is no cause.
-        tops = {site: [graph.index[self.tape.node_of(tensor)] for tensor, _ in ripe[site]] for site in sites}
-        derived = [site for site in sites if len(tops[site]) == 1 and _contains_another(graph, tops, site)]
-        sites = [site for site in sites if site not in derived] or sites
-        graph = self.tape.dates.graph(graph.raw[node] for site in sites for node in tops[site])
-        named = [held[site][0] for site in sites]
-        finding = self._finding(sites[0], named, held[sites[0]][1], graph, idle)
-        finding = pictures.with_growth(finding, self._growing[sites[0]].samples)
-        upstream = [self.tape.leaf(tensor) for tensor in graph.leaves.values()]
-        if not idle and (leaf := rebound_leaf.replaced_leaf(held[sites[0]][1], upstream)):
-            finding = _as_rebound(finding, leaf)
-        oldest = min(graph.roots, key=graph.seq.__getitem__)
-        history = graph.below([oldest])
-        store = named[0].store
-        keyed = not idle and store is not None and store.is_keyed() and not store.feeds_itself()
-        freed = any(stamp.freed_by for node, stamp in graph.stamps.items() if node in history and graph.saves(node))
-        about = self._subjects(finding, graph)
-        if finding.kind == "rebound-leaf":
-            if self.finding_store.findings_about(about, SPENT_GRAPH):
-                return
-            about.update(upstream)
-        if freed and not keyed and not idle:
-            self.finding_store.add(finding, about)  # no backward can ever use it
-            return
-        unwalked = [node for node in graph.inner if node not in graph.stamps][:2000] if idle else [oldest]
-        suspect = _Suspect(finding, about, graph.tripwire(unwalked), self.recorder.turn, upstream, graph.seq[oldest])
-        self._suspects.append(suspect)
-        if freed and keyed:
-            suspect.keyed = True
+        main = holdings[0]
+        graph = self.inspector.graph_of([tensor for holding in holdings for tensor in holding.tensors])
+        upstream = list(self.inspector.leaves_of(graph).values())
+        leak = self._leak(holdings, graph, idle)
+        about = leaks.subjects_of(self.evidence, leak, graph)
+        if not idle and (leaf := parameters.replaced_leaf(main.paths, upstream)):
+            facts = ReboundAndGrowing(leak, rebinding.known_original(leaf, leak.names))
+            diagnosis = Diagnosis(facts, {*about, *upstream}, symptom_of=SPENT_GRAPH)
         else:
-            suspect.sites = sites
-            if finding.measures["bytes_per_iteration"] * 8 > _URGENT:
-                self.finding_store.add(finding, about)
+            diagnosis = Diagnosis(leak, about, "advice" if leak.is_bounded else "warning")
+        diagnosis.picture = growth_picture.draw(self._growing[main.site].samples)
 
-    def _holder(self, heap: HeapSearch, site: Site, group: list[tuple[Tensor, Op]]) -> tuple[Named, list[Path]]:
-        oldest_first = (tensor for tensor, _ in sorted(group, key=lambda pair: pair[1].seq))
-        paths = next(filter(None, (heap.holders.paths(id(tensor)) for tensor in oldest_first)), [])
-        return (self.names.stored(paths, site) if paths else self.names.assigned(site)), paths
+        oldest = graph.by_age(graph.roots)[0]
+        is_freed = any(graph.is_spent(node) and graph.saves(node) for node in graph.below([oldest]))
+        store = main.named.store
+        is_keyed = store is not None and store.is_keyed() and not store.feeds_itself()
+        if is_freed and not idle and not is_keyed:
+            self.engine.report(diagnosis)  # no backward can ever use it
+            return
+        unwalked = [node for node in graph.inner if node not in graph.stamps]
+        wire = self.inspector.tripwire(graph, unwalked[:_MOST_WIRED] if idle else [oldest])
+        suspicion = leaks.AwaitingBackward(diagnosis, self.evidence, wire, self.timeline.iteration)
+        suspicion.leaves = upstream
+        suspicion.built = graph.seq[oldest]
+        if is_freed and not idle:
+            suspicion.in_slots = True
+        else:
+            suspicion.sites = [holding.site for holding in holdings]
+            if leak.nbytes > _URGENT:
+                suspicion.since = None
+        self.suspect(suspicion)
 
-    def _is_model_code(self, site: Site, paths: list[Path]) -> bool:
+    def _causes(self, growing: dict[Site, _Results], idle: bool) -> list[_Holding]:
+        """Of the sites whose graphs grow, those whose tensors are what keeps them alive."""
+        heap = self.inspector.search()
+        holdings = [self._holding(heap, site, results) for site, results in growing.items()]
+        # A tensor that the graph itself has saved has no name; whatever holds that graph is the leak.
+        causes = [holding for holding in holdings if holding.paths]
+        if not causes:
+            reachable = self.inspector.graph_of(heap.tensors)
+            causes = [one for one in holdings if self.inspector.node_of(reachable, one.tensors[0]) is None][-1:]
+        if idle:
+            causes = [holding for holding in causes if not self._is_model_code(holding)]
+        return self._independent(causes) or causes
+
+    def _holding(self, heap: Heap, site: Site, results: _Results) -> _Holding:
+        tensors = [tensor for tensor, _ in sorted(results, key=lambda result: result[1].seq)]
+        paths = next(filter(None, map(heap.paths, tensors)), [])
+        named = self.names.stored(paths, site) if paths else self.names.assigned(site)
+        return _Holding(site, tensors, named, paths)
+
+    def _independent(self, holdings: list[_Holding]) -> list[_Holding]:
+        """A lone tensor that is merely computed from another holder's graph grows with it, and is no cause."""
+        found = []
+        for holding in holdings:
+            others = [tensor for other in holdings if other is not holding for tensor in other.tensors]
+            if len(holding.tensors) == 1 and others:
+                history = self.inspector.graph_of(holding.tensors)
+                if any(self.inspector.node_of(history, tensor) is not None for tensor in others):
+                    continue
+            found.append(holding)
+        return found
+
+    def _is_model_code(self, holding: _Holding) -> bool:
         """Whether the holder is local to a function that is unrolling one forward pass, as it does in training."""
-        scopes = {path.steps[0].scope for path in paths if path.steps[0].text != "self"}
-        if len(scopes) < len({path.steps[0].scope for path in paths}) or None in scopes:
+        spots, paths = holding.site.spots, holding.paths
+        scopes = {path.steps[0].scope for path in paths}
+        with_locals = {path.steps[0].scope for path in paths if not path.starts_at_self}
+        if None in scopes or with_locals != scopes:
             return False
-        depth = next((index for index, spot in reversed(list(enumerate(site.spots))) if spot.code in scopes), None)
-        if depth is None:
+        depths = [depth for depth, spot in enumerate(spots) if spot.code in scopes]
+        if not depths:
             return not paths
-        inside = site.spots[: depth + 1]
-        in_forward = any(spot.code.co_name == "forward" for spot in site.spots[depth:])
-        return in_forward or any(other.spots[: depth + 1] == inside for other in self.tape.crossed)
+        outermost = depths[-1]
+        if any(spot.is_forward for spot in spots[outermost:]):
+            return True
+        inside = spots[: outermost + 1]
+        return any(other.spots[: outermost + 1] == inside for other in self.timeline.crossed)
 
-    def _settle(self, final: bool) -> None:
-        for suspect in list(self._suspects):
-            replaced = suspect.keyed and not suspect.wire.alive and not final
-            if suspect.wire.tripped or replaced or self.finding_store.findings_about(suspect.subjects, SPENT_GRAPH):
-                self._suspects.remove(suspect)
-                if suspect.finding.kind == "graph-leak":
-                    self.finding_store.withdraw(suspect.finding)
-            elif final or suspect.is_overdue(self.recorder.turn):
-                if not any(site in self.tape.crossed for site in suspect.sites):
-                    self.finding_store.add(suspect.finding, suspect.subjects)
-                if not suspect.wire.alive:
-                    self._suspects.remove(suspect)
-
-    def _finding(self, site: Site, named: list[Named], paths: list[Path], graph: Graph, idle: bool) -> Finding:
-        (first_tick, first_nodes, first_bytes), *_, (tick, nodes, nbytes) = self._growing[site].samples
-        turns = max(1, tick - first_tick)
-        gain = (nodes - first_nodes) / turns, max(0, nbytes - first_bytes) / turns
-        finding = leak_finding(named, gain, walked=bool(graph.stamps), idle=idle)
-        if not paths:
-            note = (
-                "no variable leads to these tensors: they are held by a hook, "
-                "a custom Function or another cycle through their own graph"
-            )
-            action = (
-                "to let the graph go, keep only `.detach()` of the tensor in hooks and on `ctx`, "
-                "or use `ctx.save_for_backward`"
-            )
-            return replace(
-                finding,
-                notes=(*finding.notes, note),
-                fix=Fix("detach", "Python cannot collect a cycle that runs through a graph", action),
-            )
-        if all(path.has("ring") for path in paths):
-            return replace(finding, severity="advice", notes=(*finding.notes, "the growth ends when the deque is full"))
-        return finding
-
-
-def _contains_another(graph: Graph, tops: dict[Site, list[int]], site: Site) -> bool:
-    history = graph.below(tops[site])
-    return any(other is not site and not history.isdisjoint(nodes) for other, nodes in tops.items())
-
-
-def _as_rebound(leak: Finding, leaf: Leaf) -> Finding:
-    """The holder is the trained tensor's own name, so the leak is only the symptom."""
-    fixes = rebound_leaf.fixes(leak.name or "tensor", leaf)
-    return replace(
-        leak,
-        kind="rebound-leaf",
-        message=rebound_leaf.message(list(leak.names)),
-        label="rebound to a tensor with a graph",
-        notes=(rebound_leaf.NO_LEAF, *leak.notes),
-        fix=fixes[0],
-        alternatives=tuple(fixes[1:]),
-    )
+    def _leak(self, holdings: list[_Holding], graph: Graph, idle: bool) -> Leak:
+        main = holdings[0]
+        first, *_, last = self._growing[main.site].samples
+        ticks = max(1, last.tick - first.tick)
+        named = [holding.named for holding in holdings]
+        return Leak(
+            names=leaks.holder_names(named),
+            location=main.named.place,
+            others=[one.place for one in named[1:] if one.place],
+            built=main.named.built,
+            nodes=(last.nodes - first.nodes) / ticks,
+            nbytes=max(0, last.nbytes - first.nbytes) / ticks,
+            walked=bool(graph.stamps),
+            idle=idle,
+            has_holder=bool(main.paths),
+            is_bounded=bool(main.paths) and all(path.has("ring") for path in main.paths),
+        )

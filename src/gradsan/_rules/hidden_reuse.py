@@ -2,70 +2,78 @@
 
 from __future__ import annotations
 
-from gradsan._findings import Finding
-from gradsan._model.events import BackwardSite, Leaf, Update
-from gradsan._rules import pictures, stepped_weights, subjects
-from gradsan._rules.finding_store import FindingStore
-from gradsan._rules.lifetimes import Lifetimes
-from gradsan._rules.rule import Rule
-from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.recorder import Recorder
+from collections import Counter
 
-_MOST_TRIES = 3  # for one call and one way into the old graph
+from gradsan._engine.diagnosis import Diagnosis
+from gradsan._engine.engine import Engine
+from gradsan._engine.rule import Rule
+from gradsan._kinds.rebound_leaf import ReboundLeaf
+from gradsan._kinds.stale_graph import StaleGraph
+from gradsan._model.backward_view import BackwardView
+from gradsan._model.events import BackwardSite
+from gradsan._rules import stepped_weights, subjects
+from gradsan._rules.lifetimes import Lifetimes
+from gradsan._rules.pictures import graph_picture
+
+# A diagnosis searches the heap, so one call and one way into the old graph get no more than this many.
+_MOST_DIAGNOSES = 3
+# A way into the old graph is told from another by the sites of so many of its entries.
+_MOST_ENTRIES = 8
 
 
 class HiddenReuse(Rule):
     needs_whole_iteration = True
 
-    def __init__(self, recorder: Recorder, finding_store: FindingStore) -> None:
-        super().__init__(recorder, finding_store)
-        self._stepped: tuple[int, list[Leaf], Update] | None = None
-        self._tries: dict[tuple[BackwardSite, object], int] = {}
-        self._reported: set[BackwardSite] = set()
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        self._stepped: stepped_weights.Stepped | None = None
+        self._diagnosed: Counter[object] = Counter()
+        self._faulty_calls: set[BackwardSite] = set()
 
     def pass_starts(self, view: BackwardView) -> None:
         self._stepped = None
-        if not (view.run.internal or view.run.nested or view.run.call in self._reported):
-            self._stepped = stepped_weights.silently_stepped(view)
+        if self._is_of_interest(view):
+            self._stepped = stepped_weights.silently_stepped(self.evidence, view)
+
+    def _is_of_interest(self, view: BackwardView) -> bool:
+        return view.run.is_the_programs and view.run.call not in self._faulty_calls
 
     def pass_ended(self, view: BackwardView) -> None:
-        run, graph, previous = view.run, view.graph, view.previous
-        if run.internal or run.nested or run.call in self._reported:
+        graph, previous = view.graph, view.previous
+        if (graph.oldest >= view.previous_end and self._stepped is None) or not self._is_of_interest(view):
             return
-        start = previous.end if previous else 0
-        if graph.oldest >= start and self._stepped is None:
-            return
-        old = [n for n in graph.inner if graph.seq[n] < start and n in view.ran and not graph.is_reusable(n)]
-        reused = {node for node in old if node in graph.stamps and not graph.stamps[node].first.internal}
+        old = [node for node in graph.older_than(view.previous_end) if node in view.ran and not graph.is_reusable(node)]
+        reused = {node for node in old if node in graph.stamps and not graph.stamps[node].first.call.internal}
         if old and not reused and previous is not None and previous.leaves is None:
-            self.recorder.watch_on()  # the pass before left no stamps
+            self.engine.watch_on()  # the pass before left no stamps
             return
         found = self._across_iterations(view, reused) if reused else []
         if not found and self._stepped is not None:
-            found = [stepped_weights.finding(view, *self._stepped, raised=False)]
-        for finding in found:
-            self.finding_store.add(pictures.with_graph(finding, view), subjects.of_pass(view))
-        if any(finding.severity != "advice" for finding in found):
-            self._reported.add(run.call)
+            found = [stepped_weights.diagnosis(self.evidence, view, self._stepped, raises=False)]
+        for diagnosis in found:
+            diagnosis.subjects = subjects.of_pass(view)
+            diagnosis.picture = graph_picture.draw(self.evidence, view, diagnosis)
+            self.engine.report(diagnosis)
+            if diagnosis.severity != "advice":
+                self._faulty_calls.add(view.run.call)
 
-    def _across_iterations(self, view: BackwardView, reused: set[int]) -> list[Finding]:
+    def _across_iterations(self, view: BackwardView, reused: set[int]) -> list[Diagnosis]:
+        """Walking a graph again is harmless in itself. It takes an update between, or a leaf that is replaced."""
         graph = view.graph
         updated = any(graph.stamps[node].first.updates < view.run.updates for node in reused)
-        lifetimes = Lifetimes(view, reused, "silent")
-        origins = frozenset(op and op.site for op in map(view.origin, lifetimes.boundary[:8]))
-        rebinding = any(site and site.comes_after(view.run.call.site) for site in origins)
-        key = view.run.call, origins
-        if not (updated or rebinding) or self._tries.get(key, 0) >= _MOST_TRIES:
+        lifetimes = Lifetimes(self.evidence, view, reused, "silent")
+        sites = frozenset(map(view.site_of, lifetimes.boundary[:_MOST_ENTRIES]))
+        may_rebind = any(site is not None and site.comes_after(view.site) for site in sites)
+        way = view.run.call, sites
+        if not (updated or may_rebind) or self._diagnosed[way] >= _MOST_DIAGNOSES:
             return []
-        self._tries[key] = self._tries.get(key, 0) + 1
-        kept = any(graph.stamps[node].freed_by is None and graph.saves(node) for node in reused)
-        return [
-            finding
-            for finding in lifetimes.findings()
-            if finding.kind == "rebound-leaf"
-            or (updated and (kept or finding.kind == "carried-state" or _outdated(finding)))
-        ]
+        self._diagnosed[way] += 1
+        retained = any(not graph.is_spent(node) and graph.saves(node) for node in reused)
 
+        def does_harm(diagnosis: Diagnosis) -> bool:
+            facts = diagnosis.facts
+            if isinstance(facts, StaleGraph):
+                return updated and (retained or facts.changed is not None)
+            return updated or isinstance(facts, ReboundLeaf)
 
-def _outdated(finding: Finding) -> bool:
-    return any(event.role == "overwritten" for event in finding.events)
+        return list(filter(does_harm, lifetimes.diagnoses()))

@@ -3,166 +3,143 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from gradsan._findings import Finding, Fix
-from gradsan._kinds import SPENT_GRAPH
+from gradsan._engine.diagnosis import Diagnosis
+from gradsan._engine.engine import Engine
+from gradsan._engine.rule import Rule
+from gradsan._kinds.cut_graph import ClearedTooSoon, OutdatedOptimizer
+from gradsan._kinds.groups import SPENT_GRAPH
+from gradsan._kinds.rebound_leaf import ReboundToConstant
+from gradsan._model import parameters
+from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import BackwardPass, Leaf, OptimizerRecord, Update
-from gradsan._model.paths import paths_of
-from gradsan._rules import rebound_leaf
-from gradsan._rules.finding_store import FindingStore
-from gradsan._rules.rule import Rule
-from gradsan._source.naming import events
-from gradsan._watch import tensors
-from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.record import QUICK_SEARCH
-from gradsan._watch.recorder import Recorder
-from gradsan._words import quoted
+from gradsan._model.inspector import Heap
+from gradsan._rules import rebinding
 
-_STREAK = 3  # updates in a row
+# Updates in a row that must find the gradients cleared. A program may skip a bad batch or two that way.
+_UPDATES = 3
+# A leaf that has been neither used nor reached for this many moments, a few iterations, has dropped out.
+_IDLE_MOMENTS = 8
+# The heir to a leaf's name is looked for among so many live tensors, the nearest to the running frame first.
+_MOST_TENSORS = 2000
 
 
-class IdleOptimizer(Rule):
+class _Delivery(NamedTuple):
+    run: BackwardPass
+    leaves: list[Leaf]  # to which it gave a gradient that is not zero
+
+
+class IdleOptimizers(Rule):
     needs_whole_iteration = True
 
-    def __init__(self, recorder: Recorder, finding_store: FindingStore) -> None:
-        super().__init__(recorder, finding_store)
-        self._delivered: tuple[BackwardPass, list[Leaf]] | None = (
-            None  # the last pass, and the leaves that it gave a gradient
-        )
-        self._cleared: dict[OptimizerRecord, int] = {}
-        self._unused: dict[OptimizerRecord, int] = {}
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        self._delivery: _Delivery | None = None  # by the last pass
+        self._cleared = self.streaks(_UPDATES)
+        self._unused = self.streaks(1)
+        self._cleared_too_soon = False  # confirmed at the start of the running update
 
     def pass_ended(self, view: BackwardView) -> None:
-        if view.run.fills_grad and not view.run.nested and not view.run.internal:
-            self._delivered = view.run, [view.leaves[node] for node, size in view.gradient_sizes.items() if size]
+        if view.run.fills_grad and view.run.is_the_programs:
+            leaves = [view.leaves[node] for node, size in view.gradient_sizes.items() if size]
+            self._delivery = _Delivery(view.run, leaves)
 
     def window_closed(self) -> None:
-        self._delivered, self._cleared, self._unused = None, {}, {}
+        self._delivery = None
+        self._cleared.end_all()
+        self._unused.end_all()
 
-    def update_starts(self, optimizer_record: OptimizerRecord) -> None:
-        run, delivered = self._delivered or (None, [])
-        if run is None or (optimizer_record.last is not None and optimizer_record.last.moment > run.moment):
+    def update_starts(self, optimizer: OptimizerRecord) -> None:
+        delivery = self._delivery
+        if delivery is None or (optimizer.last is not None and optimizer.last.moment > delivery.run.moment):
             return
-        own = next((leaf for leaf in delivered if optimizer_record in leaf.optimizers), None)
-        if (
-            own is None
-            or self._untouched(own, run)
-            or not _is_cleared(own)
-            or not all(map(_is_cleared, optimizer_record.leaves))
-        ):
-            self._cleared.pop(optimizer_record, None)
-            return
-        self._cleared[optimizer_record] = self._cleared.get(optimizer_record, 0) + 1
-        if self._cleared[optimizer_record] < _STREAK:
-            self.recorder.watch_on()
+        own = next((leaf for leaf in delivery.leaves if optimizer in leaf.optimizers), None)
+        if own is not None and self._has_lost(own, delivery.run) and all(map(self._is_cleared, optimizer.leaves)):
+            self._cleared_too_soon = self._cleared.add(optimizer)
+        elif self._cleared:
+            self._cleared.end([optimizer])
 
-    def _untouched(self, leaf: Leaf, run: BackwardPass) -> bool:
-        """Whether the leaf must still have what the pass gave it, which spares reading the values."""
-        return self.tape.is_idle_since(run) and leaf.ref.grad() is not None
+    def _has_lost(self, leaf: Leaf, run: BackwardPass) -> bool:
+        """If no operation has run since the pass, a `.grad` that is there is whole, and no value need be read."""
+        if self.timeline.is_idle_since(run) and self.inspector.has_grad(leaf):
+            return False
+        return self._is_cleared(leaf)
+
+    def _is_cleared(self, leaf: Leaf) -> bool:
+        return self.inspector.gradient_size(leaf) == 0
 
     def updated(self, update: Update, leaves: Sequence[Leaf]) -> None:
-        optimizer_record = update.optimizer
-        if optimizer_record is None or self._delivered is None:
+        optimizer, delivery = update.optimizer, self._delivery
+        if optimizer is None or delivery is None:
             return
-        run, delivered = self._delivered
-        if self._cleared.get(optimizer_record) == _STREAK:
-            self.finding_store.add(self._cleared_too_soon(update, run, leaves))
-        whole = len(self.recorder.updates) > 1 and self.tape.seen_from <= self.recorder.updates[-2].seq
-        lately = run.moment - 8
-        unused = [
-            leaf
-            for leaf in leaves
-            if (leaf.reached < 0 or (leaf.reached < lately and leaf.used < lately))
-            and leaf.grad_read < run.moment
-            and _is_cleared(leaf)
-        ]
-        if not unused or (whole and any(leaf.used >= run.moment - 1 for leaf in unused)):
-            self._unused.pop(optimizer_record, None)
-            return
-        self._unused[optimizer_record] = self._unused.get(optimizer_record, 0) + 1
-        if self._unused[optimizer_record] == 1 and self.recorder.schedule.is_rare(
-            (optimizer_record.made, len(unused), "unused"), 1
-        ):
-            self._look_for_successors(update, optimizer_record, run, unused, delivered)
+        run = delivery.run
+        if self._cleared_too_soon:
+            self._cleared_too_soon = False
+            self._report_cleared(update, run, leaves)
+        lately = run.moment - _IDLE_MOMENTS
+        idle = [leaf for leaf in leaves if leaf.reached < 0 or (leaf.reached < lately and leaf.used < lately)]
+        unused = [leaf for leaf in idle if leaf.grad_read < run.moment and self._is_cleared(leaf)]
+        if not unused or self._any_was_used(unused, run):
+            self._unused.end([optimizer])
+        elif self._unused.add(optimizer) and self.engine.affords((optimizer.made, len(unused)), 1):
+            self._look_for_successors(update, optimizer, delivery, unused)
+
+    def _any_was_used(self, leaves: list[Leaf], run: BackwardPass) -> bool:
+        """Whether the forward pass was watched whole, and used one of them. Then the graph is cut."""
+        updates = self.timeline.updates
+        saw_forward = len(updates) > 1 and self.timeline.seen_from <= updates[-2].seq
+        return saw_forward and any(leaf.used >= run.moment - 1 for leaf in leaves)
+
+    def _report_cleared(self, update: Update, run: BackwardPass, leaves: Sequence[Leaf]) -> None:
+        facts = ClearedTooSoon(
+            names=self.names.leaves(leaves),
+            needed=self.names.place(run.call.site),
+            iteration=run.iteration,
+            step=self.names.place(update.site),
+        )
+        self.engine.report(Diagnosis(facts))
 
     def _look_for_successors(
-        self,
-        update: Update,
-        optimizer_record: OptimizerRecord,
-        run: BackwardPass,
-        unused: list[Leaf],
-        delivered: list[Leaf],
+        self, update: Update, optimizer: OptimizerRecord, delivery: _Delivery, unused: list[Leaf]
     ) -> None:
-        heap = self.recorder.search(QUICK_SEARCH)
-        present = set(map(id, heap.tensors))
-        lost = [leaf for leaf in unused if id(leaf.ref.get()) not in present]
-        strays = [leaf for leaf in delivered if leaf.parameter and not leaf.optimizers and leaf.grad_read < 0]
-        needed = self.names.place(update.site), update.iteration, "updates the old tensors"
-        if strays and (lost or len(unused) == len(optimizer_record.leaves)):
-            self.finding_store.add(self._orphaned(update, optimizer_record, run, strays), [*strays, *unused])
-            return
-        former = {path: leaf for leaf in lost if leaf.reached >= 0 for path in paths_of(leaf.sightings[:1])}
-        if not former or self.finding_store.findings_about(lost, SPENT_GRAPH):
-            return
-        for tensor in heap.tensors[:2000]:
-            # One with a graph is left to the rules that see what becomes of that graph.
-            paths = [path for path in heap.holders.paths(id(tensor)) if path in former]
-            if paths and self.tape.node_of(tensor) is None and not tensor.requires_grad:
-                maker = self.tape.op_of(tensor)
-                named = self.names.stored(paths, maker.site if maker else None)
-                if named.store is not None and named.store.feeds_itself():
-                    self.finding_store.add(rebound_leaf.untrained(named, former[paths[0]], needed), lost)
-                    return
+        heap = self.inspector.search(quick=True)
+        present = set(heap.tensors)
+        lost = [leaf for leaf in unused if self.inspector.tensor_of(leaf) not in present]
+        unheld = [leaf for leaf in delivery.leaves if leaf.parameter and not leaf.optimizers]
+        strays = [leaf for leaf in unheld if not parameters.gradient_is_read(leaf)]
+        if strays and (lost or len(unused) == len(optimizer.leaves)):
+            facts = OutdatedOptimizer(
+                names=self.names.leaves(strays),
+                needed=self.names.place(delivery.run.call.site),
+                iteration=delivery.run.iteration,
+                optimizer=self.names.optimizer(optimizer),
+                made=self.names.place(optimizer.made),
+                step=self.names.place(update.site),
+            )
+            self.engine.report(Diagnosis(facts, [*strays, *unused]))
+        else:
+            self._look_for_heir(update, heap, lost)
 
-    def _cleared_too_soon(self, update: Update, run: BackwardPass, leaves: Sequence[Leaf]) -> Finding:
-        names, step = self.names.leaves(leaves), self.names.place(update.site)
-        return Finding(
-            kind="cut-graph",
-            severity="warning",
-            message=f"the gradient of {quoted(names, 2) or 'the parameters'} is cleared before the update can use it",
-            name=names[0] if names else None,
-            location=step,
-            label="finds no gradient",
-            names=tuple(names),
-            events=events(("needed", self.names.place(run.call.site), run.iteration, "computes it")),
-            fix=Fix(
-                "reorder",
-                "something between these lines clears `.grad`",
-                "to train, move `zero_grad()` before backward",
-            ),
-        )
-
-    def _orphaned(
-        self, update: Update, optimizer_record: OptimizerRecord, run: BackwardPass, strays: list[Leaf]
-    ) -> Finding:
-        names, optimizer = self.names.leaves(strays), self.names.optimizer(optimizer_record)
-        subject = f"`{optimizer}`" if optimizer else "the optimizer"
-        why = (
-            "an optimizer keeps the very tensors that it was given, "
-            "and does not follow a model that is replaced or copied"
-        )
-        return Finding(
-            kind="cut-graph",
-            severity="warning",
-            message=(
-                f"{subject} holds tensors that the model does not use, and not {quoted(names, 2) or 'those it does'}"
-            ),
-            name=names[0] if names else None,
-            location=self.names.place(optimizer_record.made or update.site),
-            label="given its tensors here" if optimizer_record.made else "",
-            names=tuple(names),
-            events=events(
-                (
-                    "needed",
-                    self.names.place(run.call.site),
-                    run.iteration,
-                    "gives them a gradient that no update applies",
+    def _look_for_heir(self, update: Update, heap: Heap, lost: list[Leaf]) -> None:
+        """A constant that has taken a lost leaf's name. One with a graph is left to the rules that follow graphs."""
+        former = {path: leaf for leaf in lost if leaf.reached >= 0 for path in parameters.first_names(leaf)}
+        if not former:
+            return
+        for tensor in heap.tensors[:_MOST_TENSORS]:
+            paths = [path for path in heap.paths(tensor) if path in former]
+            if not paths or self.inspector.describe(tensor).requires_grad:
+                continue
+            maker = self.inspector.maker(tensor)
+            named = self.names.stored(paths, maker.site if maker else None)
+            if named.store is not None and named.store.feeds_itself():
+                facts = ReboundToConstant(
+                    name=named.name,
+                    location=named.place,
+                    needed=self.names.place(update.site),
+                    iteration=update.iteration,
+                    needed_by_update=True,
+                    original=rebinding.known_original(former[paths[0]], [named.name]),
                 )
-            ),
-            fix=Fix("reconnect", why, "to train them, make the optimizer after the model has its final parameters"),
-        )
-
-
-def _is_cleared(leaf: Leaf) -> bool:
-    tensor = leaf.ref.get()
-    return tensor is not None and tensors.is_leaf(tensor) and tensors.is_zero(tensor.grad)
+                self.engine.report(Diagnosis(facts, lost, symptom_of=SPENT_GRAPH))
+                return

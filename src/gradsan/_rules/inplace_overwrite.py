@@ -1,206 +1,180 @@
-"""An in-place operation changes a value that backward needs."""
+"""An in-place operation changes a value that backward needs. Find the statement that writes, and the tensor's name."""
 
 from __future__ import annotations
 
 import ast
 import re
+from functools import cached_property
 
-from torch import Tensor
-from torch.nn import Parameter
-
-from gradsan._findings import Finding, Fix, Place
-from gradsan._model.events import Leaf, Write
-from gradsan._model.paths import Path
+from gradsan._engine.diagnosis import Diagnosis
+from gradsan._engine.engine import Evidence
+from gradsan._findings import Place
+from gradsan._kinds.inferences import UnseenWrite
+from gradsan._kinds.inplace_overwrite import LeafWritten, Overwrite
+from gradsan._model.backward_view import BackwardView
+from gradsan._model.events import Write
+from gradsan._model.inspector import TensorId
+from gradsan._model.operations import SLICE_ASSIGNMENT_NODE
+from gradsan._model.paths import Path, best
 from gradsan._model.sites import Site
-from gradsan._source.naming import Naming, events, in_iteration, line_of
+from gradsan._source.files import Source
 from gradsan._source.stores import Store, stores_in
-from gradsan._watch import tensors
-from gradsan._watch.backward_view import BackwardView
-from gradsan._words import steps_option
+
+# What the tape calls nodes that no single function of the program's has built.
+_UNNAMED_OPERATIONS = ("apply", "autograd.grad")
+# The value may have been saved in the iteration before the one that fails.
+_RERUN_ITERATIONS = 2
 
 
-def findings(
-    view: BackwardView, node: int | None, address: int | None, shape: tuple[int, ...], write: Write | None
-) -> list[Finding]:
-    """`node` saved the memory at `address`. Empty if neither the tensor nor its writer can be found."""
-    names, run = Naming(view.recorder), view.run
-    saver = view.origin(node) if node is not None else None
-    store = _store_at(names, write.op.site) if write else None
-    holder = store.holder() if store else None
-    sharing, paths = ([], []) if holder else _sharing(view, address)
-    name = names.source.text(holder) if holder else _name(view, names, node, paths, write)
-    location, notes = names.inner_place(write.op.site) if write else None, []
-    if write is None:
-        word = re.split(r"[\[(]", name or "")[0].rpartition(".")[2]
-        candidates = names.in_place_writes(word, saver.site if saver else None) if word else []
-        later = [pair for pair in candidates if saver and pair[1].line >= saver.site.spots[0].line] or candidates
-        later = later or (_unseen_writes(view, names, node) if node is not None else [])
-        store, location = later[0] if later else (None, None)
-        name = name or (names.source.text(holder) if store and (holder := store.holder()) else None)
-        how = "this line comes from the source" if location else "the writer is unknown"
-        turn = view.recorder.turn
-        if view.freed_before is None or view.recorder.tape.seen_from > (view.previous.end if view.previous else 0):
-            notes.append(f"the write was not watched, so {how}; {steps_option(turn - 1, turn)} watches it")
-        else:
-            notes.append(f"the write did not come from a torch function of this thread, so {how}")
-    if name is None and location is None:
-        return []
-    subject = f"`{name}`" if name else f"a tensor of shape {list(shape)}"
-    built = names.inner_place(saver.site) if saver else None
-    if built is not None and write is not None and not write.op.site.spots[0].library:
-        built = names.place(saver.site if saver else None)
-    by = f" by `{saver.name.strip('_')}`" if saver and saver.name not in ("apply", "autograd.grad") else ""
-    if write is not None and write.op.cut == "no-grad":
-        notes.append("`torch.no_grad()` does not help: it stops recording, not the overwriting")
-    notes.append("writing through `.data` would silence the error, and give wrong gradients")
-    caller = names.place(write.op.site) if write else None
-    fix = _fix(names, store, write, name)
-    if write is None and store is None and any(isinstance(tensor, Parameter) for tensor in sharing):
-        why = "it is a parameter, so the write is most likely an update, an average or a reload"
-        fix = Fix("reorder", why, "to finish with the graph first, change it only after backward")
-    return [
-        Finding(
-            kind="inplace-overwrite",
-            severity="error",
-            message=f"{subject} is changed in place, but backward needs its earlier value",
-            name=name,
-            location=location or built or names.place(run.call.site),
-            names=(name,) if name else (),
-            events=events(
-                ("built", built, run.iteration, f"saved for backward{by}"),
-                ("overwritten", location, run.iteration, "overwritten"),
-                ("called", caller if caller != location else None, run.iteration, "called from here"),
-                ("needed", names.place(run.call.site), run.iteration, "needed" + in_iteration(run.iteration)),
-            ),
-            notes=tuple(notes),
-            fix=fix,
-            alternatives=_alternatives(write, subject, built, location),
+def leaf_written(evidence: Evidence, site: Site) -> Diagnosis:
+    store = _store_at(evidence.source, site)
+    return Diagnosis(LeafWritten(_holder(evidence.source, store), evidence.names.place(site)))
+
+
+class Overwriting:
+    def __init__(
+        self, evidence: Evidence, view: BackwardView, node: int | None, address: int | None, write: Write | None
+    ) -> None:
+        """`node` has saved the memory at `address`, and `write` has changed it. Each may be unknown."""
+        self._evidence = evidence
+        self._names = evidence.names
+        self._source = evidence.source
+        self._view = view
+        self._node = node
+        self._address = address
+        self._write = write
+        self._saver = None if node is None else view.origin(node)
+
+    def diagnoses(self, shape: tuple[int, ...]) -> list[Diagnosis]:
+        """Empty if neither the tensor nor its writer can be found."""
+        return [self._watched(self._write, shape)] if self._write else self._unwatched(shape)
+
+    def _watched(self, write: Write, shape: tuple[int, ...]) -> Diagnosis:
+        names, op = self._names, write.op
+        store = _store_at(self._source, op.site)
+        saved_at = self._saver.site if self._saver else None
+        by_library = not op.site.spots or op.site.spots[0].library
+        facts = Overwrite(
+            name=_holder(self._source, store) or self._name_of_written(write),
+            shape=shape,
+            saved=names.inner_place(saved_at) if by_library else names.place(saved_at),
+            saved_by=self._saved_by(),
+            written=names.inner_place(op.site),
+            caller=names.place(op.site),
+            needed=names.place(self._view.site),
+            iteration=self._view.run.iteration,
+            store=store,
+            writer=op.name,
+            builds_graph=op.live,
+            under_no_grad=op.cut == "no-grad",
         )
-    ]
+        return Diagnosis(facts)
+
+    def _unwatched(self, shape: tuple[int, ...]) -> list[Diagnosis]:
+        view, inspector = self._view, self._evidence.inspector
+        sharing, _ = self._sharing
+        name = self._written_in_source() or self._name_in_heap()
+        store, place = self._writing_statement(name) or (None, None)
+        name = name or _holder(self._source, store)
+        if name is None and place is None:
+            return []
+        facts = Overwrite(
+            name=name,
+            shape=shape,
+            saved=self._names.inner_place(self._saver.site if self._saver else None),
+            saved_by=self._saved_by(),
+            written=place,
+            needed=self._names.place(view.site),
+            iteration=view.run.iteration,
+            store=store,
+            is_parameter=any(inspector.describe(tensor).is_parameter for tensor in sharing),
+        )
+        was_watched = view.was_watched_since(view.previous_end)
+        rerun = None if was_watched else view.timeline.last_iterations(_RERUN_ITERATIONS)
+        return [Diagnosis(facts, inference=UnseenWrite(place is not None, rerun))]
+
+    def _saved_by(self) -> str | None:
+        if self._saver is None or self._saver.name in _UNNAMED_OPERATIONS:
+            return None
+        return self._saver.name.strip("_")
+
+    @cached_property
+    def _sharing(self) -> tuple[list[TensorId], list[Path]]:
+        """The program's tensors on that memory, and their names."""
+        inspector = self._evidence.inspector
+        heap = inspector.search()
+        found = [tensor for tensor in heap.tensors if self._address and inspector.address(tensor) == self._address]
+        return found, [path for tensor in found for path in heap.paths(tensor)]
+
+    def _name_in_heap(self) -> str | None:
+        _, paths = self._sharing
+        return str(best(paths)) if paths else None
+
+    def _name_of_written(self, write: Write) -> str | None:
+        in_heap = self._name_in_heap()
+        if not write.op.inputs:
+            return in_heap
+        made = self._names.assigned(write.op.inputs[0].site, exact=True)
+        return made.name if made.store is not None else in_heap or made.name
+
+    def _written_in_source(self) -> str | None:
+        """An operation saves its result or an argument: the name of one that some statement changes in place."""
+        if self._node is None:
+            return None
+        for site in filter(None, map(self._view.site_of, [self._node, *self._view.graph.children[self._node]])):
+            name = self._names.assigned(site, exact=True).name
+            if name and self._names.in_place_writes(name.rpartition(".")[2], site):
+                return name
+        return None
+
+    def _writing_statement(self, name: str | None) -> tuple[Store, Place] | None:
+        """The first that writes into something of that name, and if possible after the value was saved."""
+        saved_at = self._saver.site if self._saver else None
+        word = re.split(r"[\[(]", name or "")[0].rpartition(".")[2]
+        candidates = self._names.in_place_writes(word, saved_at) if word else []
+        if saved_at is not None and saved_at.spots:
+            later = [(store, place) for store, place in candidates if place.line >= saved_at.spots[0].line]
+            candidates = later or candidates
+        return candidates[0] if candidates else self._unseen_write()
+
+    def _unseen_write(self) -> tuple[Store, Place] | None:
+        """The one in-place statement that no watched iteration ran, and whose node the graph shows beside this one."""
+        graph, source = self._view.graph, self._source
+        if self._node is None:
+            return None
+        nearby = {other for near in (self._node, *graph.children[self._node]) for other in graph.parents[near]}
+        operations = {graph.operation(other).lower() for other in nearby}
+        found = []
+        for file in source.user_files():
+            for store in stores_in(source.nodes(file)):
+                fits = store.is_in_place() and _node_name(store) in operations
+                if fits and not self._evidence.inspector.has_seen_line(file, store.node.lineno):
+                    found.append((store, source.place_of(store.node, file)))
+        return found[0] if len(found) == 1 else None
 
 
-def parameter_at(view: BackwardView, address: int | None) -> Leaf | None:
-    sharing = _sharing(view, address)[0] if address else []
-    return next((view.recorder.tape.leaf(tensor) for tensor in sharing if isinstance(tensor, Parameter)), None)
-
-
-def _sharing(view: BackwardView, address: int | None) -> tuple[list[Tensor], list[Path]]:
-    """The program's tensors on that memory, and their names."""
-    heap = view.recorder.search()
-    found = [tensor for tensor in heap.tensors if address and tensors.address(tensor) == address]
-    return found, [path for tensor in found for path in heap.holders.paths(id(tensor))]
-
-
-def _unseen_writes(view: BackwardView, names: Naming, node: int) -> list[tuple[Store, Place]]:
-    """The one in-place statement that no watched iteration ran, and whose operation the graph shows beside the node."""
-    graph, source = view.graph, names.source
-    nearby = {other for near in (node, *graph.children[node]) for other in graph.parents[near]}
-    operations = {graph.operation(other).lower() for other in nearby}
-    found = [
-        (store, source.place_of(store.node, file))
-        for file in source.user_files()
-        for store in stores_in(ast.walk(source.tree(file) or ast.Pass()))
-        if store.is_in_place() and _operation(store) in operations
-        if not view.recorder.sites.has_seen(file, store.node.lineno)
-    ]
-    return found if len(found) == 1 else []
-
-
-def _operation(store: Store) -> str:
+def _node_name(store: Store) -> str:
     """What the store's node would be called, in lower case."""
     if isinstance(store.target, ast.Subscript):
-        return "copyslices"
+        return SLICE_ASSIGNMENT_NODE.lower()
     if isinstance(store.node, ast.AugAssign):
-        counter = isinstance(store.value, ast.Constant) and type(store.value.value) is int
-        return "" if counter else type(store.node.op).__name__.lower().replace("mult", "mul")
+        is_counter = isinstance(store.value, ast.Constant) and type(store.value.value) is int
+        return "" if is_counter else type(store.node.op).__name__.lower().replace("mult", "mul")
     return ast.unparse(getattr(store.node, "func", store.node)).rpartition(".")[2].replace("_", "")
 
 
-def leaf_written(names: Naming, site: Site) -> Finding:
-    """Why "a leaf Variable that requires grad is being used in an in-place operation" was raised."""
-    store = _store_at(names, site)
-    holder = store.holder() if store else None
-    name = names.source.text(holder) if holder else None
-    why = "an update of a trained tensor is not meant to be part of any graph"
-    return Finding(
-        kind="inplace-overwrite",
-        severity="error",
-        message=(
-            f"{f'`{name}`' if name else 'a tensor'} is trained, and is changed in place while operations are recorded"
-        ),
-        name=name,
-        location=names.place(site),
-        label="written here",
-        names=(name,) if name else (),
-        notes=(
-            "assigning the result to the same name is no repair: "
-            "the name would no longer be a leaf, and get no `.grad`",
-        ),
-        fix=Fix("update-in-place", why, "to change the tensor itself, do it inside `with torch.no_grad():`"),
-        alternatives=(Fix("out-of-place", "", "if this is part of the forward pass, work on a `.clone()`"),),
-    )
-
-
-def _store_at(names: Naming, site: Site) -> Store | None:
+def _store_at(source: Source, site: Site) -> Store | None:
     """The statement or call that did the writing, if the source spells it out."""
-    for spot in site.spots[:1]:
-        node, statement = names.source.node(spot), names.source.statement(spot)
-        for store in stores_in(filter(None, [node, statement])):
-            if store.is_in_place() and (
-                store.node is node or store.target is node or isinstance(store.node, ast.AugAssign)
-            ):
-                return store
+    if not site.spots:
+        return None
+    node, statement = source.node(site.spots[0]), source.statement(site.spots[0])
+    for store in stores_in(filter(None, [node, statement])):
+        is_here = node in (store.node, store.target) or isinstance(store.node, ast.AugAssign)
+        if is_here and store.is_in_place():
+            return store
     return None
 
 
-def _name(view: BackwardView, names: Naming, node: int | None, paths: list[Path], write: Write | None) -> str | None:
-    maker = write.op.inputs[0] if write and write.op.inputs else None
-    made = names.assigned(maker.site, exact=True) if maker else None
-    if made is not None and made.store is not None:
-        return made.name
-    if write is None and node is not None and (written := _written_in_source(view, names, node)):
-        return written
-    if paths:
-        return str(min(paths, key=lambda path: (not path.has("member"), len(path.steps))))
-    return made.name if made else None
-
-
-def _written_in_source(view: BackwardView, names: Naming, node: int) -> str | None:
-    """An operation saves its result or an argument: the name of one that some statement changes in place."""
-    for origin in filter(None, map(view.origin, [node, *view.graph.children[node]])):
-        named = names.assigned(origin.site, exact=True)
-        if named.name and names.in_place_writes(named.name.rpartition(".")[2], origin.site):
-            return named.name
-    return None
-
-
-def _fix(names: Naming, store: Store | None, write: Write | None, name: str | None) -> Fix:
-    node = store.node if store else None
-    how = "use the operation's form that returns a new tensor"
-    if isinstance(node, ast.AugAssign) and not isinstance(node.target, ast.Subscript):
-        target = names.source.text(node.target)
-        how = f"write `{target} = {names.source.text(ast.BinOp(node.target, node.op, node.value))}`"
-    elif store is not None and isinstance(store.target, ast.Subscript):
-        how = f"write into a copy (`{name} = {name}.clone()` first), or collect the parts and `torch.stack` them"
-    elif (
-        isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr not in ("copy_", "fill_")
-    ):
-        how = f"call `{node.func.attr[:-1]}` instead of `{node.func.attr}`, and use its result"
-    elif store is not None:
-        how = f"assign a new tensor to `{name}`"
-    elif write is not None and write.op.name in ("batch_norm", "embedding", "broadcast"):
-        how = f"give the earlier use a copy: `{name}.clone()`"
-    elif write is not None and not write.op.name.endswith("__"):
-        how = f"give this `{write.op.name.strip('_')}` `inplace=False`"
-    return Fix(
-        "out-of-place",
-        "the forward pass computes the same values, at the cost of one more tensor",
-        f"to leave the saved value alone, {how}",
-    )
-
-
-def _alternatives(write: Write | None, subject: str, built: Place | None, location: Place | None) -> tuple[Fix, ...]:
-    if write is None or write.op.live or built is None:
-        return ()
-    copy = f"if {subject} must stay the same tensor, use a `.clone()` of it in {line_of(built, location)}"
-    return (Fix("copy", "", copy), Fix("reorder", "", "if nothing reads it before then, do the write after backward"))
+def _holder(source: Source, store: Store | None) -> str | None:
+    holder = store.holder() if store else None
+    return source.text(holder) if holder else None

@@ -1,121 +1,119 @@
-"""Leaks that show only late: lists and sums that gathered graphs once an epoch, or in unwatched turns."""
+"""Leaks that show only late: lists and sums that gathered graphs once an epoch, or in unwatched iterations."""
 
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterator
 
-from torch import Tensor
-
-from gradsan._findings import Finding, Fix
-from gradsan._model.events import BackwardPass
+from gradsan._engine.diagnosis import Diagnosis
+from gradsan._engine.engine import Evidence
+from gradsan._findings import Place
+from gradsan._kinds.graph_leak import Leak
+from gradsan._model import parameters
+from gradsan._model.events import BackwardPass, Leaf
+from gradsan._model.graph import Graph
+from gradsan._model.inspector import TensorId
 from gradsan._model.paths import Path
-from gradsan._source.naming import Named, Naming, events
-from gradsan._watch.graph import Graph
-from gradsan._watch.recorder import Recorder
-from gradsan._words import counted, quoted, size
+from gradsan._rules import leaks
 
-_FEWEST = 8  # graphs in one holder
+# Graphs in one holder. Fewer may be the heads, layers or steps of one forward pass.
+_FEWEST = 8
+# Each tensor costs a search for its name, and each holder a walk of its graphs.
+_MOST_TENSORS = 5000
+_MOST_HOLDERS = 32
 
 
-def late_leaks(recorder: Recorder, final: bool) -> Iterator[tuple[Finding, Graph]]:
+def late_leaks(evidence: Evidence, final: bool) -> Iterator[tuple[Diagnosis, Graph]]:
     """Unless this is `final`, a graph that no update has outdated may still be waiting for its backward."""
-    tape, names = recorder.tape, Naming(recorder)
-    walked_lines = {(site.spots[0].code.co_filename, site.spots[0].line) for site in tape.crossed if site.spots}
-    for path, members in _holders(recorder).items():
-        graph = tape.dates.graph(map(tape.node_of, members))
-        entries = graph.roots if len(members) > 1 else _summands(graph)
+    for path, members in _holders(evidence).items():
+        holder = _Holder(evidence, path, members)
+        if (leak := holder.leak(final)) is not None:
+            yield Diagnosis(leak, leaks.subjects_of(evidence, leak, holder.graph)), holder.graph
+
+
+def _holders(evidence: Evidence) -> dict[Path, list[TensorId]]:
+    """The live tensors with a graph, by the list or the name that holds them, the fullest first."""
+    heap = evidence.inspector.search()
+    holders = defaultdict(list)
+    for tensor in list(filter(evidence.inspector.has_graph, heap.tensors))[:_MOST_TENSORS]:
+        paths = heap.paths(tensor)
+        if paths and not paths[0].has("ring"):
+            holders[paths[0].outermost_list()].append(tensor)
+    fullest = sorted(holders, key=lambda path: len(holders[path]), reverse=True)
+    return {path: holders[path] for path in fullest[:_MOST_HOLDERS]}
+
+
+class _Holder:
+    def __init__(self, evidence: Evidence, path: Path, members: list[TensorId]) -> None:
+        self._evidence = evidence
+        self._inspector = evidence.inspector
+        self._path = path
+        self._members = members
+        self.graph = evidence.inspector.graph_of(members)
+
+    def leak(self, final: bool) -> Leak | None:
+        graph, members = self.graph, self._members
+        is_sum = len(members) == 1
+        entries = _summands(graph) if is_sum else graph.roots
         if len(entries) < _FEWEST:
-            continue
-        passes = _passes_through(recorder, graph)
+            return None
+        is_freed = any(map(graph.is_freed, graph.inner))
+        if not self._is_of_no_use(sorted(graph.seq[entry] for entry in entries), is_freed, final):
+            return None
+        origin = next(filter(None, map(self._inspector.maker, members)), None)
+        named = self._evidence.names.stored([self._path], origin.site if origin else None)
+        if named.store is None or named.place is None or (named.store.is_keyed() and not final):
+            return None
+        if not is_freed and self._is_walked_line(named.place):
+            return None
+        return Leak(
+            names=leaks.holder_names([named]),
+            location=named.place,
+            built=named.built,
+            unit="term" if is_sum else "entry",
+            nodes=len(graph.inner) / len(entries),
+            nbytes=self._inspector.saved_bytes(graph, graph.inner, members) / len(entries),
+            walked=is_freed,
+            idle=not is_freed,
+        )
+
+    def _is_of_no_use(self, dates: list[int], is_freed: bool, final: bool) -> bool:
+        leaves = set(self._inspector.leaves_of(self.graph).values())
+        passes = self._passes_through(leaves)
         ends = [run.end for run in passes]
-        dates = sorted(graph.seq[entry] for entry in entries)
-        spread = len({bisect_right(ends, seq) for seq in dates})
-        if freed := any(map(graph.is_freed, graph.inner)):
+        iterations = len({bisect_right(ends, date) for date in dates})
+        if is_freed:
             # One backward of another call may have used them all, as at the end of an episode.
             gathered = any(run.call is not passes[-1].call for run in passes if run.seq > dates[0])
-            leaks = spread >= _FEWEST and not gathered
-        else:
-            updates = (update for tensor in graph.leaves.values() for update in tape.leaf(tensor).updates())
-            unseen = not tape.op_of(members[-1]) and (len(members) == 1 or not graph.shares_history())
-            leaks = any(update.seq > dates[0] for update in updates) or (final and unseen and spread == 1)
-        origin = next(filter(None, map(tape.op_of, members)), None)
-        named = names.stored([path], origin.site if origin else None) if leaks else None
-        if named is None or named.store is None or named.place is None:
-            continue
-        if not final and named.store.is_keyed():
-            continue
-        if (
-            freed
-            or (recorder.source.files.get((named.place.file, named.place.cell)), named.place.line) not in walked_lines
-        ):
-            gain = len(graph.inner) / len(entries), graph.saved_bytes(graph.inner, also=members) / len(entries)
-            unit = "entry" if len(members) > 1 else "term"
-            yield leak_finding([named], gain, walked=freed, idle=not freed, unit=unit), graph
+            return iterations >= _FEWEST and not gathered
+        if any(parameters.update_after(leaf, dates[0]) for leaf in leaves):
+            return True
+        # An evaluation that was not watched leaves graphs that are independent, with no pass between them.
+        was_watched = self._inspector.maker(self._members[-1]) is not None
+        if not final or was_watched or iterations > 1:
+            return False
+        return len(self._members) == 1 or not self.graph.shares_history()
 
+    def _passes_through(self, leaves: set[Leaf]) -> list[BackwardPass]:
+        """The recent passes, less those of calls that are known to train other tensors than these."""
+        passes = self._evidence.timeline.passes
+        calls = {run.call for run in passes}
+        others = {call for call in calls if call.first and call.first.leaves and leaves.isdisjoint(call.first.leaves)}
+        return [run for run in passes if not run.creates and run.call not in others]
 
-def _passes_through(recorder: Recorder, graph: Graph) -> list[BackwardPass]:
-    """The recent passes, less those of calls that are known to train other tensors than the graph's."""
-    leaves = set(recorder.tape.leaves_of(graph.leaves.values()))
-    calls = {run.call for run in recorder.passes}
-    others = {call for call in calls if call.first and call.first.leaves and leaves.isdisjoint(call.first.leaves)}
-    return [run for run in recorder.passes if not run.creates and run.call not in others]
-
-
-def _holders(recorder: Recorder) -> dict[Path, list[Tensor]]:
-    """The live tensors with a graph, by the list or the name that holds them."""
-    heap = recorder.search()
-    holders: dict[Path, list[Tensor]] = {}
-    for tensor in [tensor for tensor in heap.tensors if recorder.tape.node_of(tensor) is not None][:5000]:
-        for path in heap.holders.paths(id(tensor))[:1]:
-            positions = [index for index, step in enumerate(path.steps) if step.kind == "index"]
-            if not path.has("ring"):
-                holders.setdefault(Path(path.steps[: positions[0]]) if positions else path, []).append(tensor)
-    return dict(sorted(holders.items(), key=lambda item: -len(item[1]))[:32])
+    def _is_walked_line(self, place: Place) -> bool:
+        """Whether a backward has been through nodes that this line built."""
+        file = self._evidence.source.files.get((place.file, place.cell))
+        spots = (site.spots[0] for site in self._evidence.timeline.crossed if site.spots)
+        return any(spot.line == place.line and spot.code.co_filename == file for spot in spots)
 
 
 def _summands(graph: Graph) -> list[int]:
     """The additions of a running sum, the latest first."""
-    chain, node = [], next(iter(graph.roots), None)
+    chain = []
+    node = next(iter(graph.roots), None)
     while node is not None and graph.operation(node) == "Add":
         chain.append(node)
         node = next(iter(graph.children[node]), None)
     return chain
-
-
-def leak_finding(
-    named: list[Named], gain: tuple[float, float], walked: bool, idle: bool, unit: str = "iteration"
-) -> Finding:
-    names = list(dict.fromkeys(name for one in named if (name := one.group or one.name)))
-    first = named[0]
-    harm = f"each {unit} adds {counted(round(gain[0]), 'node')} and {size(gain[1])} of tensors"
-    if walked and not idle:
-        why = "only the value is used here: backward has already been through these graphs"
-        harm += "; backward frees the saved values, but the nodes stay, at some hundred bytes each"
-    else:
-        why = "no backward has walked these graphs, so they keep every value that they saved"
-    action = "to keep the value alone, store `.detach()` or `.item()` of it"
-    if idle:
-        action = "to build no graph at all, compute this under `with torch.no_grad():`"
-    return Finding(
-        kind="graph-leak",
-        severity="warning",
-        message=(
-            f"{quoted(names) or 'something'} {'keep' if len(names) > 1 else 'keeps'} the graph of every {unit} alive"
-        ),
-        name=names[0] if names else None,
-        location=first.place,
-        label="kept with its graph",
-        names=tuple(names),
-        events=events(
-            ("built", first.built if first.built != first.place else None, None, "graph built"),
-            *(
-                ("stored", other.place, None, "kept with its graph")
-                for other in named[1:]
-                if other.place != first.place
-            ),
-        ),
-        notes=(harm,),
-        fix=Fix("detach", why, action),
-        measures={"nodes_per_iteration": gain[0], "bytes_per_iteration": gain[1]},
-    )

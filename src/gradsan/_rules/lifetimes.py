@@ -1,363 +1,269 @@
-"""A pass has met nodes that it should not have. Find the tensors through which it got there, and the kind."""
+"""A pass has met nodes of an earlier iteration. Gather the life of that graph, and what detaching it would cost."""
 
 from __future__ import annotations
 
 import ast
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
+from typing import Any
 
-from gradsan._findings import Finding
+from gradsan._engine.diagnosis import Diagnosis
+from gradsan._engine.engine import Evidence
+from gradsan._kinds.carried_state import CarriedState
+from gradsan._kinds.old_graph import OldGraph, Symptom
+from gradsan._kinds.rebound_leaf import ReboundLeaf
+from gradsan._kinds.stale_graph import StaleGraph
+from gradsan._model import parameters
+from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import Leaf, Op, Update
-from gradsan._model.paths import Path, paths_of
+from gradsan._model.lifetimes import Lifetime
+from gradsan._model.operations import RECURRENT_PREFIXES
+from gradsan._model.paths import paths_of
 from gradsan._model.sites import Site
 from gradsan._ownership.code import is_library
-from gradsan._rules import carried_state, losses, rebound_leaf, shared_forward, stale_graph
+from gradsan._rules import losses, rebinding
 from gradsan._rules.dating import Dating
-from gradsan._rules.reuse import Reuse, Symptom
-from gradsan._source.naming import Named, Naming, words_in
-from gradsan._torch import private
-from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.graph import Graph, has_names, node_paths
+from gradsan._rules.entries import Entries, Entry
+from gradsan._source.naming import words_in
 
-_MOST_ENTRIES = 48  # a batch of old tensors is judged by this many of them
-# The code that builds a graph also builds nodes that are no part of it, such as unused outputs: up to this share more.
-_SIDE_NODES = 0.25
-
-
-@dataclass
-class Entry:
-    """An old node that the current iteration has built on."""
-
-    node: int
-    origin: Op | None
-    use: Site | None
-    paths: list[Path]
-    named: Named
-    kind: str = ""
-    cached: bool = False  # by a test or a decorator that the source shows
-    in_loop: bool = False
-    leaf: Leaf | None = None
+# A report should fit one screen, so it marks no more of the places that store the graph.
+_MOST_PLACES = 5
+# Of more members of one container than this, the container's name is given.
+_MOST_MEMBERS = 2
+# `model.hidden` says no more than `self.hidden` does.
+_SHORT_PATH = 2
 
 
 class Lifetimes:
     def __init__(
-        self, view: BackwardView, faulty: set[int], symptom: Symptom, change: Update | Op | None = None
+        self,
+        evidence: Evidence,
+        view: BackwardView,
+        faulty: set[int],
+        symptom: Symptom,
+        change: Update | Op | None = None,
+        start: int | None = None,
     ) -> None:
-        self.view, self.graph, self.recorder = view, view.graph, view.recorder
-        self.faulty, self.symptom, self.change = faulty, symptom, change
-        self.names = Naming(view.recorder)
-        self.dating = Dating(view)
-        self.start = self.dating.iteration_start(faulty)
-        self.old = {node for node in faulty if self.graph.seq[node] < self.start}
+        """`change` has overwritten what a faulty node saved. `start` is the date on which the iteration began."""
+        self._evidence = evidence
+        self._source = evidence.source
+        self._names = evidence.names
+        self._view = view
+        self._graph = view.graph
+        self._symptom = symptom
+        self._change = change
+        self._dating = Dating(evidence, view)
+        self._start = self._dating.iteration_start(faulty) if start is None else start
+        self._old = {node for node in faulty if view.graph.seq[node] < self._start}
 
-    def findings(self) -> list[Finding]:
+    def diagnoses(self) -> list[Diagnosis]:
         """Empty if the faulty nodes belong to the current iteration, or to a forward pass that it shares."""
-        if not self.old or self.dating.serves_optimizers_in_turn(self.old) or self.is_one_forward:
+        if not self._old or self._dating.serves_optimizers_in_turn(self._old) or self._is_one_forward():
             return []
-        groups: dict[tuple[str, bool], list[Entry]] = {}
+        # Stale graphs that need different repairs are different causes.
+        groups: dict[tuple[Lifetime, bool], list[Entry]] = {}
         for entry in self.entries:
-            starves = entry.kind == "stale-graph" and entry.node in self._above_starved
-            groups.setdefault((entry.kind, starves), []).append(entry)
-        return [self._finding(kind, entries) for (kind, _), entries in groups.items()]
+            starves = entry.lifetime is Lifetime.BUILT_ONCE and entry.node in self._above_starved
+            groups.setdefault((entry.lifetime, starves), []).append(entry)
+        return [self._diagnosis(entries) for entries in groups.values()]
 
     @cached_property
     def boundary(self) -> list[int]:
-        graph, seq = self.graph, self.graph.seq
-        frontier = graph.frontier({node for node in graph.inner if seq[node] < self.start}, self.view.ran)
-        at_fault = graph.above(self.old)
+        """The old nodes that this iteration uses, and that lead to the fault or have served a pass before."""
+        graph = self._graph
+        frontier = graph.frontier(set(graph.older_than(self._start)), self._view.ran)
+        at_fault = graph.above(self._old)
         return [node for node in frontier if node in at_fault or (node in graph.stamps and not graph.is_reusable(node))]
 
     @cached_property
     def entries(self) -> list[Entry]:
-        self._live = self.recorder.search().tensors
-        stride = -(-len(self.boundary) // _MOST_ENTRIES) or 1
-        entries = [entry for node in reversed(self.boundary[::stride]) for entry in self._entries_at(node)]
-        self._live = []
-        return entries
+        return Entries(self._evidence, self._view, self._start, self.boundary).find()
 
-    @cached_property
-    def is_one_forward(self) -> bool:
+    def _is_one_forward(self) -> bool:
         """Whether the loop only takes several gradients of one forward pass, with no update between."""
-        view, source = self.view, self.recorder.source
-        earlier = self.dating.earlier_pass(self.old) or view.previous
+        view, source = self._view, self._source
+        earlier = self._dating.earlier_pass(self._old) or view.previous
         if view.previous is None or earlier is None or earlier.updates < view.run.updates:
             return False
-        if any(entry.kind != "stale-graph" or entry.cached for entry in self.entries):
+        if any(entry.lifetime is not Lifetime.BUILT_ONCE or entry.cached for entry in self.entries):
             return False
-        site = view.run.call.site
-        if any(self._uses_an_optimizer(loop) for loop in source.loops(site)[:1]):
+        if any(self._uses_an_optimizer(loop) for loop in source.loops(view.site)[:1]):
             return False
-        if any(entry.origin and source.shared_loops(entry.origin.site, site) for entry in self.entries):
+        if any(entry.site and source.shared_loops(entry.site, view.site) for entry in self.entries):
             return True
-        return not view.run.fills_grad or not losses.optimizers_of(list(view.leaves.values()))
+        return not view.run.fills_grad or not parameters.optimizers_of(view.leaves.values())
 
     def _uses_an_optimizer(self, loop: ast.AST) -> bool:
         """Whether the loop mentions an optimizer of the pass's leaves, and so trains, though no update has come yet."""
-        optimizers = losses.optimizers_of(list(self.view.leaves.values()))
+        optimizers = parameters.optimizers_of(self._view.leaves.values())
         paths = [path for optimizer in optimizers for path in paths_of(optimizer.sightings)]
-        return not words_in(loop).isdisjoint(path.container().steps[-1].text for path in paths)
+        return not words_in(loop).isdisjoint(path.last_word for path in paths)
+
+    # What detaching would do
+
+    @cached_property
+    def _without_old_graph(self) -> set[int]:
+        return self._graph.below(self._graph.roots, stop=set(self.boundary))
 
     @cached_property
     def _fresh(self) -> set[int]:
         """What the pass would still reach if the old graph were detached."""
-        fresh = self.graph.below(self.graph.roots, stop=set(self.boundary))
+        view = self._view
+        if not view.run.fills_grad:
+            return self._without_old_graph
         # A derivative's own nodes lead straight to what it was taken for, but would not exist without the old graph.
-        targets = {
-            node for node, leaf in self.view.leaves.items() if leaf.target and not (leaf.optimizers or leaf.update)
-        }
-        return fresh - targets if self.view.run.fills_grad else fresh
+        inputs = {node for node, leaf in view.leaves.items() if parameters.is_only_differentiated_for(leaf)}
+        return self._without_old_graph - inputs
 
     @cached_property
     def _wanted(self) -> set[int]:
-        wanted, leaves = losses.wanted(self.view, self._fresh), self.graph.leaves.keys()
-        only_stale = all(entry.kind == "stale-graph" for entry in self.entries)
+        wanted, leaves = losses.wanted(self._view, self._fresh), self._graph.leaves
+        only_stale = all(entry.lifetime is Lifetime.BUILT_ONCE for entry in self.entries)
         # With no sign of who wants what, a loss whose every leaf lies behind the old graph must be meant for those.
-        return set(leaves) if not wanted and only_stale and leaves.isdisjoint(self._fresh) else wanted
+        if not wanted and only_stale and leaves.isdisjoint(self._fresh):
+            return set(leaves)
+        return wanted
 
     @cached_property
     def _above_starved(self) -> set[int]:
-        return self.graph.above(self._wanted - self._fresh)
+        return self._graph.above(self._wanted - self._fresh)
 
-    def _entries_at(self, node: int) -> list[Entry]:
-        """One entry for each of the node's results that is used, as are both states of CUDA's fused LSTM cell."""
-        graph = self.graph
-        users = [parent for parent in graph.parents[node] if graph.seq[parent] >= self.start]
-        outputs = sorted(graph.outputs_used(node, users), reverse=True)
-        named = [paths for output in outputs if (paths := node_paths(graph.raw[node], output))]
-        if len(named) < 2:
-            named = [graph.paths(node) or self._paths_behind_views(node) or self._paths_of_successor(node)]
-        return [self._entry(node, users, paths) for paths in named]
+    def _is_term(self, nodes: list[int], history: set[int]) -> bool:
+        """Whether a term of the loss trains something through these nodes, and nothing in any other way."""
+        graph = self._graph
+        if history.isdisjoint(self._wanted):
+            return False
+        trains = graph.above(self._wanted & self._fresh, stop=set(self.boundary))
+        idle = losses.terms(graph) - trains
+        idle_terms = [node for node in idle if node in nodes or (node in self._fresh and graph.is_scalar(node))]
+        return not graph.above(nodes).isdisjoint(idle_terms)
 
-    def _entry(self, node: int, users: list[int], paths: list[Path]) -> Entry:
-        graph = self.graph
-        origin = self.view.origin(node)
-        user = self.view.origin(min(users, key=graph.seq.__getitem__)) if users else None
-        site, use = origin.site if origin else None, user.site if user else None
-        entry = Entry(node, origin, use, paths, self.names.stored(paths, site, use))
-        self._classify(entry)
-        return entry
+    # The facts
 
-    def _paths_behind_views(self, node: int) -> list[Path]:
-        graph = self.graph
-        while graph.is_reusable(node) and len(graph.children[node]) == 1:
-            node = graph.children[node][0]
-            if node not in graph.leaves and (paths := graph.paths(node)):
-                return paths
-        return []
-
-    def _paths_of_successor(self, node: int) -> list[Path]:
-        """In an unwatched iteration the old tensor has lost its name unseen, to the one made in its place."""
-        if self.view.freed_before is not None and self.recorder.tape.seen_from <= self.start:
-            return []
-        graph, run = self.graph, self.view.run
-        before, after = self.view.interval(graph.seq[node])
-        previous = self.view.previous
-        expected = {run.seq - (after.seq - graph.seq[node])} if after else set()
-        expected |= {previous.end + graph.seq[node] - before.end} if before and previous else set()
-        nodes = map(self.recorder.tape.node_of, self._live)
-        live = {raw: self.recorder.tape.dates.of(raw) for raw in nodes if type(raw) is type(graph.raw[node])}
-        alike = [
-            raw for raw, seq in live.items() if seq >= self.start and private.output_shapes(raw) == graph.shapes(node)
-        ]
-        matching = [raw for raw in alike if live[raw] in expected] or alike
-        return node_paths(matching[0]) if len(matching) == 1 else []
-
-    def _classify(self, entry: Entry) -> None:
-        view, graph, source = self.view, self.graph, self.recorder.source
-        site, origin = view.run.call.site, entry.origin
-        entry.cached = any(path.has("call") for path in entry.paths) or self._is_guarded(entry)
-        if origin is None:
-            in_loop = view.interval(graph.seq[entry.node])[0] is not None or self.dating.follows_first(entry.node)
-            repeats = (in_loop and not self._is_one_off(entry)) or self._is_renewed(entry)
-            in_loop = in_loop or repeats
+    def _diagnosis(self, entries: list[Entry]) -> Diagnosis:
+        view, main = self._view, _main(entries)
+        nodes = [entry.node for entry in entries]
+        history = self._graph.below(nodes)
+        starved = view.leaves_among((self._wanted - self._fresh) & history)
+        life = self._life(main, entries, history)
+        life.update(
+            starved=self._names.leaves(starved),
+            starves=bool(starved),
+            starves_all=bool(starved) and self._wanted.isdisjoint(self._fresh),
+            is_term=self._is_term(nodes, history),
+        )
+        facts: OldGraph
+        if main.lifetime is Lifetime.BUILT_ONCE:
+            facts = self._stale(main, nodes, starved, life)
+        elif main.lifetime is Lifetime.RENEWED:
+            facts = self._carried(main, life)
         else:
-            in_loop = any(loop in source.shared_loops(origin.site, site) for loop in source.loops(site)[:1])
-            ran_again = origin.site in self._sites_of_this_iteration
-            unseen = self.recorder.tape.seen_from > self.start or view.freed_before is None
-            feeds_itself = entry.named.store is not None and entry.named.store.feeds_itself()
-            repeats = ran_again or (in_loop and (unseen or feeds_itself or origin.site.comes_after(site)))
-            repeats = repeats or (any(path.has("ring") for path in entry.paths) and view.previous is not None)
-        entry.cached, entry.in_loop = entry.cached and (in_loop or origin is None), in_loop
-        entry.kind = "carried-state" if repeats and not entry.cached and view.previous else "stale-graph"
-        if entry.kind == "carried-state":
-            history = graph.below([entry.node])
-            entry.leaf = rebound_leaf.replaced_leaf(entry.paths, self._leaves_in(history))
-            store = entry.named.store
-            by_own_grad = store is not None and f"{entry.named.name}.grad" in ast.unparse(store.node)
-            if (entry.leaf is not None or by_own_grad) and not self._differentiates_updates(history):
-                entry.kind = "rebound-leaf"
+            facts = ReboundLeaf(original=rebinding.original(entries[0].leaf, life["names"]), **life)
+        diagnosis = Diagnosis(facts, inference=self._dating.inference(main.node))
+        if isinstance(facts, StaleGraph) and facts.only_costs_time:
+            diagnosis.severity = "advice"
+        return diagnosis
 
-    def _is_one_off(self, entry: Entry) -> bool:
-        """Whether the old tensor's iteration built just as many nodes more than this one as the old graph has."""
-        view, graph, store = self.view, self.graph, entry.named.store
-        before, after = view.interval(graph.seq[entry.node])
-        if before is None or after is None or view.previous is None or (store is not None and store.feeds_itself()):
-            return False
-        surplus = (after.seq - before.end) - (view.run.seq - view.previous.end)
-        return self._old_size <= surplus <= self._old_size * (1 + _SIDE_NODES) + 1
+    def _life(self, main: Entry, entries: list[Entry], history: set[int]) -> dict[str, Any]:
+        """The fields of `OldGraph` that say where and when it was built, stored, freed, changed and needed."""
+        view, graph, names = self._view, self._graph, self._names
+        if _is_in_list(main):  # the variable that the newest item passed through is no second cause
+            entries = [one for one in entries if one.named.group == main.named.group or not _share_origin(one, main)]
+        earlier = self._dating.earlier_pass((self._old & history) or graph.without_leaves(history))
+        built = graph.seq[main.node]
+        outdated = [leaf for leaf in view.leaves_among(history) if parameters.update_after(leaf, built)]
+        change = self._change
+        if change is None and outdated and self._symptom == "silent":
+            change = parameters.update_after(outdated[0], built)
+        places = dict.fromkeys(one.named.place for one in entries if one.named.place)
+        return {
+            "symptom": self._symptom,
+            "names": _names([main, *entries]),
+            "location": main.named.place,
+            "others": list(places)[:_MOST_PLACES],
+            "inner_name": main.named.name,
+            "outer_name": self._outer_name(main),
+            "in_library": main.named.place is not None and is_library(main.named.place.file),
+            "built": main.named.built,
+            "built_in": self._dating.iteration_of(main.node),
+            "crossed": names.place(earlier.call.site) if earlier else None,
+            "crossed_in": earlier.iteration if earlier else None,
+            "crossed_itself": main.node in graph.stamps or not graph.stamps,
+            "retained": earlier is not None and earlier.retains and self._symptom != "freed",
+            "changed": names.place(change.site) if change else None,
+            "changed_in": change.iteration if isinstance(change, Update) else None,
+            "outdated": names.leaves(outdated),
+            "used": names.place(main.use),
+            "needed": names.place(view.site),
+            "needed_in": view.run.iteration,
+        }
 
-    @cached_property
-    def _old_size(self) -> int:
-        return len(self.graph.below(self.boundary) - self.graph.leaves.keys())
+    def _stale(self, main: Entry, nodes: list[int], starved: list[Leaf], life: dict[str, Any]) -> StaleGraph:
+        view, graph, site = self._view, self._graph, main.site
+        in_constructor = site is not None and any(spot.code.co_name == "__init__" for spot in site.spots)
+        return StaleGraph(
+            cached=main.cached or main.in_loop,
+            in_constructor=in_constructor or self._names.is_own_attribute(main.named, site),
+            statement=self._names.place_beside(site, view.site),
+            loop_line=self._loop_line(site) if site else None,
+            is_target=any(graph.is_target(node) or node in view.targets for node in nodes),
+            for_derivative=bool(starved) and all(map(parameters.is_only_differentiated_for, starved)),
+            is_whole_loss=graph.leaves.isdisjoint(self._without_old_graph),
+            **life,
+        )
 
-    def _is_renewed(self, entry: Entry) -> bool:
-        """Whether a name that the old tensor had now belongs to a tensor of this iteration."""
-        graph = self.graph
-        fresh = [node for node in graph.inner if graph.seq[node] >= self.start and has_names(graph.raw[node])]
-        return any(not set(entry.paths).isdisjoint(graph.paths(node)) for node in fresh[:200])
+    def _carried(self, main: Entry, life: dict[str, Any]) -> CarriedState:
+        path = main.named.path
+        is_item = path is not None and path.steps[-1].kind == "index"
+        return CarriedState(
+            in_list=_is_in_list(main),
+            nested=is_item and not _is_in_list(main),
+            recurrent=main.origin is not None and main.origin.name.startswith(RECURRENT_PREFIXES),
+            **life,
+        )
 
-    @cached_property
-    def _sites_of_this_iteration(self) -> set[Site]:
-        return {op.site for op in self.recorder.tape.origins.since(self.start)}
-
-    def _is_guarded(self, entry: Entry) -> bool:
-        """Whether the tensor is made under a test for its own absence, as in `if key not in self.cache`."""
-        word = (entry.named.group or "").rpartition(".")[2]
-        if entry.origin is None or not word:
-            return False
-        for spot in entry.origin.site.spots:
-            for branch, inner in pairwise(self.recorder.source.local_chain(spot)):
-                if isinstance(branch, ast.If) and inner in branch.body and _tests_absence(branch.test, word):
-                    # A state is renewed in the other branch, and a cache is not.
-                    others = (part for step in branch.orelse for part in ast.walk(step))
-                    if not any(isinstance(part, ast.Attribute) and part.attr == word for part in others):
-                        return True
-        return False
-
-    def _differentiates_updates(self, history: set[int]) -> bool:
-        """Whether the history holds gradients taken with create_graph=True, as an inner loop's weights do."""
-        origins = map(self.view.seen_origin, history - self.graph.leaves.keys())
-        return any(op is not None and op.source is not None for op in origins)
-
-    def _loop_line(self, origin: Site | None) -> int | None:
+    def _loop_line(self, origin: Site) -> int | None:
         """The line of the outermost loop that repeats backward and not the building, if both are in one function."""
-        source, site = self.recorder.source, self.view.run.call.site
-        spot = site.parting(origin)[0] if origin else None
-        shared = source.shared_loops(origin, site) if origin else []
-        inner = [loop for loop in source.loops(Site((spot,))) if loop not in shared] if spot and shared else []
+        source, site = self._source, self._view.site
+        spot, _ = site.parting(origin)
+        shared = source.shared_loops(origin, site)
+        if spot is None or not shared:
+            return None
+        inner = [loop for loop in source.loops(Site((spot,))) if loop not in shared]
         return getattr(inner[-1], "lineno", None) if inner else None
 
-    def _leaves_in(self, nodes: Iterable[int]) -> list[Leaf]:
-        return [self.view.leaves[node] for node in sorted(nodes) if node in self.view.leaves]
-
-    def _finding(self, kind: str, entries: list[Entry]) -> Finding:
-        reuse = self._reuse(kind, entries)
-        if kind == "rebound-leaf":
-            return rebound_leaf.finding(reuse, entries[0].leaf)
-        return stale_graph.finding(reuse) if kind == "stale-graph" else carried_state.finding(reuse)
-
-    def _reuse(self, kind: str, entries: list[Entry]) -> Reuse:
-        view, graph, names = self.view, self.graph, self.names
-        votes = Counter(entry.named.place for entry in entries)
-        main = max(entries, key=lambda entry: (bool(entry.named.name), votes[entry.named.place] > len(entries) / 2))
-        nodes = [entry.node for entry in entries]
-        store, site = main.named.store, main.origin.site if main.origin else None
-        in_list = bool(store and store.mutates and not store.is_in_place())
-        if in_list:  # the variable that the newest item passed through is no second cause
-            entries = [
-                one
-                for one in entries
-                if one.named.group == main.named.group or not one.origin or one.origin.site is not site
-            ]
-        history = graph.below(nodes)
-        starved = self._leaves_in((self._wanted - self._fresh) & history)
-        earlier = self.dating.earlier_pass(self.old & history or history - graph.leaves.keys())
-        newest = graph.seq[main.node]
-        outdated = [leaf for leaf in self._leaves_in(history) if _last_update(leaf, newest)]
-        change = self.change or (_last_update(outdated[0], newest) if outdated and self.symptom == "silent" else None)
-        trains = graph.above(self._wanted & self._fresh, stop=set(self.boundary))
-        terms = losses.terms(graph)
-        idle_terms = [
-            node for node in terms - trains if node in nodes or (node in self._fresh and _is_scalar(graph, node))
-        ]
-        starved_names = names.leaves(starved)
-        if starved and not starved_names:
-            starved_names = ["the tensors behind it"]
-        reuse = Reuse(
-            symptom=self.symptom,
-            names=_names([main, *entries]),
-            location=main.named.place,
-            built=main.named.built,
-            built_in=self.dating.iteration_of(main.node),
-            crossed=names.place(earlier.call.site) if earlier else None,
-            crossed_in=earlier.iteration if earlier else None,
-            retained=bool(earlier and earlier.retains and self.symptom != "freed"),
-            changed=names.place(change.site) if change else None,
-            changed_in=change.iteration if isinstance(change, Update) else None,
-            outdated=names.leaves(outdated),
-            used=names.place(main.use),
-            needed=names.place(view.run.call.site),
-            needed_in=view.run.iteration,
-            starved=starved_names,
-            starves_all=bool(starved) and not self._wanted & self._fresh,
-            for_derivative=bool(starved)
-            and all(leaf.target and not (leaf.optimizers or leaf.update) for leaf in starved),
-            is_term=bool(history & self._wanted) and not graph.above(nodes).isdisjoint(idle_terms),
-            is_target=any(graph.is_target(node) or node in view.targets for node in nodes),
-            cached=main.cached or (kind == "stale-graph" and main.in_loop),
-            in_list=in_list,
-            recurrent=main.origin is not None and main.origin.name.startswith(("lstm", "gru", "rnn")),
-            nested=not in_list and main.named.path is not None and main.named.path.steps[-1].kind == "index",
-            in_constructor=site is not None and any(spot.code.co_name == "__init__" for spot in site.spots),
-            statement=names.place_beside(site, view.run.call.site),
-            loop_line=self._loop_line(site),
-            others=list(dict.fromkeys(one.named.place for one in entries if one.named.place))[:5],
-            crossed_itself=main.node in graph.stamps or not graph.stamps,
-            remarks=self.dating.remarks(main.node),
-        )
-        if main.named.path and main.named.name and main.named.name.startswith("self."):
-            outer = [
-                path.container()
-                for path in main.paths
-                if path.steps[0].text != "self" and len(path.steps) > 2 and not path.is_obscure
-            ]
-            if outer and len([step for step in outer[0].steps if step.kind != "call"]) > 2:
-                remark = f"from outside, `{main.named.name}` is `{outer[0]}`"
-                if reuse.location and is_library(reuse.location.file):
-                    remark = f"the cause is in an installed library; your own code can reach the tensor as `{outer[0]}`"
-                reuse = replace(reuse, remarks=[remark, *reuse.remarks])
-        return reuse
+    def _outer_name(self, main: Entry) -> str | None:
+        """How code outside an object reaches its attribute, where that is not obvious."""
+        if main.named.path is None or not self._names.is_own_attribute(main.named, main.site):
+            return None
+        for path in main.paths:
+            if not path.starts_at_self and not path.is_obscure and len(path.steps) > _SHORT_PATH:
+                outer = path.container()
+                steps = [step for step in outer.steps if step.kind != "call"]
+                return str(outer) if len(steps) > _SHORT_PATH else None
+        return None
 
 
-def explain_freed(view: BackwardView) -> list[Finding]:
-    """Why "Trying to backward through the graph a second time" was raised."""
-    graph = view.graph
-    stamped = {node for node in view.ran if (stamp := graph.stamps.get(node)) and stamp.freed_by}
-    faulty = graph.saving(sorted(stamped)) | (view.freed_before or set()) & view.ran
-    if not faulty:  # the failing pass has freed nodes too, but none built before the last pass that could
-        closing = [run for run in view.recorder.passes if run is not view.run and not run.retains]
-        last = closing[-1].seq if closing else 0
-        older = [node for node in graph.inner if node in view.ran and graph.seq[node] < last]
-        faulty = graph.freed(older)
-        faulty = faulty or {node for node in older if graph.operation(node) == "CopySlices"}
-    if not faulty:
-        return []
-    return Lifetimes(view, faulty, "freed").findings() or [shared_forward.finding(view, faulty, stamped)]
+def _main(entries: list[Entry]) -> Entry:
+    """The first that has a name, and if possible is stored where most are."""
+    votes = Counter(entry.named.place for entry in entries)
+    return max(entries, key=lambda entry: (bool(entry.named.name), votes[entry.named.place] > len(entries) / 2))
+
+
+def _is_in_list(entry: Entry) -> bool:
+    store = entry.named.store
+    return store is not None and store.mutates and not store.is_in_place()
+
+
+def _share_origin(first: Entry, second: Entry) -> bool:
+    return first.site is not None and first.site is second.site
 
 
 def _names(entries: list[Entry]) -> list[str]:
     """Each tensor's name; many of one container go by the container's."""
     named = [entry.named for entry in entries if entry.named.name]
-    held = [item for item in named if item.path] or named
-    members = Counter(item.group for item in {item.name: item for item in held}.values())
-    return list(
-        dict.fromkeys(str(item.group if item.group and members[item.group] > 2 else item.name) for item in held)
-    )
-
-
-def _last_update(leaf: Leaf, seq: int) -> Update | None:
-    """An update of the leaf that came after the node numbered `seq`."""
-    return next((update for update in leaf.updates() if update.seq > seq), None)
-
-
-def _tests_absence(test: ast.expr, word: str) -> bool:
-    strings = {node.value for node in ast.walk(test) if isinstance(node, ast.Constant)}
-    text = ast.unparse(test)
-    return word in {*words_in(test), *strings} and (" not in " in text or "is None" in text or "not hasattr" in text)
-
-
-def _is_scalar(graph: Graph, node: int) -> bool:
-    return graph.shapes(node) in ([()], [(1,)])
+    held = [one for one in named if one.path] or named
+    groups = {one.name: one.group for one in held}
+    members = Counter(groups.values())
+    names = [one.group if one.group and members[one.group] > _MOST_MEMBERS else one.name for one in held]
+    return list(dict.fromkeys(map(str, names)))

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+from gradsan._model import parameters
+from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import Leaf, OptimizerRecord
-from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.graph import VIEWS, Graph
-
-_JOINING = frozenset({"Add", "Sub", "Rsub", "Stack", "Cat"})
-_SCALING = frozenset({"Neg", "Sum", "Mean", "Mul", "Div", "ToCopy", "Clone"}) | VIEWS
+from gradsan._model.graph import Graph
+from gradsan._model.operations import JOINING_NODES, SCALING_NODES
 
 
 def terms(graph: Graph) -> set[int]:
@@ -17,14 +16,10 @@ def terms(graph: Graph) -> set[int]:
     while stack:
         node = stack.pop()
         operation, children = graph.operation(node), graph.children[node]
-        if operation in _JOINING or (operation in _SCALING and len(children) == 1):
+        if operation in JOINING_NODES or (operation in SCALING_NODES and len(children) == 1):
             stack += [child for child in children if child not in found]
             found.update(children)
     return found
-
-
-def optimizers_of(leaves: list[Leaf]) -> set[OptimizerRecord]:
-    return {optimizer for leaf in leaves for optimizer in leaf.optimizers if optimizer.ref() is not None}
 
 
 def wanted(view: BackwardView, fresh: set[int]) -> set[int]:
@@ -34,22 +29,18 @@ def wanted(view: BackwardView, fresh: set[int]) -> set[int]:
     """
     call = view.run.call
     began = call.first.seq if call.first else 0
-    served = set(call.trains)
-    if not served:
-        everyone = optimizers_of(list(view.leaves.values()))
-        served = optimizers_of([leaf for node, leaf in view.leaves.items() if node in fresh])
-        served |= {optimizer for optimizer in everyone if optimizer.last is None or optimizer.last.seq >= began}
-        served = served or everyone
+    served = call.trains or _probably_served(view, fresh, began)
 
     def is_wanted(leaf: Leaf) -> bool:
         by_hand = leaf.update is not None and leaf.update.optimizer is None and leaf.update.seq >= began
-        return (
-            leaf.target
-            or by_hand
-            or (leaf.grad_read >= 0 and not leaf.optimizers)
-            or not served.isdisjoint(leaf.optimizers)
-        )
+        is_read = parameters.gradient_is_read(leaf) and not leaf.optimizers
+        return leaf.target or by_hand or is_read or not served.isdisjoint(leaf.optimizers)
 
-    return {node for node, leaf in view.leaves.items() if is_wanted(leaf)} | (
-        {node for node in view.targets if node in view.leaves}
-    )
+    return {node for node, leaf in view.leaves.items() if is_wanted(leaf) or node in view.targets}
+
+
+def _probably_served(view: BackwardView, fresh: set[int], began: int) -> set[OptimizerRecord]:
+    """Before any update has applied the call's gradients. An optimizer that last stepped before its loop is done."""
+    everyone = parameters.optimizers_of(view.leaves.values())
+    active = {optimizer for optimizer in everyone if optimizer.last is None or optimizer.last.seq >= began}
+    return (parameters.optimizers_of(view.leaves_among(fresh)) | active) or everyone

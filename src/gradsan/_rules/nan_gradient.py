@@ -1,316 +1,150 @@
-"""The gradient, or the loss, stops being finite."""
+"""The gradient, or the loss, stops being finite. It matters once an update applies it, or if it keeps happening."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from gradsan._findings import Finding, Fix, Place
-from gradsan._model.events import Leaf, Op, OptimizerRecord, Trouble, Update
-from gradsan._rules import pictures
-from gradsan._rules.finding_store import FindingStore
-from gradsan._rules.flow import Flow, largest
-from gradsan._rules.rule import Rule
-from gradsan._source.naming import events, in_iteration
-from gradsan._torch import private
-from gradsan._watch import tensors
-from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.recorder import Recorder
-from gradsan._words import quoted, steps_option
+from gradsan._engine.diagnosis import Diagnosis, Facts
+from gradsan._engine.engine import Engine
+from gradsan._engine.rule import Rule
+from gradsan._kinds.nan_gradient import SpoiledWeights
+from gradsan._model.backward_view import BackwardView
+from gradsan._model.events import Leaf, OptimizerRecord, Update
+from gradsan._model.graph import Flow
+from gradsan._model.magnitudes import is_bad, is_nan
+from gradsan._model.operations import SINGULAR_NODES, STEEP_NODES
+from gradsan._model.sites import Site
+from gradsan._rules import nan_origins
+from gradsan._rules.pictures import flow_picture
 
-_AT_ZERO = "keep its argument away from 0, with `.clamp_min(1e-12)` or a small added constant"
-_AT_ONE = "keep its argument inside the range, with `.clamp(-1 + 1e-6, 1 - 1e-6)`"
-# Operations whose derivative can be infinite where their result is finite: where, and what to do.
-_SINGULAR = {
-    **dict.fromkeys(("Sqrt", "Rsqrt", "Pow", "Log", "Log2", "Log10", "Reciprocal", "Xlogy"), ("at 0", _AT_ZERO)),
-    **dict.fromkeys(("Norm", "LinalgVectorNorm", "Hypot", "Atan2", "Angle", "Cdist"), ("at the origin", _AT_ZERO)),
-    **dict.fromkeys(("Acos", "Asin", "Atanh", "Acosh", "Erfinv", "Logit"), ("at the ends of its range", _AT_ONE)),
-    **dict.fromkeys(("Std", "StdMean"), ("where all values are equal", "use `(x.var() + 1e-12).sqrt()`")),
-    **dict.fromkeys(
-        ("LinalgSvd", "LinalgEigh", "LinalgEig"), ("where two eigenvalues are equal", "separate them slightly")
-    ),
-    "Div": ("where the divisor is 0", "add a small constant to the divisor"),
-}
-_PROBED = frozenset(_SINGULAR) | set(
-    ["Exp", "Expm1", "Log1p", "Cosh", "Sinh", "Tan", "Prod", "Logsumexp", "KlDiv", "CtcLoss"]
-)
-_MASKED = (
-    "a branch that `torch.where` or a mask discards is still differentiated, and 0 times infinity is NaN",
-    "make the argument safe before the operation, not the result after it",
-)
-_SCALER_SKIPS = 30  # more steps in a row than a GradScaler needs to find its scale
+# Passes in a row that confirm it without an update: more than a program skips as bad batches.
+_PASSES = 4
+# Where a GradScaler may be at work, more than that needs to find its scale.
+_PASSES_UNDER_SCALER = 30
 
 
 @dataclass
-class _Pending:
-    finding: Finding
-    leaves: list[Leaf]
+class _Episode:
+    """Passes in a row that were not finite."""
+
+    diagnosis: Diagnosis  # of the first
     in_loss: bool
-    involved: list[Leaf]  # all the leaves of its pass
-    streak: int = 1
+    leaves: list[Leaf]  # that the latest has spoiled
 
 
-class NanGradient(Rule):
-    def __init__(self, recorder: Recorder, finding_store: FindingStore) -> None:
-        super().__init__(recorder, finding_store)
+class NanGradients(Rule):
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
         self._flow: Flow | None = None
-        self._pending: _Pending | None = None
-        self._finite_in = 0  # the last turn in which a watched pass was finite
-        self._saved_nan: set[int] = set()
+        self._episode: _Episode | None = None
+        self._passes = self.streaks(_PASSES_UNDER_SCALER)
+        self._finite_in = 0  # the last iteration of the run in which a watched pass was finite
+        self._spoiled_nodes: set[int] = set()  # of an unwatched forward pass, by the values that they saved
         self._smooth: set[type] = set()  # kinds of node that need no probe
-        self._reported: set[Leaf] = set()  # whatever meets one of these later is spoiled for the same reason
+        self._reported: set[object] = set()  # whatever meets one of these leaves later is spoiled for the same reason
 
     def pass_starts(self, view: BackwardView) -> None:
-        if view.run.internal or view.run.nested:
+        if not view.run.is_the_programs:
             return
         if not self._reported.isdisjoint(view.leaves.values()):
             self._reported.update(view.leaves.values())
             self._flow = None
             return
+        if is_bad(view.loss_size):  # the pass is about to free the values that tell where
+            self._spoiled_nodes = nan_origins.spoiled_nodes(self.inspector, view.graph)
+        nodes = self._nodes_to_probe(view)
+        self._flow = self.inspector.probe(view.graph, nodes) if nodes else Flow()
+
+    def _nodes_to_probe(self, view: BackwardView) -> list[int]:
+        """Those whose derivative can be infinite; all of them once there is a symptom."""
         graph = view.graph
-        everywhere = self._pending is not None or self.tape.troubled >= view.run.moment - 1
-        if not view.loss_ops and tensors.is_bad(view.loss_size):  # the pass is about to free these values
-            sizes = [(node, tensors.magnitude(tensor)) for node in graph.inner for tensor in graph.saved(node)]
-            self._saved_nan = {node for node, size in sizes if size is not None and math.isnan(size)}
-            self._saved_nan = self._saved_nan or {node for node, size in sizes if tensors.is_bad(size)}
-        if not everywhere and self._smooth.issuperset(map(type, graph.raw)):
-            self._flow = Flow(view, ())
-            return
-        kinds = list(map(type, graph.raw))
+        if self._episode is not None or self.timeline.troubled >= view.run.moment - 1:
+            return [node for node in graph.inner if node in view.ran]
+        kinds = graph.kinds
+        if self._smooth.issuperset(kinds):
+            return []
         examples = {kind: node for node, kind in enumerate(kinds)}
-        probed = {kind for kind, n in examples.items() if graph.operation(n) in _PROBED or graph.is_custom(n)}
-        self._smooth |= examples.keys() - probed
-        self._flow = Flow(view, [n for n in graph.inner if (everywhere or kinds[n] in probed) and n in view.ran])
+        for kind, node in examples.items():
+            operation = graph.operation(node)
+            if operation not in SINGULAR_NODES and operation not in STEEP_NODES and not graph.is_custom(node):
+                self._smooth.add(kind)
+        return [node for node in graph.inner if kinds[node] not in self._smooth and node in view.ran]
 
     def pass_ended(self, view: BackwardView) -> None:
-        if self._flow is None or view.run.internal or view.run.nested:
+        if self._flow is None or not view.run.is_the_programs:
             return
         flow, self._flow = self._flow, None
-        spoiled = [] if view.flows else [node for node, size in view.gradient_sizes.items() if tensors.is_bad(size)]
-        in_loss = tensors.is_bad(view.loss_size) and all(output.numel() == 1 for output in view.outputs)
+        spoiled = [] if view.flows else [node for node, size in view.gradient_sizes.items() if is_bad(size)]
+        in_loss = is_bad(view.loss_size) and view.has_single_losses
         if not spoiled and not in_loss:
-            self._pending, self._finite_in = None, self.recorder.turn
+            self._episode = None
+            self._finite_in = self.timeline.iteration
             return
-        self.recorder.watch_on()
-        leaves = [view.leaves[node] for node in sorted(spoiled, reverse=True) if node in view.leaves]
-        if self._pending is None:
-            finding = self._between(view) or (
-                self._forward(view, leaves) if in_loss else self._backward(view, flow, spoiled, leaves)
-            )
-            self._pending = _Pending(
-                pictures.with_flow(finding, view, flow), leaves, in_loss, list(view.leaves.values())
-            )
-            return
-        self._pending.streak += 1
-        self._pending.leaves = leaves
-        unguarded = in_loss or not any(leaf.optimizers for leaf in leaves)
-        if self._pending.streak >= (_SCALER_SKIPS if not unguarded else 4):
-            self._report(self._pending.finding, self._pending.involved)
+        leaves = view.leaves_among(spoiled)
+        if self._episode is None:
+            diagnosis = Diagnosis(self._facts(view, flow, spoiled, in_loss), list(view.leaves.values()))
+            diagnosis.picture = flow_picture.draw(self.evidence, view, flow, diagnosis)
+            self._episode = _Episode(diagnosis, in_loss, leaves)
+            self._passes.end_all()
+        self._episode.leaves = leaves
+        self._passes.add(_Episode)
+        may_be_scaled = not in_loss and any(leaf.optimizers for leaf in leaves)
+        if self._passes.count(_Episode) >= (_PASSES_UNDER_SCALER if may_be_scaled else _PASSES):
+            self._report(self._episode.diagnosis)
+
+    def _facts(self, view: BackwardView, flow: Flow, spoiled: list[int], in_loss: bool) -> Facts:
+        weights = [leaf for leaf in view.leaves.values() if leaf.update and self._holds_nan(leaf)]
+        if weights:
+            return self._spoiled_weights(weights, view.site)
+        if in_loss:
+            return nan_origins.in_forward(self.evidence, view, spoiled, self._spoiled_nodes)
+        return nan_origins.in_backward(self.evidence, view, spoiled, flow)
 
     def updated(self, update: Update, leaves: Sequence[Leaf]) -> None:
-        """It matters once an update applies it: a scaler skips the step, and a program may clean the gradient."""
-        pending, optimizer = self._pending, update.optimizer.ref() if update.optimizer else None
-        if pending is None or (optimizer is not None and private.skipped_by_scaler(optimizer)):
+        """A scaler skips the step, and a program may clean the gradient."""
+        episode = self._episode
+        if episode is None or (update.optimizer and self.inspector.is_skipped_by_scaler(update.optimizer)):
             return
-        if pending.in_loss or any(_is_spoiled(leaf) for leaf in leaves if leaf in pending.leaves):
-            self._report(pending.finding, pending.involved)
-        elif not set(pending.leaves).isdisjoint(leaves):
-            self._pending = None
+        given = set(leaves).intersection(episode.leaves)
+        if episode.in_loss or any(
+            is_bad(self.inspector.gradient_size(leaf)) or self._holds_nan(leaf) for leaf in given
+        ):
+            self._report(episode.diagnosis)
+        elif given:
+            self._episode = None
 
-    def concluded(self, error: BaseException | None) -> None:
-        if self._pending is not None and (error is not None or not self.recorder.optimizers):
-            self._report(self._pending.finding, self._pending.involved)
-        for optimizer_record in list(self.recorder.optimizers.values()):
-            self.optimizer_ended(optimizer_record)
+    def concluded(self, failed: bool) -> None:
+        if self._episode is not None and (failed or not self.timeline.optimizers):
+            self._report(self._episode.diagnosis)
+        for optimizer in list(self.timeline.optimizers.values()):
+            self.optimizer_ended(optimizer)
 
-    def optimizer_ended(self, optimizer_record: OptimizerRecord) -> None:
-        if self.recorder.threads.is_split:
+    def optimizer_ended(self, optimizer: OptimizerRecord) -> None:
+        if self.timeline.is_split:
             return  # the thread that runs backward knows more
-        if optimizer_record.last is None or not self._reported.isdisjoint(optimizer_record.leaves):
+        if optimizer.last is None or not self._reported.isdisjoint(optimizer.leaves):
             return
-        if spoiled := list(filter(_holds_nan, optimizer_record.leaves)):
-            self._report(self._unseen(spoiled, self.names.place(optimizer_record.last.site)), optimizer_record.leaves)
+        if spoiled := list(filter(self._holds_nan, optimizer.leaves)):
+            self._report(Diagnosis(self._spoiled_weights(spoiled, optimizer.last.site), optimizer.leaves))
 
-    def _report(self, finding: Finding, spoiled: list[Leaf]) -> None:
-        self._reported.update(spoiled)
-        self._pending = None
-        self.finding_store.add(finding, spoiled)
+    def _report(self, diagnosis: Diagnosis) -> None:
+        self._reported.update(diagnosis.subjects)
+        self._episode = None
+        self.engine.report(diagnosis)
 
-    def _between(self, view: BackwardView) -> Finding | None:
-        spoiled = [leaf for leaf in view.leaves.values() if leaf.update and _holds_nan(leaf)]
-        if spoiled:
-            return self._unseen(spoiled, self.names.place(view.run.call.site))
-        return None
+    def _holds_nan(self, leaf: Leaf) -> bool:
+        tensor = self.inspector.tensor_of(leaf)
+        return tensor is not None and is_nan(self.inspector.magnitude(tensor))
 
-    def _unseen(self, spoiled: list[Leaf], place: Place | None) -> Finding:
-        names, last = self.names.leaves(spoiled), self.recorder.turn
-        first = max(self._finite_in + 1, self.recorder.finite_loss_in)  # a finite loss may still give a NaN gradient
-        if self._finite_in >= last - 1 and self.recorder.watching:
-            when, action = (
-                f"in the update after a finite gradient, in iteration {self._finite_in:,}",
-                "check the optimizer's settings, such as `lr` and `eps`",
-            )
-        else:
-            when = f"between iterations {first:,} and {last:,}, which were not watched closely"
-            action = f"to find the operation, run again with {steps_option(first, last)}"
-        return Finding(
-            kind="nan-gradient",
-            severity="warning",
-            message=f"{quoted(names, 2) or 'trained tensors'} became NaN {when}",
-            name=names[0] if names else None,
-            location=place,
-            label=f"found to be NaN in iteration {last:,}",
-            names=tuple(names),
-            fix=Fix("manual", f"they were still finite at the start of iteration {min(first, last):,}", action),
+    def _spoiled_weights(self, leaves: list[Leaf], site: Site) -> SpoiledWeights:
+        timeline = self.timeline
+        last_was_watched = bool(timeline.passes) and timeline.passes[-1].leaves is not None
+        was_just_finite = last_was_watched and self._finite_in >= timeline.iteration - 1
+        return SpoiledWeights(
+            names=self.names.leaves(leaves),
+            location=self.names.place(site),
+            first=max(self._finite_in + 1, timeline.finite_loss_in),  # a finite loss may still give a NaN gradient
+            found_in=timeline.iteration,
+            by_update_in=self._finite_in if was_just_finite else None,
         )
-
-    def _forward(self, view: BackwardView, leaves: list[Leaf]) -> Finding:
-        word = "NaN" if view.loss_size is None or math.isnan(view.loss_size) else "infinite"
-        first = _first_on_tape(view) if view.loss_ops else _first_in_graph(view, self._saved_nan)
-        steps = steps_option(self.recorder.turn, self.recorder.turn)
-        if first is None:
-            why, action = "the operations that made it were not watched", f"run again with {steps}"
-            return self._finding(view, None, f"the loss is {word}", "", leaves, why, action)
-        name, trouble = first.name.strip("_"), first.trouble
-        if trouble is not None and not trouble.inherited:
-            made = "NaN" if trouble.nan else "infinity"
-            message = f"the loss is {word}, because `{name}` makes {made}"
-            if trouble.reason:
-                message += f": {trouble.reason}"
-            action = "to keep it finite, mend what this operation is given; `nan_to_num` would only hide it"
-            if "overflows" in trouble.reason:
-                action = "to keep the values small, lower the learning rate, clip the gradient, or work with logarithms"
-            return self._finding(
-                view, first, message, f"first {made}", leaves, "the values on the way to it were still usable", action
-            )
-        why = "no watched operation before it made them, so they come from the data or from an overflow"
-        action = (
-            "check what enters here with `torch.isfinite(x).all()`; if the loss grew first, lower the learning rate"
-        )
-        if not view.loss_ops:
-            why, action = "this forward pass was not watched", f"to find the operation, run again with {steps}"
-        message = f"the loss is {word}: values that are not finite first show at `{name}`"
-        return self._finding(view, first, message, "not finite here", leaves, why, action)
-
-    def _backward(self, view: BackwardView, flow: Flow, spoiled: list[int], leaves: list[Leaf]) -> Finding:
-        graph = view.graph
-        on_the_way = graph.above(spoiled)
-        for node, entering in flow.entering.items():
-            onward = [
-                size
-                for child, size in zip(graph.children[node], flow.leaving[node], strict=False)
-                if child in on_the_way
-            ]
-            if not tensors.is_bad(entering) and tensors.is_bad(largest(onward)):
-                break
-        else:
-            if private.compiles_backward():
-                why = "compiled autograd runs the whole pass as one operation"
-                action = "to find the operation, run once without compiled autograd"
-                return self._finding(view, None, "the gradient stops being finite in backward", "", leaves, why, action)
-            why = "the loss is finite, and no operation with an infinite derivative was involved"
-            return self._finding(
-                view,
-                None,
-                "the gradient overflows in backward",
-                "",
-                leaves,
-                why,
-                "clip the gradient, or scale the loss down",
-            )
-        operation, origin = graph.operation(node), view.origin(node)
-        name = operation.lower() if not graph.is_custom(node) else operation
-        sources = []
-        if origin is not None:
-            sources = [op for op in (origin, *origin.inputs) if op.trouble]
-        if sources:
-            reason = sources[0].trouble.reason if sources[0].trouble and sources[0] is origin else ""
-            message = f"`{name}` makes the gradient NaN, from a value that is not finite and was masked afterwards"
-            why, action = _MASKED
-            if reason:
-                why += f"; in the forward pass {reason}"
-        elif operation in _SINGULAR:
-            where, action = _SINGULAR[operation]
-            message = (
-                f"`{name}` makes the gradient {'NaN' if math.isnan(largest(onward)) else 'infinite'}: "
-                f"it has no derivative {where}"
-            )
-            why = (
-                "the loss is finite, and so is the gradient that enters this operation; "
-                "masking its result does not help"
-            )
-        else:
-            message = f"the backward of `{name}` makes the gradient stop being finite"
-            why, action = "the gradient that enters it is finite", "check the values that this operation gets"
-        return self._finding(view, origin, message, "the gradient stops being finite here", leaves, why, action)
-
-    def _finding(
-        self, view: BackwardView, op: Op | None, message: str, label: str, leaves: list[Leaf], why: str, action: str
-    ) -> Finding:
-        run, named = view.run, self.names.assigned(op.site if op else None)
-        spoiled = self.names.leaves(leaves)
-        names = [*([named.name] if named.name and named.store else []), *spoiled]
-        location, needed = self.names.place(op.site) if op else None, self.names.place(run.call.site)
-        when = in_iteration(run.iteration) if location is None else ""  # the other label says it otherwise
-        harm = (
-            f"the gradient of {quoted(spoiled, 2)} is not finite, and an update spreads that"
-            if spoiled
-            else "the gradients stay finite, but the loss tells nothing"
-        )
-        return Finding(
-            kind="nan-gradient",
-            severity="warning",
-            message=message,
-            name=names[0] if names else None,
-            location=location or needed,
-            names=tuple(names),
-            events=events(
-                ("spoiled", location, run.iteration, label + in_iteration(run.iteration)),
-                ("needed", needed, run.iteration, "backpropagated" + when),
-            ),
-            notes=(harm,),
-            fix=Fix("manual", why, action),
-        )
-
-
-def _first_on_tape(view: BackwardView) -> Op | None:
-    """Follow values that are not finite from the loss back to the operation that made the first."""
-    found: set[Op] = set()
-    stack, seen = list(view.loss_ops), set(view.loss_ops)
-    while stack:
-        op = stack.pop()
-        if op.trouble is None:
-            size = None if op.checked or op.result is None else tensors.magnitude(op.result.get())
-            if op.checked or (size is not None and not tensors.is_bad(size)):
-                continue
-            found.update([op] if size is not None and math.isnan(size) else [])
-        else:
-            found.add(op)
-        if op.trouble is None or op.trouble.inherited or op.trouble.from_infinity:
-            stack += [source for source in op.inputs if source not in seen]
-            seen.update(op.inputs)
-    ordered = [op for op in view.recorder.tape.recent if op in found]
-    return next((op for op in ordered if op.trouble and not op.trouble.inherited), ordered[0] if ordered else None)
-
-
-def _first_in_graph(view: BackwardView, spoiled: set[int]) -> Op | None:
-    """The forward pass was not watched, but the graph keeps its shapes and many of its values."""
-    graph = view.graph
-    for node in sorted(graph.inner, key=graph.seq.__getitem__):
-        empty = [shape for child in graph.children[node] for shape in graph.shapes(child) if 0 in shape]
-        if empty and graph.operation(node) in ("Mean", "MseLoss", "NllLoss") and (origin := view.origin(node)):
-            reason = f"it averages over an empty argument, of shape {list(empty[0])}"
-            return replace(origin, trouble=Trouble(True, reason, inherited=False))
-        if node in spoiled and (origin := view.origin(node)):
-            return replace(origin, trouble=None)
-    return None
-
-
-def _holds_nan(leaf: Leaf) -> bool:
-    return math.isnan(tensors.magnitude(leaf.ref.get()) or 0)
-
-
-def _is_spoiled(leaf: Leaf) -> bool:
-    tensor = leaf.ref.get()
-    return tensor is not None and (tensors.is_bad(tensors.magnitude(tensor.grad)) or _holds_nan(leaf))

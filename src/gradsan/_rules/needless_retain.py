@@ -3,43 +3,54 @@
 from __future__ import annotations
 
 import ast
-import weakref
 from dataclasses import dataclass, field
 
-from gradsan._findings import Finding, Fix
-from gradsan._model.events import BackwardSite, Stamp
-from gradsan._rules.finding_store import FindingStore
-from gradsan._rules.rule import Rule
-from gradsan._source.naming import events
-from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.graph import Graph
-from gradsan._watch.record import QUICK_SEARCH
-from gradsan._watch.recorder import Recorder
-from gradsan._words import counted, quoted, size
+from gradsan._engine.diagnosis import Diagnosis
+from gradsan._engine.engine import Engine
+from gradsan._engine.rule import Rule
+from gradsan._engine.suspicions import Checkpoint, Suspicion
+from gradsan._kinds.needless_retain import KeptTooLong, NeedlessRetain
+from gradsan._model.backward_view import BackwardView
+from gradsan._model.events import BackwardSite
+from gradsan._model.inspector import Weak
 
+# Graphs that must die without a second walk. The last round of an inner loop retains one for nothing.
 _WASTED = 3
+# Of one call's graphs that are still alive, so many of the latest are followed.
+_MOST_FOLLOWED = 50
+# The loss's name is looked for so many operations back, as in `(loss / n).mean().backward()`, among so many at each.
+_NAMING_DEPTH = 4
+_NAMING_WIDTH = 8
 
 
 @dataclass
 class _Retaining:
     """One call that retains."""
 
-    name: str | None
+    loss: str | None
     nbytes: int
-    stamps: list[weakref.ref[Stamp]] = field(default_factory=list)  # of its graphs that are still alive
-    wasted: int = 0  # graphs that died without a second walk
+    stamps: list[Weak] = field(default_factory=list)  # of its graphs that are still alive
     needed: bool = False
-    overlapped: bool = False  # whether one lived on into the next forward pass
-    advised: bool = False
-    finding: Finding | None = None
+    overlaps: bool = False  # whether one lived on into the next forward pass
+    is_suspected: bool = False
+    is_advised: bool = False
 
 
-class NeedlessRetain(Rule):
+@dataclass(eq=False)
+class _NeverWalkedAgain(Suspicion):
+    retaining: _Retaining
+
+    def is_refuted(self, checkpoint: Checkpoint) -> bool:
+        return self.retaining.needed
+
+
+class NeedlessRetains(Rule):
     needs_whole_iteration = True
 
-    def __init__(self, recorder: Recorder, finding_store: FindingStore) -> None:
-        super().__init__(recorder, finding_store)
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
         self._calls: dict[BackwardSite, _Retaining] = {}
+        self._wasted = self.streaks(_WASTED)
 
     def pass_starts(self, view: BackwardView) -> None:
         if not self._calls:
@@ -49,110 +60,82 @@ class NeedlessRetain(Rule):
             retaining = self._calls.get(stamp.last.call)
             if retaining and not retaining.needed and stamp.last.retains and node in view.ran and graph.saves(node):
                 retaining.needed = True
-                if retaining.finding is not None:
-                    self.finding_store.withdraw(retaining.finding)
 
     def pass_ended(self, view: BackwardView) -> None:
         run = view.run
-        if not run.retains or run.creates or run.internal or run.nested or view.stamp is None:
+        if not run.retains or run.creates or not run.is_the_programs:
             return
         if run.call not in self._calls:
-            self._calls[run.call] = _Retaining(self._loss_name(view), view.graph.saved_bytes(view.ran))
+            nbytes = self.inspector.saved_bytes(view.graph, sorted(view.ran), [])
+            self._calls[run.call] = _Retaining(self._loss_name(view), nbytes)
         retaining = self._calls[run.call]
-        alive = [stamp for stamp in retaining.stamps if stamp() is not None]
-        retaining.wasted += len(retaining.stamps) - len(alive)
-        retaining.stamps = [*alive[-50:], weakref.ref(view.stamp)]
-        if not retaining.needed and retaining.finding is None and retaining.wasted < _WASTED:
-            self.recorder.watch_on()
+        alive = []
+        for stamp in retaining.stamps:
+            if self.inspector.is_alive(stamp):
+                alive.append(stamp)
+            else:
+                self._wasted.add(run.call, follow=False)
+        retaining.stamps = [*alive[-_MOST_FOLLOWED:], self.inspector.remember_stamp(view.graph)]
+        if not retaining.needed and not self._wasted.is_confirmed(run.call):
+            self.engine.watch_on()
 
     def _loss_name(self, view: BackwardView) -> str | None:
         """What the loss was assigned to; or the variable that it was made from, in the call itself."""
         ops, mentioned = view.loss_ops, None
-        for _ in range(4):
+        for _ in range(_NAMING_DEPTH):
             for op in ops:
                 named = self.names.assigned(op.site)
                 if named.store and (mentioned is None or named.name in mentioned):
                     return named.name
-            mentioned = self.names.differentiated(view.run.call.site)
-            ops = [source for op in ops for source in op.inputs if source.live][:8]
+            mentioned = self.names.differentiated(view.site)
+            ops = [source for op in ops for source in op.inputs if source.live][:_NAMING_WIDTH]
         return None
 
     def forward_starts(self) -> None:
         for call, retaining in self._calls.items():
-            if retaining.stamps and retaining.stamps[-1]() is not None:
-                retaining.overlapped = True
-                if retaining.needed and not retaining.advised:
-                    retaining.advised = True
+            if retaining.stamps and self.inspector.is_alive(retaining.stamps[-1]):
+                retaining.overlaps = True
+                if retaining.needed and not retaining.is_advised:
+                    retaining.is_advised = True
                     self._advise_release(call)
 
     def window_closed(self) -> None:
-        self.concluded(None)
-
-    def concluded(self, error: BaseException | None) -> None:
         for call, retaining in self._calls.items():
-            if not retaining.needed and retaining.finding is None and retaining.wasted >= _WASTED:
-                retaining.finding = self._finding(call, retaining)
-                self.finding_store.add(retaining.finding, [call])
+            if not retaining.needed and not retaining.is_suspected and self._wasted.is_confirmed(call):
+                retaining.is_suspected = True
+                self.suspect(_NeverWalkedAgain(self._diagnosis(call, retaining), retaining))
             retaining.stamps.clear()  # passes that follow may go unwatched
 
-    def _finding(self, call: BackwardSite, retaining: _Retaining) -> Finding:
-        spot = next(iter(self.names.own_spots(call.site)), None)
-        node = self.recorder.source.node(spot) if spot else None
-        spelled = isinstance(node, ast.Call) and "retain" in ast.unparse(node)
-        subject = f"the graph of `{retaining.name}`" if retaining.name else "the graph"
-        harm = f"it keeps {size(retaining.nbytes)} of saved values"
-        harm += " alive into the next forward pass" if retaining.overlapped else " alive until its last tensor goes"
-        return Finding(
-            kind="needless-retain",
-            severity="warning" if spelled or not call.site.spots or not call.site.spots[0].library else "advice",
-            message=f"retain_graph=True keeps {subject}, which no later backward walks",
-            name=retaining.name,
+    def concluded(self, failed: bool) -> None:
+        self.window_closed()
+
+    def _diagnosis(self, call: BackwardSite, retaining: _Retaining) -> Diagnosis:
+        facts = NeedlessRetain(
+            loss=retaining.loss,
             location=self.names.place(call.site),
-            names=(retaining.name,) if retaining.name else (),
-            events=events(("retained", self.names.place(call.site), call.iteration, "kept for nothing")),
-            notes=(harm, "every forward pass builds a new graph, so backward in a loop needs no retain_graph"),
-            fix=Fix(
-                "drop-retain",
-                f"none of {counted(retaining.wasted, 'watched graph')} was walked again before it died",
-                "to let backward free the graph, remove `retain_graph`",
-            ),
-            measures={"bytes": retaining.nbytes},
+            iteration=call.iteration,
+            nbytes=retaining.nbytes,
+            overlaps=retaining.overlaps,
+            graphs=self._wasted.count(call),
         )
+        node = self.names.own_node(call.site)
+        passes_it_on = isinstance(node, ast.Call) and any(word.arg == "retain_graph" for word in node.keywords)
+        is_librarys_choice = bool(call.site.spots) and call.site.spots[0].library and not passes_it_on
+        return Diagnosis(facts, [call], "advice" if is_librarys_choice else "warning")
 
     def _advise_release(self, call: BackwardSite) -> None:
         """The graph was needed twice, and is now being kept into the next forward pass by mere variables."""
-        heap = self.recorder.search(QUICK_SEARCH)
-        held = [(tensor, node) for tensor in heap.tensors if (node := self.tape.node_of(tensor)) is not None]
-        graph = Graph(node for _, node in held)
-        kept = [node for node, stamp in graph.stamps.items() if stamp.last.call is call and stamp.freed_by is None]
-        kept = [node for node in kept if graph.saved_bytes([node])]
+        inspector = self.inspector
+        heap = inspector.search(quick=True)
+        held = list(filter(inspector.has_graph, heap.tensors))
+        graph = inspector.graph_of(held)
+        retained = [node for node, stamp in graph.stamps.items() if stamp.last.call is call and not stamp.freed_by]
+        kept = [node for node in retained if inspector.saved_bytes(graph, [node], [])]
+        if any(self.timeline.update_count - graph.stamps[node].first.updates > 1 for node in kept):
+            return  # a graph that has outlived several updates is kept on purpose
         holding = graph.above(kept)
-        paths = [
-            path for tensor, node in held if graph.index[node] in holding for path in heap.holders.paths(id(tensor))[:1]
-        ]
-        names = list(dict.fromkeys(str(path.container()) for path in paths))
-        if not names or any(not graph.stamps[node].first.updates + 1 >= self.recorder.update_count for node in kept):
-            return
-        nbytes = graph.saved_bytes(kept)
-        self.finding_store.add(
-            Finding(
-                kind="needless-retain",
-                severity="advice",
-                message=(
-                    f"retaining is needed here, but {quoted(names)} {'keeps' if len(names) == 1 else 'keep'} "
-                    "the graph alive into the next forward pass"
-                ),
-                name=names[0],
-                location=self.names.place(call.site),
-                label="retained for a later pass",
-                names=tuple(names),
-                notes=(f"{size(nbytes)} of saved values then count twice towards the peak memory",),
-                fix=Fix(
-                    "manual",
-                    "a retained graph lives until no tensor refers to it",
-                    f"to lower the peak, `del {', '.join(names[:6])}` after the last backward",
-                ),
-                measures={"bytes": nbytes},
-            ),
-            [call],
-        )
+        paths = [path for one in held if inspector.node_of(graph, one) in holding for path in heap.paths(one)[:1]]
+        if holders := list(dict.fromkeys(str(path.container()) for path in paths)):
+            nbytes = inspector.saved_bytes(graph, kept, [])
+            facts = KeptTooLong(holders=holders, location=self.names.place(call.site), nbytes=nbytes)
+            self.engine.report(Diagnosis(facts, [call], "advice"))

@@ -2,108 +2,92 @@
 
 from __future__ import annotations
 
-from torch import Tensor
+from typing import NamedTuple
 
-from gradsan._findings import Finding, Fix
+from gradsan._engine.diagnosis import Diagnosis
+from gradsan._engine.engine import Engine
+from gradsan._engine.rule import Rule
+from gradsan._kinds.inplace_overwrite import UnmarkedWrite
+from gradsan._kinds.stepped_weights import UnmarkedUpdate
+from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import Op
+from gradsan._model.inspector import Extent, TensorId
 from gradsan._rules import subjects
-from gradsan._rules.finding_store import FindingStore
-from gradsan._rules.rule import Rule
-from gradsan._source.naming import events
-from gradsan._watch import tensors
-from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.recorder import Recorder
 
-_MOST = 64  # tensors whose values are remembered from one pass to the next
-_LARGEST = 1 << 22  # elements
+# Each tensor is read twice for its checksum, so their number and their elements are limited.
+_MOST_TENSORS = 64
+_MOST_ELEMENTS = 1 << 22
+
+
+class _Exposure(NamedTuple):
+    op: Op
+    checksum: int
 
 
 class UnmarkedWrites(Rule):
     needs_whole_iteration = True
 
-    def __init__(self, recorder: Recorder, finding_store: FindingStore) -> None:
-        super().__init__(recorder, finding_store)
-        self._before: dict[tuple[int | None, int, int], tuple[Op, int]] = {}  # the first exposure, and a checksum
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        self._exposures: dict[Extent, _Exposure] = {}  # the first of each tensor since the last pass
 
-    def exposed(self, op: Op, tensor: Tensor) -> None:
-        values, passes = tensors.values_of(tensor), self.recorder.passes
-        is_write = not op.leaves and not op.cuts_history
-        if values is None or values.numel() > _LARGEST or len(self._before) >= _MOST:
+    def exposed(self, op: Op, tensor: TensorId) -> None:
+        if len(self._exposures) >= _MOST_TENSORS or self._is_update(op):
             return
-        if is_write and (self.recorder.awaits_forward or (passes and passes[-1].end == op.seq)):
-            return  # an update after backward: no graph is waiting
-        if _key(tensor) not in self._before:
-            self._before[_key(tensor)] = op, tensors.checksum(values)
+        extent = self.inspector.extent(tensor)
+        if extent is None or extent.numel > _MOST_ELEMENTS or extent in self._exposures:
+            return
+        if (checksum := self.inspector.checksum(tensor)) is not None:
+            self._exposures[extent] = _Exposure(op, checksum)
+
+    def _is_update(self, op: Op) -> bool:
+        """Whether it is a write after backward, when no graph is waiting."""
+        passes = self.timeline.passes
+        if op.leaves or op.cuts_history:
+            return False
+        return self.timeline.awaits_forward or (bool(passes) and passes[-1].end == op.seq)
 
     def pass_starts(self, view: BackwardView) -> None:
-        if not self._before:
+        if not self._exposures:
             return
-        before, self._before = self._before, {}
-        graph = view.graph
-        if view.run.internal:
+        exposures, self._exposures = self._exposures, {}
+        if view.run.call.internal:
             return
-        for node in graph.inner:
-            if node not in view.ran:
-                continue
-            for tensor in graph.saved(node):
-                op, checksum = before.get(_key(tensor), (None, 0))
-                if op is None or (values := tensors.values_of(tensor)) is None:
-                    continue
-                borrowed = op.live and op.seq <= graph.seq[node] < op.end
-                # Changing an activation behind autograd's back is how straight-through estimators were once written.
-                written = (
-                    not op.live
-                    and graph.seq[node] < op.seq
-                    and (not tensor.requires_grad or self.tape.leaf_sharing(tensor))
-                )
-                if (borrowed or written) and tensors.checksum(values) != checksum:
-                    self.finding_store.add(self._finding(view, node, op, tensor), subjects.of_pass(view))
+        for node in filter(view.ran.__contains__, view.graph.inner):
+            for tensor in self.inspector.saved(view.graph, node):
+                extent = self.inspector.extent(tensor)
+                exposure = exposures.get(extent) if extent else None
+                if exposure is not None and self._has_changed(view.graph.seq[node], tensor, exposure):
+                    self.engine.report(Diagnosis(self._facts(view, node, exposure.op, tensor), subjects.of_pass(view)))
                     return
 
-    def window_closed(self) -> None:
-        self._before.clear()
+    def _has_changed(self, saved_on: int, tensor: TensorId, exposure: _Exposure) -> bool:
+        inspector, op = self.inspector, exposure.op
+        if op.live:
+            is_exposed = op.seq <= saved_on < op.end
+        else:
+            # Changing an activation behind autograd's back is how straight-through estimators were once written.
+            is_activation = inspector.describe(tensor).requires_grad and inspector.leaf_sharing(tensor) is None
+            is_exposed = saved_on < op.seq and not is_activation
+        return is_exposed and inspector.checksum(tensor) not in (None, exposure.checksum)
 
-    def _finding(self, view: BackwardView, node: int, op: Op, tensor: Tensor) -> Finding:
-        leaf, origin, run = self.tape.leaf_sharing(tensor), view.origin(node), view.run
-        location = self.names.place(op.site)
+    def window_closed(self) -> None:
+        self._exposures.clear()
+
+    def _facts(self, view: BackwardView, node: int, op: Op, tensor: TensorId) -> UnmarkedWrite:
+        leaf = self.inspector.leaf_sharing(tensor)
         if leaf is not None:
             name = self.names.leaf(leaf)
+        elif op.live:
+            name = self.names.argument(op.site)
         else:
-            name = self.names.argument(op.site) if op.live else self.names.assigned(op.site).name
-        subject = f"`{name}`" if name else "a tensor"
-        if op.live:
-            message = f"{subject} shares memory with an array that is changed before backward"
-            fix = Fix(
-                "copy",
-                "`from_numpy` and `as_tensor` do not copy",
-                "to keep its values, make it with `torch.tensor(array)`",
-            )
-        else:
-            message = f"{subject} is changed through `.data`, but backward needs its earlier value"
-            fix = Fix(
-                "reorder",
-                "`.data` only hides the write from autograd",
-                "to finish with the graph first, write after backward",
-            )
-        return Finding(
-            kind="stepped-weights" if leaf is not None and leaf.parameter else "inplace-overwrite",
-            severity="warning",
-            message=message,
+            name = self.names.assigned(op.site).name
+        facts = UnmarkedUpdate if leaf is not None and leaf.parameter else UnmarkedWrite
+        return facts(
             name=name,
-            location=location,
-            names=(name,) if name else (),
-            events=events(
-                ("built", self.names.place(origin.site) if origin else None, run.iteration, "saved for backward"),
-                ("overwritten", None if op.live else location, run.iteration, "overwritten"),
-                ("needed", self.names.place(run.call.site), run.iteration, "finds other values"),
-            ),
-            notes=(
-                "nothing raises, because torch does not see this write; the gradient is computed from the new values",
-            ),
-            fix=fix,
+            by_numpy=op.live,
+            location=self.names.place(op.site),
+            saved=self.names.place(view.site_of(node)),
+            needed=self.names.place(view.site),
+            iteration=view.run.iteration,
         )
-
-
-def _key(tensor: Tensor) -> tuple[int | None, int, int]:
-    address = tensors.address(tensor)
-    return (address, int(tensor.storage_offset()), tensor.numel()) if address and not tensor.is_nested else (None, 0, 0)

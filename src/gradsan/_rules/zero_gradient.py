@@ -1,245 +1,215 @@
-"""The gradient arrives, and is zero everywhere."""
+"""The gradient arrives, and is zero everywhere. Whether that is a fault depends on the operation at which it dies."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
-from gradsan._findings import Finding, Fix, Severity
+from gradsan._engine.diagnosis import Diagnosis
+from gradsan._engine.engine import Engine
+from gradsan._engine.rule import Rule
+from gradsan._engine.suspicions import Streaks
+from gradsan._kinds.zero_gradient import ZeroGradient
+from gradsan._model import operations, parameters
+from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import BackwardSite, Leaf
-from gradsan._rules import losses, pictures
-from gradsan._rules.finding_store import FindingStore
-from gradsan._rules.flow import Flow
-from gradsan._rules.rule import Rule
-from gradsan._source.naming import events
-from gradsan._torch import private
-from gradsan._watch import tensors
-from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.recorder import Recorder
-from gradsan._words import counted, quoted
+from gradsan._model.graph import Flow
+from gradsan._model.magnitudes import is_bad
+from gradsan._model.operations import Flatness
+from gradsan._rules import losses
+from gradsan._rules.pictures import flow_picture
 
-_PROBE_AT, _BY_DESIGN_AT, _BY_DATA_AT = 3, 5, 14  # watched passes in a row
+# Watched passes in a row with a zero gradient, after which the next is probed. Layers that start at zero wake sooner.
+_PROBE_AFTER = 3
+# So many confirm a zero that no data could change, and so many one that a few batches might.
+_SURE_BY_DESIGN = 5
+_SURE_BY_DATA = 14
+_BY_DESIGN = (Flatness.STEPS, Flatness.STRAIGHT, Flatness.ONE_LOGIT)
+# A probe hooks every node, so one call of backward gets no more.
+_MOST_PROBES = 8
+# A loss that is zero before this iteration has not been learnt down to it.
+_EARLY = 8
 
-
-class _Why(NamedTuple):
-    cause: str
-    effect: str
-    remedy: str
-
-
-_STEPS = _Why(
-    "is constant between its steps",
-    "its derivative is zero wherever it has one",
-    "use a smooth function, or pass the gradient straight through with `x + (f(x) - x).detach()`",
-)
-_STRAIGHT = _Why(
-    "is straight on either side of its bend",
-    "its second derivative is zero",
-    "use a smooth activation, such as `tanh`, `softplus` or `silu`",
-)
-_ONE_LOGIT = _Why(
-    "is taken over a single value", "its result never changes", "use `sigmoid` for one output, or check `dim`"
-)
-_SATURATED = _Why(
-    "is saturated",
-    "its argument is so large that the result no longer changes",
-    "scale its argument down, or use a loss that takes logits",
-)
-_CLAMPED = _Why(
-    "holds every value at a limit",
-    "its result does not depend on its argument",
-    "widen the limits, or start inside them",
-)
-_OFF = _Why(
-    "gets only negative values",
-    "every one of its units is off",
-    "lower the learning rate, check the layer's initial values, or use `leaky_relu`",
-)
-_DEADLOCK = _Why(
-    "multiplies zeros by zeros",
-    "each factor's gradient is the other factor, so neither ever moves",
-    "start at most one factor of a product at zero",
-)
-_BLOCKED = _Why(
-    "passes no gradient on", "it may be multiplying by zeros", "check the initial values and masks that it uses"
-)
-_NOTHING = _Why("gives a loss of exactly zero from the start", "there is nothing to learn from", "check its arguments")
-_BY_DESIGN = {
-    **dict.fromkeys(("Round", "Floor", "Ceil", "Trunc", "Sign", "Sgn", "Bernoulli"), _STEPS),
-    **dict.fromkeys(("ThresholdBackward", "LeakyReluBackward", "HardtanhBackward"), _STRAIGHT),
-}
-_BY_DATA = {
-    **dict.fromkeys(("Sigmoid", "Tanh", "Softmax", "Exp", "Hardsigmoid"), _SATURATED),
-    **dict.fromkeys(("Clamp", "ClampMin", "ClampMax", "Hardtanh"), _CLAMPED),
-    **dict.fromkeys(("Relu", "Threshold"), _OFF),
-}
-
-
-def _is_trained(view: BackwardView, node: int) -> bool:
-    return not view.run.fills_grad or bool(view.leaves[node].optimizers or view.leaves[node].update)
-
-
-def _why(view: BackwardView, killer: int, zero: list[int], everything: bool) -> _Why | None:
-    """None where a zero is in order: a satisfied margin, a mask, a gate, an adapter that starts at zero."""
-    graph, operation = view.graph, view.graph.operation(killer)
-    if operation in _BY_DESIGN:
-        return _BY_DESIGN[operation]
-    if operation in ("Softmax", "LogSoftmax") and private.softmax_width(graph.raw[killer]) == 1:
-        return _ONE_LOGIT
-    near = {*graph.children[killer], *(node for child in graph.children[killer] for node in graph.children[child])}
-    factors = [graph.leaves[node] for node in zero if node in near and node in graph.leaves]
-    if operation in ("Mm", "Addmm", "Bmm", "Convolution") and any(tensors.magnitude(factor) == 0 for factor in factors):
-        behind = [graph.leaves[node] for node in zero if node in graph.leaves and graph.leaves[node].dim() > 1]
-        if sum(tensors.magnitude(weight) == 0 for weight in behind) > 1:
-            return _DEADLOCK
-    if killer in losses.terms(graph):
-        trains = view.run.fills_grad and not view.run.creates
-        if (
-            operation in ("Mul", "MseLoss", "Sub")
-            and everything
-            and trains
-            and not view.loss_size
-            and view.run.iteration < 8
-        ):
-            return _NOTHING
-        return _BY_DATA.get(operation) if everything and view.loss_size and operation != "Relu" else None
-    return _BY_DATA.get(operation) or (_BLOCKED if everything and view.loss_size and view.run.fills_grad else None)
+# What gets a gradient. `grad` may be given a new tensor in every iteration, so its inputs count by position.
+_Receiver = Leaf | int
 
 
 @dataclass
-class _Dead:
-    """What gets a zero gradient from one call of backward or grad. A non-leaf target counts by its position."""
+class _Call:
+    """What is known of the gradients from one call of backward or grad."""
 
-    streaks: dict[Leaf | int, int] = field(default_factory=dict)
-    verdict: Finding | None = None
-    victims: list[Leaf] = field(default_factory=list)
-    due: int = 0
+    zeros: Streaks[_Receiver]
+    verdict: Diagnosis | None = None
+    sure_at: int = 0  # the streak that confirms the verdict
     probes: int = 0
-    alive: set[Leaf | int] = field(
-        default_factory=set
-    )  # those that have had a gradient, and so may have reached a limit
-    done: set[Leaf | int] = field(default_factory=set)
+    alive: set[_Receiver] = field(default_factory=set)  # those that have had a gradient, and may have reached a limit
+    done: set[_Receiver] = field(default_factory=set)
+
+    @property
+    def longest(self) -> int:
+        return max(self.zeros.counts().values(), default=0)
 
 
-class ZeroGradient(Rule):
-    def __init__(self, recorder: Recorder, finding_store: FindingStore) -> None:
-        super().__init__(recorder, finding_store)
-        self._calls: dict[BackwardSite, _Dead] = {}
+class ZeroGradients(Rule):
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        self._calls: dict[BackwardSite, _Call] = {}
         self._flow: Flow | None = None
 
     def pass_starts(self, view: BackwardView) -> None:
         if view.run.nested:
             return
-        dead, self._flow = self._calls.get(view.run.call), None
-        if dead is not None and dead.probes < 8 and _PROBE_AT in dead.streaks.values():
-            self._flow = Flow(view, view.ran - view.graph.leaves.keys())
+        self._flow = None
+        call = self._calls.get(view.run.call)
+        if call and call.zeros and call.probes < _MOST_PROBES and _PROBE_AFTER in call.zeros.counts().values():
+            self._flow = self.inspector.probe(view.graph, sorted(view.graph.without_leaves(view.ran)))
 
     def pass_ended(self, view: BackwardView) -> None:
-        run, sizes = view.run, view.gradient_sizes
-        if run.internal or run.nested or tensors.is_bad(view.loss_size):
+        run = view.run
+        if not run.is_the_programs or is_bad(view.loss_size):
             return
-        dead = self._calls.get(run.call) or self._calls.setdefault(run.call, _Dead())
-        if view.flows and run.fills_grad and not dead.streaks and dead.alive.issuperset(view.reached.values()):
+        if run.call not in self._calls:
+            self._calls[run.call] = _Call(self.streaks(_SURE_BY_DATA))
+        call = self._calls[run.call]
+        if view.flows and not call.zeros and call.alive.issuperset(view.reached.values()):
             return
-        keys: dict[int, Leaf | int] = {node: self._key(view, node) for node in sizes}
-        zero = [node for node, size in sizes.items() if size == 0 and keys[node] not in dead.done]
-        zero = [node for node in zero if _is_trained(view, node)]
-        dead.streaks = {keys[node]: dead.streaks.get(keys[node], 0) + 1 for node in zero}
-        dead.alive.update(keys[node] for node, size in sizes.items() if size and _is_trained(view, node))
-        lasting = [node for node in zero if dead.streaks[keys[node]] > _PROBE_AT]
+        lasting = self._count_zeros(view, call)
+        flow, self._flow = self._flow, None
         if not lasting:
-            dead.verdict = None
-        elif self._flow is not None and dead.verdict is None:
-            dead.probes += 1
-            dead.verdict, dead.due = self._judge(view, self._flow, lasting)
-            if run.fills_grad:
-                dead.victims = [view.leaves[node] for node in lasting]
-            else:  # a zero derivative for an input is about the weights that it would have trained
-                dead.victims = list(view.leaves.values())
-            if dead.verdict is None:
-                dead.done.update(keys[node] for node in lasting)
-        if dead.verdict is not None and max(dead.streaks.values()) >= dead.due:
-            self._report(dead)
-        elif zero and dead.probes < 8:
-            self.recorder.watch_on()
-        self._flow = None
+            call.verdict = None
+        elif flow is not None and call.verdict is None:
+            call.probes += 1
+            self._judge(view, call, flow, lasting)
+        if call.verdict is not None and call.longest >= call.sure_at:
+            self._report(call, call.verdict)
 
-    def concluded(self, error: BaseException | None) -> None:
-        for call, dead in self._calls.items():
-            if dead.verdict is not None and max(dead.streaks.values()) >= call.iteration - 1:
-                self._report(dead)
+    def _count_zeros(self, view: BackwardView, call: _Call) -> list[int]:
+        """Returns the nodes whose gradient has been zero for long enough to judge."""
+        zeros: dict[_Receiver, int] = {}
+        for node, size in view.gradient_sizes.items():
+            if not _is_trained(view, node):
+                continue
+            receiver = _receiver(view, node)
+            if size:
+                call.alive.add(receiver)
+            elif size == 0 and receiver not in call.done:
+                zeros[receiver] = node
+        call.zeros.end_all(but=zeros)
+        for receiver in zeros:
+            call.zeros.add(receiver, follow=call.probes < _MOST_PROBES)
+        return [node for receiver, node in zeros.items() if call.zeros.count(receiver) > _PROBE_AFTER]
 
-    def _key(self, view: BackwardView, node: int) -> Leaf | int:
-        """What `grad` differentiates for may be a new tensor in every iteration."""
-        return view.leaves[node] if view.run.fills_grad else view.targets.index(node)
+    def concluded(self, failed: bool) -> None:
+        """A short run confirms a verdict if the gradient was zero throughout."""
+        for site, call in self._calls.items():
+            if call.verdict is not None and call.longest >= site.iteration - 1:
+                self._report(call, call.verdict)
 
-    def _report(self, dead: _Dead) -> None:
-        if dead.verdict is not None:
-            count = max(dead.streaks.values())
-            notes = (*dead.verdict.notes, f"it was zero in each of the last {counted(count, 'watched iteration')}")
-            self.finding_store.add(replace(dead.verdict, notes=notes), dead.victims)
-        dead.done.update(dead.streaks)
-        dead.verdict = None
+    def _report(self, call: _Call, verdict: Diagnosis) -> None:
+        assert isinstance(verdict.facts, ZeroGradient)
+        verdict.facts = replace(verdict.facts, iterations=call.longest)
+        call.done.update(call.zeros.counts())
+        call.verdict = None
+        self.engine.report(verdict)
 
-    def _judge(self, view: BackwardView, flow: Flow, zero: list[int]) -> tuple[Finding | None, int]:
-        """Find the operation at which the gradient dies. Whether that is a fault depends on the operation."""
+    def _judge(self, view: BackwardView, call: _Call, flow: Flow, zero: list[int]) -> None:
         graph = view.graph
-        on_the_way = graph.above(zero)
-        killers = [
-            node
-            for node, entering in flow.entering.items()
-            if entering > 0
-            for child, size in zip(graph.children[node], flow.leaving[node], strict=False)
-            if size == 0 and child in on_the_way and not flow.entering.get(child)
-        ]
-        weights = [node for node in view.gradient_sizes if node in graph.leaves and graph.leaves[node].dim() > 1]
-        alive = self._calls[view.run.call].alive
-        everything = set(weights or view.gradient_sizes) <= set(zero) and (bool(view.loss_size) or not alive)
-        for killer in dict.fromkeys(killers):
-            if (why := _why(view, killer, zero, everything)) is None:
+        weights = [node for node in view.gradient_sizes if self._dim(view, node) > 1]
+        is_learnt = not view.loss_size and bool(call.alive)
+        everything = set(weights or view.gradient_sizes).issubset(zero) and not is_learnt
+        for killer in _killers(view, flow, zero):
+            flatness = self._flatness(view, killer, zero, everything)
+            if flatness is None:
                 continue
             behind = graph.below([killer])
             victims = [node for node in zero if node in behind]
-            lone_bias = len(victims) == 1 and view.run.fills_grad and graph.leaves[victims[0]].dim() == 1
-            arrived = why in (_CLAMPED, _SATURATED) and any(self._key(view, node) in alive for node in victims)
-            harmless = arrived or (lone_bias and not everything and why in (_SATURATED, _OFF))
-            severity: Severity = "advice" if harmless else "warning"
-            finding = pictures.with_flow(self._finding(view, killer, victims, why, severity), view, flow)
-            return finding, _BY_DESIGN_AT if why in (_STEPS, _STRAIGHT, _ONE_LOGIT) else _BY_DATA_AT
-        return None, 0
+            # A zero derivative for an input is about the weights that it would have trained.
+            about = view.leaves_among(zero) if view.run.fills_grad else list(view.leaves.values())
+            verdict = Diagnosis(self._facts(view, killer, victims, flatness), about)
+            if self._is_harmless(view, call, victims, flatness, everything):
+                verdict.severity = "advice"
+            verdict.picture = flow_picture.draw(self.evidence, view, flow, verdict)
+            call.verdict = verdict
+            call.sure_at = _SURE_BY_DESIGN if flatness in _BY_DESIGN else _SURE_BY_DATA
+            return
+        call.done.update(_receiver(view, node) for node in zero)
 
-    def _finding(self, view: BackwardView, node: int, victims: list[int], why: _Why, severity: Severity) -> Finding:
-        graph, origin = view.graph, view.origin(node)
-        operation = origin.name.strip("_") if origin and origin.source is None else graph.operation(node)
-        if operation.endswith("Backward"):  # a derivative's node: blame the forward operation that it stems from
-            operation = "relu" if operation == "ThresholdBackward" else operation.removesuffix("Backward")
-        leaves = [view.leaves[victim] for victim in victims if victim in view.leaves]
-        starved = self.names.leaves(leaves)
-        named = self.names.assigned(origin.site if origin else None)
+    def _is_harmless(
+        self, view: BackwardView, call: _Call, victims: list[int], flatness: Flatness, everything: bool
+    ) -> bool:
+        has_trained = any(_receiver(view, node) in call.alive for node in victims)
+        if has_trained and flatness in (Flatness.CLAMPED, Flatness.SATURATED):
+            return True  # it has arrived at its limit
+        is_lone_bias = len(victims) == 1 and view.run.fills_grad and self._dim(view, victims[0]) == 1
+        return is_lone_bias and not everything and flatness in (Flatness.SATURATED, Flatness.OFF)
+
+    def _flatness(self, view: BackwardView, killer: int, zero: list[int], everything: bool) -> Flatness | None:
+        """None where a zero is in order: a satisfied margin, a mask, a gate, an adapter that starts at zero."""
+        graph, run = view.graph, view.run
+        operation = graph.operation(killer)
+        if operation in operations.ALWAYS_FLAT_NODES:
+            return operations.ALWAYS_FLAT_NODES[operation]
+        if operation in operations.SOFTMAX_NODES and graph.softmax_width(killer) == 1:
+            return Flatness.ONE_LOGIT
+        if operation in operations.PRODUCT_NODES and self._multiplies_zeros(view, killer, zero):
+            return Flatness.ZERO_FACTORS
+        partly_flat = operations.PARTLY_FLAT_NODES.get(operation)
+        is_stuck = everything and bool(view.loss_size)  # there is something to learn, and nothing learns
+        if killer not in losses.terms(graph):
+            return partly_flat or (Flatness.UNKNOWN if is_stuck and run.fills_grad else None)
+        if is_stuck:
+            return None if operation == "Relu" else partly_flat  # as a term of the loss, that is a margin
+        is_empty = everything and run.fills_grad and not run.creates and run.iteration < _EARLY
+        return Flatness.ZERO_LOSS if is_empty and operation in operations.VANISHING_NODES else None
+
+    def _multiplies_zeros(self, view: BackwardView, killer: int, zero: list[int]) -> bool:
+        """Whether one of its own factors is all zeros, and so are at least two weights that get no gradient."""
+        children = view.graph.children
+        near = {*children[killer], *(node for child in children[killer] for node in children[child])}
+        if not any(self._is_all_zeros(view, node) for node in zero if node in near):
+            return False
+        return sum(self._is_all_zeros(view, node) for node in zero if self._dim(view, node) > 1) > 1
+
+    def _is_all_zeros(self, view: BackwardView, node: int) -> bool:
+        tensor = self.inspector.tensor_of(view.leaves[node]) if node in view.leaves else None
+        return tensor is not None and self.inspector.magnitude(tensor) == 0
+
+    def _dim(self, view: BackwardView, node: int) -> int:
+        """Of a leaf; 0 for any other node."""
+        tensor = self.inspector.tensor_of(view.leaves[node]) if node in view.leaves else None
+        return 0 if tensor is None else self.inspector.describe(tensor).dim
+
+    def _facts(self, view: BackwardView, killer: int, victims: list[int], flatness: Flatness) -> ZeroGradient:
+        origin, site = view.origin(killer), view.site_of(killer)
+        if origin is not None and origin.source is None:
+            operation = origin.name.strip("_").lower()
+        else:
+            operation = operations.forward_function(view.graph.operation(killer))
+        named = self.names.assigned(site)
         # Inside a model, or as a small part of a longer expression, the assigned name says little.
-        hidden = why in (_OFF, _DEADLOCK) or self.names.is_passed_on(origin.site if origin else None)
-        own = [named.name] if named.name and named.store else []
-        names = [*starved, *own] if hidden and starved and view.run.fills_grad else [*own, *starved]
-        location = self.names.place(origin.site) if origin else None
-        needed = self.names.place(view.run.call.site)
-        return Finding(
-            kind="zero-gradient",
-            severity=severity,
-            message=(
-                f"the gradient of {quoted(starved, 2) or 'the input'} is zero everywhere: "
-                f"`{operation.lower()}` {why.cause}"
-            ),
-            name=names[0] if names else None,
-            location=location or needed,
-            names=tuple(names),
-            events=events(
-                ("zeroed", location, view.run.iteration, "the gradient becomes zero here"),
-                ("needed", needed, view.run.iteration, "delivers only zeros"),
-            ),
-            notes=(why.effect,),
-            fix=Fix(
-                "manual",
-                "the right change depends on what the model is meant to do",
-                f"to let a gradient through, {why.remedy}",
-            ),
+        is_inner = flatness in (Flatness.OFF, Flatness.ZERO_FACTORS) or self.names.is_passed_on(site)
+        return ZeroGradient(
+            starved=self.names.leaves(view.leaves_among(victims)),
+            operation=operation,
+            flatness=flatness,
+            result=named.name if named.store else None,
+            result_is_telling=not (is_inner and view.run.fills_grad),
+            location=self.names.place(site),
+            needed=self.names.place(view.site),
+            iteration=view.run.iteration,
         )
+
+
+def _is_trained(view: BackwardView, node: int) -> bool:
+    return not view.run.fills_grad or parameters.is_trained(view.leaves[node])
+
+
+def _receiver(view: BackwardView, node: int) -> _Receiver:
+    return view.leaves[node] if view.run.fills_grad else view.targets.index(node)
+
+
+def _killers(view: BackwardView, flow: Flow, zero: list[int]) -> list[int]:
+    """The nodes that get a gradient, and pass none on towards the zeros."""
+    on_the_way = view.graph.above(zero)
+    without_gradient = {node for node in on_the_way if not flow.entering.get(node)}
+    entered = [node for node, entering in flow.entering.items() if entering > 0]
+    return [node for node in entered if 0 in flow.onward(view.graph, node, without_gradient)]

@@ -10,9 +10,7 @@ from gradsan._findings import Place
 from gradsan._model.sites import Site, Spot
 from gradsan._ownership import blame
 from gradsan._source import syntax
-from gradsan._source.syntax import FUNCTIONS, LOOPS, Located, Position, own_nodes
-
-__all__ = ["FUNCTIONS", "LOOPS", "Source", "own_nodes"]
+from gradsan._source.syntax import FUNCTIONS, LOOPS, Located, Position
 
 
 class Source:
@@ -34,6 +32,11 @@ class Source:
         if file not in self._trees:
             self._trees[file] = _parse("".join(self.lines(file)))
         return self._trees[file]
+
+    def nodes(self, file: str) -> list[ast.AST]:
+        """All the syntax of a file."""
+        tree = self.tree(file)
+        return list(ast.walk(tree)) if tree else []
 
     def place(self, spot: Spot) -> Place:
         node = self.node(spot)
@@ -91,6 +94,10 @@ class Source:
         around = [self.loops(Site(site.spots[len(site.spots) - shared :])) for site in (first, second)]
         return [loop for loop in around[0] if loop in around[1]]
 
+    def in_separate_loops(self, first: Site, second: Site) -> bool:
+        """Whether each site is in a loop, and no loop runs around both."""
+        return bool(self.loops(first)) and bool(self.loops(second)) and not self.shared_loops(first, second)
+
     def _place(self, file: str, line: int, start: int | None, end_line: int | None, end: int | None) -> Place:
         lines = self.lines(file)
 
@@ -124,4 +131,4 @@ def _end(spot: Spot) -> Position:
 def _chain(tree: ast.Module, spot: Spot) -> list[ast.AST]:
     if spot.column is None:
         return syntax.chain_around_line(tree, spot.line)
-    return next(syntax.chains_around(tree, (spot.line, spot.column), _end(spot)))
+    return max(syntax.chains_around(tree, (spot.line, spot.column), _end(spot)), key=len)

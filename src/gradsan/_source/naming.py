@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CodeType
 
-from gradsan._findings import Event, Place
+from gradsan._findings import Place
 from gradsan._model.events import Leaf, OptimizerRecord
-from gradsan._model.paths import Path, Step, paths_of
+from gradsan._model.paths import Path, Step, best, instance_name, paths_of, ranked
 from gradsan._model.sites import Site, Spot
-from gradsan._source.files import FUNCTIONS, own_nodes
+from gradsan._source.files import Source
 from gradsan._source.stores import Store, stores_in
-from gradsan._watch.record import Record
+from gradsan._source.syntax import FUNCTIONS, own_nodes
 
 _PASSING = (ast.Tuple, ast.List, ast.Dict, ast.ListComp, ast.DictComp, ast.GeneratorExp, ast.IfExp, ast.Starred)
 _LONGEST_NAME = 48
@@ -31,32 +31,18 @@ class Named:
     store: Store | None = None
 
 
-def in_iteration(iteration: int | None) -> str:
-    return f" in iteration {iteration:,}" if iteration else ""
-
-
-def events(*candidates: tuple[str, Place | None, int | None, str]) -> tuple[Event, ...]:
-    """Those whose place is known."""
-    return tuple(Event(role, place, iteration, label) for role, place, iteration, label in candidates if place)
-
-
-def line_of(place: Place | None, beside: Place | None) -> str:
-    """`line 12`, with the file or cell where it differs from that of the finding."""
-    if place is None:
-        return "the line that builds it"
-    if beside is None or (place.file, place.cell) == (beside.file, beside.cell):
-        return f"line {place.line}"
-    return f"line {place.line} of " + (place.file if place.cell is None else f"cell {place.cell}")
-
-
 class Naming:
-    def __init__(self, recorder: Record) -> None:
-        self.source = recorder.source
+    def __init__(self, source: Source) -> None:
+        self.source = source
 
     def own_spots(self, site: Site | None) -> tuple[Spot, ...]:
         """The site from the user's innermost line outwards; all of it if no line is the user's."""
         spots = site.spots if site else ()
         return spots[next((index for index, spot in enumerate(spots) if not spot.library), 0) :]
+
+    def own_node(self, site: Site | None) -> ast.AST | None:
+        """The syntax that the user's own innermost line is running."""
+        return next(map(self.source.node, self.own_spots(site)), None)
 
     def place(self, site: Site | None) -> Place | None:
         """The user's own innermost line."""
@@ -95,13 +81,13 @@ class Naming:
             holder = stores[0].holder() if stores else None
             name = self.source.text(holder) if holder else self._brief(node)
             return Named(name, place, place, store=stores[0] if stores else None)
-        first = next(map(self.source.node, self.own_spots(site)), None)
+        first = self.own_node(site)
         return Named(self._brief(first) if first else None, self.place(site), self.place(site))
 
     def stored(self, paths: Sequence[Path], origin: Site | None, use: Site | None = None) -> Named:
         """Name a tensor after what holds it, and point at the statement that put it there."""
         mentioned = self.mentioned(use)
-        best: tuple[tuple[int, ...], Named] | None = None
+        choice: tuple[tuple[int, ...], Named] | None = None
         for path in paths:
             depth = 0
             for index in reversed(range(len(path.steps))):
@@ -117,21 +103,32 @@ class Naming:
                         len(path.steps) == 1,
                         tier,
                     )
-                    if best is None or rank < best[0]:
-                        best = rank, self._named(path, index, store, file, spot, origin)
+                    if choice is None or rank < choice[0]:
+                        choice = rank, self._named(path, index, store, file, spot, origin)
                     if store.target is not None:
                         break
                 depth += step.kind != "key"
-        if best is not None:
-            return best[1]
+        if choice is not None:
+            return choice[1]
         if not paths:
             return self.assigned(origin, exact=True, hint=use)
-        path = min(paths, key=lambda path: (len(path.steps) == 1, len(str(path)))).container()
+        in_objects = [path for path in paths if len(path.steps) > 1]  # these outlive a mere variable
+        path = best(in_objects or paths).container()
         return Named(str(path), self.place(origin), self.place(origin), path=path)
+
+    def is_own_attribute(self, named: Named, origin: Site | None) -> bool:
+        """Whether the name is that of an attribute as its object's own methods spell it: `self.state`."""
+        owner, _, attribute = (named.name or "").partition(".")
+        if not attribute:
+            return False
+        if named.store is None:
+            return named.path is not None and named.path.starts_at_self
+        codes = [spot.code for spot in origin.spots] if origin else []
+        return owner == "self" or owner in map(instance_name, codes)
 
     def argument(self, site: Site) -> str | None:
         """The text of the call's argument, if it has just one."""
-        call = next(map(self.source.node, self.own_spots(site)), None)
+        call = self.own_node(site)
         return self._brief(call.args[0]) if isinstance(call, ast.Call) and len(call.args) == 1 else None
 
     def is_passed_on(self, site: Site | None) -> bool:
@@ -147,7 +144,7 @@ class Naming:
 
     def differentiated(self, site: Site) -> list[str]:
         """The variables that the call of backward or grad mentions as its loss: `loss` in `(loss / n).backward()`."""
-        call = next(map(self.source.node, self.own_spots(site)), None)
+        call = self.own_node(site)
         if not isinstance(call, ast.Call):
             return []
         loss = call.args[0] if call.args else getattr(call.func, "value", call)
@@ -172,19 +169,7 @@ class Naming:
         if not paths:
             return self.assigned(leaf.made.site).name if leaf.made and not leaf.parameter else None
         made = self.assigned(leaf.made.site).name if leaf.made and len(paths) > 1 else None
-
-        def rank(path: Path) -> tuple[int, ...]:
-            local = path.steps[0].scope is not None and path.steps[0].text != "self" and not leaf.parameter
-            return (
-                not path.has("member"),
-                path.is_obscure,
-                str(path) != made,
-                local,
-                path.has("index", "call"),
-                len(path.steps),
-            )
-
-        return str(min(paths, key=rank))
+        return str(ranked(paths, made, avoid_locals=not leaf.parameter)[0])
 
     def leaves(self, leaves: Iterable[Leaf]) -> list[str]:
         return list(dict.fromkeys(filter(None, map(self.leaf, sorted(leaves, key=lambda leaf: leaf.order)))))
@@ -193,7 +178,8 @@ class Naming:
         """The variables of a `helper` that serves every optimizer tell none apart."""
         paths = paths_of(optimizer.sightings) if optimizer else []
         paths = [path for path in paths if helper is None or len(path.steps) > 1 or path.steps[0].scope is not helper]
-        return str(min(paths, key=lambda path: (path.is_obscure, len(str(path))))) if paths else None
+        typable = [path for path in paths if not path.is_obscure]
+        return str(best(typable)) if typable else None
 
     def _named(self, path: Path, index: int, store: Store, file: str, spot: Spot | None, origin: Site | None) -> Named:
         holder = store.holder()
@@ -256,7 +242,7 @@ class Naming:
         """Every file that may matter; for a local variable, its own function only."""
         if step is not None and step.scope is not None:
             file = step.scope.co_filename
-            for node in self._nodes_of(file):
+            for node in self.source.nodes(file):
                 if isinstance(node, FUNCTIONS) and getattr(node, "name", None) == step.scope.co_name:
                     yield own_nodes(node), file
             return
@@ -264,11 +250,7 @@ class Naming:
         if site is not None:
             files += [spot.code.co_filename for spot in site.spots[:2]]
         for file in dict.fromkeys(files):
-            yield self._nodes_of(file), file
-
-    def _nodes_of(self, file: str) -> list[ast.AST]:
-        tree = self.source.tree(file)
-        return list(ast.walk(tree)) if tree else []
+            yield self.source.nodes(file), file
 
     def mentioned(self, site: Site | None) -> set[str]:
         return {word for spot in self.own_spots(site)[:3] for word in words_in(self.source.node(spot))}

@@ -17,6 +17,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from gradsan._model.errors import Error, error_in
 from gradsan._ownership import blame
 
 RawNode = Any  # a node of PyTorch's graph; they share no Python base class
@@ -241,6 +242,11 @@ def softmax_width(node: RawNode) -> int | None:
     return shapes[0][ctypes.c_int64(dim).value]  # a negative one is shown without its sign
 
 
+def ignores_running_statistics(node: RawNode) -> bool:
+    """In training, a batch norm saves its running statistics, and its backward never reads them."""
+    return "BatchNorm" in type(node).__name__ and bool(getattr(node, "_saved_training", True))
+
+
 def skipped_by_scaler(optimizer: object) -> bool:
     """A fused optimizer is stepped even on overflow, and told to do nothing."""
     return vars(optimizer).get("found_inf") is not None
@@ -292,7 +298,7 @@ def saved(node: RawNode) -> Iterator[Saved]:
                 values = _unpack(node, slot)
             yield from (("held", value) for value in values if value is not None)
         except RuntimeError as error:
-            if "second time" in str(error) or "been freed" in str(error):
+            if error_in(str(error)) is Error.FREED:
                 yield "freed", None
             elif blame.is_the_programs(error):
                 raise
@@ -309,7 +315,7 @@ def overwritten(node: RawNode) -> Iterator[tuple[Tensor | None, str]]:
             if not _packed(holders) and not serves_once(node):
                 _unpack(node, slot)
         except RuntimeError as error:
-            if "modified by an inplace" in str(error):
+            if error_in(str(error)) is Error.OVERWRITTEN:
                 tensors = [getattr(holder, "data", None) for holder in holders]
                 yield from ((tensor, str(error)) for tensor in tensors)
             elif blame.is_the_programs(error):

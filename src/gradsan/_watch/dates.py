@@ -21,12 +21,13 @@ import torch
 from torch import Tensor
 
 from gradsan import _deep
+from gradsan._model.operations import VIEW_NODES
 from gradsan._model.origins import Origins
 from gradsan._torch import private
 from gradsan._torch.private import AccumulateGrad, RawNode, node_sequence_nr
 from gradsan._watch import tensors
 from gradsan._watch.clock import Clock
-from gradsan._watch.graph import VIEWS, Graph, is_stamped
+from gradsan._watch.graph import LiveGraph, is_stamped
 
 _serial_numbers = itertools.count()
 
@@ -54,9 +55,9 @@ class Dates:
         """Whether any node may bear a mark. Until then every date is simply the node's number."""
         return self._clock.offset > 0 or self._has_met_others
 
-    def graph(self, roots: Iterable[RawNode | None]) -> Graph:
+    def graph(self, roots: Iterable[RawNode | None]) -> LiveGraph:
         """The graph beneath the roots, with dates in place of numbers."""
-        graph = Graph(roots)
+        graph = LiveGraph(roots)
         if self._marked:
             self._apply_marks(graph)
         return graph
@@ -67,7 +68,9 @@ class Dates:
         mark: _Mark | None = node.metadata.get(self._key)
         return self._clock.date_of(node_sequence_nr(node)) if mark is None else mark.date
 
-    def derivatives_built(self, outputs: Iterable[object], results: list[Tensor], differentiated: Graph | None) -> None:
+    def derivatives_built(
+        self, outputs: Iterable[object], results: list[Tensor], differentiated: LiveGraph | None
+    ) -> None:
         """A pass with `create_graph=True` has run, perhaps on a device's thread. Call this before its end is dated.
 
         Where the graph that was `differentiated` has been walked, the new nodes are known exactly. Otherwise only the
@@ -75,7 +78,7 @@ class Dates:
         """
         involved = [*tensors.tensors_in(outputs), *results]
         if differentiated is not None:
-            involved += differentiated.leaves.values()
+            involved += differentiated.tensors.values()
         if all(tensor.is_cpu or tensor.is_meta for tensor in involved) or not private.uses_device_threads():
             return
         date = self._clock.reserve()
@@ -121,7 +124,7 @@ class Dates:
             mark = _Mark(self._clock.reserve(), False)
             self._spread([node], mark, lambda other: other is node or not self._fits_the_tape(other, watched_since))
 
-    def mend(self, graph: Graph, unwatched_since: int = 0) -> None:
+    def mend(self, graph: LiveGraph, unwatched_since: int = 0) -> None:
         """Find the nodes whose dates contradict the graph itself, and give each the date of its first use.
 
         `unwatched_since` is the start of the current iteration, if a window has opened too late to see all of it.
@@ -149,7 +152,7 @@ class Dates:
                     stack += graph.children[node]
         self._apply_marks(graph)
 
-    def _older_than_their_arguments(self, graph: Graph, undated: set[int]) -> set[int]:
+    def _older_than_their_arguments(self, graph: LiveGraph, undated: set[int]) -> set[int]:
         """A view's node is left out as an argument, since it is rebuilt on use once its base has changed."""
         seq, leaves = graph.seq, graph.leaves
         stack = [
@@ -157,7 +160,7 @@ class Dates:
             for node in graph.inner
             for child in graph.children[node]
             if seq[child] > seq[node] and child not in leaves and child not in undated
-            if graph.operation(child) not in VIEWS
+            if graph.operation(child) not in VIEW_NODES
         ]
         found: set[int] = set()
         while stack:
@@ -167,7 +170,7 @@ class Dates:
                 stack += [(parent, earliest) for parent in graph.parents[node]]
         return found
 
-    def _apply_marks(self, graph: Graph) -> None:
+    def _apply_marks(self, graph: LiveGraph) -> None:
         for node in graph.inner:  # a node comes before those that can only be reached through it
             raw = graph.raw[node]
             mark = raw.metadata.get(self._key)
@@ -210,5 +213,5 @@ class Dates:
         if is_stamped(node):
             return True
         op = self._origins.find(self._clock.date_of(node_sequence_nr(node)))
-        result = op.result.get() if op is not None and op.result is not None else None
+        result = op.handle.get() if op is not None and op.handle is not None else None
         return result is not None and tensors.node_of(result) is node

@@ -1,7 +1,7 @@
 """What runs in every training step: the wrapper round the engine's entry, and the optimizers' hooks.
 
-Between watched turns this is gradsan's whole cost. Code that runs once in a step finds the processor's caches cold, so
-each further function or object that it touches costs about a microsecond. The way of a known pass or update is
+Between watched iterations this is gradsan's whole cost. Code that runs once in a step finds the processor's caches
+cold, so each further function or object that it touches costs about a microsecond. The way of a known pass or update is
 therefore written out in one piece, and calls no other function of ours.
 """
 
@@ -21,9 +21,9 @@ from gradsan._ownership import blame
 from gradsan._torch import private
 from gradsan._torch.private import dispatch_modes, mode_count, sequence_nr, tracing, transforming
 from gradsan._watch import relay
-from gradsan._watch.backward_view import BackwardView
 from gradsan._watch.ledger import MOST_DEFERRED
 from gradsan._watch.monitor import Monitor, monitors
+from gradsan._watch.passes import LivePass
 from gradsan._watch.recorder import Recorder
 
 Function = Callable[..., Any]
@@ -36,7 +36,7 @@ def engine(original: Function) -> Function:
         monitor = monitors[-1]
         recorder = monitor.local.recorder
         # `args` are the gradients, retain_graph, create_graph and the inputs.
-        known = run = view = None
+        known = run = live = None
         if recorder is not None and recorder.deferrals_left > 0 and not recorder.depth:
             try:
                 known = recorder.expected
@@ -74,27 +74,27 @@ def engine(original: Function) -> Function:
             begun = monitor.guarded(_pass_starts, monitor, _getframe(1), outputs, args, kwargs)
             if begun is None:
                 return original(outputs, *args, **kwargs)
-            recorder, run, view = begun
+            recorder, run, live = begun
         outer = monitor.in_backward
         monitor.in_backward = recorder
         recorder.depth += 1
         try:
             results = original(outputs, *args, **kwargs)
         except BaseException as error:
-            monitor.guarded(recorder.fail_pass, run, view, outputs, args[3], error)
+            monitor.guarded(recorder.fail_pass, run, live, outputs, args[3], error)
             error.__traceback__ = relay.without_our_frames(error.__traceback__)
             raise
         finally:
             recorder.depth -= 1
             monitor.in_backward = outer
         if args[2]:  # create_graph
-            monitor.guarded(recorder.derivatives_built, view, outputs, results, kwargs["accumulate_grad"])
+            monitor.guarded(recorder.derivatives_built, live, outputs, results, kwargs["accumulate_grad"])
         if known is not None:
             known.end = end = sequence_nr() + recorder.clock.offset
             recorder.deferred.append(end)
         elif run is not None:
             run.end = recorder.clock.now()
-            monitor.guarded(recorder.end_pass, run, view, results, _getframe(1))
+            monitor.guarded(recorder.end_pass, run, live, results, _getframe(1))
         return results
 
     return run_backward
@@ -102,7 +102,7 @@ def engine(original: Function) -> Function:
 
 def _pass_starts(
     monitor: Monitor, frame: FrameType, outputs: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Recorder, BackwardPass, BackwardView | None]:
+) -> tuple[Recorder, BackwardPass, LivePass | None]:
     recorder = monitor.local.recorder or monitor.recorder()
     run = recorder.note_pass(frame, outputs, args[1], args[2], kwargs["accumulate_grad"])
     if not recorder.clock.is_local():

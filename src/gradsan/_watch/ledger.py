@@ -1,18 +1,20 @@
-"""One thread's record of backward passes and updates. It is always kept.
+"""Enter one thread's backward passes and updates in its timeline. That is done in every iteration.
 
-Between watched turns, `hooks` defers a pass or update that is like the last one. It is entered later with
-many others, which is several times cheaper. Whoever reads the ledger must `catch_up` first.
+Between watched iterations, `hooks` defers a pass or update that is like the last one. It is entered later with
+many others, which is several times cheaper. Whoever reads the timeline must `catch_up` first.
 """
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from types import FrameType
 from typing import Any, NamedTuple
 
 from gradsan._model.events import BackwardPass, BackwardSite, OptimizerRecord, Update
-from gradsan._model.schedule import NEW_TURNS, Schedule
+from gradsan._model.schedule import NEW_ITERATIONS, Schedule
 from gradsan._model.sites import Site
+from gradsan._model.timeline import Timeline
 from gradsan._ownership.code import is_hidden, is_ours
 from gradsan._watch import tensors
 from gradsan._watch.clock import Clock
@@ -20,8 +22,6 @@ from gradsan._watch.known_calls import KnownCall, KnownStep, marks_of
 from gradsan._watch.sites import Sites
 
 _MOST_CALLS = 2000  # recursion makes calls of backward without end
-_PASSES_KEPT = 512  # enough to date a graph from before the last window
-_UPDATES_KEPT = 64
 _STEADY = 30  # iterations with the same number of nodes, after which another number is news
 # The functions of torch's that lie between the program's own call and the engine.
 _ENTRY_POINTS = frozenset({"backward", "grad", "vjp", "handle_torch_function", "__torch_function__", "wrapped"})
@@ -33,7 +33,7 @@ class News(NamedTuple):
 
     occasion: object
     free: int  # how many of its like are all watched, before they count as routine
-    turns: int
+    iterations: int
 
 
 # A pass with its node number, flags and whether its loss is finite; the node number at its end; or an update.
@@ -41,28 +41,15 @@ Deferred = tuple[BackwardSite, int, bool, bool, bool, bool] | int | tuple[KnownS
 
 
 class Ledger:
-    def __init__(self, sites: Sites, schedule: Schedule) -> None:
-        self.sites, self.schedule = sites, schedule
+    def __init__(self, sites: Sites, timeline: Timeline, schedule: Schedule) -> None:
+        self.sites = sites
+        self.timeline = timeline
+        self.schedule = schedule
         self.clock = Clock()
-        self.passes: deque[BackwardPass] = deque(maxlen=_PASSES_KEPT)
-        self.updates: deque[Update] = deque(maxlen=_UPDATES_KEPT)
         self.calls: dict[Site, BackwardSite] = {}
-        self.optimizers: dict[int, OptimizerRecord] = {}
-        self.pass_count = 0
-        self.update_count = 0
-        self.turn = 0
-        self.moment = 0
-        self.tick = 0
-        self.awaits_forward = False  # whether no node has been built since the last watched update
-        self.has_compiled = False  # if so, an optimizer may be stepping where no hook of ours runs
-        self.boundary = 0  # nodes numbered below this were there when a pass last closed
         self.depth = 0  # how many passes are running
         self.watching = False  # whether a window of close watch is open
         self.news: News | None = None
-        self.finite_loss_in = 0  # the last unwatched turn whose loss is known to be finite
-        self.closings = 0  # updates, and passes that end an iteration
-        self.calls_seen = 0  # calls of backward in this turn
-        self.calls_expected = 0  # and in the one before
         self.deferred: deque[Deferred] = deque()
         self.deferrals_left = 0  # how many more passes may be deferred before anything can be due
         self._known_calls: dict[BackwardSite, KnownCall] = {}
@@ -71,21 +58,22 @@ class Ledger:
         self.known_steps: dict[int, KnownStep] = {}  # by the optimizer's id
 
     def catch_up(self) -> None:
-        deferred = self.deferred
+        deferred, timeline = self.deferred, self.timeline
         while deferred:  # one at a time, so that an interruption loses no more than one
             entry = deferred.popleft()
             if isinstance(entry, int):
-                self.passes[-1].end = entry
+                timeline.passes[-1].end = entry
             elif len(entry) == 2:
                 known, seq = entry
-                known.optimizer.last = self._enter_update(known.site, known.optimizer, seq, False)
+                timeline.add_update(known.site, known.optimizer, seq, False)
             else:
                 call, seq, retains, creates, fills_grad, finite = entry
                 self.clock.latest = max(self.clock.latest, seq)
-                if self._enter_pass(call, seq, retains, creates, fills_grad) and finite:
-                    self.finite_loss_in = self.turn
+                run = self._enter_pass(call, seq, retains, creates, fills_grad)
+                if finite and run.closes:
+                    timeline.finite_loss_in = timeline.iteration
 
-    def expect_pass(self, run: BackwardPass, frame: FrameType, turns: int) -> None:
+    def expect_pass(self, run: BackwardPass, frame: FrameType, iterations: int) -> None:
         """After an unwatched pass: prepare to defer its like. `frame` called the engine's wrapper."""
         call, known = run.call, self._known_calls.get(run.call)
         if known is None:
@@ -96,7 +84,7 @@ class Ledger:
             self.known.next = known if known.marks else None
         self.known = known
         self.expected = known.next
-        self.deferrals_left = turns
+        self.deferrals_left = iterations
 
     def expect_step(self, key: int, optimizer: OptimizerRecord, site: Site, frame: FrameType) -> None:
         """Likewise after an unwatched step. `frame` called the hook."""
@@ -115,86 +103,50 @@ class Ledger:
         if self.deferred:
             self.catch_up()
         seq = self.clock.now()
-        if self.depth and self.passes:
-            self.moment += 1
-            self.pass_count += 1
-            call = self.passes[-1].call
-            moment, updates = self.moment, self.update_count
-            return BackwardPass(
-                call, call.iteration, seq, seq, moment, updates, retains, creates, fills_grad, call.internal, True
-            )
+        timeline = self.timeline
+        if self.depth and timeline.passes:
+            return timeline.add_nested_pass(seq, retains, creates, fills_grad)
         site = self.sites.here(frame)
         call = self.calls.get(site) or self._new_call(site, frame)
-        closes = self._enter_pass(call, seq, retains, creates, fills_grad)
+        run = self._enter_pass(call, seq, retains, creates, fills_grad)
         # On the CPU a loss can be read for nothing, so the first NaN is met in its own iteration.
-        if closes and not self.watching and (loss := tensors.free_number(outputs[0])) is not None:
-            if loss - loss == 0:
-                self.finite_loss_in = self.turn
+        if run.closes and not self.watching and (loss := tensors.free_number(outputs[0])) is not None:
+            if math.isfinite(loss):
+                timeline.finite_loss_in = timeline.iteration
             else:
-                self.news = News("not finite", free=2, turns=1)
-        return self.passes[-1]
+                self.news = News("not finite", free=2, iterations=1)
+        return run
 
     def note_update(self, site: Site, optimizer: OptimizerRecord | None) -> Update:
         self.catch_up()
-        return self._enter_update(site, optimizer, self.clock.now(), self.depth > 0)
+        return self.timeline.add_update(site, optimizer, self.clock.now(), self.depth > 0)
 
-    def _enter_pass(self, call: BackwardSite, seq: int, retains: bool, creates: bool, fills_grad: bool) -> bool:
-        """Returns whether the pass closes an iteration."""
-        self.moment += 1
-        self.pass_count += 1
-        # Derivatives taken one after another for one loss belong to one iteration.
-        partial = (creates and not fills_grad) or (retains and call.internal)
-        if not partial or call.closings != self.closings:
-            self._next_iteration(call, seq)
-        if not partial:
-            self.closings += 1
-            self.boundary = seq
-        moment, updates = self.moment, self.update_count
-        run = BackwardPass(call, call.iteration, seq, seq, moment, updates, retains, creates, fills_grad, call.internal)
-        call.closings = self.closings
-        call.first = call.first or run
-        call.history.append(run)
-        self.passes.append(run)
-        return not partial
-
-    def _enter_update(self, site: Site, optimizer: OptimizerRecord | None, seq: int, nested: bool) -> Update:
-        self.moment += 1
-        self.update_count += 1
-        self.closings += 1
-        iteration = self.passes[-1].iteration if self.passes else None
-        update = Update(site, seq, self.moment, optimizer, iteration, nested)
-        self.updates.append(update)
-        return update
+    def _enter_pass(self, call: BackwardSite, seq: int, retains: bool, creates: bool, fills_grad: bool) -> BackwardPass:
+        """Also notice when a graph that never varied changes its size, since a new branch has then begun."""
+        previous = call.history[-1] if call.history else None
+        run = self.timeline.add_pass(call, seq, retains, creates, fills_grad)
+        if previous is None or previous.iteration == run.iteration:
+            return run
+        built = seq - previous.end
+        if built == call.built:
+            call.steady += 1
+            return run
+        if call.steady >= _STEADY:
+            self.news = News((call.site, "changed"), free=4, iterations=2)
+        call.built = built
+        call.steady = 0
+        return run
 
     def _new_call(self, site: Site, frame: FrameType) -> BackwardSite:
         if len(self.calls) >= _MOST_CALLS:
             self.calls.popitem()
             self.forget_known_calls()
-        self.news = News("new call", free=64, turns=NEW_TURNS)
-        call = self.calls[site] = BackwardSite(site, _is_internal(frame))
+        self.news = News("new call", free=64, iterations=NEW_ITERATIONS)
+        call = self.calls[site] = BackwardSite(site, is_internal(frame))
         return call
 
-    def _next_iteration(self, call: BackwardSite, seq: int) -> None:
-        call.iteration += 1
-        if call.turn == self.turn or not self.turn:
-            self.turn += 1
-            self.calls_expected = self.calls_seen
-            self.calls_seen = 1
-        else:
-            self.calls_seen += 1
-        call.turn = self.turn
-        if call.history:
-            built = seq - call.history[-1].end
-            if built == call.built:
-                call.steady += 1
-            else:
-                if call.steady >= _STEADY:  # a graph that never varied has changed, so a new branch has begun
-                    self.news = News((call.site, "changed"), free=4, turns=2)
-                call.built = built
-                call.steady = 0
 
-
-def _is_internal(frame: FrameType | None) -> bool:
+def is_internal(frame: FrameType | None) -> bool:
     """Whether the pass was asked for by a function of torch's or ours, and not by the program."""
     while frame is not None:
         code = frame.f_code

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import threading
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, cast
 
+from gradsan._engine.engine import Engine
 from gradsan._model.observer import Observer
 from gradsan._model.schedule import Schedule
 from gradsan._ownership.code import is_hidden
@@ -33,7 +34,7 @@ class Monitor(Guard):
         self,
         sites: Sites,
         source: Source,
-        observers_for: Callable[[Recorder], Sequence[Observer]],
+        engine_for: Callable[[Recorder], Engine],
         every_step: bool,
         steps: range,
     ) -> None:
@@ -47,7 +48,7 @@ class Monitor(Guard):
         self.recorders = cast("list[Recorder]", self.threads.records)
         self.in_backward: Recorder | None = None  # of the thread whose pass is running
         self.local = _Local()
-        self._observers_for = observers_for
+        self._engine_for = engine_for
 
     def recorder(self) -> Recorder:
         """The recorder for what this thread is doing, with its ledger up to date."""
@@ -64,7 +65,8 @@ class Monitor(Guard):
     def _new_recorder(self) -> Recorder:
         schedule = Schedule(self.every_step, self.steps)
         recorder = Recorder(self.sites, self.source, schedule, self.namespaces, self, self.threads)
-        recorder.observers = list(filter(self._is_fit, self._observers_for(recorder)))
+        recorder.engine = self._engine_for(recorder)
+        recorder.engine.keep_only(self._is_fit)
         self.local.recorder = recorder
         self.recorders.append(recorder)
         if len(self.recorders) > _MOST_THREADS:
@@ -83,7 +85,7 @@ class Monitor(Guard):
 
     def retire_observers(self) -> None:
         for recorder in list(self.recorders):
-            recorder.observers = list(filter(self._is_fit, recorder.observers))
+            recorder.engine.keep_only(self._is_fit)
 
     def _is_fit(self, observer: Observer) -> bool:
         if self.threads.is_split and observer.needs_whole_iteration:
@@ -104,9 +106,14 @@ class Monitor(Guard):
         for recorder in list(self.recorders):
             try:
                 recorder.final_frames = frames if recorder is own else []
-                self.guarded(recorder.tell, "concluded", error if recorder is own else None)
+                self.guarded(self._conclude, recorder, error if recorder is own else None)
             finally:
                 recorder.final_frames = []
+
+    def _conclude(self, recorder: Recorder, error: BaseException | None) -> None:
+        if error is not None:
+            recorder.tell_failure("program_failed", error, self.sites.raised_at(error.__traceback__))
+        recorder.tell("concluded", error is not None)
 
     def stop(self) -> None:
         """Other threads drop their modes at their next operation."""

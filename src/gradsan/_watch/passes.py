@@ -1,87 +1,165 @@
-"""What a watched backward pass adds to the record, before it runs and after."""
+"""Make the view of a backward pass, and enter what a watched one shows in the two accounts."""
 
 from __future__ import annotations
 
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from gradsan._model import parameters
+from gradsan._model.backward_view import BackwardView
+from gradsan._model.events import BackwardPass
+from gradsan._model.magnitudes import is_bad
 from gradsan._torch import private
 from gradsan._watch import tensors
-from gradsan._watch.backward_view import BackwardView
-from gradsan._watch.record import QUICK_SEARCH
+from gradsan._watch.record import QUICK_SEARCH, Record
 
 # A loop has shown all its usual operations and tensors after so many iterations, so later ones are spared the work.
 _NAMING_ITERATIONS = 3
 _CROSSING_ITERATIONS = 4
 # Recursion makes sites without end.
 _MOST_CROSSED = 50_000
-# Of the passes whose gradients have added up in one `.grad`, so many of the latest are remembered.
-_MOST_PENDING = 8
+_grad = operator.attrgetter("grad")
 
 
-def before(view: BackwardView) -> None:
-    run, graph, record = view.run, view.graph, view.recorder
-    _ = graph.stamps  # they are read now, before this pass adds its own
-    run.leaves = tuple(view.reached.values())
-    if run.call.first is run:
-        record.search(QUICK_SEARCH, gentle=True)
-    if run.iteration <= _NAMING_ITERATIONS and any(not leaf.sightings for leaf in run.leaves):
-        record.search(QUICK_SEARCH)
-    if run.iteration <= _CROSSING_ITERATIONS and len(record.tape.crossed) < _MOST_CROSSED:
-        ops = (record.tape.origins.find(graph.seq[node]) for node in view.ran - view.leaves.keys())
-        record.tape.crossed.update(op.site for op in ops if op is not None)
-    record.tape.locate(graph.leaves.values(), view.leaves.values())
-    if run.fills_grad:
-        _notice_cleared_gradients(view)
-    else:
-        for leaf in run.leaves:
-            leaf.target = True
-    for target in view.targets:
-        if target is not None and target not in graph.leaves:
-            graph.mark_target(target)
-    view.freed_before = _freed_unwatched(view)
+class LivePass:
+    """It holds what the call of backward holds anyway, and ends with that call."""
 
+    def __init__(self, record: Record, run: BackwardPass, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
+        self._record = record
+        self._inputs = inputs
+        self._outputs: list[Tensor] = []
+        tape = record.tape
+        roots = []
+        loss_ops = []
+        for output in outputs:
+            if tensors.is_tensor(output):
+                self._outputs.append(output)
+                if (op := tape.op_of(output)) is not None:
+                    loss_ops.append(op)
+                elif (root := _node(output)) is not None:
+                    tape.met_unknown(output, root)
+            roots.append(_node(output))
+        self.graph = graph = tape.dates.graph(roots)
+        leaves = dict(zip(graph.leaves, tape.leaves_of(graph.tensors.values()), strict=True))
+        self.view = view = BackwardView(record.timeline, run, graph, leaves, loss_ops)
+        if inputs:
+            by_id = {id(tensor): node for node, tensor in graph.tensors.items()}
+            view.keep_to([by_id.get(id(wanted), graph.index.get(_node(wanted))) for wanted in inputs])
+        if view.previous is None:
+            tape.dates.mend(graph)
+        elif graph.oldest < view.previous.end:
+            opened_late = record.watching and record.timeline.seen_from > view.previous.end
+            tape.dates.mend(graph, view.previous.end if opened_late else 0)
 
-def _notice_cleared_gradients(view: BackwardView) -> None:
-    for node, leaf in view.reached.items():
-        if leaf.pending or leaf.applied:
-            grad = view.graph.leaves[node].grad
-            if grad is None or tensors.is_zero(grad):
-                leaf.pending = []
-                leaf.applied = None
-            elif leaf.grad_mark != (id(grad), private.version(grad)):
-                leaf.applied = None  # the program has done something of its own with the gradient
+    def starts(self) -> None:
+        view, graph, record = self.view, self.graph, self._record
+        run, timeline = view.run, record.timeline
+        _ = graph.stamps  # they are read now, before this pass adds its own
+        view.is_watched = True
+        run.leaves = tuple(view.reached.values())
+        if run.call.first is run:
+            record.search(QUICK_SEARCH, gentle=True)
+        if run.iteration <= _NAMING_ITERATIONS and any(not leaf.sightings for leaf in run.leaves):
+            record.search(QUICK_SEARCH)
+        if run.iteration <= _CROSSING_ITERATIONS and len(timeline.crossed) < _MOST_CROSSED:
+            ops = (timeline.origins.find(graph.seq[node]) for node in graph.without_leaves(view.ran))
+            timeline.crossed.update(op.site for op in ops if op is not None)
+        record.tape.locate(graph.tensors.values(), view.leaves.values())
+        if run.fills_grad:
+            self._notice_cleared_gradients()
+        else:
+            for leaf in run.leaves:
+                leaf.target = True
+        for target in view.targets:
+            if target is not None and target not in graph.leaves:
+                graph.mark_target(target)
+        view.freed_before = self._freed_unwatched()
+        if not view.loss_ops and run.is_the_programs:
+            self._read_loss()
 
+    def _notice_cleared_gradients(self) -> None:
+        for node, leaf in self.view.reached.items():
+            if leaf.pending or leaf.applied:
+                grad = self.graph.tensors[node].grad
+                if grad is None or tensors.is_zero(grad):
+                    parameters.note_cleared(leaf)
+                elif leaf.grad_mark != (id(grad), private.version(grad)):
+                    leaf.applied = None  # the program has done something of its own with the gradient
 
-def _freed_unwatched(view: BackwardView) -> set[int]:
-    """The nodes that earlier passes have freed without leaving a stamp."""
-    graph, passes = view.graph, view.recorder.passes
-    if len(passes) < 2 or graph.oldest >= passes[-2].seq:
-        return set()
-    last_start = passes[-2].seq
-    return graph.freed([node for node in graph.inner if graph.seq[node] < last_start and node not in graph.stamps])
+    def _freed_unwatched(self) -> set[int]:
+        """The nodes that earlier passes have freed without leaving a stamp."""
+        graph, timeline = self.graph, self._record.timeline
+        last_chance = timeline.passes[-2].seq if len(timeline.passes) > 1 else 0
+        if timeline.cell_runs:  # an earlier cell may have run before the watch began
+            last_chance = max(last_chance, timeline.cell_runs[-1].seq)
+        if graph.oldest >= last_chance:
+            return set()
+        return graph.freed([node for node in graph.older_than(last_chance) if node not in graph.stamps])
 
+    def _read_loss(self) -> None:
+        view, outputs = self.view, self._outputs
+        if len(outputs) == 1:
+            view.loss_size = tensors.result_size(outputs[0])
+            view.has_single_losses = outputs[0].numel() == 1
+            return
+        sizes = [size for size in map(tensors.magnitude, outputs) if size is not None]
+        view.loss_size = next(filter(is_bad, sizes), max(sizes, default=None))
+        view.has_single_losses = all(output.numel() == 1 for output in outputs)
 
-def after(view: BackwardView) -> None:
-    run = view.run
-    view.recorder.tape.pass_ended()
-    if run.fills_grad:
-        for node, leaf in view.reached.items():
-            leaf.reached = run.moment
-            leaf.pending = [*leaf.pending[1 - _MOST_PENDING :], run]
-            if leaf.applied and (grad := view.graph.leaves[node].grad) is not None:
+    def ended(self, results: object) -> None:
+        view, graph = self.view, self.graph
+        run = view.run
+        graph.remove_probes()
+        graph.stamp(view.ran, run)
+        if view.loss_ops and run.is_the_programs:
+            self._read_loss()
+        returned: Sequence[Tensor | None] = ()
+        if run.fills_grad:
+            self._note_gradients()
+        elif isinstance(results, tuple):
+            returned = results
+            pairs = zip(view.targets, results, strict=False)
+            view.gradient_sizes = {node: tensors.magnitude(result) for node, result in pairs if node is not None}
+        self._record.tape.pass_ended()
+        if returned or run.end > run.seq:
+            self._tape_as_operation(returned)
+
+    def _note_gradients(self) -> None:
+        view = self.view
+        grads = list(map(_grad, map(self.graph.tensors.__getitem__, view.reached)))
+        sizes = tensors.magnitudes(grads)
+        view.gradient_sizes = dict(zip(view.reached, sizes, strict=True))
+        view.flows = all(sizes) and math.isfinite(sum(sizes))  # type: ignore[arg-type]
+        parameters.note_reached(view.reached.values(), view.run)
+        for leaf, grad in zip(view.reached.values(), grads, strict=True):
+            if leaf.applied and grad is not None:
                 leaf.grad_mark = id(grad), private.version(grad)
-    if view.results or run.end > run.seq:
-        _tape_as_operation(view)
+
+    def _tape_as_operation(self, returned: Sequence[Tensor | None]) -> None:
+        """A pass that has returned gradients, or built nodes, is also an operation that made them."""
+        run, tape = self.view.run, self._record.tape
+        op = tape.new_op("autograd.grad" if returned else "backward", run.call.site, tuple(self.view.loss_ops))
+        op.seq = run.seq
+        op.source = run
+        op.live = run.creates
+        op.cuts_history = True
+        op.cut = None if run.creates else "first-order"
+        if run.end > run.seq and not run.nested and tape.origins.find(run.end - 1) is None:
+            tape.origins.add(op)
+        for result in tensors.tensors_in(returned):
+            tape.name_result(result, op)
+
+    def failed(self) -> None:
+        view, record = self.view, self._record
+        record.tape.locate(self.graph.tensors.values(), view.leaves.values())
+        unused = [wanted for wanted, node in zip(self._inputs, view.targets, strict=True) if node is None]
+        view.unused_inputs = record.lend_all(tensors.tensors_in(unused))
 
 
-def _tape_as_operation(view: BackwardView) -> None:
-    """A pass that has returned gradients, or built nodes, is also an operation that made them."""
-    run, tape = view.run, view.recorder.tape
-    op = tape.new_op("autograd.grad" if view.results else "backward", run.call.site, tuple(view.loss_ops))
-    op.seq = run.seq
-    op.source = run
-    op.live = run.creates
-    op.cuts_history = True
-    op.cut = None if run.creates else "first-order"
-    if run.end > run.seq and not run.nested and tape.origins.find(run.end - 1) is None:
-        tape.origins.add(op)
-    for result in tensors.tensors_in(view.results):
-        tape.name_result(result, op)
+def _node(value: Any) -> private.RawNode | None:
+    """The node of a tensor or gradient edge that the engine is about to read anyway."""
+    return value.grad_fn if tensors.is_tensor(value) else getattr(value, "node", None)

@@ -35,7 +35,7 @@ def attach(monitor: Monitor) -> None:
         _tell_own_recorder(monitors[-1], Recorder.pause)
     else:
         _install()
-        if monitor.every_step:  # between watched turns these wrappers would cost more than they save in them
+        if monitor.every_step:  # between watched iterations these wrappers would cost more than they save in them
             patch(Optimizer, "zero_grad", hooks.off_tape)
             patch(record_function, "__enter__", hooks.off_tape)
             patch(record_function, "__exit__", hooks.off_tape)
@@ -126,14 +126,16 @@ def _add_param_group(original: Function) -> Function:
 
 
 def _refused(monitor: Monitor, given: object, frame: FrameType, error: ValueError) -> None:
-    monitor.recorder().tell("optimizer_refused", tensors.tensors_in([given]), monitor.sites.here(frame), error)
+    recorder = monitor.recorder()
+    lent = recorder.lend_all(tensors.tensors_in([given]))
+    recorder.tell_failure("optimizer_refused", error, monitor.sites.here(frame), lent)
 
 
 def _new_group(monitor: Monitor, optimizer: Optimizer, frame: FrameType) -> None:
     recorder = monitor.recorder()
     optimizer_record, site = recorder.optimizer_record(optimizer), monitor.sites.here(frame)
     optimizer_record.made = optimizer_record.made or site
-    recorder.notice((site, "optimizer"), 2, schedule.NEW_TURNS)
+    recorder.notice((site, "optimizer"), 2, schedule.NEW_ITERATIONS)
 
 
 def _announced(listener: Function, original: Function) -> Function:
@@ -160,8 +162,9 @@ def _restoring(monitor: Monitor, frame: FrameType, arguments: tuple[Any, ...]) -
     if len(arguments) > 1 and issubclass(type(state := arguments[1]), dict):
         parameters = torch.nn.Module.named_parameters(arguments[0])
         pairs = [(parameter, dict.get(state, name)) for name, parameter in parameters]
-        pairs = [pair for pair in pairs if tensors.is_tensor(pair[1])]
-        monitor.recorder().tell("restoring", monitor.sites.here(frame), pairs)
+        recorder = monitor.recorder()
+        lent = [(recorder.lend(own), recorder.lend(saved)) for own, saved in pairs if tensors.is_tensor(saved)]
+        recorder.tell("restoring", monitor.sites.here(frame), lent)
 
 
 def _state_dict(original: Function) -> Function:
@@ -177,12 +180,12 @@ def _state_dict(original: Function) -> Function:
 
 
 def _exported(monitor: Monitor, frame: FrameType, state: object) -> None:
-    """Date the tensors of a state dict, which may be taken between watched turns and loaded much later."""
+    """Date the tensors of a state dict, which may be taken between watched iterations and loaded much later."""
     recorder = monitor.local_recorder()
     if recorder is not None and not recorder.mode.wanted and issubclass(type(state), dict):
         op = recorder.tape.new_op("state_dict", monitor.sites.here(frame))
         op.cut = "detach"
-        recorder.tape.recent.pop()
+        recorder.timeline.ops.pop()
         for tensor in tensors.tensors_in(dict.values(state)):  # type: ignore[arg-type]
             if not tensor.requires_grad:
                 recorder.tape.name_result(tensor, op)

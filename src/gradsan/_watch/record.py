@@ -1,11 +1,11 @@
-"""All that is known about one thread's training: its ledger, its tape, and the program's names for its tensors."""
+"""All that is kept of one thread's training: its timeline, its tape, and the program's names for its tensors."""
 
 from __future__ import annotations
 
 import sys
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -13,9 +13,12 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gradsan._model import parameters
 from gradsan._model.events import Leaf, Op, OptimizerRecord
+from gradsan._model.inspector import TensorId
 from gradsan._model.schedule import Schedule
 from gradsan._model.sites import Site
+from gradsan._model.timeline import Timeline
 from gradsan._source.files import Source
 from gradsan._watch import graph, tensors
 from gradsan._watch.heap_search import HeapSearch
@@ -26,18 +29,17 @@ from gradsan._watch.tape import Tape
 # How many objects a search for names may visit. The quick one takes some tens of milliseconds, and may be routine.
 QUICK_SEARCH = 30_000
 FULL_SEARCH = 200_000
-# How often one line's use of an old graph, or one rule's wish for another look, is followed up before it is routine.
+# How often one line's use of an old graph is followed up before it is routine.
 _FREE_SEARCHES = 3
-_FREE_LOOKS = 4
 
 
 class Record(Ledger, ABC):
     def __init__(self, sites: Sites, source: Source, schedule: Schedule, namespaces: list[dict[str, Any]]) -> None:
         """`namespaces` are globals to search even when no frame runs in them."""
-        super().__init__(sites, schedule)
-        self.source = source
+        super().__init__(sites, Timeline(source.in_separate_loops), schedule)
         self.tape = Tape(self)
         self.final_frames: list[FrameType] | None = None  # stand in for the running ones once the program has ended
+        self.lent: dict[TensorId, Any] = {}  # what the ids of the current event stand for
         self._namespaces = namespaces
         self._searched_at = -1
 
@@ -57,21 +59,26 @@ class Record(Ledger, ABC):
     def optimizer_died(self, key: int, ref: object) -> None:
         """The optimizer with that id is being destroyed."""
 
-    def watch_on(self) -> None:
-        """A rule has a suspicion, and needs the next turn too."""
-        self.schedule.extend(self.turn)
+    @abstractmethod
+    def twins(self, leaves: Iterable[Leaf]) -> list[Leaf]:
+        """What the other threads know of the same tensors."""
 
-    def watch_again(self, occasion: object) -> None:
-        """After a window: a rule needs one more turn, unless it asks for that all the time."""
-        if self.schedule.is_rare(occasion, _FREE_LOOKS):
-            self.schedule.open(self.turn + 1, 1)
+    def lend(self, tensor: object) -> TensorId:
+        """An id by which observers can ask about the tensor. Lend only for an event, whose end lets it go."""
+        key = TensorId(id(tensor))
+        self.lent[key] = tensor
+        return key
+
+    def lend_all(self, given: Iterable[Tensor]) -> list[TensorId]:
+        return list(map(self.lend, given))
 
     def optimizer_record(self, optimizer: Optimizer, refresh: bool = True) -> OptimizerRecord:
         """The record of an optimizer. With `refresh`, its parameters are read again."""
-        record = self.optimizers.get(id(optimizer))
+        optimizers = self.timeline.optimizers
+        record = optimizers.get(id(optimizer))
         if record is None:
             ref = weakref.ref(optimizer, partial(self.optimizer_died, id(optimizer)))
-            record = self.optimizers[id(optimizer)] = OptimizerRecord(ref)
+            record = optimizers[id(optimizer)] = OptimizerRecord(ref)
         if refresh or not record.leaves:
             self._read_parameters(optimizer, record)
         return record
@@ -80,18 +87,14 @@ class Record(Ledger, ABC):
         groups = vars(optimizer).get("param_groups", ())
         given = tensors.tensors_in([group.get("params") for group in groups])
         leaves = self.tape.leaves_of(list(filter(tensors.requires_grad, given)))
-        if leaves == record.leaves:
-            return
-        for leaf in leaves:
-            if record not in leaf.optimizers:
-                alive = [other for other in leaf.optimizers if other.ref() is not None]
-                leaf.optimizers = [*alive, record]
-        record.leaves = leaves
+        if leaves != record.leaves:
+            parameters.note_held(record, leaves)
 
     def old_graph_used(self, site: Site) -> None:
         """A graph from before the last pass is being used. Learn its names now, before they are rebound."""
-        if self._searched_at != self.moment and self.schedule.is_rare((site, "carried"), _FREE_SEARCHES):
-            self._searched_at = self.moment
+        moment = self.timeline.moment
+        if self._searched_at != moment and self.schedule.is_rare((site, "carried"), _FREE_SEARCHES):
+            self._searched_at = moment
             self.search(QUICK_SEARCH)
 
     def search(self, budget: int = FULL_SEARCH, gentle: bool = False) -> HeapSearch:
@@ -111,13 +114,3 @@ class Record(Ledger, ABC):
             record = self.optimizer_record(optimizer)
             record.sightings = [*record.sightings[:1], (holders, id(optimizer))]
         return heap
-
-    def live_results(self) -> list[tuple[Tensor, Op]]:
-        """The live tensors that taped operations gave a graph."""
-        results = []
-        for value in list(self.tape.values.values()):
-            if value.op.live:
-                tensor = value.get()
-                if tensor is not None and tensor.requires_grad:
-                    results.append((tensor, value.op))
-        return results

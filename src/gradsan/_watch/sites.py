@@ -6,7 +6,7 @@ import linecache
 from types import CodeType, FrameType, TracebackType
 
 from gradsan._model.sites import Site, Spot
-from gradsan._ownership.code import RELAY_MARK, is_hidden, is_library
+from gradsan._ownership.code import RELAY_MARK, is_hidden, is_library, is_module_forward
 
 _DEEPEST = 160  # numbers in a key: two for each frame
 _MOST_SITES = 50_000  # recursion, and code that is compiled on the fly, make new ones without end
@@ -102,7 +102,16 @@ class Sites:
                 (position for index, position in enumerate(code.co_positions()) if index == offset // 2), (None,) * 4
             )
             library = is_library(code.co_filename)
-            spot = Spot(code, offset, line or code.co_firstlineno, end_line, column, end_column, library)
+            spot = Spot(
+                code,
+                offset,
+                line or code.co_firstlineno,
+                end_line,
+                column,
+                end_column,
+                library,
+                is_module_forward(code),
+            )
             self._by_offset[code_id, offset] = self._spots.setdefault(
                 (code_id, line, end_line, column, end_column), spot
             )

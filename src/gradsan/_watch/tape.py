@@ -1,9 +1,8 @@
-"""The close watch's record of single operations: what made each tensor, from what, and where."""
+"""Ties the live tensors to the operations that made them, and the leaves to their accounts."""
 
 from __future__ import annotations
 
 import itertools
-from collections import deque
 from collections.abc import Collection, Iterable
 from functools import partial
 from types import FrameType, MethodType
@@ -12,8 +11,8 @@ from typing import Any
 from torch import Tensor
 from torch.nn import Parameter
 
-from gradsan._model.events import BackwardPass, Leaf, Op, Value, Write
-from gradsan._model.origins import Origins
+from gradsan._model import parameters
+from gradsan._model.events import Leaf, Op
 from gradsan._model.sites import Site
 from gradsan._torch import private
 from gradsan._watch import tensors
@@ -21,25 +20,28 @@ from gradsan._watch.dates import Dates
 from gradsan._watch.ledger import Ledger
 from gradsan._watch.tensors import Ref
 
-# So many operations and writes are remembered in full. That is several iterations of a large model.
+# So many operations are remembered in full. That is several iterations of a large model.
 _MOST_RECENT = 40_000
-_MOST_WRITES = 20_000
 _NO_VERSION = -2  # no tensor has it; an inference tensor's counts as -1
+
+
+class Value(Ref):
+    """A live tensor, with the operation that last gave it its contents."""
+
+    __slots__ = ("op", "version")
+    op: Op
+    version: int
 
 
 class Tape:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._clock = ledger.clock
-        self.origins = Origins()
+        self._timeline = timeline = ledger.timeline
+        self.origins = timeline.origins
         self.dates = Dates(self._clock, self.origins)
         self.values: dict[int, Value] = {}  # the live tensors that taped operations have returned, by id
-        self.leaves: dict[int, Leaf] = {}  # by id
-        self.recent: deque[Op] = deque()
-        self.writes: deque[Write] = deque(maxlen=_MOST_WRITES)
-        self.crossed: set[Site] = set()  # sites whose nodes a backward pass is known to have run
-        self.seen_from = 0  # operations have been seen without a gap since this date
-        self.troubled = -2  # the last moment at which a result was not finite
+        self.leaves = timeline.leaves  # by id
         self.last_end = 0  # the date at the end of the last operation or pass
         # How often a site has used a leaf since the last pass, and in which tick it last did.
         self.uses: dict[tuple[Site, Leaf], tuple[int, int]] = {}
@@ -50,15 +52,15 @@ class Tape:
         self._leaf_at: dict[int | None, Leaf] = {}  # by address
 
     def open(self) -> None:
-        self.seen_from = self.last_end = self._clock.now()
+        self._timeline.seen_from = self.last_end = self._clock.now()
         self._last_pass_end = 0
         self.origins.open_window()
         self.forget_gradients()
 
     def close(self) -> None:
-        while self.recent:
-            _strip(self.recent.pop())
-        self.writes.clear()
+        while self._timeline.ops:
+            _strip(self._timeline.ops.pop())
+        self._timeline.writes.clear()
         self.uses.clear()
         self._makers.clear()
         self._leaf_at.clear()
@@ -66,8 +68,7 @@ class Tape:
     def forget_gradients(self) -> None:
         """Drop what is known of where each `.grad` came from, since something may have been missed."""
         for leaf in list(self.leaves.values()):
-            leaf.pending = []
-            leaf.applied = None
+            parameters.note_cleared(leaf)
 
     def pass_ended(self) -> None:
         self.last_end = self._last_pass_end = self._clock.now()
@@ -79,11 +80,12 @@ class Tape:
         return self.new_op_at(self._clock.now(), name, site, inputs)
 
     def new_op_at(self, now: int, name: str, site: Site, inputs: tuple[Op, ...] = ()) -> Op:
-        ledger = self._ledger
-        op = Op(name, site, now, now, ledger.moment, ledger.tick, inputs, ledger.tick, next(self._positions))
-        self.recent.append(op)
-        if len(self.recent) > _MOST_RECENT:
-            _strip(self.recent.popleft())
+        timeline = self._timeline
+        op = Op(name, site, now, now, timeline.moment, timeline.tick, inputs, timeline.tick, next(self._positions))
+        ops = timeline.ops
+        ops.append(op)
+        if len(ops) > _MOST_RECENT:
+            _strip(ops.popleft())
         return op
 
     def new_rewrapping(self, name: str, site: Site, maker: Op) -> Op:
@@ -98,7 +100,7 @@ class Tape:
         end = self._clock.now()
         if end > seq and self.origins.find(end - 1) is None:
             site = self._ledger.sites.here(frame)
-            self.origins.add(Op(name, site, seq, end, self._ledger.moment, self._ledger.tick, live=True))
+            self.origins.add(Op(name, site, seq, end, self._timeline.moment, self._timeline.tick, live=True))
 
     def name_result(self, tensor: Tensor, op: Op) -> None:
         key = id(tensor)
@@ -107,8 +109,8 @@ class Tape:
         value.op = op
         value.version = private.version(tensor) if op.live else _NO_VERSION
         self.values[key] = value
-        if op.result is None:
-            op.result = value
+        if op.handle is None:
+            op.handle = value
 
     def note_maker(self, tensor: Tensor, op: Op) -> None:
         """The operation has made the tensor's memory, which may reappear under another tensor."""
@@ -167,36 +169,12 @@ class Tape:
         if not address or address not in self._leaf_at:
             return None
         leaf = self._leaf_at[address]
-        owner = leaf.ref.get()
+        owner = leaf.handle.get()
         return leaf if owner is not None and tensors.address(owner) == address else None
-
-    def is_idle_since(self, run: BackwardPass) -> bool:
-        """Whether it is certain that no operation has run since the watched pass."""
-        if not self.recent or self._ledger.has_compiled:
-            return False
-        return self.recent[-1].moment == run.moment - 1 and self._ledger.moment == run.moment
-
-    def has_graph_from_before(self, tick: int) -> bool:
-        """Whether a live tensor's graph was begun in an earlier tick."""
-        for value in list(self.values.values()):  # noqa: SIM110  a generator costs more than the loop
-            if value.op.live and value.op.since < tick:
-                return True
-        return False
-
-    def ancestors(self, ops: Iterable[Op]) -> set[Op]:
-        """The operations, and all that their arguments came from."""
-        found = set(ops)
-        stack = list(found)
-        while stack:
-            for source in stack.pop().inputs:
-                if source not in found:
-                    found.add(source)
-                    stack.append(source)
-        return found
 
 
 def _strip(op: Op) -> None:
     """Let go of what an old operation was made from, so that chains of them cannot grow."""
     op.inputs = ()
     op.leaves = ()
-    op.result = None
+    op.handle = None

@@ -19,7 +19,7 @@ from gradsan._watch.mode_stack import caller_of_modes
 from gradsan._watch.record import Record
 from gradsan._watch.roles import Role
 
-# So many turns of a loop without backward are offered to the observers, which is enough to measure a growth.
+# So many rounds of a loop without backward are offered to the observers, which is enough to measure a growth.
 _IDLE_TICKS = 12
 # A function with more results than this splits a tensor up, and does not hand its arguments back.
 _MANY_RESULTS = 16
@@ -28,6 +28,7 @@ _MANY_RESULTS = 16
 class TapeWriter:
     def __init__(self, record: Record) -> None:
         self._record = record
+        self._timeline = record.timeline
         self._tape = record.tape
         self._clock = record.clock
         self._grad_switch: Site | None = None  # where gradients were last turned off
@@ -62,7 +63,7 @@ class TapeWriter:
                 op.cuts_history = True
                 if source.since < op.since:
                     op.since = source.since
-                if source.end <= record.boundary:
+                if source.end <= self._timeline.boundary:
                     old = tensor
             elif key in tape.leaves:
                 leaves.append(tape.leaves[key])
@@ -76,16 +77,16 @@ class TapeWriter:
         op.inputs = tuple(inputs)
         op.leaves = tuple(leaves)
         if role.cut is None and (leaves or op.cuts_history) and is_grad_enabled():
-            if record.awaits_forward or old is not None or (leaves and op.site not in tape.crossed):
+            if self._timeline.awaits_forward or old is not None or (leaves and op.site not in self._timeline.crossed):
                 self._building(op, old)
             if unknown is not None and tensors.is_borrowed(unknown):
-                record.tell("exposed", op, unknown)
+                record.tell("exposed", op, record.lend(unknown))
         if role.writes and inputs and self._writes_through_data(op, given[0]):
-            record.tell("exposed", op, given[0])
+            record.tell("exposed", op, record.lend(given[0]))
         for leaf in leaves:
-            leaf.used = record.moment
+            leaf.used = self._timeline.moment
         if role.compares and len(given) == 2:
-            record.tell("compared", op, *given)
+            record.tell("compared", op, record.lend(given[0]), record.lend(given[1]))
         return op, given
 
     def _note_untaped_graph(self, op: Op, tensor: Tensor) -> bool:
@@ -96,7 +97,7 @@ class TapeWriter:
         op.cuts_history = True
         self._tape.met_unknown(tensor, node)
         op.seq = op.end = self._clock.now()  # a date may have been reserved for the argument
-        if self._tape.dates.of(node) >= self._record.boundary:
+        if self._tape.dates.of(node) >= self._timeline.boundary:
             return False
         op.since = min(op.since, op.tick - 1)
         return True
@@ -104,9 +105,9 @@ class TapeWriter:
     def _rewrapping(self, tensor: Tensor, site: Site) -> Op | None:
         """An unknown tensor on the memory of a live one with a graph came from `Variable(t)` or the like."""
         maker = self._tape.maker_of_memory(tensor)
-        if maker is None or not maker.live or maker.result is None:
+        if maker is None or not maker.live or maker.handle is None:
             return None
-        original = maker.result.get()
+        original = maker.handle.get()
         if original is None or not original.requires_grad or not tensors.same_memory(original, tensor):
             return None
         return self._tape.new_rewrapping("Variable", site, maker)
@@ -118,14 +119,14 @@ class TapeWriter:
     def _building(self, op: Op, old: Tensor | None) -> None:
         """The operation is about to add to a graph."""
         record = self._record
-        if record.awaits_forward:
-            record.awaits_forward = False
+        if self._timeline.awaits_forward:
+            self._timeline.awaits_forward = False
             record.tell("forward_starts")
         if old is not None:
             node = self._tape.node_of(old)
             if node is not None and not graph.has_names(node):
                 record.old_graph_used(op.site)
-        if op.leaves and op.site not in self._tape.crossed:
+        if op.leaves and op.site not in self._timeline.crossed:
             self._count_use(op)
 
     def _count_use(self, op: Op) -> None:
@@ -133,14 +134,14 @@ class TapeWriter:
         record = self._record
         key = op.site, op.leaves[0]
         count, tick = self._tape.uses.get(key, (0, -1))
-        if tick == record.tick:
+        if tick == self._timeline.tick:
             if count <= _IDLE_TICKS:
                 record.tell("ticked", True)
-            record.tick += 1
-            op.tick = record.tick
+            self._timeline.tick += 1
+            op.tick = self._timeline.tick
             if not op.cuts_history:
                 op.since = op.tick
-        self._tape.uses[key] = count + 1, record.tick
+        self._tape.uses[key] = count + 1, self._timeline.tick
 
     def finish(
         self,
@@ -170,7 +171,7 @@ class TapeWriter:
             op.node_kind = type(_deep.seen(result.grad_fn))
             tape.last_end = op.end
             tape.origins.add(op)
-            if role.risky or tape.troubled == op.moment:
+            if role.risky or self._timeline.troubled == op.moment:
                 self._examine(op, result, given, args)
             tape.name_result(result, op)
             tape.note_maker(result, op)
@@ -188,7 +189,7 @@ class TapeWriter:
         self, op: Op, role: Role, given: list[Tensor], args: Any, written: list[Tensor], result: Any, frame: FrameType
     ) -> None:
         self._classify(op, role, given, written, result, frame)
-        if op.live and (role.risky or self._tape.troubled == op.moment):
+        if op.live and (role.risky or self._timeline.troubled == op.moment):
             self._examine(op, written[0], [], args)  # the values that it was given are gone
         for tensor in written:
             self._wrote(op, tensor)
@@ -204,7 +205,7 @@ class TapeWriter:
             arguments = set(map(id, given))
             made = [tensor for tensor in made if id(tensor) not in arguments]
         self._classify(op, role, given, made, result, frame)
-        if made and (role.risky or self._tape.troubled == op.moment):
+        if made and (role.risky or self._timeline.troubled == op.moment):
             self._examine(op, made[0], given, args)
         for tensor in made:
             if not _is_left_out(op, tensor):
@@ -216,7 +217,7 @@ class TapeWriter:
         op.checked = True
         op.trouble = trouble.examine(op.name, result, given, args)
         if op.trouble is not None:
-            self._tape.troubled = op.moment
+            self._timeline.troubled = op.moment
 
     def _classify(
         self, op: Op, role: Role, given: list[Tensor], made: list[Tensor], result: Any, frame: FrameType
@@ -242,7 +243,7 @@ class TapeWriter:
             op.name = "state_dict"
         self._tape.last_end = op.end
         if op.cut in ("detach", "escape") and given:
-            self._record.tell("handed_out", op, given[0], result)
+            self._record.tell("handed_out", op, self._record.lend(given[0]), self._record.lend(result))
         op.scalar = len(made) == 1 and not made[0].dim()
 
     def _note_nodes(self, op: Op, role: Role, made: list[Tensor]) -> None:
@@ -269,14 +270,16 @@ class TapeWriter:
             op.live = grad.requires_grad
             self._tape.name_result(grad, op)
         if leaf is not None:
-            leaf.grad_read = self._record.moment
+            leaf.grad_read = self._timeline.moment
         if grad is None and tensor.requires_grad:
-            self._record.tell("grad_missing", tensor, op)
+            self._record.tell("grad_missing", op, self._record.lend(tensor))
 
     def _wrote(self, op: Op, tensor: Tensor) -> None:
         tape = self._tape
         if type(tensor) in tensors.PLAIN and not tensor.is_nested and not private.intercepted(tensor):
-            tape.writes.append(Write(op, tensors.address(tensor), private.version(tensor), tuple(tensor.shape)))
+            self._timeline.writes.append(
+                Write(op, tensors.address(tensor), private.version(tensor), tuple(tensor.shape))
+            )
         earlier = tape.op_of(tensor)
         if earlier is not None and id(tensor) not in tape.leaves:
             op.alias = earlier.alias
@@ -292,7 +295,7 @@ class TapeWriter:
 
     def _note_leaf_write(self, op: Op, tensor: Tensor) -> None:
         leaf = self._tape.leaf_sharing(tensor)
-        if leaf is None or (owner := leaf.ref.get()) is None:
+        if leaf is None or (owner := leaf.handle.get()) is None:
             return
         if not op.cuts_history:
             op.cut = None  # setting a leaf's values cuts nothing

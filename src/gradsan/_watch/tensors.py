@@ -12,6 +12,7 @@ from torch import Tensor, strided
 from torch.nn import Parameter
 
 from gradsan import _deep
+from gradsan._model.magnitudes import is_bad
 from gradsan._ownership import blame
 from gradsan._torch import private
 from gradsan._torch.private import RawNode
@@ -203,11 +204,6 @@ def free_number(tensor: object) -> float | None:
 def is_zero(gradient: Tensor | None) -> bool:
     """Whether there is no gradient, or one of zeros."""
     return gradient is None or magnitudes([gradient])[0] == 0
-
-
-def is_bad(size: float | None) -> bool:
-    """Whether a magnitude is NaN or infinite."""
-    return size is not None and not math.isfinite(size)
 
 
 def equal(first: Tensor, second: Tensor) -> bool:

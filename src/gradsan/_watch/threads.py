@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
+from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import Leaf
-from gradsan._watch.backward_view import BackwardView
 from gradsan._watch.record import Record
 
 
@@ -20,28 +20,30 @@ class Threads:
         tapes = [other.tape for other in self.records if other is not record]
         if not tapes:
             return []
-        keys = [id(leaf.ref()) for leaf in leaves]
+        keys = [id(leaf.handle()) for leaf in leaves]
         found = (tape.leaves.get(key) for tape in tapes for key in keys)
         return [twin for twin in found if twin is not None]
 
-    def check_pass(self, view: BackwardView) -> None:
+    def check_pass(self, record: Record, view: BackwardView) -> None:
         """The pass may go through a graph whose loss, or whose forward pass, another thread's record holds."""
         graph = view.graph
         if not graph.foreign or view.run.nested:
             return
         loss_is_foreign = not graph.foreign.isdisjoint(graph.roots)
-        used_elsewhere = any(twin.used >= 0 for twin in self.twins(view.recorder, view.leaves.values()))
+        used_elsewhere = any(twin.used >= 0 for twin in self.twins(record, view.leaves.values()))
         if loss_is_foreign or used_elsewhere:
             self._split()
 
     def check_update(self, record: Record, leaves: Iterable[Leaf]) -> None:
         """The update may be applying gradients that only another thread's passes have computed."""
         if len(self.records) > 1:
-            unreached = [leaf for leaf in leaves if leaf.reached < 0 and leaf.ref.grad() is not None]
+            unreached = [leaf for leaf in leaves if leaf.reached < 0 and leaf.handle.grad() is not None]
             if any(twin.reached >= 0 for twin in self.twins(record, unreached)):
                 self._split()
 
     def _split(self) -> None:
         if not self.is_split:
             self.is_split = True
+            for record in list(self.records):
+                record.timeline.is_split = True
             self._on_split()

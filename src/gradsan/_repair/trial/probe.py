@@ -7,7 +7,6 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,14 +14,18 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from gradsan._model.events import BackwardPass, BackwardSite
 from gradsan._model.origins import Origins
 from gradsan._model.sites import Site
+from gradsan._model.timeline import Timeline
 from gradsan._repair.trial.record import Gradient, LeafHistory, MeasuredPass, Run, Stack
+from gradsan._source.files import Source
 from gradsan._torch import private
 from gradsan._watch import tensors
 from gradsan._watch.clock import Clock
 from gradsan._watch.dates import Dates
-from gradsan._watch.graph import Graph
+from gradsan._watch.graph import LiveGraph
+from gradsan._watch.ledger import is_internal
 from gradsan._watch.sites import Sites
 
 # At most this many values of a gradient go into its projection, which keeps large models cheap to measure.
@@ -31,16 +34,6 @@ _SAMPLE = 4096
 _MOST_LEAVES = 20_000
 # Types with a larger epsilon than this are half precision, in which a norm would overflow or be rounded badly.
 _HALF_PRECISION = 1e-4
-
-
-@dataclass
-class _BackwardCall:
-    """What is remembered about one place that calls backward, as of its latest pass."""
-
-    iteration: int = -1
-    node_count: int = -1  # PyTorch's count of nodes, which tells the nodes made since from older ones
-    previous_node_count: int = -1  # the same, at its last pass in an earlier iteration
-    completions: int = -1  # how many losses and updates the program had completed
 
 
 class Probe:
@@ -52,10 +45,10 @@ class Probe:
         self._before_pass = before_pass
         self._known: dict[int, tuple[tensors.Ref, LeafHistory]] = {}  # by the tensor's id
         self._fingerprints: Counter[object] = Counter()
-        self._calls: dict[Site, _BackwardCall] = {}
+        self._calls: dict[Site, BackwardSite] = {}
+        self._timeline = Timeline(Source(sites.lines).in_separate_loops)
         self._stacks: dict[Site, Stack] = {}
         self._depth = 0  # how many backward passes are running
-        self._completions = 0  # how many updates there have been, and passes that did more than build a derivative
         self._iteration_start = 0  # how many passes came before this iteration
         self._clock = Clock()
         self._dates = Dates(self._clock, Origins())
@@ -94,6 +87,7 @@ class Probe:
 
     def _engine(self, engine: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
         """Stands in for the autograd engine, whose `args` begin with: gradients, retain_graph, create_graph, inputs."""
+        retains = bool(args[1])
         if self._retain:
             args = (args[0], True, *args[2:])
         if self._depth:
@@ -108,8 +102,8 @@ class Probe:
             roots = tensors.tensors_in(outputs)
             graph = self._dates.graph(root.grad_fn for root in roots)
             self._dates.mend(graph)
-            builds_derivative = creates_graph and not fills_grad
-            leaves = self._begin(roots, graph, builds_derivative, reaches_all=not inputs)
+            entered = self._enter_pass(retains, creates_graph, fills_grad)
+            leaves = self._begin(entered, roots, graph, reaches_all=not inputs)
         self._depth += 1
         try:
             results = engine(outputs, *args, **kwargs)
@@ -117,7 +111,7 @@ class Probe:
             self._depth -= 1
         with private.unobserved():
             if creates_graph:
-                derivatives = [leaf.grad for leaf in graph.leaves.values()] if fills_grad else results
+                derivatives = [leaf.grad for leaf in graph.tensors.values()] if fills_grad else results
                 self._dates.derivatives_built(outputs, tensors.tensors_in(derivatives), graph)
             if fills_grad:
                 self._filled(leaves)
@@ -125,43 +119,34 @@ class Probe:
                 self._run.derivatives += filter(None, (measure(one, len(self._run.passes)) for one in results))
         return results
 
+    def _enter_pass(self, retains: bool, creates: bool, fills_grad: bool) -> BackwardPass:
+        """Count the pass on a timeline of our own, since a trial need not be watched. The trial may end here."""
+        frame = sys._getframe(1)  # a frame that held itself would keep the program's loss alive
+        site = self._sites.here(frame)
+        if site not in self._calls:
+            self._calls[site] = BackwardSite(site, is_internal(frame))
+        entered = self._timeline.add_pass(self._calls[site], self._clock.now(), retains, creates, fills_grad)
+        self._before_pass(self._timeline.iteration)
+        if self._timeline.iteration > self._run.iterations:
+            self._run.iterations = self._timeline.iteration
+            self._iteration_start = len(self._run.passes)
+        return entered
+
     def _begin(
-        self, roots: list[Tensor], graph: Graph, builds_derivative: bool, reaches_all: bool
+        self, entered: BackwardPass, roots: list[Tensor], graph: LiveGraph, reaches_all: bool
     ) -> list[tuple[Tensor, LeafHistory]]:
         """Record a pass that is about to run, and give the leaves of its graph."""
         run = self._run
-        site = self._sites.here(sys._getframe())
-        call = self._calls.setdefault(site, _BackwardCall())
-        self._count_pass(call, builds_derivative)
         values = [tensors.values_of(root) for root in roots]
         # The sum is taken on the CPU, since not every device has float64.
         loss = sum(float(value.cpu().double().sum()) for value in values if value is not None)
-        reaches_back = any(graph.seq[node] < call.previous_node_count for node in graph.inner)
-        leaves = self._with_histories(graph.leaves.values())
+        reaches_back = entered.previous is not None and graph.oldest < entered.previous.seq
+        leaves = self._with_histories(graph.tensors.values())
         if reaches_all:
             for _, history in leaves:
                 history.reached = len(run.passes)
-        run.passes.append(MeasuredPass(self._stack(site), run.iterations, loss, reaches_back))
+        run.passes.append(MeasuredPass(self._stack(entered.call.site), run.iterations, loss, reaches_back))
         return leaves
-
-    def _count_pass(self, call: _BackwardCall, builds_derivative: bool) -> None:
-        """A new iteration begins when a place calls backward for a second time."""
-        run = self._run
-        # Derivatives that are taken one after another for one loss belong to one iteration.
-        continues = builds_derivative and call.completions == self._completions
-        if run.iterations == 0 or (call.iteration == run.iterations and not continues):
-            self._before_pass(run.iterations + 1)
-            run.iterations += 1
-            self._iteration_start = len(run.passes)
-        else:
-            self._before_pass(run.iterations)
-        if not builds_derivative:
-            self._completions += 1
-        if not continues:
-            call.previous_node_count = call.node_count
-        call.iteration = run.iterations
-        call.node_count = self._clock.now()
-        call.completions = self._completions
 
     def _with_histories(self, leaves: Iterable[Tensor]) -> list[tuple[Tensor, LeafHistory]]:
         """Those of the leaves that are followed, each with its record."""
@@ -200,8 +185,9 @@ class Probe:
                 gradient = measure(parameter.grad, len(run.passes)) if parameter.is_leaf else None
                 if gradient is not None:
                     history.gradients.append(gradient)
-        self._completions += 1
-        run.steps.append(self._stack(self._sites.here(sys._getframe())))
+        site = self._sites.here(sys._getframe())
+        self._timeline.add_update(site, None, self._clock.now(), nested=self._depth > 0)
+        run.steps.append(self._stack(site))
 
     def _stack(self, site: Site) -> Stack:
         if site not in self._stacks:

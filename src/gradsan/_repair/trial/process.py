@@ -15,7 +15,6 @@ import signal
 import sys
 import time
 import traceback
-import warnings
 from types import CodeType, FrameType
 from typing import NamedTuple, NoReturn
 
@@ -24,7 +23,8 @@ import torch
 from gradsan import _program
 from gradsan._errors import UsageError
 from gradsan._findings import Finding
-from gradsan._model.events import Leaf
+from gradsan._model.backward_view import BackwardView
+from gradsan._model.events import Failure, Leaf
 from gradsan._model.observer import Observer
 from gradsan._ownership.code import is_library
 from gradsan._repair.trial import seeding
@@ -33,11 +33,11 @@ from gradsan._repair.trial.probe import Probe
 from gradsan._repair.trial.progress import SharedCounter
 from gradsan._repair.trial.record import Ending, LeafHistory, Plan, Run
 from gradsan._repair.trial.values import ValueRecorder
-from gradsan._session import Session
+from gradsan._session.session import Session
 from gradsan._settings import Settings
+from gradsan._source import syntax
 from gradsan._source.naming import Naming
 from gradsan._torch import private
-from gradsan._watch.backward_view import BackwardView
 from gradsan._watch.sites import Sites
 
 # These files in the scratch folder hold the pickled `Run` and the program's standard error.
@@ -116,8 +116,7 @@ class TrialProcess(Observer):
             session.start()
             self._hook_modes()
             if session.monitor is not None:
-                recorder = session.monitor.recorder()
-                recorder.observers = [*recorder.observers, self]
+                session.monitor.recorder().engine.add([self])
         # The probe is installed last, so that it wraps the watcher and a trial stops between passes.
         self._probe.install()
 
@@ -173,8 +172,7 @@ class TrialProcess(Observer):
         if data is None:
             with io.open_code(path) as file:
                 data = file.read()
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(data, path)
+        tree = syntax.quietly(lambda: ast.parse(data, path))
         self._run.sources[real] = data
         lines = io.StringIO(importlib.util.decode_source(data)).readlines()
         # Without a modification time, linecache never checks this entry against the real file.
@@ -184,16 +182,16 @@ class TrialProcess(Observer):
         return compile(tree, path, "exec", dont_inherit=True)
 
     def pass_starts(self, view: BackwardView) -> None:
-        for node, leaf in view.leaves.items():
+        for leaf in view.leaves.values():
             if leaf in self._leaves:
                 continue
-            tensor = view.graph.leaves[node]
+            tensor = leaf.handle.get()
             history = self._probe.history_of(tensor)
             if history is not None:
                 self._leaves[leaf] = history
                 history.constant = not leaf.parameter or id(tensor) in self._in_eval_mode
 
-    def pass_failed(self, view: BackwardView, error: RuntimeError) -> None:
+    def pass_failed(self, view: BackwardView, failure: Failure) -> None:
         self.pass_starts(view)
 
     def _findings_changed(self) -> None:
@@ -246,16 +244,17 @@ class TrialProcess(Observer):
         frames = session.sites.frames(sys._getframe())
         report = session.finish(error, frames, at_exit=True)
         run.findings = list(report.findings)
+        entries = session.finding_store.entries()
+        run.steps_asked = entries[0].diagnosis.steps() if entries else None
         now = _Moment(len(run.passes), run.iterations)
         run.found_after = [self._first_seen.get(_identity(finding), now).passes for finding in run.findings]
         run.explained = error is not None and any(
-            entry.escaped or (entry.finding.severity == "error" and not entry.note)
-            for entry in session.finding_store.entries()
+            entry.escaped or (entry.finding.severity == "error" and not entry.note) for entry in entries
         )
         if monitor is None or monitor.fault:
             run.watch_failure = "; ".join(report.notes)
             return
-        names = Naming(monitor.recorders[0])
+        names = Naming(session.source)
         for leaf, history in self._leaves.items():
             history.used = leaf.target or leaf.grad_read >= 0 or leaf.update is not None
             history.name = names.leaf(leaf)

@@ -131,6 +131,7 @@ class Run:
     derivatives: list[Gradient] = field(default_factory=list)  # what `autograd.grad` returned
     findings: list[Finding] = field(default_factory=list)
     found_after: list[int] = field(default_factory=list)  # for each finding, how many passes had begun
+    steps_asked: range | None = None  # the iterations that the gravest finding would have the user watch
     watch_failure: str = ""  # why the watch failed, if it did
     sources: dict[str, bytes] = field(default_factory=dict)  # the user's files, as they ran
     answers: dict[Question, Answer] = field(default_factory=dict)

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from gradsan._model.paths import Path
+from gradsan._model.paths import Path, best
 from gradsan._repair.trial.record import Answer, Question, Shape, Span, span_of
 from gradsan._torch import private
 from gradsan._watch import tensors
@@ -98,7 +98,7 @@ def _is_search_due(answer: Answer) -> bool:
 
 
 def _holders(heap: HeapSearch, word: str, scope: object) -> list[str]:
-    """For each tensor with a graph, the shortest path to the `word` that holds it, from a local if there is one."""
+    """For each tensor with a graph, the best path to the `word` that holds it, from a local if there is one."""
     found = []
     for tensor in heap.tensors:
         if tensors.node_of(tensor) is None:
@@ -111,7 +111,7 @@ def _holders(heap: HeapSearch, word: str, scope: object) -> list[str]:
         usable = [path for path in prefixes if not path.has("call")]
         from_locals = [path for path in usable if path.steps[0].scope is not None]
         if usable:
-            found.append(min(map(str, from_locals or usable), key=len))
+            found.append(str(best(from_locals or usable)))
     return list(dict.fromkeys(found))
 
 

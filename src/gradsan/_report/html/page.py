@@ -7,7 +7,7 @@ import hashlib
 from collections.abc import Iterator
 
 from gradsan._findings import Finding, Fix, Place, Report
-from gradsan._kinds import KINDS
+from gradsan._kinds.registry import KINDS
 from gradsan._report.html.drawings import drawing
 from gradsan._report.html.markup import Markup, asset, class_list, joined, prose, tag
 from gradsan._report.terminal import where

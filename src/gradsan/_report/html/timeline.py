@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 from gradsan._findings import Event, Finding, Place
-from gradsan._kinds import OLD_GRAPH
+from gradsan._kinds.groups import OLD_GRAPH
 from gradsan._report.html.parts import Box, Chart, Link, Row
 from gradsan._report.terminal import where
 from gradsan._words import counted, quoted, size
@@ -235,9 +235,9 @@ class _Timeline:
             return self.columns[0]
         if self.across and event.role in ("used", "needed"):
             title = "a later iteration"
-        elif "before the loop" in event.label:
-            title = "before the loop"
-        elif not dated and (finding.kind == "carried-state" or "one iteration" in event.label):
+        elif finding.kind == "stale-graph" and event.role in ("built", "stored"):
+            title = "once"
+        elif self.across and not dated:
             title = "one iteration"
         late = title.endswith("iteration")
         fitting = [column for column in self.columns if column.first is None and (column.title == title or not late)]

@@ -1,0 +1,271 @@
+"""A tensor that is meant to train, or a term that is meant to train it, gets no gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gradsan._engine.diagnosis import Facts, Kind
+from gradsan._engine.vocabulary import Vocabulary, agree, event, named
+from gradsan._findings import Event, Finding, Fix, Place
+from gradsan._kinds.cuts import CutFacts
+from gradsan._words import counted, quoted
+
+KIND = Kind(
+    "cut-graph",
+    "a tensor meant to train gets no gradient, because the way to it is cut",
+    rank=90,
+    follows_from=("cut-graph",),
+)
+DDP_WAITS = "DDP waits for a gradient for every parameter that requires one, and says so at the next forward call"
+_NOT_REQUIRES_GRAD = "`requires_grad_()` on the loss is no repair: backward would run, and train nothing"
+_NOT_ALLOW_UNUSED = "`allow_unused=True` is no repair if a gradient is expected: it returns None"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Missing(Facts):
+    kind = KIND
+
+    names: Sequence[str]
+    needed: Place | None  # the call of backward
+    iteration: int | None = None
+
+    def cut_off(
+        self,
+        victim: str,
+        cut: CutFacts,
+        needed: Event | None,
+        notes: Sequence[str],
+        measures: dict[str, float] | None = None,
+    ) -> Finding:
+        """`victim` begins the message, and says who goes without a gradient."""
+        subject, fix = cut.described()
+        return self.finding(
+            f"{victim}: the graph is cut by {subject}",
+            self.names,
+            cut.place,
+            events=[cut.event(self.iteration), needed],
+            notes=notes,
+            fixes=[fix],
+            measures=measures,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class StarvedLeaves(_Missing):
+    """Backward runs, and never reaches them."""
+
+    cut: CutFacts
+    tensors: int
+    values: int
+    may_be_meant: bool
+
+    def worded(self, words: Vocabulary) -> Finding:
+        subject = quoted(self.names, 2) or counted(self.tensors, "trained tensor")
+        verb, it = ("gets", "it") if self.tensors == 1 else ("get", "them")
+        notes = [
+            f"the forward pass uses {it}, but {counted(self.values, 'value')} got no gradient in the watched iterations"
+        ]
+        if self.may_be_meant:
+            notes.append("if that is meant, `requires_grad_(False)` says so, and keeps them out of this report")
+        needed = event("needed", self.needed, self.iteration, f"never reaches {it}")
+        return self.cut_off(f"{subject} {verb} no gradient", self.cut, needed, notes, {"untrained_values": self.values})
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConstantTerm(_Missing):
+    cut: CutFacts
+
+    def worded(self, words: Vocabulary) -> Finding:
+        victim = f"{quoted(self.names) or 'a term'} is part of the loss, but trains nothing"
+        needed = event("needed", self.needed, self.iteration, "treats it as a constant")
+        note = "the term changes the value of the loss, and none of its gradients"
+        return self.cut_off(victim, self.cut, needed, [note])
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossCutOff(_Missing):
+    """Backward has raised, since the loss has no graph. The names are those of what should be trained."""
+
+    cut: CutFacts
+
+    def worded(self, words: Vocabulary) -> Finding:
+        victim = f"the loss has no way back to {quoted(self.names, 2) or 'what is trained'}"
+        needed = words.dated("needed", self.needed, self.iteration, "no graph to walk")
+        return self.cut_off(victim, self.cut, needed, [_NOT_REQUIRES_GRAD])
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossNeverRecorded(_Missing):
+    """The loss has no graph, and there was none to cut. The name is the loss's."""
+
+    recording_is_off: bool
+    location: Place | None
+
+    def worded(self, words: Vocabulary) -> Finding:
+        if self.recording_is_off:
+            cause = "gradient recording is off"
+            why = "`torch.is_grad_enabled()` is False at this backward"
+            action = (
+                "to record again, look for a `torch.set_grad_enabled(False)` that nothing undoes, "
+                "or a `no_grad` around the loop"
+            )
+        else:
+            cause = "none of the tensors that it is computed from requires a gradient"
+            why = "no operation on the way was recorded"
+            action = "to train something, call `requires_grad_()` on it before the forward pass, or unfreeze the model"
+        return self.finding(
+            f"{quoted(self.names) or 'the loss'} has no graph: {cause}",
+            self.names,
+            self.location or self.needed,
+            events=[words.dated("needed", self.needed, self.iteration, "no graph to walk")],
+            notes=[_NOT_REQUIRES_GRAD],
+            fixes=[Fix("reconnect", why, action)],
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnusedInput(_Missing):
+    """`grad` has raised, since its output does not depend on one of its inputs."""
+
+    cut: CutFacts | None
+    made: Place | None = None
+    is_copy: bool = False  # whether it was made from a tensor that the output does use
+
+    def worded(self, words: Vocabulary) -> Finding:
+        subject = quoted(self.names, 2) or "an input"
+        needed = words.dated("needed", self.needed, self.iteration, "derivative asked for")
+        if self.cut is not None:
+            return self.cut_off(f"the output has no way back to {subject}", self.cut, needed, [_NOT_ALLOW_UNUSED])
+        action = f"to differentiate for {subject}, compute the output from that very tensor"
+        if self.is_copy:
+            why = "it is a slice or copy of a tensor that the output uses, and the copy itself is not used"
+            fix = Fix("reconnect", why, f"{action}, or differentiate for the original and slice the gradient")
+        else:
+            fix = Fix("manual", "no operation leads from it to the output", action)
+        return self.finding(
+            f"the output was not computed from {subject}",
+            self.names,
+            self.made or self.needed,
+            label="made here, and never used for the output" if self.made else "",
+            events=[needed],
+            notes=[_NOT_ALLOW_UNUSED],
+            fixes=[fix],
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClearedTooSoon(_Missing):
+    step: Place | None
+
+    def worded(self, words: Vocabulary) -> Finding:
+        why = "something between these lines clears `.grad`"
+        return self.finding(
+            f"the gradient of {quoted(self.names, 2) or 'the parameters'} is cleared before the update can use it",
+            self.names,
+            self.step,
+            label="finds no gradient",
+            events=[event("needed", self.needed, self.iteration, "computes it")],
+            fixes=[Fix("reorder", why, "to train, move `zero_grad()` before backward")],
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutdatedOptimizer(_Missing):
+    """The optimizer holds other tensors than these, which get the gradients."""
+
+    optimizer: str | None
+    made: Place | None
+    step: Place | None
+
+    def worded(self, words: Vocabulary) -> Finding:
+        subject = named(self.optimizer, "the optimizer")
+        why = (
+            "an optimizer keeps the very tensors that it was given, "
+            "and does not follow a model that is replaced or copied"
+        )
+        return self.finding(
+            f"{subject} holds tensors that the model does not use, and not {quoted(self.names, 2) or 'those it does'}",
+            self.names,
+            self.made or self.step,
+            label="given its tensors here" if self.made else "",
+            events=[event("needed", self.needed, self.iteration, "gives them a gradient that no update applies")],
+            fixes=[Fix("reconnect", why, "to train them, make the optimizer after the model has its final parameters")],
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AwaitedByReplica(_Missing):
+    """DistributedDataParallel has raised, since these parameters got no gradient."""
+
+    values: int
+    defined: Place | None
+    raised: Place | None
+    was_watched: bool
+    cut: CutFacts | None = None
+    left_out: Place | None = None  # where they compute something that is no part of the loss
+    reached_earlier: bool = False
+    finds_unused: bool = False  # DDP's option
+    static_graph: bool = False  # likewise
+
+    def worded(self, words: Vocabulary) -> Finding:
+        names = self.names
+        message = f"{quoted(names, 2)} {agree(names, 'gets', 'get')} no gradient, and DDP waits for one"
+        events = ddp_events(words, self.needed, self.iteration, self.raised)
+        notes = [DDP_WAITS, f"{counted(self.values, 'value')} in {counted(len(names), 'tensor')} were left out"]
+        freeze = f"remove {quoted(names, 2)}, or call `requires_grad_(False)` before the model is wrapped in DDP"
+        location = self.defined or self.needed
+        label = "defined here" if self.defined else ""
+        if self.cut is not None:
+            subject, fix = self.cut.described()
+            message += f": the graph is cut by {subject}"
+            location, label = self.cut.place, ""
+            events.insert(0, self.cut.event(self.iteration))
+            notes.append(
+                "`find_unused_parameters=True` is no repair if they are meant to train: they would silently not"
+            )
+            fixes = [fix, Fix("manual", "", f"if the cut is meant, {freeze}")]
+        elif self.left_out is not None:
+            message += ": what they compute is not part of the loss"
+            location, label = self.left_out, "computed here, and left out of the loss"
+            why = "the forward pass uses them, and backward has no way from the loss to that use"
+            fix = Fix("reconnect", why, "to train them, make this result part of the loss")
+            fixes = [fix, Fix("manual", "", f"if they are not meant to train, {freeze}")]
+        else:
+            fixes = self._without_a_cause(freeze)
+        measures: dict[str, float] = {"untrained_values": self.values}
+        return self.finding(
+            message, names, location, label=label, events=events, notes=notes, fixes=fixes, measures=measures
+        )
+
+    def _without_a_cause(self, freeze: str) -> list[Fix]:
+        if self.finds_unused:
+            why = "`find_unused_parameters=True` passes over only what the model's outputs do not depend on"
+            action = "to let DDP finish, use every output of the model in the loss, or detach the others in `forward`"
+            return [Fix("manual", why, action)]
+        search = "give DDP `find_unused_parameters=True`, at the cost of a walk of the graph in each iteration"
+        if self.static_graph:
+            search = f"turn `static_graph` off and {search}"
+        if self.reached_earlier:
+            return [
+                Fix(
+                    "manual", "an earlier iteration did reach them", f"to let iterations leave parameters out, {search}"
+                )
+            ]
+        why = "no watched iteration reached them"
+        if self.was_watched:
+            why = "no operation of that iteration's forward pass built a graph from them"
+        return [
+            Fix("manual", why, f"if they are not needed, {freeze}"),
+            Fix("reconnect", "", "if they are meant to train, use them in `forward`"),
+            Fix("manual", "", f"if only some iterations or ranks use them, {search}"),
+        ]
+
+
+def ddp_events(
+    words: Vocabulary, needed: Place | None, iteration: int | None, raised: Place | None
+) -> list[Event | None]:
+    return [
+        words.dated("needed", needed, iteration, "never reached"),
+        event("raised", raised, None, "DDP raises at the next call"),
+    ]

@@ -1,0 +1,78 @@
+"""An operation that leaves the graph behind: what to call it, and how to keep the graph."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gradsan._engine.vocabulary import event
+from gradsan._findings import Event, Fix, Place
+from gradsan._model.events import Cut
+
+
+@dataclass(frozen=True, kw_only=True)
+class CutFacts:
+    how: Cut
+    operation: str
+    place: Place | None  # for a "no-grad" cut, where gradients were turned off
+    through_numpy: bool = False
+    in_sample: bool = False  # whether it is a distribution's `sample`, which has an `rsample` too
+    left_off: bool = False  # whether gradients were turned off, and never on again
+
+    def event(self, iteration: int | None) -> Event | None:
+        label = "gradients turned off here" if self.how == "no-grad" else "graph cut here"
+        return event("cut", self.place, iteration, label)
+
+    def described(self) -> tuple[str, Fix]:
+        """What cuts the graph, as the subject of a sentence, and the repair."""
+        if self.how == "discrete":
+            action = (
+                "to train through this step, use a smooth stand-in such as `softmax` or `sigmoid`, "
+                "or a straight-through term"
+            )
+            why = "its result is whole numbers, which have no gradient"
+            return f"`{self.operation.strip('_')}`", Fix("manual", why, action)
+        if self.left_off and not self.in_sample:
+            action = (
+                "to record again afterwards, turn gradients off with `with torch.no_grad():`, which turns them back on"
+            )
+            why = "`model.train()` does not turn it back on"
+            return "gradient recording that was left off", Fix("reconnect", why, action)
+        subject, why, remedy = self._reconnection()
+        return subject, Fix("reconnect", why, f"to keep the graph, {remedy}")
+
+    def _reconnection(self) -> tuple[str, str, str]:
+        """The subject, why it cuts, and what to do instead."""
+        name = self.operation
+        if self.through_numpy:
+            remedy = "do this step with torch functions, or wrap it in a `torch.autograd.Function`"
+            return "a trip through NumPy", "autograd cannot follow what NumPy computes", remedy
+        if self.in_sample:
+            why = "`sample()` draws without recording; `rsample()` writes the draw as a function of the parameters"
+            return "`sample()`", why, "use `rsample()`"
+        if name == "state_dict":
+            return "`state_dict()`", "`state_dict()` returns detached tensors", "use `named_parameters()` instead"
+        if self.how == "escape":
+            subject = f"a conversion to `{name.strip('_')}`" if name.startswith("__") else f"`.{name}()`"
+            why = "a Python number has no graph, and `requires_grad_()` on a tensor made from it cannot bring one back"
+            return subject, why, "keep the tensor itself: use `torch.stack`, `sum` and torch's own math on it"
+        if self.how == "no-grad":
+            why = "nothing is recorded there, not even the way back to what came before"
+            remedy = "run this with gradients on; to freeze a module, call `requires_grad_(False)` on it instead"
+            return "a block without gradients", why, remedy
+        if self.how == "detach":
+            subject = "`.data`" if name == "data" else "`.detach()`"
+            return subject, "the result has the same values and no graph", "use the tensor itself here"
+        if self.how == "rebuilt":
+            subject = "`copy.deepcopy`" if name == "__deepcopy__" else "`torch.tensor(...)`"
+            why = "it copies the numbers into a new tensor without a graph"
+            return subject, why, "build the tensor with `torch.stack`, `torch.cat` or `.clone()`"
+        if self.how == "assigned":
+            remedy = (
+                "pass the computed weights to the functional form, such as `F.linear` or `torch.func.functional_call`"
+            )
+            return "an assignment to `.data`", "only the values are copied", remedy
+        if self.how == "rewrapped":
+            why = "wrapping a tensor makes a new leaf, and backward stops there"
+            return f"a new `{name}`", why, "use the computed tensor as it is"
+        why = "without it the derivative is a constant; retain_graph=True does not change that"
+        return "`autograd.grad` without `create_graph=True`", why, "pass `create_graph=True`"

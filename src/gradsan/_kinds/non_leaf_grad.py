@@ -1,0 +1,91 @@
+"""`.grad` is read from, or an optimizer is given, a tensor that never receives one."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gradsan._engine.diagnosis import Facts, Kind
+from gradsan._engine.vocabulary import Vocabulary, event, line_of, named
+from gradsan._findings import Event, Finding, Fix, Place
+
+KIND = Kind(
+    "non-leaf-grad",
+    ".grad is read from, or an optimizer is given, a tensor that never receives one",
+    rank=80,
+    follows_from=("cut-graph",),
+    shows_late=True,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _NonLeaf(Facts):
+    kind = KIND
+
+    name: str | None
+    location: Place | None
+    built: Place | None
+    needed: Place | None
+    iteration: int | None = None
+
+    @property
+    def subject(self) -> str:
+        return named(self.name)
+
+    def story(self, message: str, needed: Event | None, fixes: list[Fix]) -> Finding:
+        return self.finding(
+            message,
+            [self.name],
+            self.location or self.needed,
+            events=[event("built", self.built, None, "computed here, so not a leaf"), needed],
+            notes=["backward fills `.grad` only on leaves: tensors that were made directly, not computed from others"],
+            fixes=fixes,
+        )
+
+    def make_leaf(self) -> Fix:
+        line = line_of(self.location, self.location)
+        why = "any operation after `requires_grad=True`, even `.to()`, gives a new tensor that is no leaf"
+        return Fix("make-leaf", why, f"to train {self.subject} itself, end {line} with `.detach().requires_grad_()`")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GradRead(_NonLeaf):
+    meant_as_leaf: bool  # whether nothing else can reach the leaf that it was made from
+
+    def worded(self, words: Vocabulary) -> Finding:
+        why = "it is an intermediate result, whose gradient backward computes and then drops"
+        action = f"to keep its gradient, call `{self.name or 'tensor'}.retain_grad()` before backward"
+        return self.story(
+            f"`.grad` is read from {self.subject}, which is not a leaf, so it is None",
+            words.dated("needed", self.needed, self.iteration, "read"),
+            [self.make_leaf() if self.meant_as_leaf else Fix("retain-grad", why, action)],
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class GivenToOptimizer(_NonLeaf):
+    def worded(self, words: Vocabulary) -> Finding:
+        subject = self.subject
+        other = (
+            f"if {subject} must stay a function of the original, "
+            f"give the optimizer the original, and compute {subject} in the loop"
+        )
+        return self.story(
+            f"the optimizer is given {subject}, which is computed from another tensor and is not a leaf",
+            event("needed", self.needed, None, "given to the optimizer"),
+            [self.make_leaf(), Fix("recompute", "", other)],
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LostParameter(_NonLeaf):
+    """A parameter was cast as it was assigned, so gradients pile up on a tensor that nothing can reach."""
+
+    def worded(self, words: Vocabulary) -> Finding:
+        line = line_of(self.location, self.location)
+        why = "a module registers only a Parameter itself, so no optimizer was given this one"
+        action = f"to train it, finish the tensor first and wrap it last: `nn.Parameter(...)` outermost in {line}"
+        return self.story(
+            f"{self.subject} is computed from a Parameter and is not one itself, so it never trains",
+            event("needed", self.needed, self.iteration, "its gradient goes to the lost original"),
+            [Fix("make-leaf", why, action)],
+        )

@@ -1,0 +1,145 @@
+"""The tensor being optimised is replaced by the result of its own update."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gradsan._engine.diagnosis import Facts, Kind
+from gradsan._engine.vocabulary import Vocabulary, agree, event
+from gradsan._findings import Finding, Fix, Place
+from gradsan._kinds.graph_leak import Leak
+from gradsan._kinds.old_graph import OldGraph
+from gradsan._words import quoted
+
+KIND = Kind("rebound-leaf", "the tensor being optimised is replaced by the result of its own update", rank=30)
+_NO_LEAF = "the result of an update is not a leaf: it has a graph, gets no `.grad`, and no optimizer holds it"
+_REBOUND = "rebound to a tensor with a graph"
+
+
+@dataclass(frozen=True)
+class Original:
+    """The leaf that has lost its name."""
+
+    in_optimizer: bool
+    other_name: str | None = None  # a global that still holds it, such as a snapshot
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReboundLeaf(OldGraph):
+    """Backward has run into the graph of an earlier update."""
+
+    kind = KIND
+
+    original: Original | None
+
+    def worded(self, words: Vocabulary) -> Finding:
+        built = words.dated("built", self.built, self.built_in, _REBOUND)
+        notes = [
+            self.symptom_note(),
+            _NO_LEAF,
+            "retain_graph=True is no repair: the graph would grow with every update",
+        ]
+        return self.story(words, _message(self.names), built, notes, _fixes(self.names, self.original))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReboundWithoutGrad(Facts):
+    """`.grad` of the replacement has been read."""
+
+    kind = KIND
+
+    names: Sequence[str]
+    location: Place | None
+    built: Place | None
+    read: Place | None
+    iteration: int | None
+    original: Original
+
+    def worded(self, words: Vocabulary) -> Finding:
+        return self.finding(
+            _message(self.names),
+            self.names,
+            self.location or self.read,
+            events=[
+                event("built", self.built, None, _REBOUND),
+                words.dated("needed", self.read, self.iteration, "`.grad` is None"),
+            ],
+            notes=[_NO_LEAF, "`retain_grad()` is no repair: the graph would grow with every update"],
+            fixes=_fixes(self.names, self.original),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReboundToConstant(Facts):
+    """`w = w - lr * w.grad` under `no_grad`: the name passes to a tensor that requires no gradient."""
+
+    kind = KIND
+
+    name: str | None
+    location: Place | None
+    needed: Place | None
+    iteration: int | None
+    needed_by_update: bool  # by an optimizer's step; otherwise by a backward, which has raised
+    original: Original
+
+    def worded(self, words: Vocabulary) -> Finding:
+        names = [self.name or "tensor"]
+        if self.needed_by_update:
+            needed = event("needed", self.needed, self.iteration, "updates the old tensors")
+        else:
+            needed = words.dated("needed", self.needed, self.iteration, "no graph to walk")
+        return self.finding(
+            f"{_message(names)}, and is no longer trained",
+            names,
+            self.location or self.needed,
+            label="rebound to a new tensor" if self.location else "",
+            events=[needed],
+            notes=["`=` gives the name to a new tensor; `-=` and `copy_` change the one that is trained"],
+            fixes=_fixes(names, self.original),
+        )
+
+
+@dataclass(frozen=True)
+class ReboundAndGrowing(Facts):
+    """The holder of a growing graph is the trained tensor's own name, so the leak is only the symptom."""
+
+    kind = KIND
+
+    leak: Leak
+    original: Original
+
+    def worded(self, words: Vocabulary) -> Finding:
+        leak = self.leak
+        return self.finding(
+            _message(leak.names),
+            leak.names,
+            leak.location,
+            label=_REBOUND,
+            events=leak.events(),
+            notes=[_NO_LEAF, leak.harm()],
+            fixes=_fixes(leak.names, self.original),
+            measures=leak.measures(),
+        )
+
+
+def _message(names: Sequence[str]) -> str:
+    subject = quoted(names) or "a trained tensor"
+    return f"{subject} {agree(names, 'is', 'are')} replaced by the result of {agree(names, 'its', 'their')} own update"
+
+
+def _fixes(names: Sequence[str], original: Original | None) -> list[Fix]:
+    """In place, unless that would also move a snapshot that shares the tensor."""
+    name = names[0] if names else "tensor"
+    in_place = f"to keep the same leaf, update it in place: `with torch.no_grad(): {name}.copy_(...)`"
+    new_leaf = f"to make a new leaf each time, write `{name} = (...).detach().requires_grad_()`"
+    if original is None:
+        return [Fix("make-leaf", "its `.grad` is needed, and nothing behind it", new_leaf)]
+    if original.in_optimizer:
+        why = "the optimizer holds the original tensor, and never sees its replacement"
+        return [Fix("update-in-place", why, in_place)]
+    if original.other_name:
+        why = f"updating in place would also change `{original.other_name}`, which is the same tensor"
+        return [Fix("make-leaf", why, new_leaf)]
+    why = "the update itself is not differentiated; clear `.grad` after each update, since backward adds to it"
+    return [Fix("update-in-place", why, in_place), Fix("make-leaf", "", new_leaf)]

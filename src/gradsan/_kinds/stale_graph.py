@@ -1,0 +1,140 @@
+"""A graph that was built once serves several iterations."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gradsan._engine.diagnosis import Kind
+from gradsan._engine.vocabulary import Vocabulary, agree, event, line_of
+from gradsan._findings import Event, Finding, Fix, Place
+from gradsan._kinds.old_graph import OldGraph, Rerun
+from gradsan._words import listed, quoted
+
+KIND = Kind("stale-graph", "a graph that was built once is part of several iterations' backward", rank=10)
+# A line of advice names no more tensors than this.
+_MOST_KEPT = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class StaleGraph(OldGraph):
+    kind = KIND
+
+    cached: bool = False
+    in_constructor: bool = False  # or otherwise kept in an attribute by a method, whose line cannot simply move
+    statement: Place | None = None  # the line, in the function that holds the loop, that led to the building
+    loop_line: int | None = None  # of the inner loop, where the building already sits in an outer one
+    is_target: bool = False  # whether the tensor itself is differentiated for
+    for_derivative: bool = False  # whether the starved are differentiated for, and not trained
+    is_whole_loss: bool = False  # whether the pass reaches no leaf but through the old graph
+
+    @property
+    def only_costs_time(self) -> bool:
+        return self.symptom == "silent" and self.starves and not self.outdated
+
+    def worded(self, words: Vocabulary) -> Finding:
+        words = self.vocabulary(words)
+        if self.only_costs_time:
+            notes = ["the gradients are right, but every iteration walks this graph again"]
+            fixes = [self._keep(words)]
+        else:
+            notes = [self.symptom_note(), *self._consequences()]
+            fixes = self._fixes(words)
+        return self.story(words, self._message(), self._building(words), notes, fixes)
+
+    def _message(self) -> str:
+        subject, names = self.subject, self.names
+        if cell := self.repeating_cell:
+            built = f"{agree(names, 'is', 'are')} built in {_builders(cell)}"
+            return (
+                f"{subject} {built}, but {agree(names, 'its', 'their')} graph is walked each time cell {cell.cell} runs"
+            )
+        if self.needed_in == 1:
+            return f"{subject} still {agree(names, 'carries', 'carry')} a graph that was spent before this loop began"
+        how = "computed once and cached" if self.cached else "computed once"
+        return f"{subject} {agree(names, 'is', 'are')} {how}, but later iterations backpropagate through {self.pronoun}"
+
+    def _building(self, words: Vocabulary) -> Event | None:
+        if self.rerun:
+            return event("built", self.built, self.built_in, "graph built once")
+        if self.built_in:
+            return words.dated("built", self.built, self.built_in, "graph built once,")
+        return event("built", self.built, None, "graph built once, before the loop")
+
+    def _consequences(self) -> list[str]:
+        outdated = quoted(self.outdated)
+        if self.symptom == "silent" and outdated:
+            return [f"{outdated} changed since, and {self.subject} did not follow"]
+        if self.symptom == "freed" and self.repeating_cell:
+            return [
+                "retain_graph=True lets the cell run again only until a weight is updated, "
+                "and each run adds to `.grad` once more"
+            ]
+        if self.symptom == "freed" and outdated:
+            return [f"retain_graph=True is no repair: {self.subject} would not follow the updates of {outdated}"]
+        return []
+
+    def _fixes(self, words: Vocabulary) -> list[Fix]:
+        subject, it = self.subject, self.pronoun
+        recompute = f"to build a new graph in each {words.iteration}, {self._afresh(words)}"
+        if self.starves:
+            lost = self.lost
+            why = (
+                f"backward reaches {lost} only through {subject}: detaching would run, and silently stop that training"
+            )
+            if self.for_derivative:
+                why = f"the derivative needs the path back to {lost}, so detaching is no repair"
+            if self.outdated or self.needed_in is None:  # without a watch, the updates are not known
+                return [Fix("recompute", why, recompute)]
+            return [Fix("recompute", why, recompute), self._keep(words)]
+        if self.is_target:
+            line = line_of(self.built or self.location, self.location)
+            why = f"the program differentiates for {subject}, and needs nothing behind {it}"
+            action = f"to start the graph at {subject}, end {line} with `.detach().requires_grad_()`"
+            return [Fix("make-leaf", why, action)]
+        if self.is_term:
+            verb = agree(self.names, "is", "are")
+            why = f"{subject} {verb} a term of the loss: detached, that term would train nothing"
+            return [Fix("recompute", why, recompute)]
+        if self.is_whole_loss and self.repeating_cell:
+            return [Fix("recompute", "detached, it would leave backward nothing to reach", recompute)]
+        constants = agree(self.names, "a constant", "constants")
+        action = f"to use {subject} as {constants}, compute {it} under `torch.no_grad()` or detach {it}"
+        why = (
+            f"nothing that this {words.loop} trains depends on the old graph for its gradient; "
+            "`.clone()` would keep the graph"
+        )
+        fixes = [Fix("detach", why, action)]
+        if self.repeating_cell:
+            fixes.append(Fix("recompute", "", recompute))
+        elif self.outdated:
+            follow = f"if {subject} should follow {quoted(self.outdated)} as training goes on, {self._afresh(words)}"
+            fixes.append(Fix("recompute", "", follow))
+        return fixes
+
+    def _afresh(self, words: Vocabulary) -> str:
+        """How to build the graph anew each time."""
+        if cell := self.repeating_cell:
+            inside = f"compute {quoted(self.names) or 'it'} inside cell {cell.cell}"
+            if cell.builders_make_weights or self.in_constructor:
+                return inside
+            return f"{inside}, or run {_builders(cell)} again first"
+        if self.cached:
+            return "stop caching it, or let the cache last for one iteration only"
+        if self.in_constructor:
+            return f"compute {self.subject} where {agree(self.names, 'it is', 'they are')} used, in every iteration"
+        move = f"move {line_of(self.statement or self.location, self.location)} into {words.loop_body}"
+        return f"{move} that starts in line {self.loop_line}" if self.loop_line else move
+
+    def _keep(self, words: Vocabulary) -> Fix:
+        names = ", ".join(self.names[:_MOST_KEPT]) or "x"
+        action = f"to compute {self.subject} only once, write `{names} = gradsan.keep({names})` {words.before_loop}"
+        if self.for_derivative:
+            action += "; `gradsan.linearize` also stores the derivative, and is faster"
+        why = f"this is exact as long as {self.lost} {'stays' if len(self.starved or ()) == 1 else 'stay'} unchanged"
+        return Fix("retain", why, action)
+
+
+def _builders(rerun: Rerun) -> str:
+    if not rerun.builders:
+        return "an earlier cell"
+    return f"{agree(rerun.builders, 'cell', 'cells')} {listed([str(number) for number in rerun.builders])}"

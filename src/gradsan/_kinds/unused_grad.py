@@ -1,0 +1,73 @@
+"""A gradient is computed in each iteration for a tensor that nothing updates or reads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gradsan._engine.diagnosis import Facts, Kind
+from gradsan._engine.vocabulary import Vocabulary, event
+from gradsan._findings import Finding, Fix, Place
+from gradsan._kinds.groups import MISSING_GRADIENT, SPENT_GRAPH
+from gradsan._words import counted, quoted, size
+
+KIND = Kind(
+    "unused-grad",
+    "a gradient is computed in each iteration for a tensor that nothing updates or reads",
+    rank=150,
+    follows_from=(*SPENT_GRAPH, *MISSING_GRADIENT),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnusedGradient(Facts):
+    kind = KIND
+
+    names: Sequence[str]
+    tensors: int
+    nbytes: int
+    are_parameters: bool
+    in_plain_list: bool  # of a module's, where `parameters()` does not find them
+    made: Place | None
+    used: Place | None
+    needed: Place | None
+    iteration: int
+
+    def worded(self, words: Vocabulary) -> Finding:
+        return self.finding(
+            f"backward computes a gradient for {quoted(self.names, 2)}, which nothing updates or reads",
+            self.names,
+            self.made or self.used or self.needed,
+            label="requires a gradient" if self.made else "recorded for backward",
+            events=[event("needed", self.needed, self.iteration, "adds to `.grad` in every iteration")],
+            notes=[f"that costs time, and {size(self.nbytes)} in {counted(self.tensors, 'gradient')}"],
+            fixes=self._fixes(),
+            measures={"bytes": self.nbytes},
+        )
+
+    def _fixes(self) -> list[Fix]:
+        how = "call `requires_grad_(False)` on the module" if self.are_parameters else "leave out `requires_grad=True`"
+        why = "no optimizer holds these tensors, and no watched line reads their `.grad`"
+        freeze = Fix("detach", why, f"to skip that work, {how}")
+        if self.in_plain_list:
+            why = "`parameters()` does not look into a plain list"
+            return [Fix("reconnect", why, "if they are meant to train, keep them in an `nn.ModuleList`"), freeze]
+        return [freeze, Fix("manual", "", "if they are meant to train, give them to an optimizer")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class NeverStepped(Facts):
+    kind = KIND
+
+    names: Sequence[str]
+    made: Place | None  # the optimizer
+    iterations: int
+
+    def worded(self, words: Vocabulary) -> Finding:
+        why = f"none of {counted(self.iterations, 'iteration')} called it"
+        return self.finding(
+            f"backward computes a gradient for {quoted(self.names, 2)}, but their optimizer never steps",
+            self.names,
+            self.made,
+            fixes=[Fix("manual", why, "to train, call `step()` on the optimizer after backward")],
+        )

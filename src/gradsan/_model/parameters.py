@@ -1,0 +1,123 @@
+"""The account of a parameter: used, reached by backward, applied by an update, and cleared.
+
+The watcher makes the entries, and the rules read them. The first that is missing or out of place names the fault.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from gradsan._model.events import BackwardPass, Leaf, OptimizerRecord, Update
+from gradsan._model.paths import Path, paths_of
+
+# Of the passes whose gradients have added up in one `.grad`, so many of the latest are remembered.
+_MOST_PENDING = 8
+# A call of backward forgets the optimizers that have died once it has served this many.
+_MOST_OPTIMIZERS = 16
+
+
+# Entries
+
+
+def note_held(optimizer: OptimizerRecord, leaves: list[Leaf]) -> None:
+    for leaf in leaves:
+        if optimizer not in leaf.optimizers:
+            alive = [other for other in leaf.optimizers if other.alive]
+            leaf.optimizers = [*alive, optimizer]
+    optimizer.leaves = leaves
+
+
+def note_reached(leaves: Iterable[Leaf], run: BackwardPass) -> None:
+    """The pass has added to the `.grad` of each."""
+    for leaf in leaves:
+        leaf.reached = run.moment
+        leaf.pending = [*leaf.pending[1 - _MOST_PENDING :], run]
+
+
+def note_applied(leaves: Iterable[Leaf], update: Update) -> None:
+    """The update has used the `.grad` of each."""
+    used: list[BackwardPass] = []
+    for leaf in leaves:
+        used += leaf.pending
+        leaf.pending = []
+        leaf.update = leaf.applied = update
+    if update.optimizer is None:
+        return
+    for run in set(used):
+        run.call.trains.add(update.optimizer)
+        if len(run.call.trains) > _MOST_OPTIMIZERS:
+            run.call.trains = {optimizer for optimizer in run.call.trains if optimizer.alive}
+
+
+def note_cleared(leaf: Leaf) -> None:
+    """Its `.grad` holds nothing that is known to come from a pass."""
+    leaf.pending = []
+    leaf.applied = None
+
+
+# Readings
+
+
+def optimizers_of(leaves: Iterable[Leaf]) -> set[OptimizerRecord]:
+    return {optimizer for leaf in leaves for optimizer in leaf.optimizers if optimizer.alive}
+
+
+def is_trained(leaf: Leaf) -> bool:
+    """Whether an optimizer holds it, or the program updates it by hand."""
+    return bool(leaf.optimizers) or leaf.update is not None
+
+
+def is_only_differentiated_for(leaf: Leaf) -> bool:
+    """As an input is, whose derivative is part of a loss."""
+    return leaf.target and not is_trained(leaf)
+
+
+def has_had_gradient(leaf: Leaf) -> bool:
+    return leaf.reached >= 0 or leaf.target
+
+
+def gradient_is_read(leaf: Leaf) -> bool:
+    return leaf.grad_read >= 0
+
+
+def gradient_has_a_use(leaf: Leaf) -> bool:
+    return is_trained(leaf) or leaf.target or gradient_is_read(leaf)
+
+
+def has_been_stepped(leaf: Leaf) -> bool:
+    """Whether any update has been given it, be that watched or not, and with a gradient or not."""
+    return leaf.update is not None or any(optimizer.last is not None for optimizer in leaf.optimizers)
+
+
+def is_applied_again(leaf: Leaf, update: Update) -> bool:
+    """Whether its `.grad` holds what the same updater has used before, with more added."""
+    return bool(leaf.pending) and leaf.applied is not None and leaf.applied.optimizer is update.optimizer
+
+
+def latest_updates(leaf: Leaf) -> list[Update]:
+    """The latest updates that are known to change it, watched or not."""
+    if leaf.update is None:
+        return []
+    return [leaf.update, *(optimizer.last for optimizer in leaf.optimizers if optimizer.last is not None)]
+
+
+def update_after(leaf: Leaf, date: int) -> Update | None:
+    """An update of the leaf that came after the node of that date was built."""
+    return next((update for update in latest_updates(leaf) if update.seq > date), None)
+
+
+def first_names(leaf: Leaf) -> list[Path]:
+    return paths_of(leaf.sightings[:1])
+
+
+def latest_names(leaf: Leaf) -> list[Path]:
+    return paths_of(leaf.sightings[-1:])
+
+
+def replaced_leaf(paths: Iterable[Path], upstream: Iterable[Leaf]) -> Leaf | None:
+    """The leaf that once went by one of these names, which now belong to a tensor that is computed from it."""
+    names = set(paths)
+    for leaf in upstream:
+        if has_had_gradient(leaf) and not names.isdisjoint(first_names(leaf)):
+            return leaf
+    return None

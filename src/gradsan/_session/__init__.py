@@ -1,0 +1,1 @@
+"""One watch, and its output."""

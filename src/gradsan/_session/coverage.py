@@ -1,0 +1,51 @@
+"""The closing line, which says what was watched. Having watched nothing is never reported as clean."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+
+from gradsan._model.schedule import Schedule
+from gradsan._words import counted, listed
+
+_STRETCHES_SHOWN = 3  # of watched iterations, so that the closing line stays one line
+
+
+@dataclass(frozen=True)
+class Coverage:
+    passes: int
+    iterations: int  # of the busiest thread
+    schedule: Schedule | None  # likewise
+    fault: str | None  # of ours, which ended the watch
+    has_broken_rules: bool
+    stopped_by: str | None  # the class of the exception that ended the watched code
+
+    def sentence(self, has_findings: bool) -> str:
+        passes = counted(self.passes, "backward pass", "backward passes")
+        if self.fault:
+            return f"a fault in gradsan ended the watch after {passes} ({self.fault})"
+        if not self.passes:
+            why = "torch was never imported" if "torch" not in sys.modules else "child processes are not watched"
+            return f"no backward pass was seen, so nothing is known about the gradients ({why})"
+        seen = f"saw {passes}"
+        if self.schedule is not None and self.schedule.watched_iterations < self.iterations:
+            seen += f", and watched {_watched_iterations(self.schedule)} of {self.iterations:,} closely"
+        if has_findings:
+            return seen
+        if self.stopped_by is not None:
+            return f"{seen}; stopped by {self.stopped_by}, for which gradsan has no explanation"
+        if self.has_broken_rules:
+            return f"{seen}; the other rules found no fault"
+        return f"{seen}; found no fault"
+
+
+def _watched_iterations(plan: Schedule) -> str:
+    """`iterations 1-40, 199, 398 and 12 more`."""
+    if not plan.watched:
+        return "no iteration"
+    shown = plan.watched[:_STRETCHES_SHOWN]
+    parts = [f"{span[0]}-{span[-1]}" if len(span) > 1 else f"{span[0]}" for span in shown]
+    if others := plan.watched_iterations - sum(map(len, shown)):
+        parts.append(f"{others:,} more")
+    noun = "iterations" if plan.watched_iterations > 1 else "iteration"
+    return f"{noun} {listed(parts, len(parts))}"

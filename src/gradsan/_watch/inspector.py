@@ -1,0 +1,208 @@
+"""Answer the rules' questions from the live tensors. `Inspector` says what each means."""
+
+from __future__ import annotations
+
+import weakref
+from itertools import chain
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from gradsan._model.errors import Complaint, complaint_in
+from gradsan._model.events import Leaf, Op, OptimizerRecord
+from gradsan._model.graph import Flow, Graph, Tripwire
+from gradsan._model.inspector import Extent, Heap, Inspector, TensorFacts, TensorId, Weak
+from gradsan._model.paths import Path
+from gradsan._torch import private
+from gradsan._watch import tensors
+from gradsan._watch.graph import LiveGraph, node_paths
+from gradsan._watch.record import FULL_SEARCH, QUICK_SEARCH, Record
+
+
+class LiveInspector(Inspector):
+    def __init__(self, record: Record) -> None:
+        self._record = record
+        self._tape = record.tape
+        self._lent: dict[TensorId, Tensor] = record.lent
+
+    def search(self, quick: bool = False) -> Heap:
+        heap = self._record.search(QUICK_SEARCH if quick else FULL_SEARCH)
+        return Heap(self._record.lend_all(heap.tensors), heap.holders)
+
+    def live_results(self) -> list[tuple[TensorId, Op]]:
+        results = []
+        for value in list(self._tape.values.values()):
+            if value.op.live:
+                tensor = value.get()
+                if tensor is not None and tensor.requires_grad:
+                    results.append((self._record.lend(tensor), value.op))
+        return results
+
+    def holds_graph_from_before(self, tick: int) -> bool:
+        for value in list(self._tape.values.values()):  # noqa: SIM110  a generator costs more than the loop
+            if value.op.live and value.op.since < tick:
+                return True
+        return False
+
+    def has_seen_line(self, file: str, line: int) -> bool:
+        return self._record.sites.has_seen(file, line)
+
+    def tensor_of(self, holder: Leaf | Op | Weak) -> TensorId | None:
+        ref = holder.handle
+        if ref is None:
+            return None
+        target = ref.get() if isinstance(ref, tensors.Ref) else ref()
+        return None if target is None else self._record.lend(target)
+
+    def remember(self, tensor: TensorId) -> Weak:
+        target = self._lent[tensor]
+        return Weak(tensors.Ref(target) if tensors.is_tensor(target) else weakref.ref(target))
+
+    def is_alive(self, holder: Weak | Tripwire) -> bool:
+        return holder.handle() is not None
+
+    def maker(self, tensor: TensorId) -> Op | None:
+        return self._tape.op_of(self._lent[tensor])
+
+    def account(self, tensor: TensorId) -> Leaf:
+        return self._tape.leaf(self._lent[tensor])
+
+    def known_leaf(self, tensor: TensorId) -> Leaf | None:
+        return self._tape.leaves.get(tensor)
+
+    def leaf_sharing(self, tensor: TensorId) -> Leaf | None:
+        return self._tape.leaf_sharing(self._lent[tensor])
+
+    def describe(self, tensor: TensorId) -> TensorFacts:
+        live = self._lent[tensor]
+        has_plain_shape = type(live) in tensors.PLAIN and not live.is_nested
+        return TensorFacts(
+            requires_grad=live.requires_grad,
+            is_leaf=tensors.is_leaf(live),
+            is_parameter=issubclass(type(live), torch.nn.Parameter),
+            retains_grad=live.retains_grad,
+            has_hooks=private.has_hooks(live),
+            dim=live.dim(),
+            numel=live.numel(),
+            nbytes=live.numel() * live.element_size(),
+            version=private.version(live),
+            shape=tuple(live.shape) if has_plain_shape else None,
+        )
+
+    def has_graph(self, tensor: TensorId) -> bool:
+        return self._tape.node_of(self._lent[tensor]) is not None
+
+    def address(self, tensor: TensorId) -> int | None:
+        return tensors.address(self._lent[tensor])
+
+    def extent(self, tensor: TensorId) -> Extent | None:
+        live = self._lent[tensor]
+        address = tensors.address(live)
+        if address is None or live.is_nested:
+            return None
+        return Extent(address, int(live.storage_offset()), live.numel())
+
+    def stored_bytes(self, tensor: TensorId) -> int:
+        return tensors.stored_bytes(self._lent[tensor])
+
+    def same_memory(self, first: TensorId, second: TensorId) -> bool:
+        return tensors.same_memory(self._lent[first], self._lent[second])
+
+    def magnitude(self, tensor: TensorId) -> float | None:
+        return tensors.magnitude(self._lent[tensor])
+
+    def precision(self, tensor: TensorId) -> float | None:
+        values = tensors.values_of(self._lent[tensor])
+        return None if values is None else torch.finfo(values.dtype).eps
+
+    def checksum(self, tensor: TensorId) -> int | None:
+        values = tensors.values_of(self._lent[tensor])
+        return None if values is None else tensors.checksum(values)
+
+    def equal(self, first: TensorId, second: TensorId) -> bool:
+        return tensors.equal(self._lent[first], self._lent[second])
+
+    def has_grad(self, leaf: Leaf) -> bool:
+        return leaf.handle.grad() is not None
+
+    def gradient_size(self, leaf: Leaf) -> float | None:
+        tensor = leaf.handle.get()
+        if tensor is None or not tensors.is_leaf(tensor):
+            return None
+        return 0.0 if tensor.grad is None else tensors.magnitudes([tensor.grad])[0]
+
+    def graph_of(self, tensors: list[TensorId]) -> Graph:
+        return self._tape.dates.graph(self._tape.node_of(self._lent[tensor]) for tensor in tensors)
+
+    def node_of(self, graph: Graph, tensor: TensorId) -> int | None:
+        return _live(graph).index.get(self._tape.node_of(self._lent[tensor]))
+
+    def leaves_of(self, graph: Graph) -> dict[int, Leaf]:
+        return {node: self._tape.leaf(tensor) for node, tensor in _live(graph).tensors.items()}
+
+    def saved(self, graph: Graph, node: int) -> list[TensorId]:
+        return self._record.lend_all(_live(graph).saved(node))
+
+    def saved_bytes(self, graph: Graph, nodes: list[int], also: list[TensorId]) -> int:
+        live = _live(graph)
+        seen = {None, *map(tensors.address, live.tensors.values())}
+        total = 0
+        for tensor in chain(map(self._lent.__getitem__, also), chain.from_iterable(map(live.saved, nodes))):
+            if (address := tensors.address(tensor)) not in seen:
+                seen.add(address)
+                total += tensors.stored_bytes(tensor)
+        return total
+
+    def overwritten(self, graph: Graph, node: int) -> list[tuple[TensorId | None, Complaint]]:
+        found: list[tuple[TensorId | None, Complaint]] = []
+        for tensor, text in private.overwritten(_live(graph).raw[node]):
+            complaint = complaint_in(text)
+            if complaint is None:
+                continue
+            if tensor is None:
+                found.append((None, complaint))
+            elif private.version(tensor) == complaint.version:  # a slot may hold others, which have not changed
+                found.append((self._record.lend(tensor), complaint))
+        return found
+
+    def nodes_like(self, graph: Graph, node: int, among: list[TensorId], since: int) -> list[tuple[int, list[Path]]]:
+        nodes = dict.fromkeys(self._tape.node_of(self._lent[tensor]) for tensor in among)
+        dates = {raw: self._tape.dates.of(raw) for raw in nodes if type(raw) is graph.kinds[node]}
+        shapes = graph.shapes(node)
+        alike = [raw for raw, date in dates.items() if date >= since and private.output_shapes(raw) == shapes]
+        return [(dates[raw], node_paths(raw)) for raw in alike]
+
+    def probe(self, graph: Graph, nodes: list[int]) -> Flow:
+        flow = Flow()
+        if not private.compiles_backward():
+            _live(graph).add_probes(nodes, flow, self._record.guarded)
+        return flow
+
+    def tripwire(self, graph: Graph, nodes: list[int]) -> Tripwire:
+        return _live(graph).arm(nodes)
+
+    def remember_stamp(self, graph: Graph) -> Weak:
+        return Weak(weakref.ref(_live(graph).new_stamp))
+
+    def learning_rates(self, optimizer: OptimizerRecord) -> list[float | None]:
+        groups = vars(optimizer.handle()).get("param_groups", ())
+        rates = [group.get("lr") for group in groups]
+        return [rate if type(rate) is float else None for rate in rates]
+
+    def is_skipped_by_scaler(self, optimizer: OptimizerRecord) -> bool:
+        return private.skipped_by_scaler(optimizer.handle())
+
+    def is_grad_enabled(self) -> bool:
+        return torch.is_grad_enabled()
+
+    def compiles_backward(self) -> bool:
+        return private.compiles_backward()
+
+    def leaves_on_other_threads(self, leaves: list[Leaf]) -> list[Leaf]:
+        return self._record.twins(leaves)
+
+
+def _live(graph: Graph) -> LiveGraph:
+    """Every graph that a rule has comes from the watcher."""
+    return cast("LiveGraph", graph)
