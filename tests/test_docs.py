@@ -1,5 +1,6 @@
 """The README's report is a real one, and the links between pages hold."""
 
+import os
 import re
 from pathlib import Path
 
@@ -18,8 +19,16 @@ def test_the_readme_shows_what_the_demo_prints():
 
 
 def test_the_index_of_kinds_is_whole():
-    rows = re.findall(r"^\| \[`(.*?)`\]\(.*?\) \| (.*) \|$", (ROOT / "docs/kinds.md").read_text("utf-8"), re.M)
-    assert dict(rows) == {name: kind.summary for name, kind in KINDS.items()}
+    """To renew it, run with UPDATE_SNAPSHOTS=1."""
+    index = ROOT / "docs/kinds.md"
+    rows = [
+        f"| [`{name}`](../src/gradsan/_kinds/{name.replace('-', '_')}.md) | {kind.summary} |\n"
+        for name, kind in KINDS.items()
+    ]
+    whole = re.sub(r"(^\| \[`.*\n)+", "".join(rows), index.read_text("utf-8"), count=1, flags=re.M)
+    if os.environ.get("UPDATE_SNAPSHOTS"):
+        index.write_text(whole, "utf-8")
+    assert index.read_text("utf-8") == whole
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

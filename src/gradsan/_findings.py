@@ -22,6 +22,7 @@ FixKind = Literal[
     "reconnect",
     "reset",
     "copy",
+    "remove",
     "manual",
 ]
 
