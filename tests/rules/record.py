@@ -28,6 +28,7 @@ from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import Failure, Stamp
 from gradsan._model.graph import Graph
 from gradsan._model.inspector import Inspector
+from gradsan._rules.catalogue import RULES
 
 GRAPH_FIELDS = ("roots", "children", "leaves", "inner", "seq", "oldest", "foreign", "stamps")
 # What the rules work out for themselves, and what only the watcher uses.
@@ -173,7 +174,10 @@ def record_here(target):
     finally:
         findings = json.loads(Path("report.json").read_text())["findings"]
         recording = dict(
-            source=Path(FILE).read_text(), messages=[one["message"] for one in findings], events=tap.events
+            source=Path(FILE).read_text(),
+            rules=[rule.__name__ for rule in RULES],
+            messages=[one["message"] for one in findings],
+            events=tap.events,
         )
         Path(target).write_bytes(gzip.compress(json.dumps(recording).encode(), mtime=0))
 

@@ -65,8 +65,11 @@ class NotRecorded(Exception):
 
 
 class Replay:
-    def __init__(self, name, rules=RULES, folder=RECORDINGS):
+    def __init__(self, name, rules=None, folder=RECORDINGS):
+        """Without `rules`, all run that were there when the recording was made."""
         self.recording = load(folder / f"{name}.json.gz")
+        if rules is None:
+            rules = [rule for rule in RULES if rule.__name__ in self.recording["rules"]]
         self.objects = {}  # by number
         self.numbers = {}  # by id
         self.answers = []  # of the current event
@@ -164,16 +167,16 @@ def load(path):
     return json.loads(gzip.decompress(path.read_bytes()))
 
 
-def diagnoses(name, *rules):
+def diagnoses(name, rules=None):
     """What these rules make of the recorded run."""
     replay = Replay(name, rules).run()
     assert replay.broken == []
     return replay.diagnoses
 
 
-def facts(name, *rules):
+def facts(name, rule):
     """The fields of the one diagnosis, with each place as the text of its line."""
-    (diagnosis,) = diagnoses(name, *rules)
+    (diagnosis,) = diagnoses(name, [rule])
     found = {field.name: getattr(diagnosis.facts, field.name) for field in dataclasses.fields(diagnosis.facts)}
     found = {key: value.source.strip() if hasattr(value, "source") else value for key, value in found.items()}
     return {**found, "kind": diagnosis.kind.name, "severity": diagnosis.severity}

@@ -6,7 +6,6 @@ from rules.replay import PROGRAMS, Replay, diagnoses, facts
 from gradsan._kinds.uncleared_grad import UnclearedGrad
 from gradsan._model.operations import Flatness
 from gradsan._rules.aliased_snapshot import AliasedSnapshots
-from gradsan._rules.catalogue import RULES
 from gradsan._rules.constant_terms import ConstantTerms
 from gradsan._rules.cut_graph import CutGraph
 from gradsan._rules.failures import Failures
@@ -71,12 +70,12 @@ def test_the_rule_finds_the_facts(name):
 @pytest.mark.parametrize("name", EXPECTED)
 def test_all_rules_together_find_that_fault_alone(name):
     _, kind, _ = EXPECTED[name]
-    assert [one.kind.name for one in diagnoses(name, *RULES)] == [kind]
+    assert [one.kind.name for one in diagnoses(name)] == [kind]
 
 
 @pytest.mark.parametrize("name", CORRECT)
 def test_no_rule_finds_a_fault_in_a_correct_program(name):
-    assert diagnoses(name, *RULES) == []
+    assert diagnoses(name) == []
 
 
 def test_a_cut_is_forgotten_once_the_gradient_arrives():
