@@ -148,7 +148,7 @@ class TestWatched:
         run("x = torch.ones(3, requires_grad=True)\ny = x.exp().sum()")
         run("y.backward()")
         again = run("y.backward()").text
-        assert "help: to build a new graph for each run, compute `y` inside cell" in again
+        assert "help: to build a new graph in each run, compute `y` inside cell" in again
         assert "again first" not in again, "that cell would also make `x` anew"
 
     def test_state_carried_from_run_to_run(self, run):

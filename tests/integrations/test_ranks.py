@@ -131,10 +131,12 @@ def test_faults_under_fsdp_and_a_killed_rank(tmp_path):
 
 def test_strict_lets_every_rank_end_and_a_restart_loses_nothing(tmp_path):
     source = """
-        import os, sys, time
+        import os, sys, time, types
         import gradsan._findings as findings, gradsan._session.session as session
+        from gradsan._kinds.graph_leak import KIND
         if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and os.environ["RANK"] == "0":
-            session.innermost().finding_store.add(findings.Finding("graph-leak", "warning", "early", None, None))
+            early = findings.Finding("graph-leak", "warning", "early", None, None)
+            session.innermost().finding_store.add(types.SimpleNamespace(kind=KIND), early)
             sys.exit(3)
         if os.environ["RANK"] == "1":
             time.sleep(1.5)

@@ -16,6 +16,7 @@ from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import BackwardSite, Failure
 from gradsan._model.observer import Observer
 from gradsan._ownership import blame
+from gradsan._ownership.code import is_ours
 from gradsan._watch import heap_search
 
 _MOST_ITERATIONS = 2000  # whose numbers are remembered, for one call of backward
@@ -115,7 +116,7 @@ class TrainerSteps(Observer):
 
 def _read(framework: _Framework) -> Counters | None:
     frame = sys._getframe()
-    while not framework.runs(frame.f_code):
+    while not framework.runs(frame.f_code) or is_ours(frame.f_code):  # our relay bears its caller's name and file
         if frame.f_back is None:
             return None
         frame = frame.f_back
