@@ -81,7 +81,7 @@ def test_the_rules_load_where_there_is_no_torch(tmp_path):
 def test_the_rules_word_nothing():
     """The pictures are the exception, since their labels are part of a stored format."""
     sentences = set()
-    for path in files_of({"_rules"}):
+    for path in [*files_of({"_rules"}), *ROOT.glob("_static/rules/*.py")]:
         if "pictures" in path.parts:
             continue
         nodes = list(ast.walk(tree_of(path)))

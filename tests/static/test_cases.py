@@ -29,6 +29,8 @@ def test_the_fault_is_found_with_its_line_and_repair(name):
     assert (first.severity == "advice") == (first.kind == "unused-grad")
     assert first.name and first.events and first.fix.action and first.fix.why
     assert first.notes[-1].startswith("assumes that ")
+    assert first.measures == {}
+    assert not any("watch" in text for text in (*first.notes, first.fix.why))
 
 
 @pytest.mark.parametrize("path", CORRECT, ids=lambda path: f"{path.parent.name}/{path.name}")

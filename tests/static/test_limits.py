@@ -120,7 +120,7 @@ def test_work_that_no_count_bounds_ends_at_the_time_limit(monkeypatch):
             pass
 
     monkeypatch.setattr(checker, "_SECONDS", 0.05)
-    monkeypatch.setattr(checker.selection, "findings", endless)
+    monkeypatch.setattr(checker.selection, "diagnoses", endless)
     (problem,) = check(STALE).problems
     assert problem.endswith("train.py: checking it takes more than the limit of 0.05 s of processor time")
     assert signal.getsignal(signal.SIGVTALRM) is signal.SIG_DFL

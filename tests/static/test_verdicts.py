@@ -17,17 +17,6 @@ MAIN = "main.py"
 # The first of these holds as far as `check` can tell. The second holds too, but `check` has to follow both arms.
 CONDITIONS = ["True", "len(__file__) > 0"]
 FURTHER_SEEDS = range(1, 4)
-# The rule for lifetimes takes a store under any unknown condition for no cache, even if the loop is under it too.
-CACHES_MISTAKEN_UNDER_IF = ["gcn-caches-learned-adjacency/bug.py", "prompts encoded once by a cached property"]
-# The rules leave these kinds out once the entry point has another fault, even one that has nothing to do with them.
-HIDDEN_BY_OTHER_FAULTS = {
-    "cut-graph",
-    "zero-gradient",
-    "needless-retain",
-    "unused-grad",
-    "graph-leak",
-    "uncleared-grad",
-}
 
 
 def read_case(script):
@@ -108,8 +97,6 @@ def test_wrapped(verdicts, name):
     for condition in CONDITIONS:
         wrapped = f"if {condition}:\n" + textwrap.indent(files[MAIN], "    ")
         found = verdicts(files | {MAIN: wrapped}, lines_before=1)
-        if found != expected and condition != "True" and name in CACHES_MISTAKEN_UNDER_IF:
-            pytest.xfail("the cache is taken for carried state")
         assert found == expected, f"under `if {condition}`"
 
 
@@ -125,7 +112,4 @@ def test_joined(verdicts, first, second):
     below = FAULTY[second][MAIN]
     alone = verdicts({MAIN: above}) + verdicts({MAIN: "\n" * above.count("\n") + below})
     joined = verdicts({MAIN: above + below})
-    lost_kinds = {kind for _, _, kind, _, _ in alone - joined}
-    if joined and joined < alone and lost_kinds <= HIDDEN_BY_OTHER_FAULTS:
-        pytest.xfail("one fault hides the other")
     assert joined == alone

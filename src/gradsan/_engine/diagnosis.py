@@ -97,6 +97,12 @@ class Diagnosis:
         inferred = self.inference.steps() if self.inference else None
         return inferred or self.facts.steps()
 
+    def is_hidden_by(self, alarms: Iterable[Diagnosis]) -> bool:
+        """Whether it merely follows from one of these errors and warnings, with which it shares a subject."""
+        kinds = (*self.kind.follows_from, *self.symptom_of)
+        causes = (cause for cause in alarms if cause is not self and cause.kind.name in kinds)
+        return any(not set(cause.subjects).isdisjoint(self.subjects) for cause in causes)
+
     def worded(self, words: Vocabulary | None = None) -> Finding:
         words = words or Vocabulary()
         finding = self.facts.worded(words)

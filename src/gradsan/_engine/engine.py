@@ -125,17 +125,8 @@ class Engine:
             self._store.went_on([entry for entry in entries if not entry.escaped])
 
     def _is_hidden(self, diagnosis: Diagnosis) -> bool:
-        """Whether it merely follows from an error or a warning about one of the same subjects."""
-        kinds = (*diagnosis.kind.follows_from, *diagnosis.symptom_of)
-        if not kinds:
-            return False
-        for entry in self._store.entries():
-            cause = entry.diagnosis
-            if cause is diagnosis or cause.kind.name not in kinds or entry.finding.severity == "advice":
-                continue
-            if not set(cause.subjects).isdisjoint(diagnosis.subjects):
-                return True
-        return False
+        alarms = [entry.diagnosis for entry in self._store.entries() if entry.finding.severity != "advice"]
+        return diagnosis.is_hidden_by(alarms)
 
     # For the rules: suspicions
 

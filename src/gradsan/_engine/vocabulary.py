@@ -4,10 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from enum import Enum
 
 from gradsan._findings import Event, Place
 
 Counters = dict[str, int]  # a trainer's own numbers for an iteration, by their names
+
+
+class Relative(Enum):
+    """One of two iterations whose order is known, and whose numbers are not."""
+
+    EARLIER = "one"
+    LATER = "a later"
+
+
+When = int | Relative | None  # an iteration
 
 
 @dataclass(frozen=True)
@@ -43,24 +54,31 @@ class Vocabulary:
             return "`--every-step`"
         return f"`--steps {steps.start}:{max(steps.start, steps.stop - 1)}`"
 
-    def in_iteration(self, number: int | None) -> str:
-        """To be added to a label or a sentence. It is empty where the number is not known."""
-        return f" in {self.iteration} {number:,}" if number else ""
+    def in_iteration(self, when: When) -> str:
+        """To be added to a label or a sentence. It is empty where the iteration is not known."""
+        if isinstance(when, Relative):
+            return f" in {when.value} {self.iteration}"
+        return f" in {self.iteration} {when:,}" if when else ""
 
-    def dated(self, role: str, place: Place | None, number: int | None, label: str) -> Event | None:
+    def dated(self, role: str, place: Place | None, when: When, label: str) -> Event | None:
         """An event whose label says when it happened."""
         if place is None:
             return None
-        label += self.in_iteration(number)
+        label += self.in_iteration(when)
+        number = number_of(when)
         if self.trainer is not None and (counters := self.trainer.counters_at(place, number)):
             label += f" ({spelled(counters)})"
             self.told.append(counters)
         return Event(role, place, number, label)
 
 
-def event(role: str, place: Place | None, number: int | None, label: str) -> Event | None:
+def number_of(when: When) -> int | None:
+    return None if isinstance(when, Relative) else when
+
+
+def event(role: str, place: Place | None, when: When, label: str) -> Event | None:
     """An event, if its place is known."""
-    return None if place is None else Event(role, place, number, label)
+    return None if place is None else Event(role, place, number_of(when), label)
 
 
 def spelled(counters: Counters) -> str:

@@ -18,7 +18,7 @@ KIND = Kind(
 # How the supposed copy was taken. A "name" is a plain assignment, and a "module" one of a whole module.
 Taken = Literal["detach", "data", "numpy", "state_dict", "name", "module"]
 # What the program does with it.
-Use = Literal["loaded", "followed", "logged", "compared"]
+Use = Literal["loaded", "saved", "followed", "logged", "compared"]
 _COPY: dict[Taken, str] = {
     "detach": "`.clone()` after it",
     "data": "`.clone()` after it",
@@ -46,6 +46,7 @@ class AliasedSnapshot(Facts):
     def worded(self, words: Vocabulary) -> Finding:
         effect = {
             "loaded": "loading it restores nothing",
+            "saved": "saving it stores the latest values",
             "followed": f"it never lags behind `{self.original}`",
             "logged": "all its entries are the latest values",
             "compared": "the two can never differ",

@@ -34,9 +34,9 @@ class CarriedState(OldGraph):
         earlier = f"earlier {words.iteration}s"
         if self.symptom == "freed":
             notes.append(f"retain_graph=True is no repair: each backward would then walk all {earlier} too")
-        elif self.symptom == "silent":
+        elif self.symptom in ("silent", "outdated"):
             notes.append(f"each backward also walks the {earlier}, which were computed with earlier weights")
-        return self.story(words, message, built, notes, self._fixes(words))
+        return self.story(words, message, [built], notes, self._fixes(words))
 
     def _fixes(self, words: Vocabulary) -> list[Fix]:
         subject, iteration = self.subject, words.iteration

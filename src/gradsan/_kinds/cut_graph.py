@@ -42,9 +42,9 @@ class _Missing(Facts):
         subject, fix = cut.described()
         return self.finding(
             f"{victim}: the graph is cut by {subject}",
-            self.names,
+            [cut.result, *(name for name in self.names if name != cut.result)],
             cut.place,
-            events=[cut.event(self.iteration), needed],
+            events=[*cut.events(self.iteration), needed],
             notes=notes,
             fixes=[fix],
             measures=measures,
@@ -56,28 +56,37 @@ class StarvedLeaves(_Missing):
     """Backward runs, and never reaches them."""
 
     cut: CutFacts
-    tensors: int
-    values: int
-    may_be_meant: bool
+    tensors: int | None = None
+    values: int | None = None  # that were seen to get no gradient
+    may_be_meant: bool = False
 
     def worded(self, words: Vocabulary) -> Finding:
-        subject = quoted(self.names, 2) or counted(self.tensors, "trained tensor")
-        verb, it = ("gets", "it") if self.tensors == 1 else ("get", "them")
-        notes = [
-            f"the forward pass uses {it}, but {counted(self.values, 'value')} got no gradient in the watched iterations"
-        ]
+        unnamed = "the weights" if self.tensors is None else counted(self.tensors, "trained tensor")
+        subject = quoted(self.names, 2) or unnamed
+        how_many = len(self.names) if self.tensors is None else self.tensors
+        verb, it = ("gets", "it") if how_many == 1 else ("get", "them")
+        measures: dict[str, float] = {}
+        if self.values is None:
+            notes = [f"the forward pass uses {it}, and an optimizer is there to train {it}"]
+        else:
+            values = counted(self.values, "value")
+            notes = [f"the forward pass uses {it}, but {values} got no gradient in the watched iterations"]
+            measures["untrained_values"] = self.values
         if self.may_be_meant:
             notes.append("if that is meant, `requires_grad_(False)` says so, and keeps them out of this report")
         needed = event("needed", self.needed, self.iteration, f"never reaches {it}")
-        return self.cut_off(f"{subject} {verb} no gradient", self.cut, needed, notes, {"untrained_values": self.values})
+        return self.cut_off(f"{subject} {verb} no gradient", self.cut, needed, notes, measures)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ConstantTerm(_Missing):
     cut: CutFacts
+    names_the_term: bool = True  # if not, the names are those of what the term should train
 
     def worded(self, words: Vocabulary) -> Finding:
-        victim = f"{quoted(self.names) or 'a term'} is part of the loss, but trains nothing"
+        victim = "a term of the loss trains nothing"
+        if self.names_the_term:
+            victim = f"{quoted(self.names) or 'a term'} is part of the loss, but trains nothing"
         needed = event("needed", self.needed, self.iteration, "treats it as a constant")
         note = "the term changes the value of the loss, and none of its gradients"
         return self.cut_off(victim, self.cut, needed, [note])
@@ -85,7 +94,7 @@ class ConstantTerm(_Missing):
 
 @dataclass(frozen=True, kw_only=True)
 class LossCutOff(_Missing):
-    """Backward has raised, since the loss has no graph. The names are those of what should be trained."""
+    """The loss has no graph, or is a new leaf. The names are those of what should be trained."""
 
     cut: CutFacts
 
@@ -126,7 +135,7 @@ class LossNeverRecorded(_Missing):
 
 @dataclass(frozen=True, kw_only=True)
 class UnusedInput(_Missing):
-    """`grad` has raised, since its output does not depend on one of its inputs."""
+    """`grad` raises, since its output does not depend on one of its inputs."""
 
     cut: CutFacts | None
     made: Place | None = None
@@ -220,7 +229,7 @@ class AwaitedByReplica(_Missing):
             subject, fix = self.cut.described()
             message += f": the graph is cut by {subject}"
             location, label = self.cut.place, ""
-            events.insert(0, self.cut.event(self.iteration))
+            events = [*self.cut.events(self.iteration), *events]
             notes.append(
                 "`find_unused_parameters=True` is no repair if they are meant to train: they would silently not"
             )

@@ -12,15 +12,21 @@ from gradsan._model.events import Cut
 @dataclass(frozen=True, kw_only=True)
 class CutFacts:
     how: Cut
-    operation: str
+    operation: str  # empty where only the sort of cut is known
     place: Place | None  # for a "no-grad" cut, where gradients were turned off
     through_numpy: bool = False
     in_sample: bool = False  # whether it is a distribution's `sample`, which has an `rsample` too
     left_off: bool = False  # whether gradients were turned off, and never on again
+    may_lack_rsample: bool = False  # whether the distribution is unknown, and so may be a discrete one
+    unrecorded: Place | None = None  # for a "no-grad" cut, the operation that builds no graph
+    result: str | None = None  # the name of what the cut makes
 
-    def event(self, iteration: int | None) -> Event | None:
+    def events(self, iteration: int | None) -> list[Event | None]:
         label = "gradients turned off here" if self.how == "no-grad" else "graph cut here"
-        return event("cut", self.place, iteration, label)
+        return [
+            event("cut", self.place, iteration, label),
+            event("built", self.unrecorded, iteration, "so this builds no graph"),
+        ]
 
     def described(self) -> tuple[str, Fix]:
         """What cuts the graph, as the subject of a sentence, and the repair."""
@@ -30,7 +36,8 @@ class CutFacts:
                 "or a straight-through term"
             )
             why = "its result is whole numbers, which have no gradient"
-            return f"`{self.operation.strip('_')}`", Fix("manual", why, action)
+            subject = "a comparison" if self.operation == "comparison" else f"`{self.operation.strip('_')}`"
+            return subject, Fix("manual", why, action)
         if self.left_off and not self.in_sample:
             action = (
                 "to record again afterwards, turn gradients off with `with torch.no_grad():`, which turns them back on"
@@ -48,11 +55,16 @@ class CutFacts:
             return "a trip through NumPy", "autograd cannot follow what NumPy computes", remedy
         if self.in_sample:
             why = "`sample()` draws without recording; `rsample()` writes the draw as a function of the parameters"
-            return "`sample()`", why, "use `rsample()`"
+            remedy = "use `rsample()`"
+            if self.may_lack_rsample:
+                remedy += ", or add a term with `log_prob` to the loss"
+            return "`sample()`", why, remedy
         if name == "state_dict":
             return "`state_dict()`", "`state_dict()` returns detached tensors", "use `named_parameters()` instead"
         if self.how == "escape":
             subject = f"a conversion to `{name.strip('_')}`" if name.startswith("__") else f"`.{name}()`"
+            if not name:
+                subject = "a conversion to a Python number"
             why = "a Python number has no graph, and `requires_grad_()` on a tensor made from it cannot bring one back"
             return subject, why, "keep the tensor itself: use `torch.stack`, `sum` and torch's own math on it"
         if self.how == "no-grad":
@@ -64,6 +76,8 @@ class CutFacts:
             return subject, "the result has the same values and no graph", "use the tensor itself here"
         if self.how == "rebuilt":
             subject = "`copy.deepcopy`" if name == "__deepcopy__" else "`torch.tensor(...)`"
+            if not name:
+                subject = "a copy into a new tensor"
             why = "it copies the numbers into a new tensor without a graph"
             return subject, why, "build the tensor with `torch.stack`, `torch.cat` or `.clone()`"
         if self.how == "assigned":

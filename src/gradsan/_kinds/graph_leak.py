@@ -29,9 +29,10 @@ class Leak(Facts):
     others: Sequence[Place] = ()
     built: Place | None = None
     unit: Literal["iteration", "entry", "term"] = "iteration"  # by which the growth was measured
-    nodes: float  # that each adds
-    nbytes: float
+    nodes: float | None = None  # that each adds, if that was measured
+    nbytes: float = 0
     walked: bool  # whether backward has been through the graphs
+    last_use: Place | None = None  # that call of backward
     idle: bool  # whether the loop calls no backward at all
     has_holder: bool = True  # whether a variable leads to the tensors
     is_bounded: bool = False  # by a deque's `maxlen`
@@ -62,15 +63,25 @@ class Leak(Facts):
         stored = [
             event("stored", place, None, "kept with its graph") for place in self.others if place != self.location
         ]
-        return [event("built", built, None, "graph built"), *stored]
+        return [
+            event("built", built, None, "graph built"),
+            *stored,
+            event("freed", self.last_use, None, "the graph's last use"),
+        ]
 
     def harm(self) -> str:
+        if self.nodes is None and self.walked:
+            return "backward frees the saved values, but the nodes stay for as long as a tensor refers to them"
+        if self.nodes is None:
+            return f"each {self.unit} adds all the activations of its forward pass"
         harm = f"each {self.unit} adds {counted(round(self.nodes), 'node')} and {size(self.nbytes)} of tensors"
         if self.walked and not self.idle:
             harm += "; backward frees the saved values, but the nodes stay, at some hundred bytes each"
         return harm
 
     def measures(self) -> dict[str, float]:
+        if self.nodes is None:
+            return {}
         return {"nodes_per_iteration": self.nodes, "bytes_per_iteration": self.nbytes}
 
     def _fix(self) -> Fix:

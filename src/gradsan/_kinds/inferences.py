@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum
 
 from gradsan._engine.diagnosis import Inference
-from gradsan._engine.vocabulary import Vocabulary
+from gradsan._engine.vocabulary import Vocabulary, agree, named
+from gradsan._words import quoted
 
 
 @dataclass(frozen=True)
@@ -66,3 +69,59 @@ class Postmortem(Inference):
             "this error was not watched, so the report rests on the live tensors and the source; "
             "the cells are watched from now on, and running them again from the top tells more"
         )
+
+
+class Premise(Enum):
+    """What the source cannot show, and a kind of fault needs. Names take the place of the braces."""
+
+    LOOP_REPEATS = "the loop runs more than once"
+    LOOP_IS_LONG = "the loop runs many times"
+    BOTH_PASSES_RUN = "both passes run"
+    SAVED_ITSELF = "the saved value is the tensor itself, and not a copy made by a cast"
+    UPDATE_CHANGES_THEM = "the update changes these weights"
+    CAST_CHANGES_IT = "the cast changes the device or the type"
+    GRADIENTS_ARE_ON = "gradients are on where it is computed"
+    OUTPUT_IS_AS_SHOWN = "the output is computed only as the source shows"
+    SHOULD_LEARN = "{weights} should learn from this loss"
+    NOT_CLEARED_ELSEWHERE = "no code that was not seen clears it"
+    NOT_USED_ELSEWHERE = "no code that was not seen uses the gradient"
+    NO_OLD_GRAPH = "the model and the data hold no graph from an earlier iteration"
+    MEANT_AS_COPY = "the snapshot is meant to keep the values that it had"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assumptions(Inference):
+    """The program was read, and not run."""
+
+    premise: Premise
+    weights: Sequence[str] = ()  # those that the premise speaks of
+    rests_on_setting: bool = False  # whether a setting chooses between two graphs, of which one has the fault
+    setting: str | None = None
+    unseen_models: Sequence[str] = ()
+    has_unseen_caller: bool = False  # whether the loop is taken to be in code that was not seen
+    repeated_method: str | None = None  # what that code has to call more than once
+    framework: str | None = None  # which calls backward, where the program does not
+    is_conditional: bool = False
+    is_caught: bool = False
+
+    @property
+    def rests_on_unseen(self) -> bool:
+        """Whether a model, a caller or a setting that the source does not show could make the program right."""
+        return bool(self.unseen_models) or self.has_unseen_caller or self.rests_on_setting
+
+    def note(self, words: Vocabulary) -> str:
+        parts = [self.premise.value.format(weights=quoted(self.weights) or "the weights")]
+        if self.rests_on_setting:
+            parts.append(f"{named(self.setting, 'a setting')} comes out the way that leads here")
+        if self.unseen_models:
+            verb = agree(self.unseen_models, "detaches", "detach")
+            parts.append(f"{quoted(self.unseen_models)}, whose source was not seen, can be trained and {verb} nothing")
+        if self.repeated_method:
+            parts.append(f"`{self.repeated_method}` is called repeatedly, by code that does not reset its state")
+        if self.framework:
+            parts.append(f"{self.framework} calls backward on the loss that it is given")
+        if self.is_conditional:
+            parts.append("the conditions around the marked lines let them all run")
+        if self.is_caught:
+            parts.append("the program catches this error")
+        return "assumes that " + ", and that ".join(parts)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from gradsan._engine.diagnosis import Facts, Kind
-from gradsan._engine.vocabulary import Vocabulary, event, line_of, named
+from gradsan._engine.vocabulary import Vocabulary, When, event, line_of, named
 from gradsan._findings import Finding, Fix, Place
 from gradsan._model.operations import HIDDEN_WRITERS
 from gradsan._source import syntax
@@ -24,7 +24,7 @@ class Overwrite(Facts):
     kind = KIND
 
     name: str | None
-    shape: Sequence[int] = ()
+    shape: Sequence[int] | None = ()  # None where it is not known
     saved: Place | None = None
     saved_by: str | None = None  # the operation
     written: Place | None
@@ -36,9 +36,14 @@ class Overwrite(Facts):
     builds_graph: bool = False  # whether that is recorded
     under_no_grad: bool = False
     is_parameter: bool = False
+    needed_in: When = None  # where that is not the iteration of the write
+    by_option: bool = False  # whether an operation of unknown name is given `inplace=True`
+    may_lack_other_form: bool = False  # whether the write may have no form that returns a new tensor
 
     @property
     def subject(self) -> str:
+        if self.shape is None:
+            return named(self.name)
         return named(self.name, f"a tensor of shape {list(self.shape)}")
 
     def worded(self, words: Vocabulary) -> Finding:
@@ -56,7 +61,7 @@ class Overwrite(Facts):
                 event("built", self.saved, self.iteration, saved),
                 event("overwritten", self.written, self.iteration, "overwritten"),
                 event("called", caller, self.iteration, "called from here"),
-                words.dated("needed", self.needed, self.iteration, "needed"),
+                words.dated("needed", self.needed, self.needed_in or self.iteration, "needed"),
             ],
             notes=notes,
             fixes=self._fixes(),
@@ -92,6 +97,10 @@ class Overwrite(Facts):
             if method is not None and method not in _ONLY_IN_PLACE:
                 return f"call `{method.removesuffix('_')}` instead of `{method}`, and use its result"
             return f"assign a new tensor to `{name}`"
+        if self.by_option:
+            return "drop `inplace=True` from the operation that is applied here"
+        if self.may_lack_other_form:
+            return f"give {line_of(self.saved, self.written)} a `.clone()` of it, or write to a copy"
         if self.writer in HIDDEN_WRITERS:
             return f"give the earlier use a copy: `{name}.clone()`"
         if self.writer is not None and not self.writer.endswith("__"):

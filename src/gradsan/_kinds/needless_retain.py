@@ -27,26 +27,29 @@ class NeedlessRetain(Facts):
 
     loss: str | None
     location: Place | None
-    iteration: int | None
-    nbytes: int
-    overlaps: bool  # whether a graph lived on into the next forward pass
-    graphs: int  # how many were seen to die without a second walk
+    iteration: int | None = None
+    nbytes: int | None = None
+    overlaps: bool = False  # whether a graph was seen to live on into the next forward pass
+    graphs: int | None = None  # how many were seen to die without a second walk
 
     def worded(self, words: Vocabulary) -> Finding:
         subject = f"the graph of `{self.loss}`" if self.loss else "the graph"
         how_long = "into the next forward pass" if self.overlaps else "until its last tensor goes"
-        why = f"none of {counted(self.graphs, 'watched graph')} was walked again before it died"
+        kept = "the saved values" if self.nbytes is None else f"{size(self.nbytes)} of saved values"
+        why = "the gradients stay the same"
+        if self.graphs is not None:
+            why = f"none of {counted(self.graphs, 'watched graph')} was walked again before it died"
         return self.finding(
             f"retain_graph=True keeps {subject}, which no later backward walks",
             [self.loss],
             self.location,
             events=[event("retained", self.location, self.iteration, "kept for nothing")],
             notes=[
-                f"it keeps {size(self.nbytes)} of saved values alive {how_long}",
+                f"it keeps {kept} alive {how_long}",
                 "every forward pass builds a new graph, so backward in a loop needs no retain_graph",
             ],
             fixes=[Fix("drop-retain", why, "to let backward free the graph, remove `retain_graph`")],
-            measures={"bytes": self.nbytes},
+            measures=None if self.nbytes is None else {"bytes": self.nbytes},
         )
 
 

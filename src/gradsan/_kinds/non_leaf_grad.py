@@ -17,6 +17,13 @@ KIND = Kind(
 )
 
 
+def as_leaf(line: str | None) -> str:
+    """How to make a leaf of the tensor with which this line ends."""
+    if line is None:
+        return "call `.detach().requires_grad_()` on the finished value"
+    return f"end {line} with `.detach().requires_grad_()`"
+
+
 @dataclass(frozen=True, kw_only=True)
 class _NonLeaf(Facts):
     kind = KIND
@@ -26,6 +33,7 @@ class _NonLeaf(Facts):
     built: Place | None
     needed: Place | None
     iteration: int | None = None
+    ends_line: bool = True  # whether the tensor is known to be the last thing that its line computes
 
     @property
     def subject(self) -> str:
@@ -42,9 +50,9 @@ class _NonLeaf(Facts):
         )
 
     def make_leaf(self) -> Fix:
-        line = line_of(self.location, self.location)
+        line = line_of(self.location, self.location) if self.ends_line else None
         why = "any operation after `requires_grad=True`, even `.to()`, gives a new tensor that is no leaf"
-        return Fix("make-leaf", why, f"to train {self.subject} itself, end {line} with `.detach().requires_grad_()`")
+        return Fix("make-leaf", why, f"to train {self.subject} itself, {as_leaf(line)}")
 
 
 @dataclass(frozen=True, kw_only=True)

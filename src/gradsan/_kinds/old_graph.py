@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gradsan._engine.diagnosis import Facts
-from gradsan._engine.vocabulary import Vocabulary, agree, event
+from gradsan._engine.vocabulary import Vocabulary, When, agree, event
 from gradsan._findings import Event, Finding, Fix, Place
 from gradsan._words import quoted
 
 # How the old graph shows: backward finds it freed, or finds a saved value changed, or runs through it.
-Symptom = Literal["freed", "overwritten", "silent"]
+# An "outdated" graph was made from weights that have been updated since, and it is not known whether backward raises.
+Symptom = Literal["freed", "overwritten", "silent", "outdated"]
 SERVES_ONCE = "backward releases the values that a graph saved, so the graph serves once"
 
 
@@ -37,17 +38,17 @@ class OldGraph(Facts):
     outer_name: str | None = None
     in_library: bool = False
     built: Place | None = None
-    built_in: int | None = None
+    built_in: When = None
     crossed: Place | None = None  # the earlier pass
-    crossed_in: int | None = None
+    crossed_in: When = None
     crossed_itself: bool = True  # whether that ran this very tensor's node, and not just those behind it
     retained: bool = False  # whether it kept the graph
     changed: Place | None = None  # what has since changed a value that the graph saved or was made from
-    changed_in: int | None = None
+    changed_in: When = None
     outdated: Sequence[str] = ()  # the leaves behind it that have been updated since
     used: Place | None = None
     needed: Place | None
-    needed_in: int | None = None
+    needed_in: When = None
     # What detaching would leave without a gradient that is of use; None where that is not known.
     starved: Sequence[str] | None = None
     starves: bool = False  # whether there is any such leaf, with a name or without
@@ -76,7 +77,12 @@ class OldGraph(Facts):
         return words.for_cell() if self.repeating_cell else words
 
     def story(
-        self, words: Vocabulary, message: str, built: Event | None, notes: Sequence[str], fixes: Sequence[Fix]
+        self,
+        words: Vocabulary,
+        message: str,
+        origin: Sequence[Event | None],
+        notes: Sequence[str],
+        fixes: Sequence[Fix],
     ) -> Finding:
         is_stored_elsewhere = self.location not in (None, self.built)
         return self.finding(
@@ -84,7 +90,7 @@ class OldGraph(Facts):
             self.names,
             self.location or self.needed,
             label="stored here with its graph" if is_stored_elsewhere else "",
-            events=[built, *self._later_events(words)],
+            events=[*origin, *self._later_events(words)],
             notes=[*notes, *self._where_to_find_it()],
             fixes=fixes,
         )
@@ -95,6 +101,8 @@ class OldGraph(Facts):
         if self.symptom == "overwritten":
             note = "the old graph needs values that have been changed since it was built"
             return f"retain_graph=True only changes the error: {note}" if self.retained else note
+        if self.symptom == "outdated":
+            return "no error need be raised: the value stays as it was before the weights were updated"
         if self.retained:
             return "retain_graph=True hides the error that PyTorch would raise, and leaves its cause"
         return "nothing raises, because these operations save no values for backward to release"

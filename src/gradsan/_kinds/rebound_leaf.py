@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from gradsan._engine.diagnosis import Facts, Kind
 from gradsan._engine.vocabulary import Vocabulary, agree, event
-from gradsan._findings import Finding, Fix, Place
+from gradsan._findings import Event, Finding, Fix, Place
 from gradsan._kinds.graph_leak import Leak
 from gradsan._kinds.old_graph import OldGraph
 from gradsan._words import quoted
@@ -23,6 +23,11 @@ class Original:
 
     in_optimizer: bool
     other_name: str | None = None  # a global that still holds it, such as a snapshot
+    names_are_known: bool = True  # if not, it may have another name all the same
+    made: Place | None = None
+
+    def event(self) -> Event | None:
+        return event("created", self.made, None, "made as a leaf")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +45,8 @@ class ReboundLeaf(OldGraph):
             _NO_LEAF,
             "retain_graph=True is no repair: the graph would grow with every update",
         ]
-        return self.story(words, _message(self.names), built, notes, _fixes(self.names, self.original))
+        made = self.original.event() if self.original else None
+        return self.story(words, _message(self.names), [made, built], notes, _fixes(self.names, self.original))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +68,7 @@ class ReboundWithoutGrad(Facts):
             self.names,
             self.location or self.read,
             events=[
+                self.original.event(),
                 event("built", self.built, None, _REBOUND),
                 words.dated("needed", self.read, self.iteration, "`.grad` is None"),
             ],
@@ -94,7 +101,7 @@ class ReboundToConstant(Facts):
             names,
             self.location or self.needed,
             label="rebound to a new tensor" if self.location else "",
-            events=[needed],
+            events=[self.original.event(), needed],
             notes=["`=` gives the name to a new tensor; `-=` and `copy_` change the one that is trained"],
             fixes=_fixes(names, self.original),
         )
@@ -108,16 +115,18 @@ class ReboundAndGrowing(Facts):
 
     leak: Leak
     original: Original
+    needed: Place | None = None  # a pass that differentiates for it
 
     def worded(self, words: Vocabulary) -> Finding:
         leak = self.leak
+        harm = leak.harm() if leak.measures() else "each new value keeps the graph of all earlier ones"
         return self.finding(
             _message(leak.names),
             leak.names,
             leak.location,
             label=_REBOUND,
-            events=leak.events(),
-            notes=[_NO_LEAF, leak.harm()],
+            events=[self.original.event(), *leak.events(), event("needed", self.needed, None, "differentiated for")],
+            notes=[_NO_LEAF, harm],
             fixes=_fixes(leak.names, self.original),
             measures=leak.measures(),
         )
@@ -142,4 +151,5 @@ def _fixes(names: Sequence[str], original: Original | None) -> list[Fix]:
         why = f"updating in place would also change `{original.other_name}`, which is the same tensor"
         return [Fix("make-leaf", why, new_leaf)]
     why = "the update itself is not differentiated; clear `.grad` after each update, since backward adds to it"
-    return [Fix("update-in-place", why, in_place), Fix("make-leaf", "", new_leaf)]
+    why_new = "" if original.names_are_known else "choose this if another name still needs the old values"
+    return [Fix("update-in-place", why, in_place), Fix("make-leaf", why_new, new_leaf)]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gradsan._engine.diagnosis import Facts, Kind
-from gradsan._engine.vocabulary import Vocabulary, event, line_of
+from gradsan._engine.vocabulary import Vocabulary, When, event, line_of
 from gradsan._findings import Finding, Fix, Place
 from gradsan._words import quoted
 
@@ -24,10 +24,10 @@ class SharedForward(Facts):
     location: Place | None
     built: Place | None
     first: Place | None
-    first_in: int | None = None
+    first_in: When = None
     retained: bool = False  # whether the first pass kept the graph
     second: Place | None
-    second_in: int | None = None
+    second_in: When = None
     repeated: bool = False  # whether both are one call in a loop, with no update between
     in_checkpoint: bool = False  # whether one is a reentrant checkpoint's own
     derivative_feeds_loss: bool = False  # whether what the first returned is part of the second's loss
@@ -36,6 +36,7 @@ class SharedForward(Facts):
     behind: Sequence[str] = ()  # the leaves of the shared part
     trained: Sequence[str] = ()  # those of them that an optimizer holds
     updated_between: bool = False  # whether one of them has been updated between the passes
+    update: Place | None = None  # an update between the passes
     only_added_up: bool = False  # whether both fill `.grad`, and nothing uses the first one's share alone
 
     @property
@@ -61,6 +62,7 @@ class SharedForward(Facts):
                 event("built", self.built, iteration, "graph built once, for both passes"),
                 event("used", self.stray_use, iteration, "this use needs no gradient"),
                 event(role, self.first, iteration or self.first_in, label),
+                event("overwritten", self.update, iteration, "an update between the passes"),
                 event("needed", self.second, self.second_in, "needed again by the second"),
             ],
             notes=notes,
@@ -116,8 +118,8 @@ class SharedForward(Facts):
             action = f"to let each loss train its own model only, detach the other models' parts of {subject} in it"
             return [note], [Fix("detach", "each optimizer applies its own loss alone; the rest strays", action)]
         where = f"in {line_of(self.stray_use, self.location)}" if self.stray_use else f"for the {stray} loss"
-        name = self.names[0] if self.names else "it"
-        action = f"to stop the {stray} pass at {subject}, use `{name}.detach()` {where}"
+        detached = f"`{self.names[0]}.detach()`" if self.names else "`.detach()` of its result"
+        action = f"to stop the {stray} pass at {subject}, use {detached} {where}"
         why = "that loss is there to train other parameters, and its gradient only strays into these"
         behind = quoted(self.behind, 2) or "what made it"
         note = f"retain_graph=True is no repair: the {stray} loss would still send gradients into {behind}"

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradsan._engine.diagnosis import Kind
 from gradsan._engine.vocabulary import Vocabulary, agree, event, line_of
 from gradsan._findings import Event, Finding, Fix, Place
+from gradsan._kinds.non_leaf_grad import as_leaf
 from gradsan._kinds.old_graph import OldGraph, Rerun
 from gradsan._words import listed, quoted
 
@@ -26,6 +28,10 @@ class StaleGraph(OldGraph):
     is_target: bool = False  # whether the tensor itself is differentiated for
     for_derivative: bool = False  # whether the starved are differentiated for, and not trained
     is_whole_loss: bool = False  # whether the pass reaches no leaf but through the old graph
+    ends_line: bool = True  # whether the tensor is known to be the last thing that its line computes
+    updates_are_known: bool = True
+    is_updated: bool = False  # whether the loop is known to update a leaf behind it, with a name or without
+    may_train: Sequence[str] | None = None  # the leaves behind it, where it is open whether they are meant to train
 
     @property
     def only_costs_time(self) -> bool:
@@ -39,7 +45,7 @@ class StaleGraph(OldGraph):
         else:
             notes = [self.symptom_note(), *self._consequences()]
             fixes = self._fixes(words)
-        return self.story(words, self._message(), self._building(words), notes, fixes)
+        return self.story(words, self._message(), [self._building(words)], notes, fixes)
 
     def _message(self) -> str:
         subject, names = self.subject, self.names
@@ -62,7 +68,7 @@ class StaleGraph(OldGraph):
 
     def _consequences(self) -> list[str]:
         outdated = quoted(self.outdated)
-        if self.symptom == "silent" and outdated:
+        if self.symptom in ("silent", "outdated") and outdated:
             return [f"{outdated} changed since, and {self.subject} did not follow"]
         if self.symptom == "freed" and self.repeating_cell:
             return [
@@ -83,13 +89,14 @@ class StaleGraph(OldGraph):
             )
             if self.for_derivative:
                 why = f"the derivative needs the path back to {lost}, so detaching is no repair"
-            if self.outdated or self.needed_in is None:  # without a watch, the updates are not known
+            # Without a watch, the iteration is not known, and neither are the updates.
+            if self.outdated or self.is_updated or self.needed_in is None or not self.updates_are_known:
                 return [Fix("recompute", why, recompute)]
             return [Fix("recompute", why, recompute), self._keep(words)]
         if self.is_target:
-            line = line_of(self.built or self.location, self.location)
+            line = line_of(self.built or self.location, self.location) if self.ends_line else None
             why = f"the program differentiates for {subject}, and needs nothing behind {it}"
-            action = f"to start the graph at {subject}, end {line} with `.detach().requires_grad_()`"
+            action = f"to start the graph at {subject}, {as_leaf(line)}"
             return [Fix("make-leaf", why, action)]
         if self.is_term:
             verb = agree(self.names, "is", "are")
@@ -97,18 +104,24 @@ class StaleGraph(OldGraph):
             return [Fix("recompute", why, recompute)]
         if self.is_whole_loss and self.repeating_cell:
             return [Fix("recompute", "detached, it would leave backward nothing to reach", recompute)]
+        return self._as_constant(words, recompute)
+
+    def _as_constant(self, words: Vocabulary, recompute: str) -> list[Fix]:
+        subject, it = self.subject, self.pronoun
+        behind = quoted(self.may_train or ()) or f"the weights behind {it}"
         constants = agree(self.names, "a constant", "constants")
         action = f"to use {subject} as {constants}, compute {it} under `torch.no_grad()` or detach {it}"
-        why = (
-            f"nothing that this {words.loop} trains depends on the old graph for its gradient; "
-            "`.clone()` would keep the graph"
-        )
-        fixes = [Fix("detach", why, action)]
+        why = f"choose this if {behind} should stay fixed"
+        if self.updates_are_known:
+            why = f"nothing that this {words.loop} trains depends on the old graph for its gradient"
+        fixes = [Fix("detach", f"{why}; `.clone()` would keep the graph", action)]
         if self.repeating_cell:
             fixes.append(Fix("recompute", "", recompute))
         elif self.outdated:
             follow = f"if {subject} should follow {quoted(self.outdated)} as training goes on, {self._afresh(words)}"
             fixes.append(Fix("recompute", "", follow))
+        elif self.may_train is not None:
+            fixes.append(Fix("recompute", "", f"if {behind} should learn through {subject}, {self._afresh(words)}"))
         return fixes
 
     def _afresh(self, words: Vocabulary) -> str:

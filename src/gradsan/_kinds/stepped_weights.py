@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from gradsan._engine.diagnosis import Facts, Kind
-from gradsan._engine.vocabulary import Vocabulary, event, line_of
+from gradsan._engine.vocabulary import Vocabulary, When, event, line_of, named
 from gradsan._findings import Finding, Fix, Place
 from gradsan._kinds.inplace_overwrite import UnmarkedWrite
 from gradsan._words import quoted
@@ -26,22 +26,29 @@ class SteppedWeights(Facts):
     last_step: Place | None  # of the last update of those weights before the backward
     needed: Place | None
     iteration: int | None = None
-    raises: bool = True
+    needed_in: When = None  # where that is not the iteration of the update
+    raises: bool | None = True  # None where it is not known
     by_hand: bool = False
     is_shared: bool = False  # whether an earlier pass has been through the same graph
     trains_others: bool = False  # whether the pending loss is there for other optimizers only
+    trains_them: bool = False  # whether it is known to be there for these weights
+    loss_is_built: bool = False  # whether it is known to be computed before the update, in a line of its own
 
     def worded(self, words: Vocabulary) -> Finding:
         actor = f"`{self.optimizer}.step()`" if self.optimizer else "an update"
         pending = f"the backward of `{self.loss}`" if self.loss else "a later backward"
         notes = ["backward needs the weights as they were in the forward pass"]
-        if not self.raises:
+        if self.raises is None:
+            notes.append("it then raises an error or, after a fused optimizer's step, silently gives a wrong gradient")
+        elif not self.raises:
             notes.append(
                 "nothing raises, because this update leaves no mark on them: "
                 "the gradient mixes old activations with new weights"
             )
         notes.append("retain_graph=True is no repair, and updating through `.data` would only silence the error")
         again = self.last_step if self.last_step != self.step else None
+        label = f"old weights needed{words.in_iteration(self.needed_in)}"
+        needed = event("needed", self.needed, self.needed_in or self.iteration, label)
         finding = self.finding(
             f"{actor} changes {quoted(self.weights, 2) or 'weights'}, which {pending} still needs",
             self.weights,
@@ -50,7 +57,7 @@ class SteppedWeights(Facts):
                 event("built", self.built, self.iteration, "graph built with the old weights"),
                 event("overwritten", self.step, self.iteration, "weights changed"),
                 event("overwritten", again, self.iteration, "and changed again"),
-                event("needed", self.needed, self.iteration, "old weights needed"),
+                needed,
             ],
             notes=notes,
             fixes=self._fixes(),
@@ -62,13 +69,15 @@ class SteppedWeights(Facts):
         if self.trains_others:
             why = "that loss is there to train other parameters, and needs no gradient through these weights"
             return [Fix("detach", why, f"to use the result of {built} as a constant in this loss, detach it")]
+        if self.loss_is_built:
+            built += f", and compute {named(self.loss, 'the loss')},"
         recompute = Fix(
             "recompute",
             "this keeps the order of the updates; the loss is then computed with the new weights",
             f"to build the graph with the weights that backward will find, run {built} after {step}",
         )
         reorder = f"move the update in {step} after the backward in {needed}"
-        if self.by_hand:
+        if self.by_hand or self.trains_them:
             why = "the loss and its gradient then see the same weights"
         elif self.is_shared:
             why = "both losses then see the weights that their shared forward pass used"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from gradsan._engine.diagnosis import Diagnosis, Facts, Kind
 from gradsan._engine.engine import Engine
 from gradsan._engine.rule import Rule
-from gradsan._engine.vocabulary import Vocabulary
+from gradsan._engine.vocabulary import Vocabulary, When
 from gradsan._findings import Finding, Fix, Place
 from gradsan._model import parameters
 from gradsan._model.events import Leaf, Update
@@ -29,21 +29,21 @@ class Uncleared(Facts):
     kind = KIND
 
     names: Sequence[str]
-    tensors: int
-    others_are_cleared: bool
+    tensors: int | None = None
+    others_are_cleared: bool = False
     by_hand: bool
     optimizer: str | None  # a name that the user could type
     applied: Place | None
-    applied_in: int | None
+    applied_in: When
     added: Place | None
-    added_in: int | None
+    added_in: When
     step: Place | None
-    step_in: int | None
+    step_in: When
 
     def worded(self, words: Vocabulary) -> Finding:
         subject = quoted(self.names, 2) or "a trained tensor"
         notes = ["backward adds to `.grad`, and an update does not clear it"]
-        if self.others_are_cleared:
+        if self.others_are_cleared and self.tensors is not None:
             notes.append(f"the optimizer's other gradients are cleared; {counted(self.tensors, 'tensor')} are left out")
         if self.by_hand:
             clear = "set `.grad` to None"
@@ -64,7 +64,7 @@ class Uncleared(Facts):
             ],
             notes=notes,
             fixes=[Fix("reset", why, action)],
-            measures={"tensors": self.tensors},
+            measures=None if self.tensors is None else {"tensors": self.tensors},
         )
         return replace(finding, name=finding.name or self.optimizer)
 

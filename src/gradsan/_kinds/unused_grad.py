@@ -24,30 +24,37 @@ class UnusedGradient(Facts):
     kind = KIND
 
     names: Sequence[str]
-    tensors: int
-    nbytes: int
-    are_parameters: bool
-    in_plain_list: bool  # of a module's, where `parameters()` does not find them
+    tensors: int = 0
+    nbytes: int | None = None  # None where nothing was watched
+    are_parameters: bool | None = None  # None where it is not known
+    in_plain_list: bool = False  # of a module's, where `parameters()` does not find them
     made: Place | None
-    used: Place | None
+    used: Place | None = None
     needed: Place | None
-    iteration: int
+    iteration: int | None = None
 
     def worded(self, words: Vocabulary) -> Finding:
+        memory = "memory" if self.nbytes is None else f"{size(self.nbytes)} in {counted(self.tensors, 'gradient')}"
         return self.finding(
             f"backward computes a gradient for {quoted(self.names, 2)}, which nothing updates or reads",
             self.names,
             self.made or self.used or self.needed,
             label="requires a gradient" if self.made else "recorded for backward",
             events=[event("needed", self.needed, self.iteration, "adds to `.grad` in every iteration")],
-            notes=[f"that costs time, and {size(self.nbytes)} in {counted(self.tensors, 'gradient')}"],
+            notes=[f"that costs time, and {memory}"],
             fixes=self._fixes(),
-            measures={"bytes": self.nbytes},
+            measures=None if self.nbytes is None else {"bytes": self.nbytes},
         )
 
     def _fixes(self) -> list[Fix]:
-        how = "call `requires_grad_(False)` on the module" if self.are_parameters else "leave out `requires_grad=True`"
-        why = "no optimizer holds these tensors, and no watched line reads their `.grad`"
+        if self.are_parameters is None:
+            how = "call `requires_grad_(False)` on them, or use them under `torch.no_grad()`"
+        elif self.are_parameters:
+            how = "call `requires_grad_(False)` on the module"
+        else:
+            how = "leave out `requires_grad=True`"
+        line = "line of the source" if self.nbytes is None else "watched line"
+        why = f"no optimizer holds these tensors, and no {line} reads their `.grad`"
         freeze = Fix("detach", why, f"to skip that work, {how}")
         if self.in_plain_list:
             why = "`parameters()` does not look into a plain list"

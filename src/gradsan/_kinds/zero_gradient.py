@@ -84,15 +84,20 @@ class ZeroGradient(Facts):
     flatness: Flatness
     result: str | None  # the name of what that made
     result_is_telling: bool  # whether that name says more than those of the starved
+    lists_starved: bool = True  # whether those count among the finding's names
     location: Place | None
     needed: Place | None
-    iteration: int
-    iterations: int = 0  # for how many watched ones it has been so
+    iteration: int | None = None
+    iterations: int | None = 0  # for how many watched ones it has been so; None where nothing was watched
 
     def worded(self, words: Vocabulary) -> Finding:
         why = _WHY[self.flatness]
-        names = [self.result, *self.starved] if self.result_is_telling else [*self.starved, self.result]
-        subject = quoted(self.starved, 2) or "the input"
+        starved = self.starved if self.lists_starved else ()
+        names = [self.result, *starved] if self.result_is_telling else [*starved, self.result]
+        notes = [why.effect]
+        if self.iterations is not None:
+            notes.append(f"it was zero in each of the last {counted(self.iterations, 'watched iteration')}")
+        subject = quoted(self.starved, 2) or ("the input" if self.lists_starved else "the weights")
         depends = "the right change depends on what the model is meant to do"
         return self.finding(
             f"the gradient of {subject} is zero everywhere: `{self.operation}` {why.cause}",
@@ -102,7 +107,7 @@ class ZeroGradient(Facts):
                 event("zeroed", self.location, self.iteration, "the gradient becomes zero here"),
                 event("needed", self.needed, self.iteration, "delivers only zeros"),
             ],
-            notes=[why.effect, f"it was zero in each of the last {counted(self.iterations, 'watched iteration')}"],
+            notes=notes,
             fixes=[Fix("manual", depends, f"to let a gradient through, {why.remedy}")],
         )
 

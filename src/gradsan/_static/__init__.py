@@ -6,7 +6,7 @@
     pytorch/                      what PyTorch's operations, modules and optimizers do to a graph
     moments, graph                where and when something happens, and the modelled autograd graph
     record                        what the interpreter saw happen
-    rules/                        the record in, findings out
+    rules/                        the record in, diagnoses out; `_kinds` words them
     checker, timer                all of that for many files, each within a limit on time
     syntax, scopes                small questions about syntax nodes, and which variable a name means
 

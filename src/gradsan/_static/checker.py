@@ -195,7 +195,8 @@ def _gather(run: entries.EntryRun, source: SourceFile, outcome: Outcome) -> None
         before = next((line for line, cell in home.cells if cell == place.cell), 0)
         return {line - before: kinds for line, kinds in home.ignore_comments.kinds_by_line.items()}
 
-    for finding in selection.findings(interp.record):
+    for diagnosis in selection.diagnoses(interp.record):
+        finding = diagnosis.worded()
         if not _settings.is_silenced(finding, comments_of):
             outcome.found.append((finding, (source.path, entry.lineno) if entry else None))
     if not run.cut_short and interp.record.passes:

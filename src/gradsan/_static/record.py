@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gradsan._static.flow.guards import Value
 from gradsan._static.flow.values import Optimizer
@@ -44,7 +44,7 @@ class Alias(NamedTuple):
     taken: Moment
     write: InPlaceWrite
     used: Moment
-    use: str
+    use: Literal["compared", "loaded", "saved"]
 
 
 class Uncleared(NamedTuple):

@@ -1,1 +1,1 @@
-"""The record of one interpreted program in, findings out. `selection.findings` runs all the rules."""
+"""The record of one interpreted program in, diagnoses out. `selection.diagnoses` runs all the rules."""

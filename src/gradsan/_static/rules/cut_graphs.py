@@ -3,38 +3,32 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
-from gradsan._findings import Event, Finding, Fix
-from gradsan._static.graph import CUT, LEAF, NO, YES, BackwardCall, Node, Weight, reachable, reachable_weights
+from gradsan._engine.diagnosis import Diagnosis, Facts
+from gradsan._kinds.cut_graph import ConstantTerm, LossCutOff, StarvedLeaves, UnusedInput
+from gradsan._kinds.cuts import CutFacts
+from gradsan._kinds.inferences import Premise
+from gradsan._kinds.rebound_leaf import ReboundToConstant
+from gradsan._model.events import Cut
+from gradsan._source.syntax import last_word
+from gradsan._static.graph import CUT, LEAF, NO, YES, BackwardCall, Binding, Node, Weight, reachable, reachable_weights
 from gradsan._static.moments import Moment
 from gradsan._static.record import ExecutionRecord
-from gradsan._static.rules import leaves, wording
+from gradsan._static.rules import assumptions, leaves, naming, places, subjects
 
-# For each sort of cut: what it is called, and how to do without it.
-_CUTS = {
-    "item": ("turning it into a Python number", "keep the value as a tensor, and combine tensors with `torch.stack`"),
-    "numpy": ("going through NumPy", "do this step with torch's own functions"),
-    "tensor": ("copying it into a new tensor", "use the tensor as it is, or combine tensors with `torch.stack`"),
-    "Parameter": ("wrapping it in a new Parameter", "use the computed tensor as it is"),
-    "Variable": ("wrapping it in a new Variable", "use the computed tensor as it is"),
-    "grad": ("taking a derivative without `create_graph=True`", "give `create_graph=True` here"),
-    "state_dict": ("reading `state_dict()`", "use `named_parameters()`"),
-    "sample": ("drawing with `sample()`", "draw with `rsample()`, or add a term with `log_prob` to the loss"),
-    "detach": ("`detach()`", "leave out the `detach()`"),
-    "data": ("reading `.data`", "use the tensor itself"),
-    "data assignment": (
-        "assigning to `.data`",
-        "pass the tensor to a function such as `F.linear` or `functional_call`",
-    ),
-    "no_grad": (
-        "running with gradients off",
-        "run this with gradients on; to freeze weights, use `requires_grad_(False)`",
-    ),
+# How each sort of node cuts the graph. Any other has whole numbers for its result.
+_CUTS: dict[str, Cut] = {
+    **dict.fromkeys(("item", "tolist", "numpy"), "escape"),
+    **dict.fromkeys(("detach", "data", "state_dict", "sample"), "detach"),
+    **dict.fromkeys(("Parameter", "Variable"), "rewrapped"),
+    **dict.fromkeys(("no_grad", "frozen"), "no-grad"),
+    "tensor": "rebuilt",
+    "grad": "first-order",
+    "data assignment": "assigned",
 }
-_CUTS |= {"tolist": _CUTS["item"], "frozen": _CUTS["no_grad"]}
-_DISCRETE = ("an operation with whole-number results", "use a smooth stand-in, such as `softmax` for `argmax`")
 # These say what their author wants, so they are faults only where they leave nothing to train.
 _DELIBERATE = ("detach", "data", "frozen")
 _ACCIDENTAL = ("item", "tolist", "numpy", "tensor", "Parameter", "Variable", "grad", "state_dict")
@@ -43,19 +37,19 @@ _LINEAR = ("add", "sub", "neg", "scale", "part")
 _EXPORTS = ("numpy", "tolist", "item")
 
 
-def cuts(record: ExecutionRecord) -> Iterator[Finding]:
+def cuts(record: ExecutionRecord) -> Iterator[Diagnosis]:
     reached = set(reachable_weights([root for backward in record.passes for root in backward.roots] + record.escaped))
-    reported: set[ast.AST] = set()
+    reported: set[object] = set()
     searched: set[Node] = set()
     for backward in record.passes:
-        if backward.caught or backward.at in reported:
+        if backward.caught or subjects.call_of(backward) in reported:
             continue
-        finding = _loss_without_graph(record, backward) or _absent_target(record, backward)
-        if not finding and backward.accumulates:
-            finding = _untrained_weights(record, backward, reached, searched) or _term_without_graph(record, backward)
-        if finding:
-            reported.add(backward.at)
-            yield finding
+        found = _loss_without_graph(record, backward) or _absent_target(record, backward)
+        if not found and backward.accumulates:
+            found = _untrained_weights(record, backward, reached, searched) or _term_without_graph(record, backward)
+        if found:
+            reported.add(subjects.call_of(backward))
+            yield found
 
 
 class CutPoint(NamedTuple):
@@ -88,28 +82,38 @@ def _first_cuts(roots: list[Node], seen: set[Node]) -> list[CutPoint]:
     return sorted(found, key=lambda cut: (cut.sort in _DELIBERATE, cut.node.time))
 
 
-def _loss_without_graph(record: ExecutionRecord, backward: BackwardCall) -> Finding | None:
+def _loss_without_graph(record: ExecutionRecord, backward: BackwardCall) -> Diagnosis | None:
     """The loss has no graph at all, or is itself a leaf that was made from a value which had one."""
     if not backward.roots or not all(
         root.requires_grad == NO or (root.weight and root.weight.origin) for root in backward.roots
     ):
         return None
     for node in reachable(backward.roots, cuts=True):
-        if node.kind is CUT:
-            finding = leaves.rebound_earlier(record, node, backward, "the loss has no graph")
-            if finding:
-                return finding
+        binding = leaves.rebound_earlier(record, node, backward) if node.kind is CUT else None
+        if binding:
+            return _rebound(binding, backward)
     found = _first_cuts(backward.roots, set())
     if not found:
         return None
     cut = found[0]
+    weights = reachable_weights(cut.node.inputs)
     raises = backward.roots[0].requires_grad == NO
-    result = "so backward raises an error" if raises else "so backward trains nothing"
-    harm = f"the loss has no graph, {result}"
-    return _cut_finding(record, backward, cut, harm, reachable_weights(cut.node.inputs), raises=raises)
+    return _diagnosis(record, LossCutOff, backward, cut, weights, raises=raises)
 
 
-def _absent_target(record: ExecutionRecord, backward: BackwardCall) -> Finding | None:
+def _rebound(binding: Binding, backward: BackwardCall) -> Diagnosis:
+    facts = ReboundToConstant(
+        name=naming.binding_name(binding),
+        location=places.place(binding),
+        needed=places.place(backward),
+        iteration=None,
+        needed_by_update=False,
+        original=leaves.original(binding),
+    )
+    return leaves.rebound(facts, binding, backward)
+
+
+def _absent_target(record: ExecutionRecord, backward: BackwardCall) -> Diagnosis | None:
     """autograd.grad is asked for a tensor that the output was not computed from."""
     if not (backward.targets and backward.strict and record.complete):
         return None
@@ -122,38 +126,27 @@ def _absent_target(record: ExecutionRecord, backward: BackwardCall) -> Finding |
         if target.weight:
             for cut in _first_cuts(backward.roots, set()):
                 if target in reachable(cut.node.inputs):
-                    harm = (
-                        f"{wording.weights_text(record, [target.weight])} is not part of it, so `grad` raises an error"
-                    )
-                    return _cut_finding(record, backward, cut, harm, [target.weight], raises=True)
+                    return _diagnosis(record, UnusedInput, backward, cut, [target.weight], raises=True)
         if target.op == "index" and target.inputs[0] in reached:
-            return _slice_finding(backward, target)
+            return _unused_slice(backward, target)
     return None
 
 
-def _slice_finding(backward: BackwardCall, target: Node) -> Finding:
-    name = wording.name_of(target) or wording.text(target.at)
-    return Finding(
-        "cut-graph",
-        "error",
-        f"{wording.subject(name)} is a slice that the output was not computed from, so `grad` raises an error",
-        name,
-        wording.place(target),
-        "a new tensor, outside the graph",
-        (name,) if name else (),
-        (wording.pass_event("needed", "gradient needed", backward, backward),),
-        (wording.assumption("the output is computed only as the source shows", moments=[backward]),),
-        Fix(
-            "reconnect",
-            "the output was computed from the whole tensor",
-            "to get this derivative, differentiate for the whole tensor, and slice the gradient",
-        ),
+def _unused_slice(backward: BackwardCall, target: Node) -> Diagnosis:
+    facts = UnusedInput(
+        names=naming.distinct([naming.name_of(target) or naming.text(target.at)]),
+        needed=places.place(backward),
+        cut=None,
+        made=places.place(target),
+        is_copy=True,
     )
+    assumed = assumptions.assumed(Premise.OUTPUT_IS_AS_SHOWN, moments=[backward])
+    return Diagnosis(facts, [subjects.call_of(backward)], "error", assumed)
 
 
 def _untrained_weights(
     record: ExecutionRecord, backward: BackwardCall, reached: set[Weight], searched: set[Node]
-) -> Finding | None:
+) -> Diagnosis | None:
     """An optimizer that takes steps has weights whose values reach the loss, and to which no gradient ever returns."""
     if not record.complete:
         return None
@@ -168,8 +161,7 @@ def _untrained_weights(
             trains_nothing = optimizer.complete and reached.isdisjoint(optimizer.weights + optimizer.possible)
             all_seen = record.whole_program and not any(weight.unseen for weight in lost)
             if (trains_nothing and cut.sort != "frozen") or (all_seen and _looks_accidental(cut)):
-                harm = f"no gradient reaches {wording.weights_text(record, lost)}, which the optimizer should train"
-                return _cut_finding(record, backward, cut, harm, lost)
+                return _diagnosis(record, StarvedLeaves, backward, cut, lost)
     return None
 
 
@@ -189,7 +181,7 @@ def _enters_no_grad(node: Node) -> bool:
     return node.op == "no_grad" and not any(source.weight for source in node.inputs)
 
 
-def _term_without_graph(record: ExecutionRecord, backward: BackwardCall) -> Finding | None:
+def _term_without_graph(record: ExecutionRecord, backward: BackwardCall) -> Diagnosis | None:
     """One of the terms that are added to make the loss is a constant to backward."""
     stack = [root for root in backward.roots if root.requires_grad == YES]
     seen = set()
@@ -206,55 +198,52 @@ def _term_without_graph(record: ExecutionRecord, backward: BackwardCall) -> Find
             for cut in _first_cuts([term], set()):
                 in_same_iteration = cut.node.iterations[: len(backward.iterations)] == backward.iterations
                 if cut.sort in _ACCIDENTAL and in_same_iteration:
-                    harm = "a term of the loss has no graph, so it trains nothing"
-                    return _cut_finding(record, backward, cut, harm, reachable_weights(cut.node.inputs))
+                    unnamed_term = partial(ConstantTerm, names_the_term=False)
+                    return _diagnosis(record, unnamed_term, backward, cut, reachable_weights(cut.node.inputs))
     return None
 
 
-def _cut_finding(
+def _diagnosis(
     record: ExecutionRecord,
+    make_facts: Callable[..., Facts],
     backward: BackwardCall,
     cut: CutPoint,
-    harm: str,
     weights: list[Weight],
     *,
     raises: bool = False,
-) -> Finding:
-    node, sort = cut
-    grad_switch = node.cause if sort in ("no_grad", "frozen") else None
-    certain = wording.is_certain(nodes=node.inputs, moments=[backward])
+) -> Diagnosis:
+    """`weights` are those that the cut keeps the pass from reaching."""
+    names = naming.weight_names(record, weights)
+    facts = make_facts(names=names, needed=places.place(backward), cut=_cut_facts(record, cut))
+    assumed = assumptions.assumed(Premise.SHOULD_LEARN, nodes=cut.node.inputs, moments=[backward], weights=names)
+    about = {subjects.call_of(backward), *weights}
+    severity = assumptions.severity(assumed, raises=raises)
+    return Diagnosis(facts, about, severity, assumed, symptom_of=("rebound-leaf",))
 
-    how, instead = _CUTS.get(sort, _DISCRETE)
-    if grad_switch and _outlasts_its_function(grad_switch, node):
-        how = "leaving gradients turned off"
-        instead = "use `with torch.no_grad():`, which turns them on again"
-    location = wording.place(grad_switch or node)
-    label = "gradients are turned off here" if grad_switch else "the graph is cut here"
-    events = [Event("cut", location, None, label)]
-    if grad_switch:
-        events.append(Event("built", wording.place(node), None, "so this builds no graph"))
-    events.append(wording.pass_event("needed", "gradient needed", backward, backward))
-    names = wording.distinct([wording.result_name(record, node), *wording.weight_names(record, weights)])
-    claim = f"{wording.weights_text(record, weights)} should learn from this loss"
-    return Finding(
-        "cut-graph",
-        "error" if raises and certain else "warning",
-        f"{how} cuts the graph: {harm}",
-        names[0] if names else None,
-        location,
-        label,
-        names,
-        tuple(events),
-        (
-            "making the result require grad is no repair: it starts a new graph, which leads nowhere",
-            wording.assumption(claim, nodes=node.inputs, moments=[backward]),
-        ),
-        Fix(
-            "reconnect" if sort in _CUTS else "manual",
-            "a gradient can only go back along operations that autograd has recorded",
-            f"to keep the way back, {instead}",
-        ),
+
+def _cut_facts(record: ExecutionRecord, cut: CutPoint) -> CutFacts:
+    node, sort = cut
+    how = _CUTS.get(sort, "discrete")
+    grad_switch = node.cause if how == "no-grad" else None
+    return CutFacts(
+        how=how,
+        operation=_operation(cut),
+        place=places.place(grad_switch or node),
+        through_numpy=sort == "numpy",
+        in_sample=sort == "sample",
+        may_lack_rsample=True,
+        left_off=grad_switch is not None and _outlasts_its_function(grad_switch, node),
+        unrecorded=places.place(node) if grad_switch else None,
+        result=naming.result_name(record, node),
     )
+
+
+def _operation(cut: CutPoint) -> str:
+    """The sorts "item" and "tensor" stand for several operations each, so they are named only where they are called."""
+    called = last_word(getattr(cut.node.at, "func", None))
+    if cut.sort in ("item", "tensor") and called != cut.sort:
+        return ""
+    return cut.sort
 
 
 def _outlasts_its_function(grad_switch: Moment, node: Node) -> bool:

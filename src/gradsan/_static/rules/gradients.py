@@ -5,16 +5,21 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from gradsan._findings import Finding, Fix
+from gradsan._engine.diagnosis import Diagnosis
+from gradsan._kinds.inferences import Premise
+from gradsan._kinds.uncleared_grad import Uncleared as UnclearedFacts
+from gradsan._kinds.unused_grad import UnusedGradient
+from gradsan._kinds.zero_gradient import ZeroGradient
+from gradsan._model.operations import Flatness
+from gradsan._static.flow.values import Optimizer
 from gradsan._static.graph import BackwardCall, Node, Weight, reachable_weights
 from gradsan._static.moments import Moment
 from gradsan._static.pytorch import operations as ops
 from gradsan._static.record import ExecutionRecord, Uncleared
-from gradsan._static.rules import wording
-from gradsan._words import quoted
+from gradsan._static.rules import assumptions, naming, places
 
 
-def zeros(record: ExecutionRecord) -> Iterator[Finding]:
+def zeros(record: ExecutionRecord) -> Iterator[Diagnosis]:
     """Every way back to weights that an optimizer steps leads through an operation such as `round`."""
     first_pass = {
         node: backward for backward in reversed(record.passes) for node in backward.walk.edges if node.op in ops.FLAT
@@ -29,32 +34,26 @@ def zeros(record: ExecutionRecord) -> Iterator[Finding]:
             weight for weight in stepped if not (weight in reached_otherwise or weight.grad_accessed or weight.unseen)
         ]
         if lost:
-            yield _zero_finding(record, node, first_pass[node], lost)
-            return
+            yield _zero(record, node, first_pass[node], lost)
 
 
-def _zero_finding(record: ExecutionRecord, node: Node, backward: BackwardCall, weights: list[Weight]) -> Finding:
-    who = wording.weights_text(record, weights)
-    name = wording.result_name(record, node)
-    return Finding(
-        "zero-gradient",
-        "warning",
-        f"the only way back to {who} leads through `{node.op}`, whose gradient is zero everywhere",
-        name,
-        wording.place(node),
-        "the gradient becomes zero here",
-        (name,) if name else (),
-        (wording.pass_event("needed", "gradient needed", backward, backward),),
-        (wording.assumption(f"{who} should learn from this loss"),),
-        Fix(
-            "manual",
-            "that keeps the forward values, and treats the step as the identity in backward",
-            f"to let a gradient through, write `x + (x.{node.op}() - x).detach()`, or use a smooth function",
-        ),
+def _zero(record: ExecutionRecord, node: Node, backward: BackwardCall, weights: list[Weight]) -> Diagnosis:
+    names = naming.weight_names(record, weights)
+    facts = ZeroGradient(
+        starved=names,
+        operation=node.op,
+        flatness=Flatness.STEPS,
+        result=naming.result_name(record, node),
+        result_is_telling=True,
+        lists_starved=False,
+        location=places.place(node),
+        needed=places.place(backward),
+        iterations=None,
     )
+    return Diagnosis(facts, weights, inference=assumptions.assumed(Premise.SHOULD_LEARN, weights=names))
 
 
-def uncleared(record: ExecutionRecord) -> Iterator[Finding]:
+def uncleared(record: ExecutionRecord) -> Iterator[Diagnosis]:
     if not record.complete:
         return
     events = [event for event in record.uncleared if not _across_calls(event.first, event.second)]
@@ -63,30 +62,24 @@ def uncleared(record: ExecutionRecord) -> Iterator[Finding]:
     for event in events:
         weights_by_update.setdefault(event.second.at, []).append(event.weight)
     for update, event in first_by_update.items():
-        yield _uncleared_finding(record, event, weights_by_update[update])
+        yield _uncleared(record, event, weights_by_update[update])
 
 
-def _uncleared_finding(record: ExecutionRecord, event: Uncleared, weights: list[Weight]) -> Finding:
-    names = wording.weight_names(record, weights)
-    if event.second.how == "step":
-        how = "call the optimizer's `zero_grad()` once per step"
-    else:
-        how = "set its `.grad` to None after each update"
-    return Finding(
-        "uncleared-grad",
-        "warning",
-        f"the gradient of {wording.weights_text(record, weights)} is not cleared between updates",
-        names[0] if names else None,
-        wording.place(event.second),
-        "applies the earlier gradients again",
-        tuple(names),
-        (wording.pass_event("accumulated", "adds to the old gradient", event.added, event.first),),
-        (
-            "backward adds to `.grad`, and an update does not clear it",
-            wording.assumption("no code that was not seen clears it", moments=[event.second]),
-        ),
-        Fix("reset", "each update then applies only its own gradient", f"to start from zero, {how}"),
+def _uncleared(record: ExecutionRecord, event: Uncleared, weights: list[Weight]) -> Diagnosis:
+    _, first, added, second = event
+    facts = UnclearedFacts(
+        names=naming.weight_names(record, weights),
+        by_hand=second.how != "step",
+        optimizer=None,
+        applied=places.place(first),
+        applied_in=places.when(first, second),
+        added=places.apart(added, first),
+        added_in=places.when(added, first),
+        step=places.place(second),
+        step_in=places.when(second, first),
     )
+    assumed = assumptions.assumed(Premise.NOT_CLEARED_ELSEWHERE, moments=[second])
+    return Diagnosis(facts, weights, inference=assumed, symptom_of=("rebound-leaf",))
 
 
 def _across_calls(first: Moment, second: Moment) -> bool:
@@ -94,53 +87,34 @@ def _across_calls(first: Moment, second: Moment) -> bool:
     return bool(first.iterations) and first.iterations[0].loop.implied and first.iterations[0] not in second.iterations
 
 
-def unused(record: ExecutionRecord) -> Iterator[Finding]:
-    updates_are_known = all(optimizer.complete for optimizer in record.optimizers) and not record.unseen_update
-    if (
-        not (record.whole_program and record.complete and updates_are_known and record.updates)
-        or record.faults
-        or record.non_leaves
-    ):
+def unused(record: ExecutionRecord) -> Iterator[Diagnosis]:
+    if record.unseen_update or not (record.whole_program and record.complete and record.updates):
         return
-    backward = next(
-        (backward for backward in record.passes if backward.accumulates and _is_in_second_iteration(backward)), None
-    )
-    if backward is None:
-        return
-    idle = [
-        node.weight for node in backward.walk.edges if node.weight and not node.iterations and _is_idle(node.weight)
-    ]
-    names = wording.weight_names(record, idle) if idle else []
-    if names:
-        yield _unused_finding(backward, idle[0], names)
+    judged: set[Weight] = set()
+    for backward in record.passes:
+        if not (backward.accumulates and _is_in_second_iteration(backward)):
+            continue
+        weights = [node.weight for node in backward.walk.edges if node.weight and not node.iterations]
+        idle = [weight for weight in weights if weight not in judged and _is_idle(record, weight)]
+        judged.update(weights)
+        names = naming.weight_names(record, idle) if idle else []
+        if names:
+            facts = UnusedGradient(names=names, made=places.place(idle[0].node), needed=places.place(backward))
+            yield Diagnosis(facts, idle, "advice", assumptions.assumed(Premise.NOT_USED_ELSEWHERE))
 
 
 def _is_in_second_iteration(moment: Moment) -> bool:
     return bool(moment.iterations) and moment.iterations[-1].number == 2
 
 
-def _is_idle(weight: Weight) -> bool:
+def _is_idle(record: ExecutionRecord, weight: Weight) -> bool:
     """Whether the weight holds a gradient that certainly serves nothing."""
     is_used = weight.grad_accessed or weight.optimizers or weight.storage.writes
-    may_be_used_unseen = weight.unseen or weight.escaped
+    may_be_used_unseen = weight.unseen or weight.escaped or any(_may_hold(one, weight) for one in record.optimizers)
     return weight.pending is not None and not (is_used or may_be_used_unseen or weight.origin)
 
 
-def _unused_finding(backward: BackwardCall, first: Weight, names: list[str]) -> Finding:
-    return Finding(
-        "unused-grad",
-        "advice",
-        f"each iteration computes a gradient for {quoted(names)}, which nothing updates or reads",
-        names[0],
-        wording.place(first.node),
-        "requires grad",
-        tuple(names),
-        (wording.pass_event("accumulated", "its gradient is computed", backward, backward),),
-        (wording.assumption("no code that was not seen uses the gradient"),),
-        Fix(
-            "detach",
-            "training stays the same, in less time and memory",
-            "to skip that work, call `requires_grad_(False)` on it, or use it under `torch.no_grad()`",
-        ),
-        (Fix("manual", "choose this if it should learn", "to train it, give it to an optimizer"),),
-    )
+def _may_hold(optimizer: Optimizer, weight: Weight) -> bool:
+    """Whether the optimizer has weights that are not known, and is still in use once this one exists."""
+    last_use = optimizer.steps[-1] if optimizer.steps else optimizer.made
+    return not optimizer.complete and last_use.time > weight.node.time

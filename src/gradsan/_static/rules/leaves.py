@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
+from typing import Any
 
-from gradsan._findings import Event, Finding, Fix
-from gradsan._static.graph import Binding, Node, reachable
+from gradsan._engine.diagnosis import Diagnosis, Facts
+from gradsan._kinds.inferences import Premise
+from gradsan._kinds.non_leaf_grad import GivenToOptimizer, GradRead, LostParameter
+from gradsan._kinds.rebound_leaf import Original, ReboundWithoutGrad
+from gradsan._static.graph import BackwardCall, Binding, Node, reachable, reachable_weights
 from gradsan._static.moments import Moment
 from gradsan._static.record import ExecutionRecord, NonLeaf
-from gradsan._static.rules import wording
+from gradsan._static.rules import assumptions, naming, places, subjects
 
 
 def rebinding(record: ExecutionRecord, binding: Binding) -> Binding | None:
@@ -20,111 +25,84 @@ def rebinding(record: ExecutionRecord, binding: Binding) -> Binding | None:
     return None
 
 
-def rebound(binding: Binding, events: tuple[Event, ...], symptom: Moment) -> Finding:
-    """The finding for a binding that took a leaf's name. `events` tell how that shows."""
-    leaf = binding.replaced
-    assert leaf
-    name = wording.binding_name(binding)
-    who = wording.subject(name)
-    alternatives: tuple[Fix, ...] = ()
-    if leaf.optimizers:
-        fact = "the optimizer goes on updating the old tensor"
-        in_place = "use the in-place operation"
-    else:
-        fact = "only a leaf gets a `.grad`"
-        in_place = "subtract in place and then clear the gradient"
-        action = "to start from a new leaf each time, call `.detach().requires_grad_()` on the result"
-        alternatives = (Fix("make-leaf", "choose this if another name still needs the old values", action),)
-    created = Event("created", wording.place(leaf.node), None, "made as a leaf")
-    return Finding(
-        "rebound-leaf",
-        "error",
-        f"{who} is replaced by the result of its own update, and is then no longer the tensor being optimised",
-        name,
-        wording.place(binding),
-        "the name now refers to a computed tensor",
-        (name,) if name else (),
-        (created, *(event for event in events if event.role != "built")),
-        (
-            f"an assignment makes a new tensor, and {fact}",
-            wording.assumption("the loop runs more than once", moments=[symptom]),
-        ),
-        Fix(
-            "update-in-place",
-            "the leaf stays the same tensor",
-            f"to change {who} itself, {in_place}, under `torch.no_grad()`",
-        ),
-        alternatives,
-    )
-
-
-def rebound_earlier(record: ExecutionRecord, node: Node, symptom: Moment, label: str) -> Finding | None:
-    """The finding, if the node took the name of a leaf in an iteration before the symptom's."""
+def rebound_earlier(record: ExecutionRecord, node: Node, symptom: Moment) -> Binding | None:
+    """The rebinding, if the node took the name of a leaf in an iteration before the symptom's."""
     for binding in node.bindings:
         if binding.time >= symptom.time or binding.iterations == symptom.iterations:
             continue
         first = rebinding(record, binding)
         if first:
-            return rebound(first, (Event("needed", wording.place(symptom), None, label),), symptom)
+            return first
     return None
 
 
-def non_leaves(record: ExecutionRecord) -> Iterator[Finding]:
-    seen = set()
-    for use in record.non_leaves:
-        if use.node.at not in seen:
-            seen.add(use.node.at)
-            yield rebound_earlier(record, use.node, use.moment, "this is None from then on") or _non_leaf(use)
+def original(binding: Binding) -> Original:
+    """The leaf whose name the binding took."""
+    leaf = binding.replaced
+    assert leaf
+    return Original(in_optimizer=bool(leaf.optimizers), names_are_known=False, made=places.place(leaf.node))
 
 
-def _non_leaf(misuse: NonLeaf) -> Finding:
+def rebound(facts: Facts, binding: Binding, symptom: Moment) -> Diagnosis:
+    """The diagnosis for a binding that took a leaf's name, which shows at the moment `symptom`."""
+    about: set[object] = {binding.replaced, binding.target}
+    if isinstance(symptom, BackwardCall):
+        about |= subjects.of_pass(symptom)
+    return Diagnosis(facts, about, "error", assumptions.assumed(Premise.LOOP_REPEATS, moments=[symptom]))
+
+
+def rebound_and_used(record: ExecutionRecord) -> Iterator[Diagnosis]:
+    """What has taken the name of a leaf is treated as that leaf."""
+    for misuse in _first_misuses(record):
+        binding = rebound_earlier(record, misuse.node, misuse.moment)
+        if binding:
+            location = places.place(binding)
+            facts = ReboundWithoutGrad(
+                names=naming.distinct([naming.binding_name(binding)]),
+                location=location,
+                built=location,
+                read=places.place(misuse.moment),
+                iteration=None,
+                original=original(binding),
+            )
+            yield rebound(facts, binding, misuse.moment)
+
+
+def non_leaves(record: ExecutionRecord) -> Iterator[Diagnosis]:
+    for misuse in _first_misuses(record):
+        if not rebound_earlier(record, misuse.node, misuse.moment):
+            yield _non_leaf(misuse)
+
+
+def _first_misuses(record: ExecutionRecord) -> list[NonLeaf]:
+    """One for each place that computes such a tensor."""
+    first: dict[ast.AST, NonLeaf] = {}
+    for misuse in record.non_leaves:
+        first.setdefault(misuse.node.at, misuse)
+    return list(first.values())
+
+
+def _non_leaf(misuse: NonLeaf) -> Diagnosis:
     node = misuse.node
     is_cast = node.op == "cast"
-    raises = misuse.use == "optimizer" and not is_cast and wording.is_certain(nodes=[node])
-
-    name = wording.name_of(node) or wording.text(misuse.expression)
-    who = wording.subject(name)
-    location = wording.place(node.bindings[0] if node.bindings else node)
-    made = "the result of a cast" if is_cast else "a computed tensor"
-    events = [Event("built", location, None, "not a leaf")]
-    if misuse.use == "grad":
-        message = f"`.grad` is read from {who}, which is {made} and never gets one"
-        events.append(Event("needed", wording.place(misuse.moment), None, "this is None"))
-    elif misuse.use == "optimizer":
-        message = f"the optimizer is given {who}, which is {made} and not a leaf"
-        events.append(Event("needed", wording.place(misuse.moment), None, "raises an error"))
-    else:
-        message = f"{who} is {made} of a parameter, so the module does not register or train it"
-    claim = "the cast changes the device or the type" if is_cast else "gradients are on where it is computed"
-    return Finding(
-        "non-leaf-grad",
-        "error" if raises else "warning",
-        message,
-        name,
-        location,
-        "not a leaf",
-        (name,) if name else (),
-        tuple(events),
-        (
-            "a leaf is a tensor that was made to require grad, and not computed from another that does",
-            wording.assumption(claim, nodes=[node]),
-        ),
-        _non_leaf_fix(misuse, who),
-    )
+    assumed = assumptions.assumed(Premise.CAST_CHANGES_IT if is_cast else Premise.GRADIENTS_ARE_ON, nodes=[node])
+    severity = assumptions.severity(assumed, raises=misuse.use == "optimizer" and not is_cast)
+    return Diagnosis(_non_leaf_facts(misuse), reachable_weights([node]), severity, assumed)
 
 
-def _non_leaf_fix(misuse: NonLeaf, who: str) -> Fix:
+def _non_leaf_facts(misuse: NonLeaf) -> Facts:
     node = misuse.node
-    is_cast = node.op == "cast"
-    in_forward_pass = bool(node.iterations) or any(source.op in ("layer", "unseen") for source in reachable([node]))
-    if misuse.use == "grad" and in_forward_pass and not is_cast:
-        action = f"to keep the gradient of {who}, call `.retain_grad()` on it before the backward"
-        return Fix("retain-grad", "backward computes this gradient, and then discards it", action)
+    location = places.place(node.bindings[0] if node.bindings else node)
+    tensor: dict[str, Any] = {
+        "name": naming.name_of(node) or naming.text(misuse.expression),
+        "location": location,
+        "built": location,
+        "ends_line": bool(node.bindings) and places.ends_line(node, node.bindings[0]),
+    }
     if misuse.use == "parameter":
-        how = "cast the tensor first, and wrap it in `nn.Parameter` last"
-    elif is_cast:
-        how = "give the device and type when the tensor is made"
-    else:
-        how = "call `.detach().requires_grad_()` last"
-    why = "backward fills `.grad` only for leaves, and only they can be optimised"
-    return Fix("make-leaf", why, f"to make {who} a leaf, {how}")
+        return LostParameter(needed=None, **tensor)
+    if misuse.use == "optimizer":
+        return GivenToOptimizer(needed=places.place(misuse.moment), **tensor)
+    in_forward_pass = bool(node.iterations) or any(source.op in ("layer", "unseen") for source in reachable([node]))
+    meant_as_leaf = node.op == "cast" or not in_forward_pass
+    return GradRead(needed=places.place(misuse.moment), meant_as_leaf=meant_as_leaf, **tensor)

@@ -1,19 +1,24 @@
 """A pass needs a graph that is no longer whole. What caused it follows from when that graph was built.
 
-before the loop, or once in a cache     stale-graph
-in an earlier iteration                 carried-state, or rebound-leaf if it took a leaf's name
-in this iteration                       shared-forward, stepped-weights or inplace-overwrite
+A graph from before this iteration has a `Lifetime`. One of this iteration is shared by two passes, or what it saved
+has been overwritten.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 
-from gradsan._findings import Finding, Fix
-from gradsan._static.graph import Binding, Node
+from gradsan._engine.diagnosis import Diagnosis
+from gradsan._kinds.carried_state import CarriedState
+from gradsan._kinds.inferences import Assumptions, Premise
+from gradsan._kinds.rebound_leaf import ReboundLeaf
+from gradsan._kinds.stale_graph import StaleGraph
+from gradsan._model.lifetimes import Lifetime
+from gradsan._static.graph import OP, Binding, Node, reachable, reachable_weights
 from gradsan._static.moments import Iteration, LoopExecution
 from gradsan._static.record import ExecutionRecord, Fault
-from gradsan._static.rules import leaves, lifetime_wording, old_graph, overwrites, shared_forward, wording
+from gradsan._static.rules import leaves, naming, old_graph, overwrites, places, shared_forward, subjects
 from gradsan._static.rules.old_graph import OldGraph
 
 # These operations add up or scale the terms of a loss. A choice between two graphs has no name.
@@ -22,14 +27,31 @@ _LOSS_ARITHMETIC = ("add", "div", "scale", "")
 _MOST_TERMS = 200
 
 
-def explain(record: ExecutionRecord, fault: Fault) -> Finding:
-    finding = _explained(record, fault)
-    if fault.needed.caught:
-        return replace(finding, severity="advice", notes=("the program catches this error", *finding.notes))
-    return finding
+def failing_passes(record: ExecutionRecord) -> Iterator[Diagnosis]:
+    for fault in _first_per_call([fault for fault in record.faults if not _may_be_frozen(fault)]):
+        diagnosis = _explained(record, fault)
+        if fault.needed.caught:
+            assert isinstance(diagnosis.inference, Assumptions)
+            diagnosis.severity = "advice"
+            diagnosis.inference = replace(diagnosis.inference, is_caught=True)
+        yield diagnosis
 
 
-def _explained(record: ExecutionRecord, fault: Fault) -> Finding:
+def _may_be_frozen(fault: Fault) -> bool:
+    """Whether the graph exists only if weights require grad that no optimizer has, and that unseen code was given."""
+    if fault.node.iterations and fault.node.iterations == fault.needed.iterations:
+        return False
+    weights = reachable_weights(fault.affected)
+    return bool(weights) and all(weight.escaped and not weight.optimizers for weight in weights)
+
+
+def _first_per_call(faults: list[Fault]) -> list[Fault]:
+    """A call of backward that has failed once says nothing more."""
+    first = {subjects.call_of(fault.needed): fault for fault in reversed(faults)}
+    return list(reversed(first.values()))
+
+
+def _explained(record: ExecutionRecord, fault: Fault) -> Diagnosis:
     changed_a_weight = fault.write is not None and fault.storage is not None and fault.storage.weight is not None
     if fault.symptom == "changed" and not changed_a_weight:
         return overwrites.overwritten(fault)
@@ -60,7 +82,7 @@ def _is_training(record: ExecutionRecord, fault: Fault, loop: LoopExecution) -> 
 
 
 def _before_loop(fault: Fault, loop: LoopExecution) -> OldGraph:
-    running = {frame for frame, _ in wording.callers(fault.needed)}
+    running = {frame for frame, _ in places.callers(fault.needed)}
 
     def pick(node: Node) -> Binding | None:
         bindings = old_graph.lasting_bindings(node, fault.needed, lambda binding: not binding.iteration_of(loop))
@@ -74,95 +96,113 @@ def _before_loop(fault: Fault, loop: LoopExecution) -> OldGraph:
     return OldGraph(fault, lambda node: not node.iteration_of(loop), pick)
 
 
-def _from_earlier_iteration(record: ExecutionRecord, fault: Fault, iteration: Iteration) -> Finding:
+def _from_earlier_iteration(record: ExecutionRecord, fault: Fault, iteration: Iteration) -> Diagnosis:
     def pick(node: Node) -> Binding | None:
         bindings = old_graph.lasting_bindings(node, fault.needed, lambda binding: iteration not in binding.iterations)
         in_objects = [binding for binding in bindings if binding.how != "name"]
         return next(reversed(in_objects or bindings), None)
 
     old = OldGraph(fault, lambda node: iteration not in node.iterations, pick)
-    for binding in old.bindings:
-        first = leaves.rebinding(record, binding)
-        if first:
-            return leaves.rebound(first, lifetime_wording.events_of(fault, old, first), fault.needed)
-    if _is_cached(record, old, iteration):
+    lifetime = _lifetime(record, fault, old, iteration)
+    if lifetime is Lifetime.REPLACES_LEAF:
+        return _rebound(record, fault, old)
+    if lifetime is Lifetime.BUILT_ONCE:
         return _stale(record, fault, old, iteration.loop, cached=True)
     return _carried(record, fault, old, iteration.loop)
 
 
-def _is_cached(record: ExecutionRecord, old: OldGraph, iteration: Iteration) -> bool:
+def _lifetime(record: ExecutionRecord, fault: Fault, old: OldGraph, iteration: Iteration) -> Lifetime:
+    """Of a graph that was built in an iteration before this one."""
+    if _rebinding(record, old):
+        return Lifetime.REPLACES_LEAF
+    return Lifetime.BUILT_ONCE if _is_cached(record, fault, old, iteration) else Lifetime.RENEWED
+
+
+def _rebinding(record: ExecutionRecord, old: OldGraph) -> Binding | None:
+    rebindings = (leaves.rebinding(record, binding) for binding in old.bindings)
+    return next(filter(None, rebindings), None)
+
+
+def _is_cached(record: ExecutionRecord, fault: Fault, old: OldGraph, iteration: Iteration) -> bool:
     """Whether the graph was stored once and for all, and is not replaced in each iteration."""
     if any(binding.how == "cache" for binding in old.bindings):
         return True
     sites = {binding.at for binding in old.bindings}
     renewed = any(binding.at in sites and iteration in binding.iterations for binding in record.bindings)
-    conditional = any(binding.guard.chain for binding in old.bindings)
+    # A store under a condition of its own may run again in an iteration that was not followed.
+    conditional = any(binding.guard.since(fault.needed.guard) for binding in old.bindings)
     return bool(sites) and not renewed and not conditional
 
 
-def _stale(record: ExecutionRecord, fault: Fault, old: OldGraph, loop: LoopExecution, *, cached: bool) -> Finding:
+def _rebound(record: ExecutionRecord, fault: Fault, old: OldGraph) -> Diagnosis:
+    binding = _rebinding(record, old)
+    assert binding
+    location = places.place(binding)
+    life = old.life(record)
+    life.update(names=naming.distinct([naming.binding_name(binding)]), location=location, built=location)
+    facts = ReboundLeaf(original=leaves.original(binding), **life)
+    return leaves.rebound(facts, binding, fault.needed)
+
+
+def _stale(record: ExecutionRecord, fault: Fault, old: OldGraph, loop: LoopExecution, *, cached: bool) -> Diagnosis:
     targets = {
         node
         for backward in record.passes
         if backward.iteration_of(loop) and backward.targets
         for node in backward.targets
     }
-    is_differentiated_for = not targets.isdisjoint(old.nodes)
-    starved = old.trained_only_through_it(loop) + [weight for weight in old.weights if weight.node in targets]
-    updates_are_known = not record.unseen_update and any(update.iteration_of(loop) for update in record.updates)
-
-    who = old.subject
-    them = old.verb("it", "them")
-    how = "computed once and cached" if cached else "computed once"
-    message = f"{who} {old.verb('is', 'are')} {how}, but every iteration backpropagates through {them}"
-    label = "graph built once, and then reused" if cached else "graph built once, before the loop"
-    finding = lifetime_wording.base_finding("stale-graph", message, label, fault, old, lifetime_wording.LOOP_REPEATS)
-    if is_differentiated_for:
-        why = f"gradients are taken with respect to {who}, not its source"
-        action = f"to make {who} a leaf, call `.detach().requires_grad_()` on the finished value"
-        return lifetime_wording.with_fix(finding, Fix("make-leaf", why, action))
-    where = "anew each time" if cached else "inside the loop"
-    recompute = f"to build a new graph in each iteration, compute {who} {where}"
-    weights = wording.weights_text(record, starved or old.weights)
-    if starved:
-        fix = Fix("recompute", f"the gradient of {weights} has to pass through {who}", recompute)
-        return lifetime_wording.with_fix(
-            finding, fix, note=f"detaching is no repair here: it would cut the way back to {weights}"
-        )
-    if updates_are_known:
-        why = f"nothing in the loop trains only through {who}"
-    else:
-        why = f"choose this if {weights} should stay fixed"
-    detach = f"to use {who} as fixed data, compute {them} under `torch.no_grad()`, or call `.detach()`"
-    other = Fix("recompute", f"choose this if {weights} should learn through {who}", recompute)
-    return lifetime_wording.with_fix(finding, Fix("detach", why, detach), other)
+    is_target = not targets.isdisjoint(old.nodes)
+    trained = old.trained_only_through_it(loop)
+    differentiated_for = [weight for weight in old.weights if weight.node in targets]
+    # If the gradient is taken for the old tensor itself, then that is what the loop is about.
+    starved = [] if is_target else trained + differentiated_for
+    life = old.life(record)
+    if not cached:
+        life["built_in"] = None  # The iteration of an outer loop would not say that it lies before this one.
+    facts = StaleGraph(
+        cached=cached,
+        in_constructor=not _can_move_into(loop, old),
+        loop_line=loop.frame.source.place(loop.at).line if old.node.iterations else None,
+        is_target=is_target,
+        ends_line=len(old.bindings) == 1 and places.ends_line(old.node, old.bindings[0]),
+        starved=naming.weight_names(record, starved),
+        starves=bool(starved),
+        for_derivative=not trained,
+        updates_are_known=not record.unseen_update and any(update.iteration_of(loop) for update in record.updates),
+        is_updated=bool(old.updated_in(loop)),
+        may_train=naming.weight_names(record, old.weights),
+        **life,
+    )
+    diagnosis = old.diagnosis(facts, Premise.LOOP_REPEATS)
+    if any(misuse.node in old.nodes for misuse in record.non_leaves):
+        diagnosis.symptom_of = ("non-leaf-grad",)  # As a leaf, the tensor would have no graph.
+    return diagnosis
 
 
-def _carried(record: ExecutionRecord, fault: Fault, old: OldGraph, loop: LoopExecution) -> Finding:
-    appended = bool(old.bindings) and old.bindings[0].how == "append"
+def _can_move_into(loop: LoopExecution, old: OldGraph) -> bool:
+    """Whether one assignment, in the function that holds the loop, builds all of the old graph."""
+    if len(old.bindings) != 1:
+        return False
+    binding = old.bindings[0]
+    if binding.frame is not loop.frame or not places.ends_line(old.node, binding):
+        return False
+    built = (node for node in reachable(old.nodes) if node.kind is OP)
+    return all(places.on_same_line(places.seen_from(node, binding), old.location) for node in built)
+
+
+def _carried(record: ExecutionRecord, fault: Fault, old: OldGraph, loop: LoopExecution) -> Diagnosis:
     starved = old.trained_only_through_it(loop)
-
-    who = old.subject
-    message = f"{who} {old.verb('carries its', 'carry their')} graph from one iteration into the next"
-    label = "kept with its graph for the next iteration"
-    finding = lifetime_wording.base_finding("carried-state", message, label, fault, old, lifetime_wording.LOOP_REPEATS)
-    note = "`retain_graph=True` is no repair: each backward would go back through all earlier iterations"
-    reset = f"to start each iteration afresh, reset {who} after the backward"
-    if _collects_spent_losses(fault, old):
-        why = "what earlier iterations left there has already had its backward"
-        return lifetime_wording.with_fix(finding, Fix("reset", why, reset), note=note)
-    if starved and not old.elsewhere:
-        why = f"detaching would cut the only way back to {wording.weights_text(record, starved)}"
-        return lifetime_wording.with_fix(finding, Fix("reset", why, reset), note=note)
-    if appended:
-        action = f"to keep only the values, call `.detach()` on each tensor that goes into {who}"
-    else:
-        action = (
-            f"to keep the values without their graph, detach {who} between iterations, with `.detach()` on each tensor"
-        )
-    detach = Fix("detach", "the values carry over, and gradients stop at the start of the iteration", action)
-    afresh = Fix("reset", "choose this if successive iterations do not continue one sequence", reset)
-    return lifetime_wording.with_fix(finding, detach, afresh, note=note)
+    holds_several = any(len(binding.nodes) > 1 for binding in old.bindings)
+    facts = CarriedState(
+        in_list=bool(old.bindings) and old.bindings[0].how == "append",
+        nested=holds_several or old.node.op in ("unseen", "part"),  # What unseen code returns may be a tuple.
+        is_term=_collects_spent_losses(fault, old),
+        starved=naming.weight_names(record, starved) if starved else None,
+        starves=bool(starved),
+        starves_all=bool(starved) and not old.elsewhere,
+        **old.life(record),
+    )
+    return old.diagnosis(facts, Premise.LOOP_REPEATS)
 
 
 def _collects_spent_losses(fault: Fault, old: OldGraph) -> bool:

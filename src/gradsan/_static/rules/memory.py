@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
-from gradsan._findings import Event, Finding, Fix
+from gradsan._engine.diagnosis import Diagnosis
+from gradsan._findings import Place
+from gradsan._kinds import graph_leak
+from gradsan._kinds.inferences import Premise
+from gradsan._kinds.rebound_leaf import ReboundAndGrowing
 from gradsan._static.graph import OP, YES, BackwardCall, Binding, Node, reachable
 from gradsan._static.moments import LoopExecution
 from gradsan._static.record import ExecutionRecord
-from gradsan._static.rules import leaves, wording
-from gradsan._words import quoted
+from gradsan._static.rules import assumptions, leaves, naming, places
 
 # A running total is made with these operations. A choice between two graphs has no name.
 _ARITHMETIC = ("add", "sub", "mul", "div", "cat", "copy", "part", "")
@@ -30,7 +34,7 @@ class Leak(NamedTuple):
     last_use: BackwardCall | None
 
 
-def leaks(record: ExecutionRecord) -> Iterator[Finding]:
+def leaks(record: ExecutionRecord) -> Iterator[Diagnosis]:
     if not record.complete or not record.passes:
         return
     differentiated = set(reachable(root for backward in record.passes for root in backward.roots))
@@ -42,14 +46,13 @@ def leaks(record: ExecutionRecord) -> Iterator[Finding]:
         rebinding = leaves.rebinding(record, bindings[0])
         asking = _only_asked_for(record, bindings) if rebinding else None
         if rebinding and asking:
-            label = "each new value keeps the graph of all earlier ones"
-            yield leaves.rebound(rebinding, (Event("needed", wording.place(asking), None, label),), asking)
+            yield _rebound(rebinding, asking)
             continue
         leak = _leak(record, bindings, loop, differentiated)
         if leak:
             by_cause.setdefault((loop, leak.last_use), []).append(leak)
-    for group in by_cause.values():
-        yield _leak_finding(group)
+    for (loop, _), group in by_cause.items():
+        yield _diagnosis(record, loop, group)
 
 
 def _stores_in_loops(record: ExecutionRecord) -> Iterable[list[Binding]]:
@@ -155,29 +158,34 @@ def _from_unseen(node: Node) -> bool:
     return any(source.op == "unseen" for source in node.inputs)
 
 
-def _leak_finding(group: list[Leak]) -> Finding:
+def _rebound(binding: Binding, asking: BackwardCall) -> Diagnosis:
+    names = naming.distinct([naming.binding_name(binding)])
+    leak = graph_leak.Leak(names=names, location=places.place(binding), walked=False, idle=False)
+    return leaves.rebound(ReboundAndGrowing(leak, leaves.original(binding), places.place(asking)), binding, asking)
+
+
+def _diagnosis(record: ExecutionRecord, loop: LoopExecution, group: list[Leak]) -> Diagnosis:
     binding, last_use = group[0]
-    names = wording.distinct(wording.binding_name(leak.binding) for leak in group)
-    who = quoted(names) or "this value"
-    events = [
-        Event("stored", wording.place(leak.binding), None, "kept with its graph") for leak in group[:_MOST_PLACES]
-    ]
-    if last_use:
-        events.append(wording.pass_event("freed", "the graph's last use", last_use, last_use))
-        fact = "backward frees the values that a graph saved; its nodes stay for as long as a tensor refers to them"
-        action = "to keep only the value, store `.item()` or `.detach()` of it"
-    else:
-        fact = "no backward frees these graphs, so each keeps all the activations of its forward pass"
-        action = "to build no graph, run this loop under `torch.no_grad()`, or store `.detach()` of the value"
-    return Finding(
-        "graph-leak",
-        "warning",
-        f"{who} {'keep' if len(names) > 1 else 'keeps'} the graph of every iteration alive",
-        names[0] if names else None,
-        wording.place(binding),
-        "kept with its graph",
-        names,
-        tuple(events),
-        (fact, wording.assumption("the loop runs many times", nodes=binding.nodes)),
-        Fix("detach", "no backward pass goes through what is kept here", action),
+    innermost = binding.iterations[-1].loop
+    facts = graph_leak.Leak(
+        names=naming.distinct(naming.binding_name(leak.binding) for leak in group),
+        location=places.place(binding),
+        others=[places.place(leak.binding) for leak in group[1:_MOST_PLACES]],
+        built=None if last_use else _where_evaluated(binding, loop),
+        walked=last_use is not None,
+        last_use=places.place(last_use) if last_use else None,
+        idle=last_use is None and not any(backward.iteration_of(innermost) for backward in record.passes),
     )
+    stores = [leak.binding.target for leak in group]
+    assumed = assumptions.assumed(Premise.LOOP_IS_LONG, nodes=binding.nodes)
+    if last_use and last_use.framework:
+        assumed = replace(assumed, framework=last_use.framework)
+    return Diagnosis(facts, stores, inference=assumed)
+
+
+def _where_evaluated(binding: Binding, loop: LoopExecution) -> Place | None:
+    """The call of a model in the loop, whose graph the binding keeps."""
+    for node in reachable(binding.nodes):
+        if node.op in ("layer", "unseen") and node.iteration_of(loop):
+            return places.seen_from(node, binding)
+    return None

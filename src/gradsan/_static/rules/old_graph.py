@@ -4,13 +4,22 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
+from gradsan._engine.diagnosis import Diagnosis, Facts
+from gradsan._findings import Place
+from gradsan._kinds.inferences import Premise
+from gradsan._kinds.old_graph import Symptom
 from gradsan._static.flow.frames import Frame
 from gradsan._static.graph import OPAQUE, VIEW, Binding, GraphWalk, Node, Weight, reachable, reachable_weights
 from gradsan._static.moments import LoopExecution, Moment
-from gradsan._static.record import Fault
-from gradsan._static.rules import wording
-from gradsan._words import quoted
+from gradsan._static.record import ExecutionRecord, Fault
+from gradsan._static.rules import assumptions, naming, places, subjects
+
+_SYMPTOMS: dict[str, Symptom] = {"freed": "freed", "changed": "overwritten", "outdated": "outdated"}
+# A report should fit one screen, so it marks no more than this many of the places that keep the graph.
+_MOST_PLACES = 4
 
 
 class OldGraph:
@@ -20,6 +29,7 @@ class OldGraph:
     """
 
     def __init__(self, fault: Fault, is_old: Callable[[Node], bool], pick: Callable[[Node], Binding | None]) -> None:
+        self._fault = fault
         self.nodes = _faulty_entries(fault, is_old) or [fault.node]  # The pass enters the graph at these.
         named = []
         for node in self.nodes:
@@ -29,27 +39,65 @@ class OldGraph:
         named.sort(key=lambda pair: pair[0].time)
         self.bindings = [binding for binding, _ in named]
         self.node = named[0][1] if named else self.nodes[0]
-        self.names = wording.distinct(map(wording.binding_name, self.bindings))
-        self.name = self.names[0] if self.names else None
-        self.places = list(dict.fromkeys(map(wording.place, self.bindings))) or [wording.place(self.node)]
+        self.names = naming.distinct(map(naming.binding_name, self.bindings))
+        self.places = list(dict.fromkeys(map(places.place, self.bindings))) or [places.place(self.node)]
         self.location = self.places[0]
         self.weights = reachable_weights(self.nodes)
         # The pass reaches these weights without going through the old graph.
         self.elsewhere = set(reachable_weights(fault.walk.roots, seen=set(self.nodes)))
 
+    def updated_in(self, loop: LoopExecution) -> list[Weight]:
+        return [weight for weight in self.weights if any(write.iteration_of(loop) for write in weight.storage.writes)]
+
     def trained_only_through_it(self, loop: LoopExecution) -> list[Weight]:
         """The weights that the loop updates, and that would get no gradient if the old graph were detached."""
-        updated = [
-            weight for weight in self.weights if any(write.iteration_of(loop) for write in weight.storage.writes)
-        ]
-        return [weight for weight in updated if weight not in self.elsewhere]
+        return [weight for weight in self.updated_in(loop) if weight not in self.elsewhere]
 
-    @property
-    def subject(self) -> str:
-        return quoted(self.names) or "a tensor"
+    def built(self, location: Place) -> Place:
+        """If the graph is built on the line of the finding's location, one mark serves for both."""
+        built = places.place(self.node)
+        if self.bindings and self.bindings[0].frame is not self.node.frame:
+            built = places.seen_from(self.node, self.bindings[0])
+        return location if places.on_same_line(built, location) else built
 
-    def verb(self, one: str, several: str) -> str:
-        return several if len(self.names) > 1 else one
+    def life(self, record: ExecutionRecord) -> dict[str, Any]:
+        """The facts that say where and when it was built, stored, freed, changed and needed."""
+        fault = self._fault
+        needed, earlier, write = fault.needed, fault.earlier, fault.write
+        cause = write or earlier
+        assert cause
+        # The pass or update may have a known number where the node, in an inner loop or under a condition, has none.
+        in_same_iteration = bool(cause.iterations) and set(cause.iterations) <= set(self.node.iterations)
+        retained = earlier is not None and earlier.retain is not None and earlier.frees is False
+        outdated = [weight for weight in self.weights if _is_written_between(weight, self.node, needed)]
+        life: dict[str, Any] = {
+            "symptom": _SYMPTOMS[fault.symptom],
+            "names": self.names,
+            "location": self.location,
+            "others": self.places[1:_MOST_PLACES],
+            "built": self.built(self.location),
+            "built_in": places.when(cause if in_same_iteration else self.node, needed),
+            "outdated": naming.weight_names(record, outdated),
+        }
+        if write:
+            life.update(changed=places.apart(write, needed), changed_in=places.when(write, needed), retained=retained)
+        else:
+            life.update(crossed=places.apart(cause, needed), crossed_in=places.when(cause, needed))
+        life.update(needed=places.apart(needed, cause), needed_in=places.when(needed, cause))
+        return life
+
+    def diagnosis(self, facts: Facts, premise: Premise) -> Diagnosis:
+        fault = self._fault
+        moments = [moment for moment in (fault.earlier, fault.write, fault.needed) if moment]
+        assumed = assumptions.assumed(premise, nodes=self.nodes, moments=moments)
+        if fault.condition is not None:
+            assumed = replace(assumed, rests_on_setting=True, setting=naming.text(fault.condition))
+        about = subjects.of_fault(fault) | {binding.target for binding in self.bindings}
+        return Diagnosis(facts, about, assumptions.severity(assumed, raises=fault.symptom != "outdated"), assumed)
+
+
+def _is_written_between(weight: Weight, first: Moment, second: Moment) -> bool:
+    return any(first.time < write.time < second.time for write in weight.storage.writes)
 
 
 def _faulty_entries(fault: Fault, is_old: Callable[[Node], bool]) -> list[Node]:
@@ -95,7 +143,7 @@ def _named(node: Node, pick: Callable[[Node], Binding | None]) -> Binding | None
 def lasting_bindings(node: Node, needed: Moment, wanted: Callable[[Binding], bool]) -> list[Binding]:
     """The node's wanted bindings from before the pass. If some of them still held at the pass, only those."""
     bindings = [binding for binding in node.bindings if binding.time < needed.time and wanted(binding)]
-    running = {frame for frame, _ in wording.callers(needed)}
+    running = {frame for frame, _ in places.callers(needed)}
     return [binding for binding in bindings if _lasts(binding, running)] or bindings
 
 

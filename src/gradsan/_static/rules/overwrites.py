@@ -4,42 +4,34 @@ from __future__ import annotations
 
 import ast
 
-from gradsan._findings import Event, Finding, Fix
+from gradsan._engine.diagnosis import Diagnosis
+from gradsan._kinds.inferences import Premise
+from gradsan._kinds.inplace_overwrite import Overwrite
+from gradsan._kinds.stepped_weights import SteppedWeights
+from gradsan._source.stores import Store
 from gradsan._static.graph import BackwardCall, InPlaceWrite, Weight, reachable_weights
 from gradsan._static.record import ExecutionRecord, Fault
-from gradsan._static.rules import wording
+from gradsan._static.rules import assumptions, naming, places, subjects
 from gradsan._static.syntax import first_argument
-from gradsan._words import quoted
 
 
-def overwritten(fault: Fault) -> Finding:
-    write = fault.write
+def overwritten(fault: Fault) -> Diagnosis:
+    write, needed = fault.write, fault.needed
     assert write
-    moments = (write, fault.needed)
     name = _written_name(write)
-    location = wording.place(write)
-    saved = wording.place(fault.node)
-    claim = "the saved value is the tensor itself, and not a copy made by a cast"
-    action = _out_of_place(write, name, wording.line(saved, location))
-    return Finding(
-        "inplace-overwrite",
-        "error" if wording.is_certain(moments=moments) else "warning",
-        f"{wording.subject(name)} is changed in place, but backward still needs its earlier value",
-        name,
-        location,
-        "changed in place",
-        (name,) if name else (),
-        (
-            Event("built", saved, None, "saved for backward"),
-            Event("overwritten", location, None, "changed in place"),
-            wording.pass_event("needed", "needed", fault.needed, write),
-        ),
-        (
-            "an operation saves a tensor itself, not a copy, and backward refuses one that has changed",
-            wording.assumption(claim, moments=moments),
-        ),
-        Fix("out-of-place", "the forward values stay the same, at the cost of one more tensor", action),
+    facts = Overwrite(
+        name=name,
+        shape=None,
+        saved=places.place(fault.node),
+        written=places.place(write),
+        needed=places.apart(needed, write),
+        needed_in=places.when(needed, write),
+        store=_assignment(write) if name else None,
+        by_option=_is_by_layer(write) or any(word.arg == "inplace" for word in getattr(write.at, "keywords", ())),
+        may_lack_other_form=True,
     )
+    assumed = assumptions.assumed(Premise.SAVED_ITSELF, moments=(write, needed))
+    return Diagnosis(facts, subjects.of_fault(fault), assumptions.severity(assumed), assumed)
 
 
 def _is_by_layer(write: InPlaceWrite) -> bool:
@@ -53,21 +45,17 @@ def _written_name(write: InPlaceWrite) -> str | None:
         target = target.value
     if _is_by_layer(write) and isinstance(write.at, ast.Call):
         target = first_argument(write.at)
-    return wording.text(target) if isinstance(target, ast.Name | ast.Attribute) else None
+    return naming.text(target) if isinstance(target, ast.Name | ast.Attribute) else None
 
 
-def _out_of_place(write: InPlaceWrite, name: str | None, saving_line: str) -> str:
-    """How to do without the write."""
-    if _is_by_layer(write) or any(word.arg == "inplace" for word in getattr(write.at, "keywords", ())):
-        return "to leave the saved value as it is, drop `inplace=True` from the operation that is applied here"
-    if isinstance(write.at, ast.AugAssign) and not isinstance(write.target, ast.Subscript):
-        spelled = wording.text(ast.BinOp(write.at.target, write.at.op, write.at.value))
-        form = f"`{name} = {spelled}`" if name and spelled else "it as a plain assignment"
-        return f"to make a new tensor and leave the saved one as it is, write {form}"
-    return f"to leave the saved value as it is, give {saving_line} a `.clone()` of it, or write to a copy"
+def _assignment(write: InPlaceWrite) -> Store | None:
+    """The statement, if the write is an augmented assignment."""
+    if isinstance(write.at, ast.AugAssign):
+        return Store(write.at, write.at.target, write.at.value)
+    return None
 
 
-def stepped(record: ExecutionRecord, fault: Fault) -> Finding:
+def stepped(record: ExecutionRecord, fault: Fault) -> Diagnosis:
     write, needed = fault.write, fault.needed
     assert write
     saved = [storage for node in fault.affected for storage in node.saved]
@@ -75,45 +63,24 @@ def stepped(record: ExecutionRecord, fault: Fault) -> Finding:
     stepped_too = [
         weight for optimizer in record.optimizers if write in optimizer.steps for weight in optimizer.weights
     ]
-    certain = wording.is_certain(nodes=[fault.node], moments=(write, needed))
-
-    names = wording.weight_names(record, changed, among=stepped_too)
-    weights = f"the weights of {quoted(names)}" if names else "weights"
-    loss = _loss_text(needed, write)
-    location = wording.apart(write, needed)
-    built = wording.seen_from(fault.node, needed)
-    built_line = wording.line(built, location)
-    recompute = Fix(
-        "recompute",
-        "the order of the updates stays as it is, and the loss sees the new weights",
-        f"to use the updated weights, run the forward pass on {built_line}, and compute {loss}, after this update",
+    location = places.apart(write, needed)
+    built = places.seen_from(fault.node, needed)
+    losses_before = [places.seen_from(root, needed) for root in needed.roots if root.time < write.time]
+    facts = SteppedWeights(
+        weights=naming.weight_names(record, changed, among=stepped_too),
+        optimizer=None,
+        loss=_loss_name(needed, write),
+        built=built,
+        step=location,
+        last_step=location,
+        needed=places.apart(needed, write),
+        needed_in=places.when(needed, write),
+        raises=None,
+        trains_them=_pass_trains(record, needed, changed),
+        loss_is_built=any(not places.on_same_line(loss, built) for loss in losses_before),
     )
-    reorder = Fix(
-        "reorder",
-        "both gradients are then taken at the weights that the forward pass used",
-        f"to use the weights as they were, move this update after the backward of {loss}",
-    )
-    fix, alternative = (reorder, recompute) if _pass_trains(record, needed, changed) else (recompute, reorder)
-    return Finding(
-        "stepped-weights",
-        "error" if certain else "warning",
-        f"{weights} are updated while the backward of {loss} still needs them",
-        names[0] if names else None,
-        location,
-        "updated in place",
-        tuple(names),
-        (
-            Event("built", built, None, "graph built with the old weights"),
-            Event("overwritten", location, None, "updated in place"),
-            wording.pass_event("needed", "old weights needed", needed, write),
-        ),
-        (
-            "backward then raises an error or, after a fused optimizer's step, silently gives a wrong gradient",
-            wording.assumption("the update changes these weights", nodes=[fault.node], moments=(write, needed)),
-        ),
-        fix,
-        (alternative,),
-    )
+    assumed = assumptions.assumed(Premise.UPDATE_CHANGES_THEM, nodes=[fault.node], moments=(write, needed))
+    return Diagnosis(facts, subjects.of_fault(fault), assumptions.severity(assumed), assumed)
 
 
 def _pass_trains(record: ExecutionRecord, backward: BackwardCall, weights: list[Weight]) -> bool:
@@ -124,9 +91,8 @@ def _pass_trains(record: ExecutionRecord, backward: BackwardCall, weights: list[
     return set(reachable_weights(backward.roots)).issubset(weights)
 
 
-def _loss_text(needed: BackwardCall, write: InPlaceWrite) -> str:
-    names = wording.distinct(map(wording.name_of, needed.roots))
+def _loss_name(needed: BackwardCall, write: InPlaceWrite) -> str | None:
+    names = naming.distinct(map(naming.name_of, needed.roots))
     if names:
-        return wording.subject(names[0])
-    written = wording.text(needed.subject) if needed.frame is write.frame else None
-    return wording.subject(written, "a pending loss")
+        return names[0]
+    return naming.text(needed.subject) if needed.frame is write.frame else None

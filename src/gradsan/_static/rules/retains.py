@@ -5,18 +5,21 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 
-from gradsan._findings import Event, Finding, Fix
+from gradsan._engine.diagnosis import Diagnosis
+from gradsan._findings import Severity
+from gradsan._kinds.inferences import Premise
+from gradsan._kinds.needless_retain import NeedlessRetain
 from gradsan._static.graph import LEAF, OPAQUE, OUTSIDE, YES, BackwardCall, Node, reachable
 from gradsan._static.record import ExecutionRecord
-from gradsan._static.rules import wording
+from gradsan._static.rules import assumptions, naming, places, subjects
 
 
-def needless_retains(record: ExecutionRecord) -> Iterator[Finding]:
+def needless_retains(record: ExecutionRecord) -> Iterator[Diagnosis]:
     by_keyword: dict[ast.AST, list[BackwardCall]] = {}
     for backward in record.passes:
         if backward.retain and backward.frees is not True:
             by_keyword.setdefault(backward.retain, []).append(backward)
-    if not by_keyword or not record.complete or record.faults:
+    if not by_keyword or not record.complete:
         return
     last_use: dict[Node, BackwardCall] = {}
     seen: set[Node] = set()
@@ -24,7 +27,7 @@ def needless_retains(record: ExecutionRecord) -> Iterator[Finding]:
         last_use |= dict.fromkeys(reachable(backward.roots, seen=seen), backward)
     for keyword, passes in by_keyword.items():
         if _is_needless(record, keyword, passes, last_use):
-            yield _retain_finding(passes[0], keyword, certain=not _may_hold_old_graph(record, seen))
+            yield _diagnosis(record, keyword, passes)
 
 
 def _is_needless(
@@ -60,21 +63,9 @@ def _may_be_walked(record: ExecutionRecord, passes: list[BackwardCall], graph: l
     )
 
 
-def _retain_finding(backward: BackwardCall, keyword: ast.AST, *, certain: bool) -> Finding:
-    name = wording.text(backward.subject)
-    location = wording.place(backward, keyword)
-    label = "keeps the saved values alive into the next forward pass"
-    claim = "the model and the data hold no graph from an earlier iteration"
-    action = "to free each graph when it has served, remove `retain_graph`"
-    return Finding(
-        "needless-retain",
-        "warning" if certain else "advice",
-        f"the graph of {wording.subject(name, 'the loss')} is retained, but no later pass walks it",
-        name,
-        location,
-        label,
-        (name,) if name else (),
-        (Event("retained", location, None, label),),
-        ("each iteration builds a graph of its own", wording.assumption(claim)),
-        Fix("drop-retain", "the gradients stay the same", action),
-    )
+def _diagnosis(record: ExecutionRecord, keyword: ast.AST, passes: list[BackwardCall]) -> Diagnosis:
+    facts = NeedlessRetain(loss=naming.text(passes[0].subject), location=places.place(passes[0], keyword))
+    calls = {subjects.call_of(backward) for backward in passes}
+    graph = set(reachable(root for backward in passes for root in backward.roots))
+    severity: Severity = "advice" if _may_hold_old_graph(record, graph) else "warning"
+    return Diagnosis(facts, calls, severity, assumptions.assumed(Premise.NO_OLD_GRAPH))

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from gradsan._findings import Finding, Fix
+from gradsan._engine.diagnosis import Diagnosis
+from gradsan._kinds.inferences import Premise
+from gradsan._kinds.shared_forward import SharedForward, Stray
 from gradsan._static.graph import BackwardCall, Binding, Node, Weight, reachable, reachable_weights
 from gradsan._static.moments import Moment
 from gradsan._static.record import ExecutionRecord, Fault
-from gradsan._static.rules import lifetime_wording, old_graph, wording
+from gradsan._static.rules import naming, old_graph, places
 from gradsan._static.rules.old_graph import OldGraph
 
 
-def explain(record: ExecutionRecord, fault: Fault) -> Finding:
+def explain(record: ExecutionRecord, fault: Fault) -> Diagnosis:
     first, second = fault.earlier, fault.needed
     assert first
 
@@ -24,46 +26,27 @@ def explain(record: ExecutionRecord, fault: Fault) -> Finding:
     )
     updates_between = [update for update in record.updates if first.time < update.time < second.time]
     wasted = _wasted_pass(fault, old, updates_between)
-    can_merge = not repeated and first.accumulates and second.accumulates and first.roots != second.roots
-
-    who = old.subject
-    passes = "each iteration runs a backward pass" if repeated else "two backward passes run"
-    message = f"{passes} through the graph of {who}, and the first frees it"
-    claim = lifetime_wording.LOOP_REPEATS if repeated else "both passes run"
-    finding = lifetime_wording.base_finding("shared-forward", message, "graph built once", fault, old, claim)
-    first_line, second_line = (wording.line(event.place, old.location) for event in finding.events[-2:])
-    if loss_uses_derivative:
-        why = f"the loss on {second_line} is computed from that derivative, and without this cannot train through it"
-        return lifetime_wording.with_fix(
-            finding, Fix("reconnect", why, f"to keep the graph, give `create_graph=True` on {first_line}")
-        )
+    stray: Stray | None = None
     if wasted:
-        where = first_line if wasted is first else second_line
-        weights = wording.weights_text(record, old.weights)
-        why = f"that pass serves other weights, and {weights} should not learn from it"
-        action = f"to stop the pass on {where} short of the shared graph, detach {who} where that loss uses it"
-        note = f"`retain_graph=True` is no repair: it would give {weights} a gradient that belongs to another loss"
-        if updates_between:
-            note += ", or fail on updated weights"
-        return lifetime_wording.with_fix(finding, Fix("detach", why, action), note=note)
-    if updates_between:
-        why = f"an update on {wording.line(wording.place(updates_between[0]), old.location)} comes between the passes"
-        return lifetime_wording.with_fix(
-            finding, Fix("recompute", why, f"to give the second pass its own graph, compute {who} again")
-        )
-    retain = Fix(
-        "retain",
-        "the same graph is meant to be walked again, and no update comes between",
-        "to keep the graph for the next pass, give `retain_graph=True` to every pass but the last",
+        stray = "first" if wasted is first else "second"
+    facts = SharedForward(
+        names=old.names,
+        location=old.location,
+        built=old.built(old.location),
+        first=places.apart(first, second),
+        first_in=places.when(first, second) if repeated else None,
+        retained=fault.symptom != "freed",
+        second=places.apart(second, first),
+        second_in=places.when(second, first) if repeated else None,
+        repeated=repeated,
+        derivative_feeds_loss=loss_uses_derivative,
+        stray=stray,
+        behind=naming.weight_names(record, old.weights),
+        updated_between=bool(updates_between),
+        update=places.place(updates_between[0]) if updates_between else None,
+        only_added_up=first.accumulates and second.accumulates and first.roots != second.roots,
     )
-    if not can_merge:
-        return lifetime_wording.with_fix(finding, retain)
-    merge = Fix(
-        "merge-backward",
-        "no update comes between, so the gradients are the same",
-        "to walk the graph once, add the two losses and call backward on their sum",
-    )
-    return lifetime_wording.with_fix(finding, merge, retain)
+    return old.diagnosis(facts, Premise.LOOP_REPEATS if repeated else Premise.BOTH_PASSES_RUN)
 
 
 def _wasted_pass(fault: Fault, old: OldGraph, updates_between: list[Moment]) -> BackwardCall | None:
