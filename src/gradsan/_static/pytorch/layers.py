@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from gradsan._model.operations.layers import DEEP_LAYERS, DENSE_LAYERS, INPLACE_POSITION, PLAIN_LAYERS, WEIGHTED_LAYERS
 from gradsan._static.flow import iterables, mappings, subscripts
 from gradsan._static.flow.guards import Value
 from gradsan._static.flow.interpreter import Interpreter
 from gradsan._static.flow.values import Call, Instance, Layer, Map, Seq, Tensor
 from gradsan._static.graph import YES
 from gradsan._static.moments import Moment
-from gradsan._static.pytorch import operations as ops
 from gradsan._static.pytorch import tensors, unseen_modules, updates
 
 
@@ -25,12 +25,12 @@ def make_layer(interp: Interpreter, name: str, call: Call) -> Value:
     result = Layer(name, Moment(interp, call.at))
     if name == "Sequential":
         result.children = interp.new_sequence(_sequential_children(interp, call), "modules", exact=not call.open_ended)
-    elif name in ops.WEIGHTED_LAYERS:
+    elif name in WEIGHTED_LAYERS:
         if call.keywords.get("affine", True) is True and call.keywords.get("elementwise_affine", True) is True:
             result.weight = tensors.make_parameter(interp, call.at, Tensor(None))
-    elif name in ops.INPLACE_POSITION:
+    elif name in INPLACE_POSITION:
         drops_nothing = name.startswith("Dropout") and call.get(0, "p") == 0
-        result.inplace = call.get(ops.INPLACE_POSITION[name], "inplace") is True and not drops_nothing
+        result.inplace = call.get(INPLACE_POSITION[name], "inplace") is True and not drops_nothing
     return result
 
 
@@ -51,7 +51,7 @@ def call_layer(interp: Interpreter, module: Layer, call: Call) -> Value:
         return _call_sequential(interp, module.children, call)
     if module.name == "Identity":
         return call.get(0, "input")
-    if module.name in ops.WEIGHTED_LAYERS:
+    if module.name in WEIGHTED_LAYERS:
         return _call_weighted(interp, module, call)
     return _call_plain(interp, module, call)
 
@@ -70,7 +70,7 @@ def _call_plain(interp: Interpreter, module: Layer, call: Call) -> Tensor:
     """Call a layer that has no parameters."""
     at = call.at
     first = call.get(0, "input")
-    op = ops.PLAIN_LAYERS.get(module.name)
+    op = PLAIN_LAYERS.get(module.name)
     if module.inplace and type(first) is Tensor and (op != "dropout" or module.training is True):
         result = tensors.write(interp, at, None, first, op or "clamp", [])
         result.storage.writes[-1].target = module.made.at
@@ -93,11 +93,11 @@ def _call_weighted(interp: Interpreter, module: Layer, call: Call) -> Value:
     node = tensors.build(interp, at, "layer", inputs, saves=True)
     if node and node.saves and weight:
         # The gradient of the input needs the weight, and the gradient of the weight needs the input.
-        if name in ops.DEEP_LAYERS or (input_requires_grad and not name.startswith("Embedding")):
+        if name in DEEP_LAYERS or (input_requires_grad and not name.startswith("Embedding")):
             node.saved = (weight.storage,)
         trains = weight.node is not None and weight.node.requires_grad == YES
         first = call.get(0, "input")
-        if trains and type(first) is Tensor and name in ops.DENSE_LAYERS:
+        if trains and type(first) is Tensor and name in DENSE_LAYERS:
             node.saved += (first.storage,)
         elif trains and name.endswith("Cell"):
             node.saved += tuple(value.storage for value in call.arguments if type(value) is Tensor)

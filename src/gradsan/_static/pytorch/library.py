@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from gradsan._model.operations.layers import DENSE_LAYERS
+from gradsan._model.operations.saving import DIFFERENTIABLE
+from gradsan._model.operations.values import CONSTRUCTORS, DISCRETE, FACTORIES
 from gradsan._static.flow import attributes, conditions, invocation, unseen_code
 from gradsan._static.flow.frames import Function
 from gradsan._static.flow.guards import ALWAYS, Truth, Value, either, negated
@@ -10,7 +13,6 @@ from gradsan._static.flow.values import Call, Optimizer, Partial, Seq, Special, 
 from gradsan._static.graph import OUTSIDE
 from gradsan._static.moments import Moment
 from gradsan._static.pytorch import backward, layers, tensor_methods, tensors, unseen_modules, updates
-from gradsan._static.pytorch import operations as ops
 from gradsan._static.syntax import first_argument
 
 _OPERATORS = ("torch", "torch.nn.functional", "torch.linalg", "torch.fft", "torch.special", "torch.cuda")
@@ -102,11 +104,11 @@ def _as_boolean(truth: Truth) -> Value:
 def _operator(interp: Interpreter, home: str, name: str, call: Call) -> Value:
     """A function that works on tensors or makes one, or NotImplemented if it is not modelled."""
     at = call.at
-    if name in ops.DIFFERENTIABLE:
+    if name in DIFFERENTIABLE:
         return tensor_methods.operation(interp, name, call.values(), call)
-    if name in ops.FACTORIES or name in ops.CONSTRUCTORS:
+    if name in FACTORIES or name in CONSTRUCTORS:
         return _new_tensor(interp, home, name, call)
-    if name in ops.DISCRETE:
+    if name in DISCRETE:
         return Tensor(tensors.cut(interp, at, name, call.arguments[:1]))
     if name == "as_tensor":
         first = call.get(0, "data")
@@ -125,7 +127,7 @@ def _operator(interp: Interpreter, home: str, name: str, call: Call) -> Value:
 
 def _new_tensor(interp: Interpreter, home: str, name: str, call: Call) -> Tensor:
     node = None
-    if name in ops.CONSTRUCTORS:
+    if name in CONSTRUCTORS:
         node = tensors.cut(interp, call.at, "tensor", call.arguments[:1])
     elif name == "from_numpy":
         node = tensors.cut(interp, call.at, "numpy", call.arguments[:1])
@@ -177,7 +179,7 @@ def _wrapped(interp: Interpreter, name: str, call: Call) -> Value:
 
 def _reparametrized(module: Value) -> Value:
     """The layer now computes its weight, so what it keeps for backward is a tensor of its own."""
-    if getattr(module, "name", "") in ops.DENSE_LAYERS:
+    if getattr(module, "name", "") in DENSE_LAYERS:
         module.name = "Embedding"  # That is a layer with parameters, of which nothing is known to be kept.
     return module
 

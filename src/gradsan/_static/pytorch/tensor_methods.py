@@ -4,21 +4,32 @@ from __future__ import annotations
 
 import ast
 
+from gradsan._model.operations.queries import METADATA
+from gradsan._model.operations.saving import DIFFERENTIABLE
+from gradsan._model.operations.values import (
+    DISCRETE,
+    EXPORTS,
+    FACTORIES,
+    INTEGER_TYPES,
+    MOVES,
+    REFILLS,
+    SPLITS,
+    WITH_INDICES,
+)
 from gradsan._static.flow.guards import Value
 from gradsan._static.flow.interpreter import Interpreter
 from gradsan._static.flow.values import Call, Library, Seq, Special, Tensor, Unknown, is_non_leaf, number
 from gradsan._static.graph import MAYBE, NO, OUTSIDE, YES
 from gradsan._static.moments import Moment
 from gradsan._static.pytorch import backward, tensors, updates
-from gradsan._static.pytorch import operations as ops
 from gradsan._static.record import NonLeaf
 from gradsan._static.syntax import first_argument, receiver_of
 
 _HOOKS = ("register_hook", "register_post_accumulate_grad_hook")
 # These methods leave their tensor as it is.
-PURE_METHODS = ops.DIFFERENTIABLE | ops.DISCRETE | ops.EXPORTS | ops.METADATA | ops.FACTORIES | {"detach", "backward"}
+PURE_METHODS = DIFFERENTIABLE | DISCRETE | EXPORTS | METADATA | FACTORIES | {"detach", "backward"}
 METHODS = PURE_METHODS | {"requires_grad_", "retain_grad", "detach_", "new_tensor", *_HOOKS}
-METHODS |= {f"{name}_" for name in ops.DIFFERENTIABLE | ops.FILLS}
+METHODS |= {f"{name}_" for name in DIFFERENTIABLE | REFILLS}
 # A new tensor has this device and type anyway.
 _DEFAULT_PLACEMENTS = ("cpu", "torch.float", "torch.float32", "torch.FloatTensor")
 
@@ -26,17 +37,17 @@ _DEFAULT_PLACEMENTS = ("cpu", "torch.float", "torch.float32", "torch.FloatTensor
 def method(interp: Interpreter, tensor: Tensor, name: str, call: Call) -> Value:
     """Call one of METHODS, or the function of torch's that has the same name."""
     at = call.at
-    if name in ops.DIFFERENTIABLE:
+    if name in DIFFERENTIABLE:
         return operation(interp, name, [tensor, *call.values()], call)
-    if name in ops.METADATA:
+    if name in METADATA:
         return number()
     if name == "detach":
         return tensors.detached(interp, at, name, tensor)
-    if name in ops.EXPORTS:
+    if name in EXPORTS:
         return Unknown(tensors.cut(interp, at, name, [tensor]))
-    if name in ops.DISCRETE:
+    if name in DISCRETE:
         return Tensor(tensors.cut(interp, at, name, [tensor]))
-    if name in ops.FACTORIES or name == "new_tensor":
+    if name in FACTORIES or name == "new_tensor":
         node = tensors.cut(interp, at, "tensor", call.arguments[:1]) if name == "new_tensor" else None
         return tensors.created(interp, call, Tensor(node), call.keywords.get("requires_grad"))
     receiver = receiver_of(at)
@@ -64,7 +75,7 @@ def operation(interp: Interpreter, name: str, values: list[Value], call: Call) -
     """A differentiable operation on these values, whether it is written as a method or as a function."""
     at = call.at
     first = values[0] if values else None
-    if name in ops.CASTS and isinstance(first, Tensor):
+    if name in MOVES and isinstance(first, Tensor):
         return _cast(interp, name, first, values[1:], at)
     if "out" in call.keywords:
         return interp.opaque(at, values)
@@ -73,9 +84,9 @@ def operation(interp: Interpreter, name: str, values: list[Value], call: Call) -
     if name in ("mse_loss", "l1_loss", "dist", "sub") and len(values) > 1:
         updates.record_difference(interp, at, first, values[1])
     result = tensors.apply(interp, at, name, values)
-    if name in ops.SPLITS:
+    if name in SPLITS:
         return Special("pieces", result)
-    if name in ops.WITH_INDICES:
+    if name in WITH_INDICES:
         second = values[1] if len(values) > 1 else None
         if name in ("topk", "sort") or type(second) is int or "dim" in call.keywords:
             pair = Seq([result, Tensor(tensors.cut(interp, at, "argmax", [first]))], "tuple")
@@ -87,7 +98,7 @@ def operation(interp: Interpreter, name: str, values: list[Value], call: Call) -
 
 
 def _cast(interp: Interpreter, name: str, tensor: Tensor, arguments: list[Value], at: ast.AST) -> Value:
-    if any(type(value) is Library and value.name.rpartition(".")[2] in ops.INTEGER_TYPES for value in arguments):
+    if any(type(value) is Library and value.name.rpartition(".")[2] in INTEGER_TYPES for value in arguments):
         return Tensor(tensors.cut(interp, at, "long", [tensor]))
     if name == "type" and not arguments:
         return number()
@@ -117,7 +128,7 @@ def _may_be_module(value: Unknown) -> bool:
 
 def attribute(interp: Interpreter, at: ast.AST, tensor: Tensor, name: str) -> Value:
     """An attribute that tensors have, or None."""
-    if name in ops.METADATA:
+    if name in METADATA:
         return interp.memo.setdefault((name, tensor), number())
     if name == "data":
         return tensors.detached(interp, at, "data", tensor)

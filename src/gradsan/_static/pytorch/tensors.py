@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import ast
 
+from gradsan._model.operations.saving import PRODUCTS, SAVES, SAVES_INPUT, SAVES_RESULT, SAVES_SECOND
+from gradsan._model.operations.values import FIRST_ONLY, RESHAPES, SPLITS, VIEWS
 from gradsan._static.flow import conditions, naming
 from gradsan._static.flow.guards import Condition, Phi, Value, resolved
 from gradsan._static.flow.interpreter import Interpreter
 from gradsan._static.flow.values import Call, Map, Seq, Special, Tensor, Unknown
 from gradsan._static.graph import CUT, LEAF, NO, OP, OUTSIDE, VIEW, YES, InPlaceWrite, Node, Storage, Weight
 from gradsan._static.moments import Moment
-from gradsan._static.pytorch import operations as ops
 from gradsan._static.pytorch import updates
 
-_VIEW_LIKE = ops.VIEWS | ops.RESHAPES | ops.SPLITS | {"index", "part"}
+_VIEW_LIKE = VIEWS | RESHAPES | SPLITS | {"index", "part"}
 # No operation of torch's takes tensors in lists that are nested deeper than this, and a list may contain itself.
 _DEEPEST_OPERANDS = 4
 
@@ -76,11 +77,11 @@ def apply(interp: Interpreter, at: ast.AST, op: str, values: list[Value], saves:
     saves values.
     """
     first = values[0] if values else None
-    inputs = operands(interp, values[:1] if op in ops.FIRST_ONLY else values, at)
-    node = build(interp, at, op, inputs, op in ops.SAVES if saves is None else saves)
+    inputs = operands(interp, values[:1] if op in FIRST_ONLY else values, at)
+    node = build(interp, at, op, inputs, op in SAVES if saves is None else saves)
     result = Tensor(node)
     result.made_under = interp.guard
-    if type(first) is Tensor and (op in ops.VIEWS or op in ops.SPLITS):
+    if type(first) is Tensor and (op in VIEWS or op in SPLITS):
         result.sharing(first)
     elif node and node.saves and node.requires_grad:
         node.saved = _saved(op, values, result)
@@ -89,14 +90,14 @@ def apply(interp: Interpreter, at: ast.AST, op: str, values: list[Value], saves:
 
 def _saved(op: str, values: list[Value], result: Tensor) -> tuple[Storage, ...]:
     """The memory that the operation is known to keep for backward."""
-    if op in ops.SAVES_RESULT:
+    if op in SAVES_RESULT:
         return (result.storage,)
     kept = []
-    if op in ops.SAVES_INPUT and _requires_grad(values[0]):
+    if op in SAVES_INPUT and _requires_grad(values[0]):
         kept.append(values[0])
-    if op in ops.SAVES_SECOND and _requires_grad(values[0]):
+    if op in SAVES_SECOND and _requires_grad(values[0]):
         kept += values[1:2]
-    if op in ops.PRODUCTS and len(values) > 1:
+    if op in PRODUCTS and len(values) > 1:
         left, right = values[:2]
         if _requires_grad(right):
             kept.append(left)
@@ -196,9 +197,9 @@ def write(
     if interp.grad is False or tensor.weight or tensor.members:
         return tensor
     inputs = operands(interp, [tensor, *values], at)
-    node = build(interp, at, op, inputs, op in ops.SAVES)
+    node = build(interp, at, op, inputs, op in SAVES)
     if node and node is not OUTSIDE:
-        if op in ops.SAVES_RESULT and node.saves:
+        if op in SAVES_RESULT and node.saves:
             node.saved = (tensor.storage,)
         if target is not None and values:
             naming.record_binding(interp, at, target, "item", [node])

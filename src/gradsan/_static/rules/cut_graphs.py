@@ -13,6 +13,7 @@ from gradsan._kinds.cuts import CutFacts
 from gradsan._kinds.inferences import Premise
 from gradsan._kinds.rebound_leaf import ReboundToConstant
 from gradsan._model.events import Cut
+from gradsan._model.operations.values import CUTS, DETACHING, EXPORTS
 from gradsan._source.syntax import last_word
 from gradsan._static.graph import CUT, LEAF, NO, YES, BackwardCall, Binding, Node, Weight, reachable, reachable_weights
 from gradsan._static.moments import Moment
@@ -21,20 +22,17 @@ from gradsan._static.rules import assumptions, leaves, naming, places, subjects
 
 # How each sort of node cuts the graph. Any other has whole numbers for its result.
 _CUTS: dict[str, Cut] = {
-    **dict.fromkeys(("item", "tolist", "numpy"), "escape"),
-    **dict.fromkeys(("detach", "data", "state_dict", "sample"), "detach"),
+    **CUTS,
+    **dict.fromkeys(("state_dict", "sample"), "detach"),
     **dict.fromkeys(("Parameter", "Variable"), "rewrapped"),
     **dict.fromkeys(("no_grad", "frozen"), "no-grad"),
-    "tensor": "rebuilt",
     "grad": "first-order",
     "data assignment": "assigned",
 }
 # These say what their author wants, so they are faults only where they leave nothing to train.
-_DELIBERATE = ("detach", "data", "frozen")
-_ACCIDENTAL = ("item", "tolist", "numpy", "tensor", "Parameter", "Variable", "grad", "state_dict")
+_DELIBERATE = (*DETACHING, "frozen")
+_ACCIDENTAL = (*EXPORTS, "tensor", "Parameter", "Variable", "grad", "state_dict")
 _LINEAR = ("add", "sub", "neg", "scale", "part")
-# These take a tensor's values out of torch. A `detach()` just before one of them is only there because it must be.
-_EXPORTS = ("numpy", "tolist", "item")
 
 
 def cuts(record: ExecutionRecord) -> Iterator[Diagnosis]:
@@ -71,7 +69,8 @@ def _first_cuts(roots: list[Node], seen: set[Node]) -> list[CutPoint]:
         if node.kind is LEAF and node.weight and node.weight.origin:
             stack.append((node.weight.origin, sort))
         elif node.kind is CUT:
-            serves_an_export = node.op in _DELIBERATE and sort in _EXPORTS
+            # A `detach()` just before the values leave torch is only there because it must be.
+            serves_an_export = node.op in _DELIBERATE and sort in EXPORTS
             if not serves_an_export:
                 sort = node.op
             if any(source.requires_grad == YES for source in node.inputs):

@@ -11,10 +11,10 @@ from gradsan._kinds.uncleared_grad import Uncleared as UnclearedFacts
 from gradsan._kinds.unused_grad import UnusedGradient
 from gradsan._kinds.zero_gradient import ZeroGradient
 from gradsan._model.operations import Flatness
+from gradsan._model.operations.values import FLAT
 from gradsan._static.flow.values import Optimizer
 from gradsan._static.graph import BackwardCall, Node, Weight, reachable_weights
 from gradsan._static.moments import Moment
-from gradsan._static.pytorch import operations as ops
 from gradsan._static.record import ExecutionRecord, Uncleared
 from gradsan._static.rules import assumptions, naming, places
 
@@ -22,7 +22,7 @@ from gradsan._static.rules import assumptions, naming, places
 def zeros(record: ExecutionRecord) -> Iterator[Diagnosis]:
     """Every way back to weights that an optimizer steps leads through an operation such as `round`."""
     first_pass = {
-        node: backward for backward in reversed(record.passes) for node in backward.walk.edges if node.op in ops.FLAT
+        node: backward for backward in reversed(record.passes) for node in backward.walk.edges if node.op in FLAT
     }
     if not (first_pass and record.whole_program and record.complete):
         return

@@ -1,0 +1,79 @@
+"""What is known of autograd's nodes. A node goes by its class less `Backward0`, such as `LogSoftmax`."""
+
+from enum import Enum, auto
+
+from gradsan._model.operations.spelling import name_set
+from gradsan._model.operations.values import FLAT
+
+# The result is a window on the argument, and so follows its changes.
+VIEW_NODES = name_set(
+    """Alias AsStrided Diagonal Expand Permute ReshapeAlias Select Slice Split SplitWithSizes Squeeze T Transpose Unbind
+    Unfold Unsqueeze View"""
+)
+JOINING_NODES = name_set("Add Sub Rsub Stack Cat")
+# With a single child, these only change a term's weight, shape or type.
+SCALING_NODES = name_set("Neg Sum Mean Mul Div ToCopy Clone") | VIEW_NODES
+AVERAGING_NODES = name_set("Mean MseLoss NllLoss")
+PRODUCT_NODES = name_set("Mm Addmm Bmm Convolution")
+SOFTMAX_NODES = name_set("Softmax LogSoftmax")
+# A loss that ends in one of these is exactly zero if it compares a tensor with itself, or is multiplied by zero.
+VANISHING_NODES = name_set("Mul MseLoss Sub")
+# The node of an assignment to a slice. It saves values, and does not show them.
+SLICE_ASSIGNMENT_NODE = "CopySlices"
+
+
+class Singularity(Enum):
+    """Where a derivative is infinite although the result is finite."""
+
+    ZERO = auto()
+    ORIGIN = auto()
+    ENDS_OF_RANGE = auto()
+    EQUAL_VALUES = auto()
+    EQUAL_EIGENVALUES = auto()
+    ZERO_DIVISOR = auto()
+
+
+SINGULAR_NODES = {
+    **dict.fromkeys(name_set("Sqrt Rsqrt Pow Log Log2 Log10 Reciprocal Xlogy"), Singularity.ZERO),
+    **dict.fromkeys(name_set("Norm LinalgVectorNorm Hypot Atan2 Angle Cdist"), Singularity.ORIGIN),
+    **dict.fromkeys(name_set("Acos Asin Atanh Acosh Erfinv Logit"), Singularity.ENDS_OF_RANGE),
+    **dict.fromkeys(name_set("Std StdMean"), Singularity.EQUAL_VALUES),
+    **dict.fromkeys(name_set("LinalgSvd LinalgEigh LinalgEig"), Singularity.EQUAL_EIGENVALUES),
+    "Div": Singularity.ZERO_DIVISOR,
+}
+# The derivative overflows for arguments of ordinary size.
+STEEP_NODES = name_set("Exp Expm1 Log1p Cosh Sinh Tan Prod Logsumexp KlDiv CtcLoss")
+
+
+class Flatness(Enum):
+    """Why an operation can pass no gradient on."""
+
+    STEPS = auto()  # it is constant between its steps
+    STRAIGHT = auto()  # it is the derivative of a function that is straight on either side of a bend
+    ONE_LOGIT = auto()  # it normalises a single value
+    SATURATED = auto()
+    CLAMPED = auto()
+    OFF = auto()  # it is zero for negative arguments
+    ZERO_FACTORS = auto()  # each factor of a product is zero
+    ZERO_LOSS = auto()
+    UNKNOWN = auto()
+
+
+_STEP_NODES = {function.capitalize() for function in FLAT} | name_set("Trunc Sgn Bernoulli")
+# These pass no gradient on, whatever they are given.
+ALWAYS_FLAT_NODES = {
+    **dict.fromkeys(_STEP_NODES, Flatness.STEPS),
+    **dict.fromkeys(name_set("ThresholdBackward LeakyReluBackward HardtanhBackward"), Flatness.STRAIGHT),
+}
+PARTLY_FLAT_NODES = {
+    **dict.fromkeys(name_set("Sigmoid Tanh Softmax Exp Hardsigmoid"), Flatness.SATURATED),
+    **dict.fromkeys(name_set("Clamp ClampMin ClampMax Hardtanh"), Flatness.CLAMPED),
+    **dict.fromkeys(name_set("Relu Threshold"), Flatness.OFF),
+}
+
+
+def forward_function(node: str) -> str:
+    """What the program called to get this node. For a derivative's node, that is the operation it stems from."""
+    if node == "ThresholdBackward":
+        return "relu"
+    return node.removesuffix("Backward").lower()
