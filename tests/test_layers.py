@@ -14,9 +14,9 @@ ROOT = Path(gradsan.__file__).parent
 # Each part may import those of the layers before its own.
 LAYERS = [
     {"_errors", "_words", "_findings", "_folding", "_deep", "_progress", "_model"},
-    {"_ownership", "_reading", "_notebook"},
+    {"_ownership", "_reading"},
     {"_source", "_torch"},
-    {"_engine", "_primitives"},
+    {"_engine", "_primitives", "_notebook"},
     {"_kinds", "_watch"},
     {"_rules", "_adapters", "_report", "_settings", "_program"},
     {"_session", "_static", "_inspect"},
@@ -25,7 +25,18 @@ LAYERS = [
     {"__main__"},
 ]
 # These import neither torch nor any part that does.
-WITHOUT_TORCH = {*LAYERS[0], *LAYERS[1], "_source", "_engine", "_kinds", "_rules", "_report", "_settings", "_static"}
+WITHOUT_TORCH = {
+    *LAYERS[0],
+    *LAYERS[1],
+    "_source",
+    "_notebook",
+    "_engine",
+    "_kinds",
+    "_rules",
+    "_report",
+    "_settings",
+    "_static",
+}
 # A string of this many words in a row is a sentence.
 SENTENCE = re.compile(r"[a-z]+ [a-z]+ [a-z]+")
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import ast
 import json
 import re
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 from gradsan._errors import UsageError
+from gradsan._source import syntax
 
 # The body of these cell magics is Python, which runs in the notebook's own namespace.
 _PYTHON_CELLS = ("time", "timeit", "capture", "prun", "debug", "px")
@@ -138,8 +137,7 @@ def _is_automagic(line: str) -> bool:
 
 def _parses(code: str) -> bool:
     try:
-        with warnings.catch_warnings(action="ignore"):
-            ast.parse(code)
+        syntax.parse(code)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return False
     return True

@@ -107,7 +107,7 @@ class Source:
         def column(number: int | None, offset: int | None) -> int | None:
             if number is None or offset is None or (content := text(number)) is None:
                 return None
-            return syntax.characters_before(content, offset) + 1
+            return syntax.column(content, offset)
 
         shown, cell = self.cells.get(file) or (file, None)
         shown = os.path.normpath(shown).removeprefix(self._home) if os.path.isabs(shown) else shown

@@ -1,4 +1,4 @@
-"""Questions about syntax that the watcher and `fix` both ask. They need nothing but an `ast` tree."""
+"""Questions about syntax that the watcher, `check` and `fix` share. They need nothing but an `ast` tree."""
 
 from __future__ import annotations
 
@@ -39,6 +39,11 @@ def quietly(work: Callable[[], _Result]) -> _Result:
 def characters_before(line: str, offset: int) -> int:
     """`ast` counts bytes within a line, where reports and LibCST count characters."""
     return len(line.encode("utf-8", "replace")[:offset].decode("utf-8", "ignore"))
+
+
+def column(line: str, offset: int) -> int:
+    """As a report gives it: in characters, from 1."""
+    return characters_before(line, offset) + 1
 
 
 def chains_around(tree: ast.Module, start: Position, end: Position) -> Iterator[list[ast.AST]]:

@@ -9,7 +9,6 @@ import io
 import os
 import re
 import tokenize
-import warnings
 from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
@@ -19,6 +18,7 @@ from gradsan._errors import UsageError
 from gradsan._findings import Place
 from gradsan._notebook import is_notebook, read_cells
 from gradsan._reading import MB, check_size, read_file
+from gradsan._source import syntax
 from gradsan._static.scopes import Scopes, Variable
 from gradsan._static.syntax import assignment_targets, dotted_parts, imported_name
 
@@ -88,8 +88,8 @@ class SourceFile:
     def place(self, node: ast.AST) -> Place:
         line = getattr(node, "lineno", 1)
         end_line = getattr(node, "end_lineno", 1)
-        column = self._column(line, getattr(node, "col_offset", 0))
-        end_column = self._column(end_line, getattr(node, "end_col_offset", 0))
+        column = syntax.column(self.lines[line - 1], getattr(node, "col_offset", 0))
+        end_column = syntax.column(self.lines[end_line - 1], getattr(node, "end_col_offset", 0))
         before, cell = self.cell_of(line)
         shown = self.lines[line - 1]
         return Place(display(self.path), line - before, column, end_line - before, end_column, cell, shown)
@@ -112,10 +112,6 @@ class SourceFile:
             comments.kinds_by_line.update({line + before: kinds for line, kinds in kinds_by_line.items()})
             comments.problems.extend(problems)
         return comments
-
-    def _column(self, line: int, offset: int) -> int:
-        """Python counts bytes of UTF-8 from 0; a report counts characters from 1."""
-        return len(self.lines[line - 1].encode("utf-8", "replace")[:offset].decode("utf-8", "replace")) + 1
 
     @cached_property
     def _module_uses(self) -> dict[tuple[str, ...], list[tuple[str, int]]]:
@@ -225,14 +221,7 @@ def _bound_by(statement: ast.stmt) -> list[str]:
 
 
 def _has_yield(function: ast.AST) -> bool:
-    stack = list(ast.iter_child_nodes(function))
-    while stack:
-        node = stack.pop()
-        if isinstance(node, ast.Yield | ast.YieldFrom):
-            return True
-        if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
-            stack += ast.iter_child_nodes(node)
-    return False
+    return any(isinstance(node, ast.Yield | ast.YieldFrom) for node in syntax.own_nodes(function))
 
 
 def display(path: str) -> str:
@@ -290,8 +279,7 @@ def _is_indented(text: str) -> bool:
 def _tree(text: str, path: str, cell: str, before: int) -> ast.Module:
     """Parse the text. For a message, `cell` follows the file's name, and the lines `before` it are not counted."""
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(text)
+        return syntax.parse(text)
     except SyntaxError as error:
         at = f":{max(1, error.lineno - before)}:{error.offset or 1}" if error.lineno else ""
         cause = re.sub(r"(?<=line )\d+", lambda line: str(int(line[0]) - before), error.msg)

@@ -1,4 +1,4 @@
-"""Small questions about syntax nodes."""
+"""Small questions about syntax nodes that only `check` asks. The shared ones are in `_source/syntax.py`."""
 
 from __future__ import annotations
 

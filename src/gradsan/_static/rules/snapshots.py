@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from gradsan._engine.diagnosis import Diagnosis
 from gradsan._kinds.aliased_snapshot import AliasedSnapshot, Taken
 from gradsan._kinds.inferences import Premise
+from gradsan._source.syntax import last_word
 from gradsan._static.flow.guards import Value
 from gradsan._static.flow.values import Map, Tensor, contents
 from gradsan._static.moments import Moment
@@ -40,7 +41,7 @@ def _when_taken(value: Value) -> Moment | None:
 def _how_taken(taken: Moment) -> Taken:
     if isinstance(taken.at, ast.Attribute):
         return "data"
-    is_state = isinstance(taken.at, ast.Call) and getattr(taken.at.func, "attr", "") == "state_dict"
+    is_state = isinstance(taken.at, ast.Call) and last_word(taken.at.func) == "state_dict"
     return "state_dict" if is_state else "detach"
 
 
