@@ -32,7 +32,7 @@ RECORDINGS = HERE / "recordings"
 FILE = "train.py"
 CODE_FIELDS = ("co_name", "co_qualname", "co_firstlineno", "co_argcount", "co_varnames", "co_freevars", "co_cellvars")
 CONTAINERS = {"tuple": tuple, "deque": collections.deque, "set": set, "dict": dict}
-MODULES = [importlib.import_module(f"gradsan._model.{one.name}") for one in pkgutil.iter_modules(_model.__path__)]
+MODULES = [importlib.import_module(one.name) for one in pkgutil.walk_packages(_model.__path__, "gradsan._model.")]
 CLASSES = {name: value for module in MODULES for name, value in vars(module).items() if isinstance(value, type)}
 
 

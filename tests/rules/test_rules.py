@@ -4,7 +4,7 @@ import pytest
 from rules.replay import PROGRAMS, Replay, diagnoses, facts
 
 from gradsan._kinds.uncleared_grad import UnclearedGrad
-from gradsan._model.operations import Flatness
+from gradsan._model.operations.nodes import Flatness
 from gradsan._rules.aliased_snapshot import AliasedSnapshots
 from gradsan._rules.constant_terms import ConstantTerms
 from gradsan._rules.cut_graph import CutGraph

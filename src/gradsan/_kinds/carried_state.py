@@ -19,13 +19,15 @@ class CarriedState(OldGraph):
     in_list: bool = False  # whether it is added to a collection
     nested: bool = False  # whether the name is that of a container of tensors
     recurrent: bool = False  # whether it is the state of a recurrent layer
+    is_guess: bool = False  # whether only the source, and no watched run, shows that it is carried
 
     def worded(self, words: Vocabulary) -> Finding:
         words = self.vocabulary(words)
         what = "one iteration's graph"
         if cell := self.repeating_cell:
             what = f"the graph of one run of cell {cell.cell}"
-        message = f"{self.subject} {agree(self.names, 'carries', 'carry')} {what} into the next"
+        verbs = ("seems to carry", "seem to carry") if self.is_guess else ("carries", "carry")
+        message = f"{self.subject} {agree(self.names, *verbs)} {what} into the next"
         if self.rerun:
             built = event("built", self.built, self.built_in, "graph built by an earlier run of this cell")
         else:

@@ -12,7 +12,7 @@ from gradsan._engine.vocabulary import Vocabulary, event, line_of, named
 from gradsan._findings import Finding, Fix, Place
 from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import BackwardSite
-from gradsan._model.operations import VIEW_NODES
+from gradsan._model.operations.nodes import VIEW_NODES
 
 KIND = Kind("double-softmax", "a softmax or sigmoid feeds a loss that applies it again", rank=125)
 # The nodes that take logits, each with the node that must not have made them. A repeated log_softmax changes nothing.

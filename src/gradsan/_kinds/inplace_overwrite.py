@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from gradsan._engine.diagnosis import Facts, Kind
 from gradsan._engine.vocabulary import Vocabulary, When, event, line_of, named
 from gradsan._findings import Finding, Fix, Place
-from gradsan._model.operations import HIDDEN_WRITERS
+from gradsan._model.operations.values import HIDDEN_WRITERS
 from gradsan._source import syntax
 from gradsan._source.stores import Store
 from gradsan._words import quoted

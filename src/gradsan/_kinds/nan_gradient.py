@@ -9,7 +9,7 @@ from gradsan._engine.diagnosis import Facts, Kind
 from gradsan._engine.vocabulary import Vocabulary, event
 from gradsan._findings import Finding, Fix, Place
 from gradsan._model.events import Reason, Trouble
-from gradsan._model.operations import Singularity
+from gradsan._model.operations.nodes import Singularity
 from gradsan._words import quoted
 
 KIND = Kind("nan-gradient", "the gradient, or the loss, stops being finite", rank=70)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gradsan._engine.diagnosis import Facts, Kind
 from gradsan._engine.vocabulary import Vocabulary, event
 from gradsan._findings import Finding, Fix, Place
-from gradsan._model.operations import Flatness
+from gradsan._model.operations.nodes import Flatness
 from gradsan._words import counted, quoted
 
 KIND = Kind(

@@ -10,7 +10,7 @@ from itertools import chain
 from gradsan._model.edges import parents_of, reachable
 from gradsan._model.events import Handle, Stamp
 from gradsan._model.lazy import lazy
-from gradsan._model.operations import VIEW_NODES
+from gradsan._model.operations.nodes import VIEW_NODES
 from gradsan._model.paths import Path
 
 # Nodes in each part of a sample, which keeps asking within some milliseconds.

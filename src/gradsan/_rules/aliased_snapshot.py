@@ -13,7 +13,7 @@ from gradsan._kinds.aliased_snapshot import AliasedSnapshot, Taken, Use
 from gradsan._model import parameters
 from gradsan._model.events import Leaf, Op, Update
 from gradsan._model.inspector import TensorId, Weak
-from gradsan._model.operations import VALUE_KEEPING
+from gradsan._model.operations.values import VALUE_KEEPING
 from gradsan._model.paths import Path, Step
 from gradsan._model.sites import Site
 from gradsan._source.naming import Named

@@ -10,7 +10,7 @@ from gradsan._engine.rule import Rule
 from gradsan._kinds.cut_graph import ConstantTerm
 from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import Op
-from gradsan._model.operations import ADDING, CONSTANT_MAKING, SCALING
+from gradsan._model.operations.losses import ADDING, CONSTANT_MAKING, SCALING
 from gradsan._model.sites import Site
 from gradsan._model.timeline import ancestors
 from gradsan._rules import cuts

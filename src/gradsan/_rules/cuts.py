@@ -9,7 +9,7 @@ from itertools import pairwise
 from gradsan._engine.engine import Evidence
 from gradsan._kinds.cuts import CutFacts
 from gradsan._model.events import Leaf, Op
-from gradsan._model.operations import TO_NUMPY
+from gradsan._model.operations.values import TO_NUMPY
 from gradsan._model.sites import Site
 from gradsan._model.timeline import Timeline, ancestors
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from gradsan._engine.diagnosis import Diagnosis
 from gradsan._engine.engine import Evidence
 from gradsan._model.backward_view import BackwardView
-from gradsan._model.operations import SLICE_ASSIGNMENT_NODE
+from gradsan._model.operations.nodes import SLICE_ASSIGNMENT_NODE
 from gradsan._rules.lifetimes import Lifetimes
 from gradsan._rules.shared_forward import Sharing
 

@@ -14,7 +14,7 @@ from gradsan._kinds.inplace_overwrite import LeafWritten, Overwrite
 from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import Write
 from gradsan._model.inspector import TensorId
-from gradsan._model.operations import SLICE_ASSIGNMENT_NODE
+from gradsan._model.operations.nodes import SLICE_ASSIGNMENT_NODE
 from gradsan._model.paths import Path, best
 from gradsan._model.sites import Site
 from gradsan._source.files import Source

@@ -17,7 +17,7 @@ from gradsan._model import parameters
 from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import Leaf, Op, Update
 from gradsan._model.lifetimes import Lifetime
-from gradsan._model.operations import RECURRENT_PREFIXES
+from gradsan._model.operations.layers import RECURRENT_PREFIXES
 from gradsan._model.paths import paths_of
 from gradsan._model.sites import Site
 from gradsan._ownership.code import is_library

@@ -6,7 +6,7 @@ from gradsan._model import parameters
 from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import Leaf, OptimizerRecord
 from gradsan._model.graph import Graph
-from gradsan._model.operations import JOINING_NODES, SCALING_NODES
+from gradsan._model.operations.nodes import JOINING_NODES, SCALING_NODES
 
 
 def terms(graph: Graph) -> set[int]:

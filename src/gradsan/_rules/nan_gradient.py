@@ -13,7 +13,7 @@ from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import Leaf, OptimizerRecord, Update
 from gradsan._model.graph import Flow
 from gradsan._model.magnitudes import is_bad, is_nan
-from gradsan._model.operations import SINGULAR_NODES, STEEP_NODES
+from gradsan._model.operations.nodes import SINGULAR_NODES, STEEP_NODES
 from gradsan._model.sites import Site
 from gradsan._rules import nan_origins
 from gradsan._rules.pictures import flow_picture

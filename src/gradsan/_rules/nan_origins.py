@@ -12,7 +12,7 @@ from gradsan._model.events import Op, Reason, Trouble
 from gradsan._model.graph import Flow, Graph
 from gradsan._model.inspector import Inspector
 from gradsan._model.magnitudes import is_bad, is_nan, largest
-from gradsan._model.operations import AVERAGING_NODES, SINGULAR_NODES
+from gradsan._model.operations.nodes import AVERAGING_NODES, SINGULAR_NODES
 
 
 def spoiled_nodes(inspector: Inspector, graph: Graph) -> set[int]:

@@ -16,7 +16,7 @@ from gradsan._model.backward_view import BackwardView
 from gradsan._model.errors import Error, error_in
 from gradsan._model.events import BackwardSite, Failure, Leaf, Op
 from gradsan._model.inspector import Heap, TensorId
-from gradsan._model.operations import CASTS
+from gradsan._model.operations.values import CASTS
 from gradsan._model.sites import Spot
 from gradsan._rules import rebinding
 

@@ -157,6 +157,7 @@ class Postmortem:
             location=first.place,
             needed=self.needed,
             rerun=self._cell_rerun([]),
+            is_guess=True,
         )
 
     def _freed_unseen(self, holders: list[_Holder]) -> FreedUnseen:

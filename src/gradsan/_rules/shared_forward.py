@@ -11,7 +11,7 @@ from gradsan._findings import Place
 from gradsan._kinds.shared_forward import SharedForward, Stray
 from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import BackwardPass, Leaf
-from gradsan._model.operations import CONSTANT_MAKING, WEIGHTING
+from gradsan._model.operations.losses import CONSTANT_MAKING, WEIGHTING
 from gradsan._model.parameters import optimizers_of
 from gradsan._model.timeline import ancestors
 from gradsan._rules.dating import Dating

@@ -9,12 +9,20 @@ from gradsan._engine.engine import Engine
 from gradsan._engine.rule import Rule
 from gradsan._engine.suspicions import Streaks
 from gradsan._kinds.zero_gradient import ZeroGradient
-from gradsan._model import operations, parameters
+from gradsan._model import parameters
 from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import BackwardSite, Leaf
 from gradsan._model.graph import Flow
 from gradsan._model.magnitudes import is_bad
-from gradsan._model.operations import Flatness
+from gradsan._model.operations.nodes import (
+    ALWAYS_FLAT_NODES,
+    PARTLY_FLAT_NODES,
+    PRODUCT_NODES,
+    SOFTMAX_NODES,
+    VANISHING_NODES,
+    Flatness,
+    forward_function,
+)
 from gradsan._rules import losses
 from gradsan._rules.pictures import flow_picture
 
@@ -146,20 +154,20 @@ class ZeroGradients(Rule):
         """None where a zero is in order: a satisfied margin, a mask, a gate, an adapter that starts at zero."""
         graph, run = view.graph, view.run
         operation = graph.operation(killer)
-        if operation in operations.ALWAYS_FLAT_NODES:
-            return operations.ALWAYS_FLAT_NODES[operation]
-        if operation in operations.SOFTMAX_NODES and graph.softmax_width(killer) == 1:
+        if operation in ALWAYS_FLAT_NODES:
+            return ALWAYS_FLAT_NODES[operation]
+        if operation in SOFTMAX_NODES and graph.softmax_width(killer) == 1:
             return Flatness.ONE_LOGIT
-        if operation in operations.PRODUCT_NODES and self._multiplies_zeros(view, killer, zero):
+        if operation in PRODUCT_NODES and self._multiplies_zeros(view, killer, zero):
             return Flatness.ZERO_FACTORS
-        partly_flat = operations.PARTLY_FLAT_NODES.get(operation)
+        partly_flat = PARTLY_FLAT_NODES.get(operation)
         is_stuck = everything and bool(view.loss_size)  # there is something to learn, and nothing learns
         if killer not in losses.terms(graph):
             return partly_flat or (Flatness.UNKNOWN if is_stuck and run.fills_grad else None)
         if is_stuck:
             return None if operation == "Relu" else partly_flat  # as a term of the loss, that is a margin
         is_empty = everything and run.fills_grad and not run.creates and run.iteration < _EARLY
-        return Flatness.ZERO_LOSS if is_empty and operation in operations.VANISHING_NODES else None
+        return Flatness.ZERO_LOSS if is_empty and operation in VANISHING_NODES else None
 
     def _multiplies_zeros(self, view: BackwardView, killer: int, zero: list[int]) -> bool:
         """Whether one of its own factors is all zeros, and so are at least two weights that get no gradient."""
@@ -183,7 +191,7 @@ class ZeroGradients(Rule):
         if origin is not None and origin.source is None:
             operation = origin.name.strip("_").lower()
         else:
-            operation = operations.forward_function(view.graph.operation(killer))
+            operation = forward_function(view.graph.operation(killer))
         named = self.names.assigned(site)
         # Inside a model, or as a small part of a longer expression, the assigned name says little.
         is_inner = flatness in (Flatness.OFF, Flatness.ZERO_FACTORS) or self.names.is_passed_on(site)

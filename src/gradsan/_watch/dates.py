@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from gradsan import _deep
-from gradsan._model.operations import VIEW_NODES
+from gradsan._model.operations.nodes import VIEW_NODES
 from gradsan._model.origins import Origins
 from gradsan._torch import private
 from gradsan._torch.private import AccumulateGrad, RawNode, node_sequence_nr

@@ -15,7 +15,7 @@ from gradsan._model.events import BackwardPass, Stamp
 from gradsan._model.graph import Flow, Graph, Tripwire
 from gradsan._model.lazy import lazy
 from gradsan._model.magnitudes import largest
-from gradsan._model.operations import SLICE_ASSIGNMENT_NODE
+from gradsan._model.operations.nodes import SLICE_ASSIGNMENT_NODE
 from gradsan._model.paths import Holders, Path, paths_of
 from gradsan._torch import private
 from gradsan._torch.private import RawNode

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from gradsan._model import operations
 from gradsan._model.events import Reason, Trouble
 from gradsan._model.magnitudes import is_bad
+from gradsan._model.operations.losses import CLASS_LOSSES
+from gradsan._model.operations.ranges import DIVISIONS, FILLS, NEED_POSITIVE, NEED_UNIT_RANGE, SOFTMAXES, SPREADS
 from gradsan._watch import tensors
 
 
@@ -23,10 +24,10 @@ def examine(name: str, result: Tensor, arguments: Sequence[Tensor], numbers: Seq
     if any(map(as_bad, sizes)):
         return Trouble(nan, inherited=True)
     if any(map(math.isinf, sizes)):
-        if name in operations.SOFTMAXES:
+        if name in SOFTMAXES:
             return Trouble(nan, reason=Reason.MASKED_ROW)
         return Trouble(nan, reason=Reason.INFINITY_TIMES_ZERO if "mul" in name else Reason.INFINITIES)
-    if name in operations.FILLS:
+    if name in FILLS:
         return Trouble(nan, inherited=not nan)
     return _from_finite_arguments(name, nan, arguments, numbers)
 
@@ -46,20 +47,20 @@ def _from_finite_arguments(name: str, nan: bool, arguments: Sequence[Tensor], nu
         return Trouble(nan)
     low, high = float(values.min()), float(values.max())
     extreme = max(low, high, key=abs)
-    if name in operations.NEED_POSITIVE and low <= 0:
+    if name in NEED_POSITIVE and low <= 0:
         return Trouble(nan, reason=Reason.NOT_POSITIVE, value=low)
-    if name in operations.DIVISIONS:
+    if name in DIVISIONS:
         divisor = arguments[-1] if name.startswith("r") or len(arguments) > 1 else None
         if _has_zero(divisor, numbers):
             return Trouble(nan, reason=Reason.ZERO_DIVISOR)
-    if name in operations.NEED_UNIT_RANGE and abs(extreme) >= 1:
+    if name in NEED_UNIT_RANGE and abs(extreme) >= 1:
         return Trouble(nan, reason=Reason.OUTSIDE_UNIT_RANGE, value=extreme)
     if name == "pow" and low <= 0 and (nan or low == 0):
         return Trouble(nan, reason=Reason.POWER)
     if not nan:
         return Trouble(nan, reason=Reason.OVERFLOW, value=extreme, dtype=str(values.dtype).removeprefix("torch."))
-    if name in operations.SPREADS:
+    if name in SPREADS:
         return Trouble(nan, reason=Reason.SINGLE_VALUE)
-    if name in operations.CLASS_LOSSES:
+    if name in CLASS_LOSSES:
         return Trouble(nan, reason=Reason.NO_TARGET)
     return Trouble(nan)

@@ -10,7 +10,7 @@ from gradsan._kinds.inferences import Premise
 from gradsan._kinds.uncleared_grad import Uncleared as UnclearedFacts
 from gradsan._kinds.unused_grad import UnusedGradient
 from gradsan._kinds.zero_gradient import ZeroGradient
-from gradsan._model.operations import Flatness
+from gradsan._model.operations.nodes import Flatness
 from gradsan._model.operations.values import FLAT
 from gradsan._static.flow.values import Optimizer
 from gradsan._static.graph import BackwardCall, Node, Weight, reachable_weights
