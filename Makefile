@@ -17,7 +17,9 @@ $(VENV)/.dev: $(VENV)/.user
 demo: $(VENV)/.user
 	$(BIN)/gradsan run examples/forecaster.py; test $$? -eq 1
 
+# The tests start hundreds of programs, each of which would otherwise compile gradsan afresh.
 test: $(VENV)/.dev
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -q -n auto -m 'not slow'
 
 test-all: test

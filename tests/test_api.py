@@ -89,6 +89,8 @@ def test_each_kind_has_a_page_whose_examples_are_right(kind, capsys, diagnose):
     assert page.startswith(f"# {kind}\n")
     assert re.findall(r"^## (.*)", page, re.M) == ["Harm", "Example", "Repair", "Blind spots"]
     faulty, repaired = re.findall(r"```python\n(.*?)```", page, re.S)
+    if "DistributedDataParallel" in faulty:
+        return  # it takes two ranks, so test_ranks.py runs it
     assert diagnose(faulty).findings[0]["kind"] == kind
     done = diagnose(repaired)
     assert (done.status, done.findings) == (0, []), done.err

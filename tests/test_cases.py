@@ -43,6 +43,7 @@ CANNOT_RUN_ON_DEVICE = {
     ("environment-reuses-numpy-observation", "fixed.py"): MIXED_DEVICES,
     ("predictions-collected-with-their-graphs", "bug.py"): MIXED_DEVICES,
     ("predictions-collected-with-their-graphs", "fixed.py"): MIXED_DEVICES,
+    ("bf16-norm-weight-stays-at-one", "bug.py"): "must have the same dtype",  # it asks for the CPU's autocast
     ("ok-sparse-embedding-and-layer-drop", "ok.py"): "with arguments from the 'SparseCUDA' backend",
 }
 # `.cpu()` returns the tensor itself on the CPU and a copy from a device, so there this program has no fault.

@@ -54,4 +54,5 @@ def test_it_may_live_until_the_interpreter_ends(tmp_path, write):
         raise SystemExit(3)
     """)
     done = forks.fresh("-m", "gradsan", "run", "train.py", cwd=tmp_path)
-    assert (done.status, done.err) == (3, "gradsan: saw 1 backward pass; found no fault\n")
+    assert done.status == 3
+    assert done.err == "gradsan: saw 1 backward pass; stopped by SystemExit, for which gradsan has no explanation\n"

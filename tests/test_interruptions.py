@@ -137,7 +137,7 @@ def test_signal_handlers_of_every_form(handler, handling, monkeypatch):
             patch.setattr(Tape, "note_maker", staticmethod(lambda *details: signal.raise_signal(signal.SIGTERM)))
             torch.ones(1, requires_grad=True).exp()
         Training().step()
-    assert watcher.notes == ["saw 1 backward pass; found no fault"]
+    assert watcher.notes[-1] == "saw 1 backward pass; found no fault"
 
 
 @pytest.mark.parametrize("kind", [Preempted, TimeoutError])

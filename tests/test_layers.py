@@ -13,8 +13,8 @@ from gradsan._rules.catalogue import RULES
 ROOT = Path(gradsan.__file__).parent
 # Each part may import those of the layers before its own.
 LAYERS = [
-    {"_errors", "_words", "_findings", "_folding", "_deep", "_progress", "_model"},
-    {"_ownership", "_reading"},
+    {"_errors", "_words", "_findings", "_folding", "_deep", "_progress"},
+    {"_model", "_ownership", "_reading"},
     {"_source", "_torch"},
     {"_engine", "_primitives", "_notebook"},
     {"_kinds", "_watch"},

@@ -137,7 +137,7 @@ def test_retained_bytes_are_measured(diagnose):
 
 
 def test_needed_retaining_gets_advice_on_what_to_release(diagnose):
-    before = "extra = out.exp().mean()\n        extra.backward(retain_graph=True)"
+    before = "extra = out.exp().mean()\n        extra.backward(retain_graph=True); model[0].bias.grad.norm()"
     done = diagnose(loop(before))
     done.assert_clean()
     assert [finding["fix"]["action"] for finding in done.findings] == [
@@ -173,4 +173,4 @@ def test_a_lasting_fault_is_found_at_the_next_watched_step(diagnose):
 )
 def test_a_gradient_cleared_before_the_update(diagnose, clearing, options):
     source = loop().replace("optimizer.zero_grad()", "").replace("loss.backward()", f"loss.backward(); {clearing}")
-    assert "is cleared before the update" in diagnose(source, *options).only("cut-graph", fix="reorder")["message"]
+    assert "is cleared before the update" in diagnose(source, *options).only("discarded-grad", fix="reorder")["message"]

@@ -25,6 +25,19 @@ FixKind = Literal[
     "remove",
     "manual",
 ]
+# How far a parameter has got. Those after "trained" name the link at which it has stopped, or say that it is left out.
+Outcome = Literal[
+    "trained",
+    "not-used",
+    "not-reached",
+    "zero-gradient",
+    "not-finite",
+    "not-applied",
+    "not-moved",
+    "unknown",
+    "frozen",
+    "idle",
+]
 
 
 @dataclass(frozen=True)
@@ -70,6 +83,7 @@ class Finding:
     `label` is the remark shown under `location`. `alternatives` are repairs that serve another
     intent than `fix`. `measures` holds the measured harm, such as `bytes_per_iteration`. `picture` is
     what the HTML report draws: plain data with a `version` of its own, whose layout is not for other readers.
+    `former_kind` is what an earlier release called this fault; that name still selects and silences it.
     """
 
     kind: str
@@ -87,6 +101,25 @@ class Finding:
     count: int = 1
     ranks: tuple[int, ...] = ()
     picture: dict[str, Any] | None = field(default=None, compare=False, repr=False)
+    former_kind: str | None = None
+
+
+@dataclass(frozen=True)
+class ParameterRow:
+    """One tensor in the table of parameters.
+
+    `gradient` is the size of the last that was watched. `update` is the size of the last measured step, as a share
+    of the size of the weights. Each is None where there was none, or it was not finite.
+    """
+
+    name: str
+    outcome: Outcome
+    values: int = 0
+    dtype: str = ""
+    used: bool = False
+    gradient: float | None = None
+    update: float | None = None
+    optimizer: str | None = None
 
 
 @dataclass(frozen=True)
@@ -96,6 +129,7 @@ class Report:
     findings: tuple[Finding, ...] = ()
     notes: tuple[str, ...] = ()
     summary: dict[str, object] = field(default_factory=dict, hash=False)
+    parameters: tuple[ParameterRow, ...] = ()
 
     def __post_init__(self) -> None:
         gravest_first = sorted(self.findings, key=lambda finding: SEVERITIES.index(finding.severity))

@@ -31,10 +31,12 @@ class Settings:
     ignore: frozenset[str] = frozenset()
     exclude: tuple[str, ...] = ()  # .gitignore patterns, relative to `root`, that `check` passes over
     every_step: bool = False
+    shows_parameters: bool = False
     root: Path | None = None  # the folder of the pyproject.toml that these came from
 
-    def wants(self, kind: str) -> bool:
-        return kind in self.select and kind not in self.ignore
+    def wants(self, finding: Finding) -> bool:
+        kinds = _kinds_of(finding)
+        return not self.select.isdisjoint(kinds) and self.ignore.isdisjoint(kinds)
 
     def overridden(self, select: Iterable[str] | None, ignore: Iterable[str] | None) -> Settings:
         """Apply the flags: --select replaces the file's choice, and --ignore adds to it."""
@@ -143,6 +145,11 @@ def is_silenced(finding: Finding, comments_of: Callable[[Place], Mapping[int, fr
         places.append(finding.location)
     for place in places:
         comments = comments_of(place)
-        if any(finding.kind in comments.get(line, ()) for line in {place.line, place.end_line or place.line}):
+        lines = {place.line, place.end_line or place.line}
+        if any(not _kinds_of(finding).isdisjoint(comments.get(line, ())) for line in lines):
             return True
     return False
+
+
+def _kinds_of(finding: Finding) -> set[str]:
+    return {finding.kind, finding.former_kind or finding.kind}

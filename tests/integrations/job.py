@@ -177,6 +177,62 @@ def fsdp_accumulating():
     return model
 
 
+def step_under_no_sync():
+    model = wrapped(norm=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(6):
+        model(torch.randn(8, 4)).square().mean().backward()
+        with model.no_sync():
+            model(torch.randn(8, 4)).square().mean().backward()  # last pass
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def unfrozen_after_wrapping():
+    net = Net()
+    net.body.requires_grad_(False)
+    model = DistributedDataParallel(net)
+    net.body.requires_grad_(True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(6):
+        model(torch.randn(8, 4)).square().mean().backward()  # unfrozen
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def local_sgd():
+    model = wrapped(norm=False)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(10):
+        with model.no_sync():
+            model(torch.randn(8, 4)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if step % 5 == 4:
+            for parameter in model.parameters():
+                dist.all_reduce(parameter.data)
+                parameter.data /= 2
+
+
+def fsdp_rate_zero():
+    model = sharded()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    for _ in range(12):
+        model(torch.randn(8, 4)).square().mean().backward()
+        optimizer.step()  # rate zero
+        optimizer.zero_grad()
+
+
+def fsdp_discarded():
+    model = sharded()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(12):
+        optimizer.zero_grad()  # discarded
+        model(torch.randn(8, 4)).square().mean().backward()
+        if step % 2:
+            optimizer.step()
+
+
 def kill_rank_1():
     dist.barrier()
     if RANK == 1:

@@ -1,6 +1,7 @@
 """Jobs of two processes, with gloo over loopback."""
 
 import json
+import re
 import shutil
 import socket
 import subprocess
@@ -11,6 +12,8 @@ from pathlib import Path
 import forks
 import pytest
 import torch
+
+from gradsan._kinds.registry import page_of
 
 pytestmark = [
     pytest.mark.slow,
@@ -76,7 +79,7 @@ def test_correct_jobs_have_the_same_weights_collectives_and_compilations(tmp_pat
     assert results(watched) == results(plain)
     assert len(results(plain)) == 2 * (len(CORRECT) + 1)
     assert (watched.report["findings"], watched.report["summary"]["complete"]) == ([], True)
-    assert watched.err.count("gradsan:") == 1
+    assert watched.err.count("backward passes") == 1
     assert f"gradsan: ranks 0 and 1: saw {48 if FSDP_ON_CPU else 24} backward passes" in watched.err
 
 
@@ -127,6 +130,55 @@ def test_faults_under_fsdp_and_a_killed_rank(tmp_path):
     assert job.report["summary"]["complete"] is False
     assert any("1: killed, or still running" in note for note in job.report["notes"])
     assert job.err.count("warning[uncleared-grad]: the gradient") - job.err.count(": warning[uncleared-grad]") == 1
+
+
+CASES = Path(__file__).parents[1] / "cases" / "ranks"
+EACH_CASE = """
+import os, runpy, sys
+import torch.distributed as dist
+for number, script in enumerate(sys.argv[1:]):
+    runpy.run_path(script)["train"](int(os.environ["RANK"]), os.path.abspath(f"store{number}"))
+    dist.destroy_process_group()
+"""
+
+
+def test_the_cases_get_their_answers(tmp_path):
+    shutil.copytree(CASES, tmp_path / "cases")
+    (tmp_path / "each.py").write_text(EACH_CASE)
+    scripts = sorted(path.relative_to(tmp_path).as_posix() for path in tmp_path.glob("cases/*/*.py"))
+    job = torchrun(tmp_path, *RUN, "--every-step", "each.py", *scripts)
+    assert job.status == 0, job.err
+    alarms = [finding for finding in job.report["findings"] if finding["severity"] != "advice"]
+    faulty = [script for script in scripts if script.endswith("bug.py")]
+    assert sorted(finding["location"]["file"] for finding in alarms) == faulty, job.err
+    for finding in alarms:
+        answer = json.loads((tmp_path / finding["location"]["file"]).with_name("case.json").read_text())
+        assert (finding["kind"], finding["ranks"]) == (answer["kind"], [0, 1]), job.err
+        assert finding["location"]["line"] in answer["lines"], job.err
+
+
+def test_the_examples_of_the_page_on_unsynced_gradients(tmp_path):
+    faulty, repaired = re.findall(r"```python\n(.*?)```", page_of("unsynced-grad"), re.S)
+    start = "from torch.nn.parallel import DistributedDataParallel; torch.distributed.init_process_group('gloo')\n"
+    end = "torch.distributed.destroy_process_group()\n"
+    (tmp_path / "page.py").write_text(forks.PRELUDE + start + faulty + repaired + end)
+    (finding,) = torchrun(tmp_path, *RUN, "page.py").report["findings"]
+    assert finding["kind"] == "unsynced-grad"
+    assert "model.module(x)" in finding["location"]["source"]
+
+
+def test_the_account_holds_for_replicas_and_shards(tmp_path):
+    sharded = ["fsdp_rate_zero", "fsdp_discarded"] if FSDP_ON_CPU else []
+    job = torchrun(tmp_path, *RUN, "job.py", "step_under_no_sync", "unfrozen_after_wrapping", "local_sgd", *sharded)
+    assert job.status == 0, job.err
+    assert "`no_sync`" in job.at("last pass")["message"]
+    assert "DDP does not know of it" in job.at("unfrozen")["message"]
+    kinds = ["unsynced-grad", "unsynced-grad"]
+    if FSDP_ON_CPU:
+        kinds += [job.at("rate zero")["kind"], job.at("discarded")["kind"]]
+        assert kinds[2:] == ["lost-update", "discarded-grad"]
+        assert "only this rank's shard was seen" in job.err
+    assert sorted(finding["kind"] for finding in job.report["findings"]) == sorted(kinds), job.err
 
 
 def test_strict_lets_every_rank_end_and_a_restart_loses_nothing(tmp_path):

@@ -1,6 +1,7 @@
 """Lightning, the Transformers Trainer and Accelerate. Each test runs all of one framework's programs in one process."""
 
 import json
+import re
 from pathlib import Path
 
 import forks
@@ -30,15 +31,19 @@ def label(finding, role):
     return next(event["label"] for event in finding["events"] if event["role"] == role)
 
 
-def assert_untouched(watched, plain, seen):
+def assert_untouched(watched, plain, seen, *stopped):
     assert (watched["error"], watched["findings"], watched["weights"]) == (None, [], plain["weights"])
-    assert watched["notes"] == [f"saw {seen}; found no fault"]
+    statement, *others, closing = watched["notes"]
+    assert re.fullmatch(r"(all|\d+ of) \d+ parameters got a gradient and moved", statement)
+    assert others == list(stopped)
+    assert closing == f"saw {seen}; found no fault"
 
 
 def test_lightning(tmp_path):
     runs = results("lightning", tmp_path)
     assert_untouched(runs["correct"], runs["plain"], "16 backward passes")
-    assert_untouched(runs["manual correct"], runs["manual plain"], "32 backward passes")
+    cancelled = "`self.critic.bias` got only gradients of zero"  # the critic's loss is a difference
+    assert_untouched(runs["manual correct"], runs["manual plain"], "32 backward passes", cancelled)
 
     carried = only(runs["carried"], "carried-state", "self.hidden", "carried")
     assert label(carried, "freed") == "freed in iteration 1 (epoch 0, batch_idx 0, global_step 0)"
@@ -63,6 +68,10 @@ def test_lightning(tmp_path):
     uncleared = only(runs["uncleared"], "uncleared-grad", "self.generator[0].weight", "uncleared")
     assert "._" not in uncleared["fix"]["action"]
 
+    only(runs["left out"], "untrained-parameter", "self.head.weight", "optimizer")
+    only(runs["stray"], "stray-grad", "self.critic.weight", "stray")
+    assert [finding["kind"] for finding in runs["rate zero"]["findings"]] == ["lost-update"]
+
 
 def test_transformers(tmp_path):
     runs = results("transformers", tmp_path)
@@ -71,6 +80,7 @@ def test_transformers(tmp_path):
     assert label(carried, "needed") == "needed again in iteration 4 (global_step 1)"
     assert "__self__" not in runs["carried"]["error"]
     assert "global_step" in only(runs["leak"], "graph-leak", "self.losses", "log")["measures"]
+    assert [finding["kind"] for finding in runs["rate zero"]["findings"]] == ["lost-update"]
 
 
 def test_fine_tuning_distilgpt2(tmp_path):
@@ -86,3 +96,4 @@ def test_accelerate(tmp_path):
     assert_untouched(runs["correct"], runs["plain"], "12 backward passes")
     carried = only(runs["carried"], "carried-state", "state", "state")
     assert label(carried, "needed") == "needed again in iteration 2 (accelerator.step 2)"
+    only(runs["discarded"], "discarded-grad", "state", "too soon")

@@ -62,7 +62,8 @@ def lightning():
             self.log("validation", self.head(self.cell(batch)).mean())
 
         def configure_optimizers(self):
-            return torch.optim.Adam(self.parameters(), lr=0.01)
+            held = [self.mix, *self.cell.parameters()] if self.fault == "left out" else self.parameters()
+            return torch.optim.Adam(held, lr=0.0 if self.fault == "rate zero" else 0.01)  # optimizer
 
     class Manual(L.LightningModule):
         def __init__(self, fault=None):
@@ -74,12 +75,15 @@ def lightning():
             for_generator, for_critic = self.optimizers()
             fake = self.generator(batch)  # shared
             shared = self.fault == "shared" and index == 2
-            for_critic.zero_grad()
+            if self.fault != "stray":
+                for_critic.zero_grad()
             self.manual_backward(self.critic(fake if shared else fake.detach()).mean() - self.critic(batch).mean())
             for_critic.step()
+            if self.fault == "stray":
+                for_critic.zero_grad()
             if self.fault != "uncleared":
                 for_generator.zero_grad()
-            self.manual_backward(-self.critic(fake).mean())
+            self.manual_backward(-self.critic(fake).mean())  # stray
             for_generator.step()  # uncleared
 
         def configure_optimizers(self):
@@ -88,7 +92,7 @@ def lightning():
     class Older(pytorch_lightning.LightningModule):
         def __init__(self):
             super().__init__()
-            self.cell, self.hidden = nn.GRUCell(3, 3), None
+            self.fault, self.cell, self.hidden = None, nn.GRUCell(3, 3), None
 
         def training_step(self, batch, index):
             self.hidden = self.cell(batch, self.hidden)  # older
@@ -118,6 +122,9 @@ def lightning():
         "stale, no callback": attempt(fit(Automatic, "stale"), watch=True),
         "leak": attempt(fit(Automatic, "leak"), pickle.loads(pickle.dumps(GradsanCallback()))),
         "leak, watched twice": attempt(fit(Automatic, "leak"), GradsanCallback(), watch=True),
+        "left out": attempt(fit(Automatic, "left out"), GradsanCallback()),
+        "rate zero": attempt(fit(Automatic, "rate zero"), GradsanCallback()),
+        "stray": attempt(fit(Manual, "stray"), GradsanCallback()),
         "manual plain": attempt(fit(Manual)),
         "manual correct": attempt(fit(Manual), GradsanCallback()),
         "shared": attempt(fit(Manual, "shared"), GradsanCallback()),
@@ -173,7 +180,7 @@ def transformers(download=False):
             pretrained()
         except OSError:
             return {}
-        few = {"max_steps": 3, "optim": "sgd"}
+        few = {"max_steps": 3, "optim": "sgd", "learning_rate": 0.01}
         return {
             "plain": attempt(tune(pretrained, **few)),
             "correct": attempt(tune(pretrained, **few), GradsanCallback()),
@@ -186,6 +193,7 @@ def transformers(download=False):
         "plain": attempt(tune(tiny, **busy)),
         "carried": attempt(tune(tiny, "carried", max_steps=4, gradient_accumulation_steps=2), GradsanCallback()),
         "correct": attempt(tune(tiny, **busy), GradsanCallback()),
+        "rate zero": attempt(tune(tiny, max_steps=12, learning_rate=0.0), GradsanCallback()),
         "leak": attempt(tune(tiny, "leak", max_steps=12), GradsanCallback()),
     }
 
@@ -193,7 +201,7 @@ def transformers(download=False):
 def accelerate():
     from accelerate import Accelerator
 
-    def loop(carried):
+    def loop(carried, clears_first=False):
         def train(callbacks):
             accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
             cell, state = nn.GRUCell(3, 3), torch.zeros(2, 3)
@@ -201,6 +209,8 @@ def accelerate():
             cell, optimizer, batches = accelerator.prepare(*parts)
             for batch in batches:
                 with accelerator.accumulate(cell):
+                    if clears_first:
+                        optimizer.zero_grad()  # too soon
                     state = cell(batch, state if carried else state.detach())  # state
                     accelerator.backward(state.square().mean())
                     optimizer.step()
@@ -213,6 +223,7 @@ def accelerate():
         "plain": attempt(loop(False)),
         "correct": attempt(loop(False), watch=True),
         "carried": attempt(loop(True), watch=True),
+        "discarded": attempt(loop(False, clears_first=True), watch=True),
     }
 
 

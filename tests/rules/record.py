@@ -33,6 +33,7 @@ from gradsan._rules.catalogue import RULES
 GRAPH_FIELDS = ("roots", "children", "leaves", "inner", "seq", "oldest", "foreign", "stamps")
 # What the rules work out for themselves, and what only the watcher uses.
 LEFT_OUT = ("_history", "inferred", "_in_separate_loops")
+HANDLES = ("handle", "scale")  # ways back to live objects, of which a rule may only ask whether there is one
 # Holding one of these would keep a part of the program's graph alive, or hide its death.
 SHORT_LIVED = (Graph, BackwardView, Stamp)
 
@@ -48,7 +49,7 @@ def fields_of(thing):
         return {**fields, "kinds": list(map(type, thing.raw))}  # only the first rule that needs them would ask
     if dataclasses.is_dataclass(thing):
         fields = {field.name: getattr(thing, field.name) for field in dataclasses.fields(thing)}
-        return {name: value is not None if name == "handle" else value for name, value in fields.items()}
+        return {name: value is not None if name in HANDLES else value for name, value in fields.items()}
     return {name: value for name, value in vars(thing).items() if name not in LEFT_OUT}
 
 

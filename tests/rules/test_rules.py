@@ -3,19 +3,30 @@
 import pytest
 from rules.replay import PROGRAMS, Replay, diagnoses, facts
 
+from gradsan._kinds.double_softmax import DoubleSoftmax
+from gradsan._kinds.remade_optimizer import RemadeOptimizers
+from gradsan._kinds.scaled_grad import ScaledGrads
 from gradsan._kinds.uncleared_grad import UnclearedGrad
 from gradsan._model.operations.nodes import Flatness
 from gradsan._rules.aliased_snapshot import AliasedSnapshots
 from gradsan._rules.constant_terms import ConstantTerms
 from gradsan._rules.cut_graph import CutGraph
+from gradsan._rules.discarded_grad import DiscardedGrads
+from gradsan._rules.dropouts import Dropouts
 from gradsan._rules.failures import Failures
 from gradsan._rules.faint_gradient import FaintGradients
 from gradsan._rules.graph_leak import GraphLeaks
 from gradsan._rules.hidden_reuse import HiddenReuse
 from gradsan._rules.idle_optimizer import IdleOptimizers
+from gradsan._rules.idle_training import IdleTraining
+from gradsan._rules.late_reads import LateReads
+from gradsan._rules.lost_update import LostUpdates
+from gradsan._rules.made_in_forward import LayersMadeInForward
+from gradsan._rules.masked_gradient import MaskedGradients
 from gradsan._rules.nan_gradient import NanGradients
 from gradsan._rules.needless_retain import NeedlessRetains
 from gradsan._rules.non_leaf_grad import NonLeafGrads
+from gradsan._rules.stray_grad import StrayGrads
 from gradsan._rules.unmarked_writes import UnmarkedWrites
 from gradsan._rules.unused_grad import UnusedGrads
 from gradsan._rules.zero_gradient import ZeroGradients
@@ -48,7 +59,19 @@ EXPECTED = {
     "non-leaf": (NonLeafGrads, "non-leaf-grad", dict(name="hidden", needed="print(hidden.grad)")),
     "cut": (CutGraph, "cut-graph", dict(names=["w"], values=4, severity="warning")),
     "constant-term": (ConstantTerms, "cut-graph", dict(severity="warning")),
-    "cleared-too-soon": (IdleOptimizers, "cut-graph", dict(names=["w", "v"], step="optimizer.step()")),
+    "cleared-too-soon": (DiscardedGrads, "discarded-grad", dict(names=["w", "v"], cleared="optimizer.zero_grad()")),
+    "replaced": (IdleOptimizers, "cut-graph", dict(names=["w"], optimizer="optimizer")),
+    "masked": (MaskedGradients, "zero-gradient", dict(tensors=2, location="tensor.grad.mul_(0)")),
+    "cancelled": (ZeroGradients, "zero-gradient", dict(operation="sub", flatness=Flatness.CANCELS)),
+    "read-late": (LateReads, "non-leaf-grad", dict(expression="w", cleared="optimizer.zero_grad()")),
+    "frozen-for-good": (Dropouts, "cut-graph", dict(names=["w"], frozen="w.requires_grad_(False)")),
+    "no-backward": (IdleTraining, "untrained-parameter", dict(names=["w", "v"], step="optimizer.step()")),
+    "rate-zero": (LostUpdates, "lost-update", dict(names=["w", "v"], rate=0, initial_rate=None)),
+    "stray": (StrayGrads, "stray-grad", dict(names=["v"], served="for_w", comes_first=False)),
+    "scaled": (ScaledGrads, "scaled-grad", dict(names=["w", "v"], scale=1024)),
+    "remade": (RemadeOptimizers, "remade-optimizer", dict(class_name="Adam")),
+    "made-in-forward": (LayersMadeInForward, "untrained-parameter", dict(name="torch.nn.Linear(2, 1)", values=3)),
+    "softmax-twice": (DoubleSoftmax, "double-softmax", dict(classes=2, function="log_softmax")),
     "zero": (ZeroGradients, "zero-gradient", dict(starved=["w"], operation="round", flatness=Flatness.STEPS)),
     "faint": (FaintGradients, "zero-gradient", dict(names=["w"], severity="advice")),
     "nan": (NanGradients, "nan-gradient", dict(iteration=1, severity="warning")),

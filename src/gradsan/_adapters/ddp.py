@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from gradsan._adapters.reduction import Reductions
 from gradsan._model import errors
 from gradsan._model.events import AwaitedParameter, Broadcast, Write
 from gradsan._torch import distributed, private
@@ -28,6 +29,7 @@ _is_compiling = torch.compiler.is_compiling
 
 def attach(monitor: Monitor) -> None:
     if not _monitors:
+        patches.patch(DistributedDataParallel, "__init__", _construct, _undo)
         patches.patch(DistributedDataParallel, distributed.DDP_PREPARE, _prepare, _undo)
         patches.patch(DistributedDataParallel, distributed.DDP_SYNC, _sync, _undo)
     _monitors.append(monitor)
@@ -40,11 +42,42 @@ def detach(monitor: Monitor) -> None:
         _synced_after.clear()
 
 
+def _construct(original: Function) -> Function:
+    def construct(ddp: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> None:
+        try:
+            relay.relay(sys._getframe(1))(original, (ddp, *args), kwargs)
+        except BaseException as error:
+            error.__traceback__ = relay.without_our_frames(error.__traceback__)
+            raise
+        if _monitors:
+            _monitors[-1].guarded(_wrapped, _monitors[-1], ddp, sys._getframe(1))
+
+    return construct
+
+
+def _reductions(recorder: Recorder) -> list[Reductions]:
+    """One, unless it has been switched off."""
+    return [observer for observer in recorder.engine.observers if isinstance(observer, Reductions)]
+
+
+def _wrapped(monitor: Monitor, ddp: DistributedDataParallel, frame: FrameType) -> None:
+    for reductions in _reductions(monitor.recorder()):
+        reductions.wrapped(ddp, frame)
+
+
+def _called(recorder: Recorder, ddp: DistributedDataParallel) -> None:
+    for reductions in _reductions(recorder):
+        reductions.called(ddp)
+
+
 def _prepare(original: Function) -> Function:
     def prepare(ddp: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
         if _is_compiling() or not _monitors:
             return original(ddp, *args, **kwargs)
         monitor = _monitors[-1]
+        recorder = monitor.local.recorder
+        if recorder is not None and recorder.watching and torch.is_grad_enabled():
+            monitor.guarded(_called, recorder, ddp)
         try:
             return original(ddp, *args, **kwargs)
         except BaseException as error:

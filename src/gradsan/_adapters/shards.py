@@ -23,6 +23,7 @@ from gradsan._watch.recorder import Recorder
 class Shards(Observer):
     def __init__(self, recorder: Recorder) -> None:
         self._tape = recorder.tape
+        self._listed = recorder.timeline.parameters
         self._wholes: dict[Leaf, Leaf] = {}  # by the shard's; its weak reference ends the alias when the whole dies
         self._applied: dict[Leaf, Update] = {}  # shards whose gradient an update has used, and nothing has cleared
 
@@ -53,6 +54,8 @@ class Shards(Observer):
                 leaf.grad_mark = id(grad), version(grad)
                 if is_bad(size := _size(grad)):  # that a shard is small or zero says nothing of the whole
                     view.gradient_sizes[node], view.flows = size, False
+                if size:
+                    parameters.note_gradient(leaf, size)
 
     def pass_failed(self, view: BackwardView, failure: Failure) -> None:
         self._join(view)
@@ -74,6 +77,10 @@ class Shards(Observer):
                 joined[own] = leaf
                 tape.leaves[id(whole)] = leaf
                 leaf.used = own.used
+                leaf.computed_with = own.computed_with
+                if all(path.is_obscure for path in parameters.first_names(leaf)):  # the module held the whole one then
+                    leaf.sightings = own.sightings or leaf.sightings
+                self._listed.pop(own, None)
         if joined:  # what has been noted in this iteration
             for leaves in (view.leaves, view.reached):
                 leaves.update({node: joined[leaf] for node, leaf in leaves.items() if leaf in joined})

@@ -23,8 +23,9 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _print(kinds: frozenset[str]) -> None:
     if not kinds:
+        width = max(map(len, KINDS))
         for known in KINDS.values():
-            print(f"{known.name:<19}{known.summary}")
+            print(f"{known.name:<{width}}  {known.summary}")
         print("\nFor one kind's page, run `gradsan explain KIND`.")
     for kind in sorted(kinds):
         page = page_of(kind)

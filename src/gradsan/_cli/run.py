@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--steps", type=_steps, default=range(0), metavar="A:B", help="also watch iterations A to B closely"
     )
+    parser.add_argument("--parameters", action="store_true", help="end with the table of parameters, by module")
     parser.add_argument("--strict", action="store_true", help="turn exit status 0 into 1 on errors or warnings")
     options.add_program(parser)
 
@@ -45,6 +46,7 @@ def execute(arguments: argparse.Namespace) -> int:
     program = options.program(arguments)
     settings = options.settings(arguments, Path.cwd() if program.is_module else Path(program.target).parent)
     settings = replace(settings, every_step=settings.every_step or arguments.every_step)
+    settings = replace(settings, shows_parameters=arguments.parameters)
     files = options.report_files(arguments, [program.target])
     program.prepare()
     session, notebook = _session(program, settings, sys._getframe(), arguments.steps, files)

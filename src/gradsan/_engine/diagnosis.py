@@ -27,6 +27,7 @@ class Facts(ABC):
     """What has been established about one fault: names, places and numbers, and no sentence."""
 
     kind: ClassVar[Kind]
+    former_kind: ClassVar[str | None] = None  # as which a release has reported this fault
 
     @abstractmethod
     def worded(self, words: Vocabulary) -> Finding:
@@ -63,6 +64,7 @@ class Facts(ABC):
             fix=fixes[0] if fixes else None,
             alternatives=tuple(fixes[1:]),
             measures=measures or {},
+            former_kind=self.former_kind,
         )
 
 

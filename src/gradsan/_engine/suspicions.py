@@ -10,6 +10,8 @@ from typing import ClassVar, Generic, TypeVar
 from gradsan._engine.diagnosis import Diagnosis
 
 Key = TypeVar("Key", bound=Hashable)
+# Moments for which something that may belong to a phase of training is given the benefit of the doubt.
+PATIENCE = 600
 
 
 class Checkpoint(IntEnum):

@@ -21,7 +21,7 @@ def of_rank(report: Report, rank: int, size: int) -> Report:
     """One process's report, as its share of a job's."""
     record = {"rank": rank, **report.summary, "notes": list(report.notes)}
     findings = tuple(replace(finding, ranks=(rank,)) for finding in report.findings)
-    return Report(findings, report.notes, {**report.summary, "world_size": size, "ranks": [record]})
+    return Report(findings, report.notes, {**report.summary, "world_size": size, "ranks": [record]}, report.parameters)
 
 
 def records(report: Report) -> list[Record]:
@@ -75,7 +75,9 @@ def merge(reports: Sequence[Report]) -> Report:
     if sizes:
         summary |= {"world_size": sizes[0], "ranks": list(ranked.values())}
     notes = [*_notes(ranked.values(), absent), *(note for report in loose for note in report.notes)]
-    return Report(tuple(map(_joined, sightings.values())), tuple(dict.fromkeys(notes)), summary)
+    # Replicas have the same parameters, so a row is repeated only if its outcome differs.
+    rows = {(row.name, row.outcome): row for report in reversed(reports) for row in report.parameters}
+    return Report(tuple(map(_joined, sightings.values())), tuple(dict.fromkeys(notes)), summary, tuple(rows.values()))
 
 
 def _joined(sightings: list[Finding]) -> Finding:

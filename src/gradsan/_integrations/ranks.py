@@ -92,7 +92,7 @@ class RankSession(Session):
         for finding in repeats:
             headline = concise.render(Report((finding,))).rstrip("\n")
             lines.append([("gradsan: ", "bold"), (f"{merging.named(finding.ranks)}: {headline}", "")])
-        return lines + (terminal.summary_lines(self._merged) if closes else [])
+        return lines + (self._summary_lines(self._merged) if closes else [])
 
     def _is_news(self, finding: Finding) -> bool:
         return self._claim(merging.identity(finding))
@@ -119,7 +119,7 @@ class RankSession(Session):
         known = set(map(merging.identity, share.findings))
         earlier = [finding for finding in self._earlier if merging.identity(finding) not in known]
         origin = {"job": job.job, "agent": job.agent, "attempt": job.attempt, "written": time.time()}
-        return Report((*share.findings, *earlier), share.notes, {**share.summary, "launch": origin})
+        return replace(share, findings=(*share.findings, *earlier), summary={**share.summary, "launch": origin})
 
     def _write(self, final: bool) -> None:
         try:

@@ -164,18 +164,54 @@ class UnusedInput(_Missing):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClearedTooSoon(_Missing):
-    step: Place | None
+class FrozenAfterFirstStep(_Missing):
+    frozen: Place | None
+    values: int
 
     def worded(self, words: Vocabulary) -> Finding:
-        why = "something between these lines clears `.grad`"
+        subject, it = quoted(self.names, 2) or "a parameter", agree(self.names, "it", "them")
+        why = f"an optimizer holds {it}, and nothing turns the gradient back on"
         return self.finding(
-            f"the gradient of {quoted(self.names, 2) or 'the parameters'} is cleared before the update can use it",
+            f"{subject} {agree(self.names, 'trains', 'train')} in the first iteration only",
             self.names,
-            self.step,
-            label="finds no gradient",
-            events=[event("needed", self.needed, self.iteration, "computes it")],
-            fixes=[Fix("reorder", why, "to train, move `zero_grad()` before backward")],
+            self.frozen,
+            label="frozen here, for good",
+            notes=[f"{counted(self.values, 'value')} got one update, and no gradient after it"],
+            fixes=[
+                Fix("reconnect", why, f"to train {it}, call `requires_grad_(True)` again before the next forward pass"),
+                Fix("manual", "", f"if one update is what is meant, give {it} an optimizer for that step alone"),
+            ],
+            measures={"untrained_values": self.values},
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CachedWithoutGraph(_Missing):
+    """What was computed from them once, and cut off, serves every later iteration."""
+
+    cut: CutFacts
+    used: Place | None
+    values: int
+    trained_once: bool
+
+    def worded(self, words: Vocabulary) -> Finding:
+        subject, it = quoted(self.names, 2) or "a parameter", agree(self.names, "it", "them")
+        symptom = f"{agree(self.names, 'gets', 'get')} no gradient"
+        if self.trained_once:
+            symptom = f"{agree(self.names, 'trains', 'train')} in the first iteration only"
+        cutter, _ = self.cut.described()
+        why = f"an optimizer holds {it}, but the forward pass only uses values that were computed from {it} earlier"
+        return self.finding(
+            f"{subject} {symptom}: the loss uses a stored result, whose graph was cut by {cutter}",
+            self.names,
+            self.cut.place,
+            events=[*self.cut.events(None), event("used", self.used, None, "used in every later iteration")],
+            notes=[f"{counted(self.values, 'value')} got no gradient in the last watched iterations"],
+            fixes=[
+                Fix("recompute", why, f"to train {it}, compute that result afresh, with gradients on, for each update"),
+                Fix("manual", "", "if that is meant, `requires_grad_(False)` says so"),
+            ],
+            measures={"untrained_values": self.values},
         )
 
 

@@ -18,6 +18,7 @@ class CutFacts:
     in_sample: bool = False  # whether it is a distribution's `sample`, which has an `rsample` too
     left_off: bool = False  # whether gradients were turned off, and never on again
     may_lack_rsample: bool = False  # whether the distribution is unknown, and so may be a discrete one
+    is_cached: bool = False  # whether what is made without gradients is used again, with gradients on
     unrecorded: Place | None = None  # for a "no-grad" cut, the operation that builds no graph
     result: str | None = None  # the name of what the cut makes
 
@@ -67,6 +68,18 @@ class CutFacts:
                 subject = "a conversion to a Python number"
             why = "a Python number has no graph, and `requires_grad_()` on a tensor made from it cannot bring one back"
             return subject, why, "keep the tensor itself: use `torch.stack`, `sum` and torch's own math on it"
+        if self.how == "gathered":
+            why = "the gathered tensors have no graph, not even this rank's own"
+            remedy = "use `torch.distributed.nn.functional.all_gather`, or put this rank's tensor back in its place"
+            return f"`{name}`", why, remedy
+        if self.how == "function":
+            why = "it builds a graph only if one of its arguments requires a gradient, whatever is used inside it"
+            if name == "checkpoint":
+                return "a reentrant checkpoint whose input requires no gradient", why, "pass `use_reentrant=False`"
+            return "a custom Function", why, "pass it the parameters as arguments"
+        if self.is_cached:
+            why = "the forward pass with gradients finds that result in a cache, and does not compute it again"
+            return "a cache that is filled without gradients", why, "let the cache end with this block"
         if self.how == "no-grad":
             why = "nothing is recorded there, not even the way back to what came before"
             remedy = "run this with gradients on; to freeze a module, call `requires_grad_(False)` on it instead"

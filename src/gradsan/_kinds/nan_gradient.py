@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradsan._engine.diagnosis import Facts, Kind
-from gradsan._engine.vocabulary import Vocabulary, event
+from gradsan._engine.vocabulary import Vocabulary, event, named
 from gradsan._findings import Finding, Fix, Place
 from gradsan._model.events import Reason, Trouble
 from gradsan._model.operations.nodes import Singularity
@@ -46,8 +46,10 @@ class _SpoiledPass(Facts):
             needed = event("needed", self.needed, self.iteration, "backpropagated")
         if self.spoiled:
             harm = f"the gradient of {quoted(self.spoiled, 2)} is not finite, and an update spreads that"
+        elif self.needed is None:
+            harm = "the program ended before any backward of this loss"
         else:
-            harm = "the gradients stay finite, but the loss tells nothing"
+            harm = "in this iteration the gradients are still finite, but the loss tells nothing"
         return self.finding(
             message,
             [self.result, *self.spoiled],
@@ -147,24 +149,54 @@ class SpoiledWeights(Facts):
     location: Place | None
     first: int  # the earliest iteration of the run in which it can have happened
     found_in: int
-    by_update_in: int | None  # set if the last pass was watched, and was finite
 
     def steps(self) -> range | None:
-        return range(self.first, self.found_in + 1) if self.by_update_in is None else None
+        return range(self.first, self.found_in + 1)
 
     def worded(self, words: Vocabulary) -> Finding:
-        if self.by_update_in is None:
-            when = f"between iterations {self.first:,} and {self.found_in:,}, which were not watched closely"
-            action = f"to find the operation, run again with {words.closer_look(self.steps())}"
-        else:
-            when = f"in the update after a finite gradient, in iteration {self.by_update_in:,}"
-            action = "check the optimizer's settings, such as `lr` and `eps`"
+        when = f"between iterations {self.first:,} and {self.found_in:,}, which were not watched closely"
+        action = f"to find the operation, run again with {words.closer_look(self.steps())}"
         why = f"they were still finite at the start of iteration {min(self.first, self.found_in):,}"
         return self.finding(
             f"{quoted(self.names, 2) or 'trained tensors'} became NaN {when}",
             self.names,
             self.location,
             label=f"found to be NaN in iteration {self.found_in:,}",
+            fixes=[Fix("manual", why, action)],
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpoiledByStep(Facts):
+    """An optimizer's step has made values that are not finite out of finite weights and gradients."""
+
+    kind = KIND
+
+    names: Sequence[str]
+    optimizer: str | None
+    made: Place | None
+    step: Place | None
+    iteration: int | None
+    dtype: str
+    lost_eps: float | None  # the optimizer's, if the type cannot hold it
+
+    def worded(self, words: Vocabulary) -> Finding:
+        subject = quoted(self.names, 2) or "the weights"
+        why = "the loss and the gradients were finite, and so were the weights before this step"
+        action = "check the optimizer's settings, such as `lr` and `eps`"
+        if self.lost_eps is not None:
+            why = f"`eps` is {self.lost_eps:g}, which is 0 in {self.dtype}, so a small gradient is divided by 0"
+            action = (
+                "to keep the step finite, hold the weights in float32, and compute in 16 bits under `torch.autocast`"
+            )
+        return self.finding(
+            f"the step of {named(self.optimizer, 'the optimizer')} makes {subject} stop being finite",
+            [self.optimizer, *self.names],
+            self.step,
+            events=[
+                event("optimizer", self.made, None, "made here"),
+                words.dated("spoiled", self.step, self.iteration, "spoils the weights"),
+            ],
             fixes=[Fix("manual", why, action)],
         )
 

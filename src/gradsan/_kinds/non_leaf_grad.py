@@ -1,16 +1,18 @@
-"""`.grad` is read from, or an optimizer is given, a tensor that never receives one."""
+"""`.grad` is read where there is none, or an optimizer is given a tensor that never receives one."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradsan._engine.diagnosis import Facts, Kind
 from gradsan._engine.vocabulary import Vocabulary, event, line_of, named
 from gradsan._findings import Event, Finding, Fix, Place
+from gradsan._words import quoted
 
 KIND = Kind(
     "non-leaf-grad",
-    ".grad is read from, or an optimizer is given, a tensor that never receives one",
+    ".grad is read where there is none, or an optimizer is given a tensor that never receives one",
     rank=80,
     follows_from=("cut-graph",),
     shows_late=True,
@@ -96,4 +98,26 @@ class LostParameter(_NonLeaf):
             f"{self.subject} is computed from a Parameter and is not one itself, so it never trains",
             event("needed", self.needed, self.iteration, "its gradient goes to the lost original"),
             [Fix("make-leaf", why, action)],
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadAfterClearing(Facts):
+    kind = KIND
+
+    expression: str | None  # as the line spells the tensor
+    names: Sequence[str]
+    read: Place | None
+    cleared: Place | None
+    iterations: int
+
+    def worded(self, words: Vocabulary) -> Finding:
+        why = f"this line found None in each of {self.iterations} iterations, though backward had filled `.grad`"
+        return self.finding(
+            f"`.grad` of {quoted(self.names, 2) or 'a parameter'} is read only after the clearing, so it is None",
+            [self.expression, *self.names],
+            self.read,
+            label="always None",
+            events=[event("cleared", self.cleared, None, "cleared here")],
+            fixes=[Fix("reorder", why, "to see the gradient, read it between backward and the clearing")],
         )

@@ -60,21 +60,3 @@ class UnusedGradient(Facts):
             why = "`parameters()` does not look into a plain list"
             return [Fix("reconnect", why, "if they are meant to train, keep them in an `nn.ModuleList`"), freeze]
         return [freeze, Fix("manual", "", "if they are meant to train, give them to an optimizer")]
-
-
-@dataclass(frozen=True, kw_only=True)
-class NeverStepped(Facts):
-    kind = KIND
-
-    names: Sequence[str]
-    made: Place | None  # the optimizer
-    iterations: int
-
-    def worded(self, words: Vocabulary) -> Finding:
-        why = f"none of {counted(self.iterations, 'iteration')} called it"
-        return self.finding(
-            f"backward computes a gradient for {quoted(self.names, 2)}, but their optimizer never steps",
-            self.names,
-            self.made,
-            fixes=[Fix("manual", why, "to train, call `step()` on the optimizer after backward")],
-        )

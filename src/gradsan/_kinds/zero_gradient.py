@@ -67,6 +67,11 @@ _WHY = {
         "there is nothing to learn from",
         "check its arguments",
     ),
+    Flatness.CANCELS: _Why(
+        "sends opposite gradients along two ways, which cancel",
+        "both of its arguments are computed from the same tensors, and both have a graph",
+        "detach the argument that is meant as a fixed reference, or compute it with a copy of the model",
+    ),
     Flatness.UNKNOWN: _Why(
         "passes no gradient on",
         "it may be multiplying by zeros",
@@ -109,6 +114,35 @@ class ZeroGradient(Facts):
             ],
             notes=notes,
             fixes=[Fix("manual", depends, f"to let a gradient through, {why.remedy}")],
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaskedGradient(Facts):
+    """Backward has delivered a gradient, and the program has made zeros of it."""
+
+    kind = KIND
+
+    names: Sequence[str]
+    tensors: int
+    location: Place | None
+    step: Place | None
+    delivered: float  # the size of the largest
+    updates: int
+
+    def worded(self, words: Vocabulary) -> Finding:
+        why = f"backward delivers a gradient of the size {self.delivered:.2g}, and the program changes it afterwards"
+        return self.finding(
+            f"the gradient of {quoted(self.names, 2) or 'the parameters'} is masked to zero before the update",
+            self.names,
+            self.location,
+            label="leaves only zeros in `.grad`",
+            events=[event("applied", self.step, None, "applies them")],
+            notes=[
+                f"at least {self.updates} updates in a row were given only zeros, for {counted(self.tensors, 'tensor')}"
+            ],
+            fixes=[Fix("manual", why, "to let a gradient through, check the mask or factor that goes into this line")],
+            measures={"gradient_size": self.delivered},
         )
 
 

@@ -9,15 +9,18 @@ from collections import deque
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from types import CodeType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+from gradsan._model.motion import Motion
 from gradsan._model.paths import Sighting
 from gradsan._model.sites import Site
 
 # The watcher's way back to a live object, most often a weak reference. Only the watcher may follow it.
 Handle = Any
 # How an operation leaves the graph behind.
-Cut = Literal["no-grad", "detach", "escape", "discrete", "rebuilt", "assigned", "rewrapped", "first-order"]
+Cut = Literal[
+    "no-grad", "detach", "escape", "discrete", "rebuilt", "assigned", "rewrapped", "first-order", "gathered", "function"
+]
 # So many passes of each call, and of all calls together, are kept: enough to date a graph from before the last window.
 PASSES_KEPT = 512
 
@@ -42,6 +45,8 @@ class Op:
     cut: Cut | None = None
     cuts_history: bool = False  # whether an argument had a graph, and was not just a leaf
     switch: Site | None = None  # where gradients were turned off, for a "no-grad" cut
+    function: Op | None = None  # the call of the custom Function, such as a checkpoint, in whose `forward` it ran
+    scale: Handle = None  # to a GradScaler's scale, if it multiplies a loss by that
     in_sample: bool = False  # whether a distribution's `sample` turned them off, and it has an `rsample` too
     checked: bool = False  # whether its result was tested for being finite
     trouble: Trouble | None = None
@@ -102,9 +107,51 @@ class Broadcast:
     counted: bool  # whether that raised the buffer's version, as it does in some releases of torch
 
 
+class Edit(NamedTuple):
+    """A change to a leaf's `.grad` between backward and the update."""
+
+    how: Literal["clip", "unscale", "write", "assign"]  # torch's clipping and a GradScaler's, or the program's own
+    op: Op
+    leaves_zeros: bool = False  # this is read only where the last update was given zeros
+
+
+class Clearing(NamedTuple):
+    """Only one that was seen. A gradient that has just vanished may have been taken by a hook, as FSDP's are."""
+
+    site: Site
+    moment: int
+    clipped: Site | None = None  # where the gradient had been clipped before
+
+
+@dataclass(eq=False, slots=True)
+class Replicas:
+    """One DistributedDataParallel. `collectives` are counts of all that its ranks have done together."""
+
+    handle: Handle
+    made: Site
+    ranks: int
+    called_at: int = -1  # its last watched forward call with gradients on
+    synchronises: bool = True  # whether that was outside `no_sync`
+    reduced_at: int = -1  # its last watched pass during which the ranks did something together
+    collectives: int | None = None  # at the end of the last watched pass that reached its parameters
+
+
+class Unreduced(Enum):
+    """Why DistributedDataParallel has left a gradient as this rank computed it."""
+
+    BYPASSED = auto()  # the forward pass did not go through it
+    NO_SYNC = auto()
+    CONVERTED = auto()  # the parameter has changed its type or device since it was wrapped
+    ADDED = auto()  # the parameter was absent or frozen then
+    UNKNOWN = auto()
+
+
 @dataclass(eq=False, slots=True)
 class Leaf:
-    """The account of a tensor that requires a gradient and has no graph. parameters.py keeps and reads it."""
+    """The account of a tensor that requires a gradient and has no graph, or of a frozen parameter.
+
+    parameters.py keeps and reads it.
+    """
 
     handle: Handle
     parameter: bool
@@ -112,8 +159,10 @@ class Leaf:
     made: Op | None = None
     sightings: list[Sighting] = field(default_factory=list)  # in the first search that met it, and the latest
     used: int = -1
+    computed_with: int = -1  # the last use that was more than setting, converting or copying it
     reached: int = -1  # by a pass that fills .grad
     grad_read: int = -1
+    grad_seen: int = -1  # read, and not None
     written: int = -1  # in place, other than by an update
     target: bool = False  # whether a pass has differentiated for it by name
     optimizers: list[OptimizerRecord] = field(default_factory=list)
@@ -121,16 +170,41 @@ class Leaf:
     pending: list[BackwardPass] = field(default_factory=list)  # the watched passes whose gradients .grad holds
     applied: Update | None = None  # an update that has already used some of what .grad holds
     grad_mark: tuple[int, int] = (0, 0)  # the id and version of .grad at that update
+    # What it is.
+    values: int = 0
+    dtype: str = ""
+    filled_by: str | None = None  # the last operation that set its values, other than an update
+    in_eval: bool | None = None  # whether its module was in eval mode, when a search first met it
+    frozen: bool = False  # when it was last looked at
+    was_frozen: bool = False  # during training
+    freezing: Op | None = None  # the last watched operation that froze it
+    is_shard: bool = False
+    # Its gradient.
+    gradient: float | None = None  # the size of the latest that was watched
+    has_flowed: bool = False  # whether one has been finite and not zero
+    applied_size: float | None = None  # of the one that the latest watched update was given
+    has_applied_flow: bool = False  # whether such a one has been finite and not zero
+    edits: list[Edit] = field(default_factory=list)  # since the last update or clearing
+    cleared: Clearing | None = None  # the latest that was watched, until a pass fills .grad again
+    replicas: Replicas | None = None
+    unreduced: Unreduced | None = None  # what holds for the last watched pass that reached it
+    # Its values.
+    motion: Motion | None = None
 
 
 @dataclass(eq=False, slots=True)
 class OptimizerRecord:
     handle: Handle
+    class_name: str
     alive: bool = True
     leaves: list[Leaf] = field(default_factory=list)
     sightings: list[Sighting] = field(default_factory=list)
+    frozen: int = 0  # how many more tensors it holds, which require no gradient
     made: Site | None = None
     last: Update | None = None
+    has_closure: bool = False  # whether a step has been given one
+    steps: int = 0
+    watched_steps: int = 0
     passes: int = 0  # how many backward passes the closure of its last watched step ran
 
 
@@ -179,6 +253,8 @@ class BackwardPass:
     closes: bool  # false for one of several derivatives that are taken for one loss
     nested: bool = False  # inside another pass
     leaves: tuple[Leaf, ...] | None = None  # those that it reached, if it was watched
+    is_applied: bool = False  # whether a watched update has used some of its gradients
+    discarded: Clearing | None = None  # the first clearing of one that the program had not changed itself
 
     @property
     def previous(self) -> BackwardPass | None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, NewType
 
 from gradsan._model.errors import Complaint
-from gradsan._model.events import Handle, Leaf, Op, OptimizerRecord
+from gradsan._model.events import Handle, Leaf, Op, OptimizerRecord, Replicas
 from gradsan._model.graph import Flow, Graph, Tripwire
 from gradsan._model.paths import Holders, Path
 
@@ -30,6 +30,23 @@ class TensorFacts:
     nbytes: int
     version: int
     shape: tuple[int, ...] | None  # None for a subclass or a nested tensor
+
+
+@dataclass(frozen=True)
+class Group:
+    """One of an optimizer's groups. A setting is None where it is absent, or not a plain number."""
+
+    leaves: tuple[Leaf, ...]
+    rate: float | None
+    initial_rate: float | None  # a scheduler leaves this
+    eps: float | None
+
+
+@dataclass(frozen=True)
+class OptimizerFacts:
+    is_torchs: bool
+    has_state: bool
+    groups: tuple[Group, ...]
 
 
 class Extent(NamedTuple):
@@ -137,6 +154,10 @@ class Inspector(ABC):
         """The epsilon of its type, or None if its values cannot be read."""
 
     @abstractmethod
+    def loss_scale(self, op: Op) -> float | None:
+        """The present scale of the GradScaler that has scaled a loss by this operation."""
+
+    @abstractmethod
     def checksum(self, tensor: TensorId) -> int | None: ...
 
     @abstractmethod
@@ -192,12 +213,16 @@ class Inspector(ABC):
     # Optimizers and modes
 
     @abstractmethod
-    def learning_rates(self, optimizer: OptimizerRecord) -> list[float | None]:
-        """One for each group; None where it is not a plain number."""
+    def describe_optimizer(self, optimizer: OptimizerRecord) -> OptimizerFacts:
+        """It must be alive."""
 
     @abstractmethod
     def is_skipped_by_scaler(self, optimizer: OptimizerRecord) -> bool:
         """A fused optimizer is stepped even on overflow, and told to do nothing."""
+
+    @abstractmethod
+    def collectives(self, replicas: Replicas) -> int | None:
+        """How many operations these ranks have done together so far. Asking is no collective."""
 
     @abstractmethod
     def is_grad_enabled(self) -> bool: ...

@@ -5,6 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 
+HALF_TYPES = ("float16", "bfloat16")
+# The bits of each type's fraction.
+_FRACTION_BITS = {"float16": 10, "bfloat16": 7, "float32": 23, "complex64": 23, "float64": 52, "complex128": 52}
+
+
+def spacing(value: float, dtype: str) -> float:
+    """How far apart the type's numbers lie around the value."""
+    return math.ulp(value) * 2.0 ** (_FRACTION_BITS["float64"] - _FRACTION_BITS.get(dtype, _FRACTION_BITS["float32"]))
+
 
 def is_bad(size: float | None) -> bool:
     """Whether a magnitude is NaN or infinite."""

@@ -1,19 +1,23 @@
-"""The account of a parameter: used, reached by backward, applied by an update, and cleared.
+"""The account of a parameter: used, reached by a gradient, reduced, unscaled, applied by an update, and moved.
 
 The watcher makes the entries, and the rules read them. The first that is missing or out of place names the fault.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
-from gradsan._model.events import BackwardPass, Leaf, OptimizerRecord, Update
+from gradsan._findings import Outcome
+from gradsan._model.events import BackwardPass, Clearing, Edit, Leaf, OptimizerRecord, Update
 from gradsan._model.paths import Path, paths_of
 
 # Of the passes whose gradients have added up in one `.grad`, so many of the latest are remembered.
 _MOST_PENDING = 8
 # A call of backward forgets the optimizers that have died once it has served this many.
 _MOST_OPTIMIZERS = 16
+# Of the changes to one gradient, so many of the first are remembered.
+_MOST_EDITS = 8
 
 
 # Entries
@@ -31,7 +35,24 @@ def note_reached(leaves: Iterable[Leaf], run: BackwardPass) -> None:
     """The pass has added to the `.grad` of each."""
     for leaf in leaves:
         leaf.reached = run.moment
+        leaf.cleared = None
         leaf.pending = [*leaf.pending[1 - _MOST_PENDING :], run]
+
+
+def note_gradient(leaf: Leaf, size: float | None) -> None:
+    leaf.gradient = size
+    leaf.has_flowed = leaf.has_flowed or is_usable(size)
+
+
+def note_edit(leaf: Leaf, edit: Edit) -> None:
+    if len(leaf.edits) < _MOST_EDITS:
+        leaf.edits = [*leaf.edits, edit]
+
+
+def note_offered(leaf: Leaf, size: float | None) -> None:
+    """An update is about to be given a gradient of this size."""
+    leaf.applied_size = size
+    leaf.has_applied_flow = leaf.has_applied_flow or is_usable(size)
 
 
 def note_applied(leaves: Iterable[Leaf], update: Update) -> None:
@@ -40,10 +61,12 @@ def note_applied(leaves: Iterable[Leaf], update: Update) -> None:
     for leaf in leaves:
         used += leaf.pending
         leaf.pending = []
+        leaf.edits = []
         leaf.update = leaf.applied = update
-    if update.optimizer is None:
-        return
     for run in set(used):
+        run.is_applied = True
+        if update.optimizer is None:
+            continue
         run.call.trains.add(update.optimizer)
         if len(run.call.trains) > _MOST_OPTIMIZERS:
             run.call.trains = {optimizer for optimizer in run.call.trains if optimizer.alive}
@@ -52,10 +75,70 @@ def note_applied(leaves: Iterable[Leaf], update: Update) -> None:
 def note_cleared(leaf: Leaf) -> None:
     """Its `.grad` holds nothing that is known to come from a pass."""
     leaf.pending = []
+    leaf.edits = []
     leaf.applied = None
 
 
+def note_clearing(leaf: Leaf, clearing: Clearing) -> None:
+    """The program has cleared its `.grad`. What it had changed itself, it has at least looked at."""
+    if leaf.pending and not own_edits(leaf):
+        clipped = next((edit.op.site for edit in leaf.edits if edit.how == "clip"), None)
+        for run in leaf.pending:
+            run.discarded = run.discarded or clearing._replace(clipped=clipped)
+    leaf.cleared = clearing
+    note_cleared(leaf)
+
+
 # Readings
+
+
+def is_usable(size: float | None) -> bool:
+    """Whether a gradient of this size is finite and not zero."""
+    return size is not None and 0 < size < math.inf
+
+
+def has_moved(leaf: Leaf) -> bool:
+    return leaf.motion is not None and leaf.motion.has_moved
+
+
+def is_still(leaf: Leaf) -> bool:
+    """Whether its values are known to be those that it had at its first gradient."""
+    return leaf.motion is not None and leaf.motion.is_still
+
+
+def own_edits(leaf: Leaf) -> list[Edit]:
+    """What the program itself has done to the gradient that `.grad` holds."""
+    return [edit for edit in leaf.edits if edit.how in ("write", "assign")]
+
+
+def outcome(leaf: Leaf) -> Outcome:
+    """The first link that is missing."""
+    has_gradient = has_had_gradient(leaf) or leaf.applied_size is not None
+    if not has_gradient:
+        return _outcome_without_gradient(leaf)
+    if leaf.motion is not None and leaf.motion.is_spoiled:
+        return "not-finite"
+    if leaf.gradient is not None and not (leaf.has_flowed or leaf.has_applied_flow):
+        return "zero-gradient" if leaf.gradient == 0 else "not-finite"
+    if leaf.applied_size == 0 and not leaf.has_applied_flow:
+        return "zero-gradient"
+    if has_moved(leaf):
+        return "trained"
+    if leaf.motion is None or (not is_still(leaf) and leaf.update is not None):
+        return "unknown"
+    return "not-moved" if leaf.update is not None else "not-applied"
+
+
+def _outcome_without_gradient(leaf: Leaf) -> Outcome:
+    if leaf.frozen:
+        return "frozen"
+    if not is_trained(leaf):
+        return "idle"
+    if has_moved(leaf):
+        return "trained"  # in iterations that were not watched, or on another thread
+    if any(optimizer.steps and not optimizer.watched_steps for optimizer in leaf.optimizers) and leaf.motion is None:
+        return "unknown"
+    return "not-reached" if leaf.computed_with >= 0 else "not-used"
 
 
 def optimizers_of(leaves: Iterable[Leaf]) -> set[OptimizerRecord]:

@@ -108,6 +108,19 @@ class Holders:
 
     def __init__(self) -> None:
         self.edges: dict[int, list[tuple[int | None, Step]]] = {}
+        self.plain_containers: set[int] = set()  # the lists, tuples and dicts that are attributes of modules
+        self.plain_tensors: set[int] = set()  # likewise the tensors, other than parameters and buffers
+
+    def is_hidden_from_module(self, key: int) -> bool:
+        """Whether the object, or one that holds it, is only in such containers, where `parameters()` does not look."""
+        for _ in range(_LONGEST_PATH):
+            parents = [parent for parent, _ in self.edges.get(key, ()) if parent is not None]
+            if not parents:
+                return False
+            if self.plain_containers.issuperset(parents):
+                return True
+            key = next(parent for parent in parents if parent not in self.plain_containers)
+        return False
 
     def paths(self, key: int) -> list[Path]:
         """The shortest few ways to the object."""

@@ -28,7 +28,7 @@ from gradsan._model.events import (
     Write,
 )
 from gradsan._model.origins import Origins
-from gradsan._model.sites import Site
+from gradsan._model.sites import Site, Spot
 
 # Rules look no further back than the updates of a few iterations, even with several optimizers.
 _UPDATES_KEPT = 64
@@ -54,13 +54,17 @@ class Timeline:
         self.finite_loss_in = 0  # the last unwatched iteration whose loss is known to be finite
         self.has_compiled = False  # if so, an optimizer may be stepping where no hook of ours runs
         self.is_split = False  # whether other threads run parts of this one's iterations
+        self.has_foreign_nodes = False  # whether a watched pass has met a node that another thread built
+        self.has_backward_hooks = False  # if so, the program may be using gradients that it never reads from `.grad`
         self._closings = 0  # updates, and passes that close
         # These come from close watch.
         self.leaves: dict[int, Leaf] = {}  # those that are alive
+        self.parameters: dict[Leaf, None] = {}  # what the table of parameters lists, alive or not, in order
         self.ops: deque[Op] = deque()  # of the open window
         self.writes: deque[Write] = deque(maxlen=_WRITES_KEPT)
         self.origins = Origins()
         self.crossed: set[Site] = set()  # sites whose nodes a backward pass is known to have run
+        self.found_gradients: set[Spot] = set()  # the reads of `.grad` that have ever found one
         self.tick = 0
         self.seen_from = 0  # operations have been seen without a gap since this date
         self.troubled = -2  # the last moment at which a result was not finite
@@ -118,6 +122,7 @@ class Timeline:
         self.updates.append(update)
         if optimizer is not None:
             optimizer.last = update
+            optimizer.steps += 1
         return update
 
     def last_iterations(self, count: int) -> range:
@@ -127,12 +132,6 @@ class Timeline:
     def freeing_passes(self, before: BackwardPass) -> list[BackwardPass]:
         """The earlier passes that did not retain their graph."""
         return [run for run in self.passes if run is not before and not run.retains]
-
-    def is_idle_since(self, run: BackwardPass) -> bool:
-        """Whether it is certain that no operation has run since the watched pass."""
-        if not self.ops or self.has_compiled:
-            return False
-        return self.ops[-1].moment == run.moment - 1 and self.moment == run.moment
 
 
 def ancestors(ops: Iterable[Op]) -> set[Op]:

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from gradsan import _reading
 from gradsan._errors import UsageError
-from gradsan._findings import SEVERITIES, Event, Finding, Fix, Place, Report
+from gradsan._findings import SEVERITIES, Event, Finding, Fix, ParameterRow, Place, Report
 
 SCHEMA = 1
 # A finding takes 2 to 20 kB, with its picture, so this is room for 50,000 or more.
@@ -29,6 +29,7 @@ def render(report: Report) -> str:
         "findings": [_finding_data(finding) for finding in report.findings],
         "notes": report.notes,
         "summary": report.summary,
+        "parameters": [asdict(row) for row in report.parameters],
     }
     return json.dumps(document, indent=2, allow_nan=False) + "\n"
 
@@ -51,7 +52,8 @@ def parse(text: str | bytes, origin: str) -> Report:
             schema = reprlib.repr(document["schema"])
             raise UsageError(f"{origin} has schema {schema}, and this release reads schema {SCHEMA}")
         findings = [_finding(data) for data in document["findings"]]
-        return _record(Report, document | {"findings": findings})
+        rows = [_record(ParameterRow, data) for data in document.get("parameters", ())]
+        return _record(Report, document | {"findings": findings, "parameters": rows})
     except UsageError:
         raise
     except RecursionError:
@@ -87,6 +89,8 @@ def _finding_data(finding: Finding) -> dict[str, Any]:
         del data["ranks"]
     if finding.picture is None:
         del data["picture"]
+    if finding.former_kind is None:
+        del data["former_kind"]
     return data
 
 
@@ -125,6 +129,8 @@ def _has_type(value: object, hint: Any) -> bool:
         return isinstance(value, tuple) and all(_has_type(item, item_type) for item in value)
     if generic is Literal:
         return isinstance(value, str)  # a later release may know more words
+    if hint is float:
+        return type(value) is float or is_count(value)
     if hint is int:
         return is_count(value)
     return isinstance(value, generic or hint)

@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from typing import TextIO
 
 from gradsan._findings import Finding, Fix, Place, Report
+from gradsan._report import parameters
 from gradsan._report.wording import CONTEXT_BEFORE_MARK, marked_span, notes_of, severity_counts
 from gradsan._words import listed
 
 Line = list[tuple[str, str]]  # pieces of text, each with a rich style
 
 _WIDTH = 100  # This is fixed, so that a report is the same on every terminal.
+_TABLE_LINES = 36  # With its headings and the closing lines, the table of parameters then fits a screen.
 _LONGEST_SOURCE = 160  # A longer line, which is usually generated, would fill the screen.
 # Code in backticks, if it can fit on one line, and a noun with its number are never broken over two lines.
 _UNBREAKABLE = re.compile(r"`[^`]{1,80}`|\b(?:line|iteration|cell) \d")
@@ -83,6 +85,17 @@ def where(place: Place) -> str:
 def report_lines(report: Report) -> list[Line]:
     lines = [line for finding in report.findings for line in (*finding_lines(finding), [])]
     return lines + summary_lines(report)
+
+
+def parameter_lines(report: Report) -> list[Line]:
+    """The table of parameters, with an empty line on each side."""
+    if not report.parameters:
+        return []
+    table = [parameters.HEADINGS, *parameters.folded(report.parameters, _TABLE_LINES)]
+    table = [tuple(map(visible, cells)) for cells in table]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    texts = ["  ".join(cell.ljust(width) for cell, width in zip(cells, widths, strict=True)) for cells in table]
+    return [[], [(texts[0], "bold")], *([(text, "")] for text in texts[1:]), [(parameters.LEGEND, "")], []]
 
 
 def summary_lines(report: Report) -> list[Line]:

@@ -115,7 +115,7 @@ class AliasedSnapshots(Rule):
             aliases = [tensor for tensor in (second, first) if self._is_earlier_alias(leaf, tensor)]
             if self._comparisons.add(op.site) or aliases:
                 self._judged.add(op.site)
-                self._report_comparison(op, leaf, leaf.update, aliases)
+                self._report_comparison(op, leaf, leaf.update, aliases, (second, first))
 
     def _same_leaf(self, op: Op, first: TensorId, second: TensorId) -> Leaf | None:
         """The leaf that both operands are, or that both are equal gradients for."""
@@ -147,7 +147,9 @@ class AliasedSnapshots(Rule):
             op = op.inputs[0]
         return op
 
-    def _report_comparison(self, op: Op, leaf: Leaf, update: Update, aliases: list[TensorId]) -> None:
+    def _report_comparison(
+        self, op: Op, leaf: Leaf, update: Update, aliases: list[TensorId], operands: Sequence[TensorId]
+    ) -> None:
         heap = self.inspector.search()
         if aliases and (taken := self._maker(aliases[0])) is not None:
             alias = self.inspector.tensor_of(taken) or aliases[0]
@@ -155,6 +157,14 @@ class AliasedSnapshots(Rule):
             self._report(named, update, "detach", "compared", op.site)
         elif (second_name := self._second_name(leaf, op.site)) is not None:
             self._report(second_name, update, "name", "compared", op.site)
+        elif unseen := [tensor for tensor in operands if self._is_of_unknown_origin(tensor)]:
+            named = self.names.stored(heap.paths(unseen[0]), None, op.site)
+            if named.store is not None:
+                self._report(named, update, "name", "compared", op.site)
+
+    def _is_of_unknown_origin(self, tensor: TensorId) -> bool:
+        """An alias may have been made between two windows."""
+        return self.inspector.maker(tensor) is None and self.inspector.known_leaf(tensor) is None
 
     def _second_name(self, leaf: Leaf, site: Site) -> Named | None:
         """An assignment that gave the leaf a second name, as `anchor = value` does."""

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from gradsan._engine.diagnosis import Diagnosis
 from gradsan._engine.engine import Engine
 from gradsan._engine.rule import Rule
-from gradsan._engine.suspicions import Checkpoint, Suspicion
+from gradsan._engine.suspicions import PATIENCE, Checkpoint, Suspicion
 from gradsan._kinds.cut_graph import StarvedLeaves
+from gradsan._model import parameters
 from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import BackwardPass, Leaf, Op, OptimizerRecord, Update
 from gradsan._model.inspector import TensorId
@@ -19,8 +20,6 @@ from gradsan._rules import cuts
 
 # Updates in a row without a gradient, before the cut is looked for. Fewer happen in a warm-up.
 _UPDATES = 3
-# Moments for which a cut that may belong to a phase is given the benefit of the doubt.
-_PATIENCE = 600
 # The losses of an update lie among so many of the latest, and those of one iteration among the fewer.
 _LOSSES_KEPT = 16
 _LOSSES_OF_AN_ITERATION = 4
@@ -39,7 +38,7 @@ class _Starved(Suspicion):
     is_sure: bool
 
     def is_due(self) -> bool:
-        return self.is_sure or self.timeline.moment > self.moment + _PATIENCE
+        return self.is_sure or self.timeline.moment > self.moment + PATIENCE
 
     def is_refuted(self, checkpoint: Checkpoint) -> bool:
         return all(leaf.reached > self.moment for leaf in self.leaves)
@@ -81,7 +80,7 @@ class CutGraph(Rule):
 
     def _is_starved(self, leaf: Leaf, since: int) -> bool:
         """The program may train it in a way of its own: by writing into it, or by filling its `.grad`."""
-        if leaf in self._suspected or leaf.written >= max(since, 1):
+        if leaf in self._suspected or leaf.written >= max(since, 1) or parameters.own_edits(leaf):
             return False
         tensor = self.inspector.tensor_of(leaf)
         if tensor is None or not self.inspector.describe(tensor).requires_grad:
@@ -131,7 +130,7 @@ class CutGraph(Rule):
         run, _ = self._losses[-1]
         cut_facts = cuts.facts(self.evidence, cut)
         is_chosen = cuts.is_optional(self.evidence, cut) and not cut_facts.through_numpy
-        is_frozen_part = cut.cut == "no-grad" and not cut.cuts_history and not all_starved
+        is_frozen_part = cut.cut == "no-grad" and not (cut.cuts_history or all_starved or cut_facts.is_cached)
         facts = StarvedLeaves(
             names=self.names.leaves(victims),
             needed=self.names.place(run.call.site),

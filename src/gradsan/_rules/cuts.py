@@ -14,7 +14,18 @@ from gradsan._model.sites import Site
 from gradsan._model.timeline import Timeline, ancestors
 
 # The earlier a sort of cut stands here, the less often a program means it.
-_SUSPICION = ("assigned", "rewrapped", "rebuilt", "first-order", "no-grad", "detach", "escape", "discrete")
+_SUSPICION = (
+    "function",
+    "gathered",
+    "assigned",
+    "rewrapped",
+    "rebuilt",
+    "first-order",
+    "no-grad",
+    "detach",
+    "escape",
+    "discrete",
+)
 
 
 def downstream(timeline: Timeline, leaves: set[Leaf], ops: Collection[Op] = (), since: int = 0) -> list[Op]:
@@ -88,7 +99,15 @@ def facts(evidence: Evidence, cut: Op, left_off: bool = False) -> CutFacts:
         through_numpy=goes_to_numpy(evidence.timeline, cut),
         in_sample=cut.cut == "no-grad" and cut.in_sample,
         left_off=left_off,
+        is_cached=cut.cut == "no-grad" and _is_cached(evidence.timeline, cut),
     )
+
+
+def _is_cached(timeline: Timeline, cut: Op) -> bool:
+    """Whether one layer uses the cut's result twice: in the block without gradients, and then with them."""
+    users = [op for op in timeline.ops if cut in op.inputs]
+    inside = {(op.name, op.leaves) for op in users if op.switch is cut.switch and not op.live}
+    return any(op.live and op.leaves and (op.name, op.leaves) in inside for op in users)
 
 
 def is_optional(evidence: Evidence, cut: Op) -> bool:

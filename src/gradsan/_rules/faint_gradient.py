@@ -10,10 +10,11 @@ from gradsan._engine.diagnosis import Diagnosis
 from gradsan._engine.engine import Engine
 from gradsan._engine.rule import Rule
 from gradsan._kinds.zero_gradient import FaintGradient
-from gradsan._model import schedule
+from gradsan._model import parameters, schedule
 from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import Leaf, Update
 from gradsan._model.graph import Flow
+from gradsan._model.magnitudes import HALF_TYPES
 from gradsan._model.sites import Site
 from gradsan._rules.pictures import flow_picture
 
@@ -50,13 +51,14 @@ class FaintGradients(Rule):
     def updated(self, update: Update, leaves: Sequence[Leaf]) -> None:
         if update.optimizer is None or self._has_reported or not self._sizes:
             return
-        rates = [rate or 0.0 for rate in self.inspector.learning_rates(update.optimizer)]
+        rates = [group.rate or 0.0 for group in self.inspector.describe_optimizer(update.optimizer).groups]
         rate = min(rates, default=0.0)
         if rate <= 0:
             return
         for leaf in leaves:
             size = self._sizes.pop(leaf, None)
-            if size is not None and leaf not in self._moved:
+            # In 16 bits the rounding is the fault, and not the gradient.
+            if size is not None and leaf not in self._moved and leaf.dtype not in HALF_TYPES:
                 self._check_update(leaf, size * rate)
 
     def _check_update(self, leaf: Leaf, step: float) -> None:
@@ -88,8 +90,8 @@ class FaintGradients(Rule):
 
     def _report(self, view: BackwardView, flow: Flow, stuck: list[Leaf]) -> None:
         nodes = [node for node, leaf in view.reached.items() if leaf in stuck]
-        if not nodes:
-            return
+        if not nodes or not any(map(parameters.has_moved, view.reached.values())):
+            return  # where nothing at all moves, the update is lost
         self._has_reported = True
         self._unchanged.end_all()
         lost = _orders_lost(view, flow, nodes)

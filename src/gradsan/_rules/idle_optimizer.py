@@ -1,4 +1,4 @@
-"""An optimizer steps, and the gradients are not where it looks: they were cleared, or its tensors were replaced."""
+"""An optimizer steps, and the gradients are not where it looks, since its tensors were replaced."""
 
 from __future__ import annotations
 
@@ -8,17 +8,15 @@ from typing import NamedTuple
 from gradsan._engine.diagnosis import Diagnosis
 from gradsan._engine.engine import Engine
 from gradsan._engine.rule import Rule
-from gradsan._kinds.cut_graph import ClearedTooSoon, OutdatedOptimizer
+from gradsan._kinds.cut_graph import OutdatedOptimizer
 from gradsan._kinds.groups import SPENT_GRAPH
 from gradsan._kinds.rebound_leaf import ReboundToConstant
 from gradsan._model import parameters
 from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import BackwardPass, Leaf, OptimizerRecord, Update
 from gradsan._model.inspector import Heap
-from gradsan._rules import rebinding
+from gradsan._rules import rebinding, subjects
 
-# Updates in a row that must find the gradients cleared. A program may skip a bad batch or two that way.
-_UPDATES = 3
 # A leaf that has been neither used nor reached for this many moments, a few iterations, has dropped out.
 _IDLE_MOMENTS = 8
 # The heir to a leaf's name is looked for among so many live tensors, the nearest to the running frame first.
@@ -36,9 +34,7 @@ class IdleOptimizers(Rule):
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
         self._delivery: _Delivery | None = None  # by the last pass
-        self._cleared = self.streaks(_UPDATES)
         self._unused = self.streaks(1)
-        self._cleared_too_soon = False  # confirmed at the start of the running update
 
     def pass_ended(self, view: BackwardView) -> None:
         if view.run.fills_grad and view.run.is_the_programs:
@@ -47,39 +43,16 @@ class IdleOptimizers(Rule):
 
     def window_closed(self) -> None:
         self._delivery = None
-        self._cleared.end_all()
         self._unused.end_all()
-
-    def update_starts(self, optimizer: OptimizerRecord) -> None:
-        delivery = self._delivery
-        if delivery is None or (optimizer.last is not None and optimizer.last.moment > delivery.run.moment):
-            return
-        own = next((leaf for leaf in delivery.leaves if optimizer in leaf.optimizers), None)
-        if own is not None and self._has_lost(own, delivery.run) and all(map(self._is_cleared, optimizer.leaves)):
-            self._cleared_too_soon = self._cleared.add(optimizer)
-        elif self._cleared:
-            self._cleared.end([optimizer])
-
-    def _has_lost(self, leaf: Leaf, run: BackwardPass) -> bool:
-        """If no operation has run since the pass, a `.grad` that is there is whole, and no value need be read."""
-        if self.timeline.is_idle_since(run) and self.inspector.has_grad(leaf):
-            return False
-        return self._is_cleared(leaf)
-
-    def _is_cleared(self, leaf: Leaf) -> bool:
-        return self.inspector.gradient_size(leaf) == 0
 
     def updated(self, update: Update, leaves: Sequence[Leaf]) -> None:
         optimizer, delivery = update.optimizer, self._delivery
         if optimizer is None or delivery is None:
             return
         run = delivery.run
-        if self._cleared_too_soon:
-            self._cleared_too_soon = False
-            self._report_cleared(update, run, leaves)
         lately = run.moment - _IDLE_MOMENTS
         idle = [leaf for leaf in leaves if leaf.reached < 0 or (leaf.reached < lately and leaf.used < lately)]
-        unused = [leaf for leaf in idle if leaf.grad_read < run.moment and self._is_cleared(leaf)]
+        unused = [leaf for leaf in idle if leaf.grad_read < run.moment and self.inspector.gradient_size(leaf) == 0]
         if not unused or self._any_was_used(unused, run):
             self._unused.end([optimizer])
         elif self._unused.add(optimizer) and self.engine.affords((optimizer.made, len(unused)), 1):
@@ -91,15 +64,6 @@ class IdleOptimizers(Rule):
         saw_forward = len(updates) > 1 and self.timeline.seen_from <= updates[-2].seq
         return saw_forward and any(leaf.used >= run.moment - 1 for leaf in leaves)
 
-    def _report_cleared(self, update: Update, run: BackwardPass, leaves: Sequence[Leaf]) -> None:
-        facts = ClearedTooSoon(
-            names=self.names.leaves(leaves),
-            needed=self.names.place(run.call.site),
-            iteration=run.iteration,
-            step=self.names.place(update.site),
-        )
-        self.engine.report(Diagnosis(facts))
-
     def _look_for_successors(
         self, update: Update, optimizer: OptimizerRecord, delivery: _Delivery, unused: list[Leaf]
     ) -> None:
@@ -108,7 +72,8 @@ class IdleOptimizers(Rule):
         lost = [leaf for leaf in unused if self.inspector.tensor_of(leaf) not in present]
         unheld = [leaf for leaf in delivery.leaves if leaf.parameter and not leaf.optimizers]
         strays = [leaf for leaf in unheld if not parameters.gradient_is_read(leaf)]
-        if strays and (lost or len(unused) == len(optimizer.leaves)):
+        are_orphans = len(unused) == len(optimizer.leaves) and parameters.optimizers_of(unused) == {optimizer}
+        if strays and (lost or are_orphans):
             facts = OutdatedOptimizer(
                 names=self.names.leaves(strays),
                 needed=self.names.place(delivery.run.call.site),
@@ -117,7 +82,7 @@ class IdleOptimizers(Rule):
                 made=self.names.place(optimizer.made),
                 step=self.names.place(update.site),
             )
-            self.engine.report(Diagnosis(facts, [*strays, *unused]))
+            self.engine.report(Diagnosis(facts, subjects.of_leaves([*strays, *unused])))
         else:
             self._look_for_heir(update, heap, lost)
 

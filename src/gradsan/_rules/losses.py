@@ -7,6 +7,24 @@ from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import Leaf, OptimizerRecord
 from gradsan._model.graph import Graph
 from gradsan._model.operations.nodes import JOINING_NODES, SCALING_NODES
+from gradsan._source.naming import Naming
+
+# The loss's name is looked for so many operations back, as in `(loss / n).mean().backward()`, among so many at each.
+_NAMING_DEPTH = 4
+_NAMING_WIDTH = 8
+
+
+def name_of(names: Naming, view: BackwardView) -> str | None:
+    """What the loss was assigned to; or the variable that it was made from, in the call itself."""
+    ops, mentioned = view.loss_ops, None
+    for _ in range(_NAMING_DEPTH):
+        for op in ops:
+            named = names.assigned(op.site)
+            if named.store and (mentioned is None or named.name in mentioned):
+                return named.name
+        mentioned = names.differentiated(view.site)
+        ops = [source for op in ops for source in op.inputs if source.live][:_NAMING_WIDTH]
+    return None
 
 
 def terms(graph: Graph) -> set[int]:

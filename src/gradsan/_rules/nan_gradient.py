@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from gradsan._engine.diagnosis import Diagnosis, Facts
 from gradsan._engine.engine import Engine
 from gradsan._engine.rule import Rule
-from gradsan._kinds.nan_gradient import SpoiledWeights
+from gradsan._kinds.nan_gradient import SpoiledByStep, SpoiledWeights
 from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import Leaf, OptimizerRecord, Update
 from gradsan._model.graph import Flow
@@ -22,6 +22,7 @@ from gradsan._rules.pictures import flow_picture
 _PASSES = 4
 # Where a GradScaler may be at work, more than that needs to find its scale.
 _PASSES_UNDER_SCALER = 30
+_LEAST_FLOAT16 = 2.0**-24  # above 0
 
 
 @dataclass
@@ -94,7 +95,7 @@ class NanGradients(Rule):
             self._report(self._episode.diagnosis)
 
     def _facts(self, view: BackwardView, flow: Flow, spoiled: list[int], in_loss: bool) -> Facts:
-        weights = [leaf for leaf in view.leaves.values() if leaf.update and self._holds_nan(leaf)]
+        weights = [leaf for leaf in view.leaves.values() if leaf.update and self._is_spoiled(leaf)]
         if weights:
             return self._spoiled_weights(weights, view.site)
         if in_loss:
@@ -119,13 +120,15 @@ class NanGradients(Rule):
             self._report(self._episode.diagnosis)
         for optimizer in list(self.timeline.optimizers.values()):
             self.optimizer_ended(optimizer)
+        if not self._reported and (last_loss := nan_origins.in_last_loss(self.evidence)) is not None:
+            self.engine.report(Diagnosis(last_loss))
 
     def optimizer_ended(self, optimizer: OptimizerRecord) -> None:
         if self.timeline.is_split:
             return  # the thread that runs backward knows more
         if optimizer.last is None or not self._reported.isdisjoint(optimizer.leaves):
             return
-        if spoiled := list(filter(self._holds_nan, optimizer.leaves)):
+        if spoiled := list(filter(self._is_spoiled, optimizer.leaves)):
             self._report(Diagnosis(self._spoiled_weights(spoiled, optimizer.last.site), optimizer.leaves))
 
     def _report(self, diagnosis: Diagnosis) -> None:
@@ -137,14 +140,33 @@ class NanGradients(Rule):
         tensor = self.inspector.tensor_of(leaf)
         return tensor is not None and is_nan(self.inspector.magnitude(tensor))
 
-    def _spoiled_weights(self, leaves: list[Leaf], site: Site) -> SpoiledWeights:
-        timeline = self.timeline
+    def _is_spoiled(self, leaf: Leaf) -> bool:
+        """A parameter may hold infinities from the start, as a mask. Those that an update has made show in a sample."""
+        return (leaf.motion is not None and leaf.motion.is_spoiled) or self._holds_nan(leaf)
+
+    def _spoiled_weights(self, leaves: list[Leaf], site: Site) -> Facts:
+        timeline, update = self.timeline, leaves[0].update
         last_was_watched = bool(timeline.passes) and timeline.passes[-1].leaves is not None
-        was_just_finite = last_was_watched and self._finite_in >= timeline.iteration - 1
+        if update is not None and last_was_watched and self._finite_in >= timeline.iteration - 1:
+            return self._spoiled_by(update, leaves)
         return SpoiledWeights(
             names=self.names.leaves(leaves),
             location=self.names.place(site),
             first=max(self._finite_in + 1, timeline.finite_loss_in),  # a finite loss may still give a NaN gradient
             found_in=timeline.iteration,
-            by_update_in=self._finite_in if was_just_finite else None,
+        )
+
+    def _spoiled_by(self, update: Update, leaves: list[Leaf]) -> SpoiledByStep:
+        optimizer, first = update.optimizer, leaves[0]
+        groups = self.inspector.describe_optimizer(optimizer).groups if optimizer and optimizer.alive else ()
+        eps = next((group.eps for group in groups if first in group.leaves), None)
+        is_lost = eps is not None and first.dtype == "float16" and eps < _LEAST_FLOAT16 / 2
+        return SpoiledByStep(
+            names=self.names.leaves(leaves),
+            optimizer=self.names.optimizer(optimizer),
+            made=self.names.place(optimizer.made) if optimizer else None,
+            step=self.names.place(update.site),
+            iteration=update.iteration,
+            dtype=first.dtype,
+            lost_eps=eps if is_lost else None,
         )

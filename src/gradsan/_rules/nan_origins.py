@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
+from itertools import takewhile
 from typing import Any
 
 from gradsan._engine.engine import Evidence
 from gradsan._kinds.nan_gradient import SpoiledGradient, SpoiledLoss
 from gradsan._model.backward_view import BackwardView
-from gradsan._model.events import Op, Reason, Trouble
+from gradsan._model.events import BackwardPass, Op, Reason, Trouble
 from gradsan._model.graph import Flow, Graph
 from gradsan._model.inspector import Inspector
 from gradsan._model.magnitudes import is_bad, is_nan, largest
 from gradsan._model.operations.nodes import AVERAGING_NODES, SINGULAR_NODES
+
+# The loss is among the first few single numbers with a graph that the running frames hold.
+_MOST_SCALARS = 16
 
 
 def spoiled_nodes(inspector: Inspector, graph: Graph) -> set[int]:
@@ -24,7 +28,7 @@ def spoiled_nodes(inspector: Inspector, graph: Graph) -> set[int]:
 def in_forward(evidence: Evidence, view: BackwardView, spoiled: list[int], saving_nan: set[int]) -> SpoiledLoss:
     """`spoiled` are the nodes whose gradient is not finite, and `saving_nan` come from `spoiled_nodes`."""
     if view.loss_ops:
-        first = _first_on_tape(evidence, view)
+        first = _first_on_tape(evidence, view.loss_ops)
         trouble = first.trouble if first else None
     else:
         first, trouble = _first_in_graph(view, saving_nan)
@@ -38,11 +42,65 @@ def in_forward(evidence: Evidence, view: BackwardView, spoiled: list[int], savin
     )
 
 
-def _first_on_tape(evidence: Evidence, view: BackwardView) -> Op | None:
+def in_last_loss(evidence: Evidence) -> SpoiledLoss | None:
+    """At the end: a loss that no backward has had, since the program has stopped on seeing that it is not finite."""
+    timeline = evidence.timeline
+    if not timeline.passes:
+        return None
+    last = timeline.passes[-1]
+    recent = takewhile(lambda op: op.moment >= last.moment, reversed(timeline.ops))
+    loss = next((op for op in recent if op.live and op.scalar and op.site in timeline.crossed), None)
+    if loss is None:
+        return _in_unwatched_last_loss(evidence, last)
+    if loss.trouble is None:
+        return None
+    first = _first_on_tape(evidence, [loss])
+    trouble = first.trouble if first and first.trouble and not first.trouble.inherited else None
+    return _last_loss(evidence, first, loss.trouble.nan, trouble, None)
+
+
+def _in_unwatched_last_loss(evidence: Evidence, last: BackwardPass) -> SpoiledLoss | None:
+    """Its nodes take the lines of those in the same positions in a watched iteration."""
+    inspector, timeline = evidence.inspector, evidence.timeline
+    if last.call.model is None or (timeline.ops and timeline.seen_from <= last.end):
+        return None
+    start, stop = last.call.model
+    scalars = [
+        one for one in filter(inspector.has_graph, inspector.search().tensors) if not inspector.describe(one).dim
+    ]
+    for tensor in scalars[:_MOST_SCALARS]:
+        size = inspector.magnitude(tensor)
+        graph = inspector.graph_of([tensor]) if is_bad(size) else None
+        if graph is not None and 0 <= graph.seq[graph.roots[0]] - last.end < stop - start:
+            nodes = graph.by_age(spoiled_nodes(inspector, graph)) or graph.roots
+            first = timeline.origins.find(start + graph.seq[nodes[0]] - last.end)
+            rerun = range(timeline.iteration, timeline.iteration + 2)
+            return _last_loss(evidence, first, is_nan(size), None, rerun)
+    return None
+
+
+def _last_loss(
+    evidence: Evidence, first: Op | None, nan: bool, trouble: Trouble | None, rerun: range | None
+) -> SpoiledLoss:
+    named = evidence.names.assigned(first.site if first else None)
+    return SpoiledLoss(
+        operation=first.name.strip("_") if first else None,
+        result=named.name if named.store else None,
+        location=evidence.names.place(first.site if first else None),
+        spoiled=[],
+        needed=None,
+        iteration=evidence.timeline.passes[-1].iteration + 1,
+        is_nan=nan,
+        trouble=trouble,
+        rerun=rerun,
+    )
+
+
+def _first_on_tape(evidence: Evidence, loss_ops: list[Op]) -> Op | None:
     """Follow values that are not finite from the loss back to the operation that made the first."""
     inspector = evidence.inspector
     found: set[Op] = set()
-    stack, seen = list(view.loss_ops), set(view.loss_ops)
+    stack, seen = list(loss_ops), set(loss_ops)
     while stack:
         op = stack.pop()
         if op.trouble is not None:

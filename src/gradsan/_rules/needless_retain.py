@@ -13,14 +13,12 @@ from gradsan._kinds.needless_retain import KeptTooLong, NeedlessRetain
 from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import BackwardSite
 from gradsan._model.inspector import Weak
+from gradsan._rules import losses
 
 # Graphs that must die without a second walk. The last round of an inner loop retains one for nothing.
 _WASTED = 3
 # Of one call's graphs that are still alive, so many of the latest are followed.
 _MOST_FOLLOWED = 50
-# The loss's name is looked for so many operations back, as in `(loss / n).mean().backward()`, among so many at each.
-_NAMING_DEPTH = 4
-_NAMING_WIDTH = 8
 
 
 @dataclass
@@ -67,7 +65,7 @@ class NeedlessRetains(Rule):
             return
         if run.call not in self._calls:
             nbytes = self.inspector.saved_bytes(view.graph, sorted(view.ran), [])
-            self._calls[run.call] = _Retaining(self._loss_name(view), nbytes)
+            self._calls[run.call] = _Retaining(losses.name_of(self.names, view), nbytes)
         retaining = self._calls[run.call]
         alive = []
         for stamp in retaining.stamps:
@@ -78,18 +76,6 @@ class NeedlessRetains(Rule):
         retaining.stamps = [*alive[-_MOST_FOLLOWED:], self.inspector.remember_stamp(view.graph)]
         if not retaining.needed and not self._wasted.is_confirmed(run.call):
             self.engine.watch_on()
-
-    def _loss_name(self, view: BackwardView) -> str | None:
-        """What the loss was assigned to; or the variable that it was made from, in the call itself."""
-        ops, mentioned = view.loss_ops, None
-        for _ in range(_NAMING_DEPTH):
-            for op in ops:
-                named = self.names.assigned(op.site)
-                if named.store and (mentioned is None or named.name in mentioned):
-                    return named.name
-            mentioned = self.names.differentiated(view.site)
-            ops = [source for op in ops for source in op.inputs if source.live][:_NAMING_WIDTH]
-        return None
 
     def forward_starts(self) -> None:
         for call, retaining in self._calls.items():

@@ -124,8 +124,9 @@ class NonLeafGrads(Rule):
             return users[0] if len(users) == 1 and users[0] in graph.stamps else None
 
         top = only_old_user(node)
-        if top is None or (site := view.site_of(top)) is None or graph.is_target(top):
+        if top is None or graph.is_target(top):
             return
+        site = view.site_of(top)
         self.inspector.search(quick=True)
         while top is not None and not graph.paths(top):
             top = only_old_user(top)

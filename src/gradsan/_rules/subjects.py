@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from gradsan._engine.engine import Evidence
 from gradsan._model.backward_view import BackwardView
+from gradsan._model.events import Leaf
 from gradsan._model.graph import Graph
 
 # A larger graph repeats itself, so the sites of the nodes nearest to its roots are enough.
@@ -23,3 +24,8 @@ def of_graph(evidence: Evidence, graph: Graph) -> set[object]:
     origins = (evidence.timeline.origins.find(graph.seq[node]) for node in graph.inner[:_MOST_NODES])
     sites: set[object] = {op.site for op in origins if op is not None}
     return sites or set(evidence.inspector.leaves_of(graph).values())
+
+
+def of_leaves(leaves: list[Leaf]) -> set[object]:
+    """With the sites that made them, since a program may make its model anew for each round."""
+    return {*leaves, *(leaf.made.site for leaf in leaves if leaf.made and leaf.parameter)}

@@ -23,7 +23,7 @@ from gradsan._model.operations.nodes import (
     Flatness,
     forward_function,
 )
-from gradsan._rules import losses
+from gradsan._rules import cancelling, losses
 from gradsan._rules.pictures import flow_picture
 
 # Watched passes in a row with a zero gradient, after which the next is probed. Layers that start at zero wake sooner.
@@ -31,7 +31,7 @@ _PROBE_AFTER = 3
 # So many confirm a zero that no data could change, and so many one that a few batches might.
 _SURE_BY_DESIGN = 5
 _SURE_BY_DATA = 14
-_BY_DESIGN = (Flatness.STEPS, Flatness.STRAIGHT, Flatness.ONE_LOGIT)
+_BY_DESIGN = (Flatness.STEPS, Flatness.STRAIGHT, Flatness.ONE_LOGIT, Flatness.CANCELS)
 # A probe hooks every node, so one call of backward gets no more.
 _MOST_PROBES = 8
 # A loss that is zero before this iteration has not been learnt down to it.
@@ -124,12 +124,19 @@ class ZeroGradients(Rule):
         weights = [node for node in view.gradient_sizes if self._dim(view, node) > 1]
         is_learnt = not view.loss_size and bool(call.alive)
         everything = set(weights or view.gradient_sizes).issubset(zero) and not is_learnt
-        for killer in _killers(view, flow, zero):
-            flatness = self._flatness(view, killer, zero, everything)
+        causes = [(node, self._flatness(view, node, zero, everything)) for node in _killers(view, flow, zero)]
+        # One bias whose gradient cancels is harmless: a softmax or a difference does not depend on it.
+        if everything or not set(weights).isdisjoint(zero):
+            fork = cancelling.fork(graph, flow, [node for node in zero if node in weights] or zero)
+            if fork is not None and view.run.fills_grad:
+                causes.insert(0, (fork, Flatness.CANCELS))
+        for killer, flatness in causes:
             if flatness is None:
                 continue
             behind = graph.below([killer])
             victims = [node for node in zero if node in behind]
+            if not everything and _are_fed_elsewhere(view, call, victims):
+                continue
             # A zero derivative for an input is about the weights that it would have trained.
             about = view.leaves_among(zero) if view.run.fills_grad else list(view.leaves.values())
             verdict = Diagnosis(self._facts(view, killer, victims, flatness), about)
@@ -209,6 +216,12 @@ class ZeroGradients(Rule):
 
 def _is_trained(view: BackwardView, node: int) -> bool:
     return not view.run.fills_grad or parameters.is_trained(view.leaves[node])
+
+
+def _are_fed_elsewhere(view: BackwardView, call: _Call, nodes: list[int]) -> bool:
+    """Whether another loss trains these leaves. A gradient penalty, for one, does not depend on a ReLU net's biases."""
+    leaves = view.leaves_among(nodes) if view.run.fills_grad else []
+    return bool(leaves) and all(leaf.has_applied_flow and leaf not in call.alive for leaf in leaves)
 
 
 def _receiver(view: BackwardView, node: int) -> _Receiver:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradsan._model.schedule import Schedule
+from gradsan._model.timeline import Timeline
 from gradsan._words import counted, listed
 
 _STRETCHES_SHOWN = 3  # of watched iterations, so that the closing line stays one line
@@ -14,16 +16,20 @@ _STRETCHES_SHOWN = 3  # of watched iterations, so that the closing line stays on
 @dataclass(frozen=True)
 class Coverage:
     passes: int
+    updates: int
     iterations: int  # of the busiest thread
     schedule: Schedule | None  # likewise
     fault: str | None  # of ours, which ended the watch
     has_broken_rules: bool
     stopped_by: str | None  # the class of the exception that ended the watched code
+    trains_nothing: bool  # whether some parameters could train, and none has got a gradient and moved
 
     def sentence(self, has_findings: bool) -> str:
         passes = counted(self.passes, "backward pass", "backward passes")
         if self.fault:
             return f"a fault in gradsan ended the watch after {passes} ({self.fault})"
+        if not self.passes and self.updates:
+            return f"saw {counted(self.updates, 'update')}, and no backward pass"
         if not self.passes:
             why = "torch was never imported" if "torch" not in sys.modules else "child processes are not watched"
             return f"no backward pass was seen, so nothing is known about the gradients ({why})"
@@ -34,9 +40,26 @@ class Coverage:
             return seen
         if self.stopped_by is not None:
             return f"{seen}; stopped by {self.stopped_by}, for which gradsan has no explanation"
+        if self.trains_nothing:
+            why = "and gradsan has no explanation" if self.updates else "since no update was seen"
+            return f"{seen}; nothing was trained, {why}"
         if self.has_broken_rules:
             return f"{seen}; the other rules found no fault"
         return f"{seen}; found no fault"
+
+
+def unseen(timelines: Sequence[Timeline]) -> list[str]:
+    """What could not be seen in this run."""
+    lines = []
+    if any(timeline.has_compiled for timeline in timelines):
+        lines.append("operations in compiled code were not seen, so a fault there may be missed or get no line")
+    if any(timeline.has_foreign_nodes and not timeline.is_split for timeline in timelines):
+        lines.append("operations that other threads ran for these backward passes were not seen")
+    if shards := sum(leaf.is_shard for timeline in timelines for leaf in list(timeline.parameters)):
+        lines.append(
+            f"only this rank's shard was seen of {counted(shards, 'parameter')}, so a zero gradient may be missed"
+        )
+    return lines
 
 
 def _watched_iterations(plan: Schedule) -> str:

@@ -25,7 +25,9 @@ from gradsan._findings import Finding, Place, Report
 from gradsan._ownership import blame
 from gradsan._report import terminal
 from gradsan._report.files import ReportFiles
-from gradsan._session.coverage import Coverage
+from gradsan._report.parameters import statement
+from gradsan._session import parameter_table
+from gradsan._session.coverage import Coverage, unseen
 from gradsan._source.files import Source
 from gradsan._source.naming import Naming
 from gradsan._watch import imports
@@ -38,8 +40,9 @@ if TYPE_CHECKING:
 NOTE_MARK = "\ngradsan:"  # how our note on an exception begins
 _SPLIT = (
     "threads share the forward pass, backward and the update, "
-    "so cut, reused and leaked graphs, and uncleared gradients, were not looked for"
+    "so cut, reused and leaked graphs, and faults between backward and the update, were not looked for"
 )
+_LEARNING = ("trained", "unknown")  # the outcomes of a parameter that may have learnt something
 _open: list[Session] = []
 
 
@@ -99,7 +102,7 @@ class Session:
         """
         if self._ended is not None:
             return self._ended
-        if error is not None and not isinstance(error, SystemExit):
+        if error is not None and not (isinstance(error, SystemExit) and error.code in (None, 0)):
             self._stopped_by = type(error).__name__
         self.finding_store.escaped(error)
         quiet, self.quiet = self.quiet, True
@@ -167,17 +170,22 @@ class Session:
         monitor = self.monitor
         recorders = monitor.counted() if monitor else []
         busiest = max(recorders, key=lambda recorder: recorder.timeline.iteration, default=None)
+        timelines = [recorder.timeline for recorder in recorders]
+        rows = parameter_table.rows(timelines, Naming(self.source))
+        outcomes = {row.outcome for row in rows} - {"frozen", "idle"}
         coverage = Coverage(
             passes=self._inner_passes + sum(recorder.timeline.pass_count for recorder in recorders),
+            updates=sum(timeline.update_count for timeline in timelines),
             iterations=busiest.timeline.iteration if busiest else 0,
             schedule=busiest.schedule if busiest else None,
             fault=monitor.fault if monitor else None,
             has_broken_rules=monitor is not None and bool(monitor.broken_observers),
             stopped_by=self._stopped_by,
+            trains_nothing=bool(outcomes) and outcomes.isdisjoint(_LEARNING),
         )
         summary: dict[str, object] = {
             "backward_passes": coverage.passes,
-            "updates": sum(recorder.timeline.update_count for recorder in recorders),
+            "updates": coverage.updates,
             "iterations": coverage.iterations,
             "watched_iterations": sum(recorder.schedule.watched_iterations for recorder in recorders),
         }
@@ -188,7 +196,11 @@ class Session:
                 remarks.append(_SPLIT)
         closing_line = coverage.sentence(bool(findings))
         self.doubts = [*remarks, closing_line] if coverage.fault else remarks
-        return Report(tuple(findings), (*remarks, closing_line), summary)
+        # After an error of autograd's, or a fault of ours, the accounts are cut short and would mislead.
+        is_whole = not coverage.fault and not any(finding.severity == "error" for finding in findings)
+        has_trained = coverage.passes or coverage.updates
+        account = [*statement(rows), *unseen(timelines)] if is_whole and has_trained else []
+        return Report(tuple(findings), (*remarks, *account, closing_line), summary, rows)
 
     def _attach(self, torch: ModuleType) -> None:
         try:
@@ -218,6 +230,7 @@ class Session:
 
     def _engine_for(self, recorder: Recorder) -> Engine:
         """The frameworks hear of each event before the rules do, since they complete it."""
+        from gradsan._adapters.reduction import Reductions
         from gradsan._adapters.shards import Shards
         from gradsan._adapters.steps import TrainerSteps
         from gradsan._rules.catalogue import RULES
@@ -231,7 +244,7 @@ class Session:
             return finding if rank is None else replace(finding, ranks=(rank,))
 
         engine = Engine(evidence, recorder.schedule, self.finding_store, word, recorder.guard.switch_off)
-        engine.add([Shards(recorder), trainers, *(rule(engine) for rule in RULES)])
+        engine.add([Shards(recorder), Reductions(recorder), trainers, *(rule(engine) for rule in RULES)])
         return engine
 
     def _hook_threads(self) -> None:
@@ -250,7 +263,7 @@ class Session:
         self._undo.callback(restore)
 
     def _wanted(self, finding: Finding) -> bool:
-        return self.settings.wants(finding.kind) and not _settings.is_silenced(finding, self._comments_of)
+        return self.settings.wants(finding) and not _settings.is_silenced(finding, self._comments_of)
 
     def _comments_of(self, place: Place) -> dict[int, frozenset[str]]:
         file = self.source.files.get((place.file, place.cell), place.file)
@@ -290,7 +303,11 @@ class Session:
                 entry.shown = True
         if final:
             gap: list[terminal.Line] = [[]] if entries else []
-            self._say([*gap, *terminal.summary_lines(self.report())])
+            self._say([*gap, *self._summary_lines(self.report())])
+
+    def _summary_lines(self, report: Report) -> list[terminal.Line]:
+        table = terminal.parameter_lines(report) if self.settings.shows_parameters else []
+        return [*table, *terminal.summary_lines(report)]
 
     def _is_news(self, finding: Finding) -> bool:
         """Whether no other process has shown it."""

@@ -164,8 +164,11 @@ class Naming:
                 return found
         return []
 
-    def leaf(self, leaf: Leaf) -> str | None:
-        paths = paths_of(leaf.sightings)
+    def leaf(self, leaf: Leaf, as_at_first: bool = False) -> str | None:
+        """With `as_at_first`, names that it has been given only later count only if it had no other."""
+        paths = paths_of(leaf.sightings[:1]) if as_at_first else []
+        if all(path.is_obscure for path in paths):
+            paths = paths_of(leaf.sightings)
         if not paths:
             return self.assigned(leaf.made.site).name if leaf.made and not leaf.parameter else None
         made = self.assigned(leaf.made.site).name if leaf.made and len(paths) > 1 else None

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from gradsan._ownership import blame
+
 DDP_PREPARE = "_pre_forward"  # raises while DDP still waits for gradients
 DDP_SYNC = "_sync_buffers"  # overwrites the buffers where no mode can see it
 
@@ -21,6 +23,18 @@ def reduced_parameters(ddp: Any) -> list[tuple[str, Tensor]]:
             if parameter.requires_grad and f"{prefix}.{name}" not in ignored:
                 found.setdefault(id(parameter), (f"{prefix}.{name}".lstrip("."), parameter))
     return list(found.values())
+
+
+def collectives(ddp: Any) -> int | None:
+    """How many the ranks of this DDP have begun. None if it is gone, or reduces in a way of the program's own."""
+    if ddp is None or getattr(ddp, "_comm_hooks", None) or getattr(ddp, "_use_python_reducer", False):
+        return None
+    try:
+        return int(ddp.process_group._get_sequence_number_for_group())
+    except (AttributeError, RuntimeError) as error:  # a backend that does not count
+        if blame.is_the_programs(error):
+            raise
+        return None
 
 
 def _module_states() -> Any:

@@ -34,6 +34,7 @@ from gradsan._watch import tensors
 _CACHE = type(functools.cache(id))
 _CODE = (FunctionType, GeneratorType, MethodType, functools.partial, _CACHE)
 _SPECIAL = (Tensor, torch.optim.Optimizer, torch.nn.Module, ModuleType, type, list, tuple, deque, dict, *_CODE)
+_CONTAINERS = (list, tuple, dict)
 _UNSEARCHED = ("gradsan", "logging", "_pytest", "IPython", "ipykernel")
 _READS_LOCALS = frozenset({"locals", "vars", "exec", "eval"})
 _CONTAINERS_PER_SEARCH = 8  # no container may use up more than this share of a search
@@ -54,6 +55,7 @@ class HeapSearch:
         self.holders = Holders()
         self.tensors: list[Tensor] = []
         self.optimizers: list[torch.optim.Optimizer] = []
+        self.in_eval: set[int] = set()  # the ids of the parameters whose module is in eval mode
         self._widest = budget // _CONTAINERS_PER_SEARCH
         self._queue: deque[object] = deque()
         self._seen: list[object] = []  # keeps the ids distinct
@@ -117,7 +119,13 @@ class HeapSearch:
         elif issubclass(kind, torch.optim.Optimizer):
             self.optimizers.append(holder)
         elif issubclass(kind, torch.nn.Module):
-            yield from _module_contents(holder, layout)
+            contents = list(_module_contents(holder, layout))
+            if layout.has_dict and object.__getattribute__(holder, "__dict__").get("training") is False:
+                self.in_eval.update(id(value) for _, value in contents)
+            self.holders.plain_containers.update(id(value) for _, value in contents if type(value) in _CONTAINERS)
+            attributes = [value for step, value in contents if step.kind == "attribute"]
+            self.holders.plain_tensors.update(map(id, filter(tensors.is_tensor, attributes)))
+            yield from contents
         elif issubclass(kind, _CODE):
             yield from _code_contents(holder)
         elif issubclass(kind, ModuleType):

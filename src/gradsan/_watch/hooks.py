@@ -151,7 +151,8 @@ def _stepped(monitor: Monitor, optimizer: Optimizer, frame: FrameType) -> None:
 def off_tape(original: Function) -> Function:
     """For `zero_grad()` and the profiler's marks, which tell the tape nothing and would each meet the mode many times.
 
-    A false argument asks `zero_grad` to write zeros, which the tape must see.
+    A false argument asks `zero_grad` to write zeros, which the tape must see. So must it see a clearing that follows a
+    backward pass, and so may throw a gradient away.
     """
 
     def method(*args: Any, **kwargs: Any) -> Any:
@@ -159,7 +160,7 @@ def off_tape(original: Function) -> Function:
         if not is_dynamo_compiling() and monitors:
             recorder = monitors[-1].local.recorder
             may_write_zeros = (bool(kwargs) or len(args) == 2) and kwargs.get("set_to_none") is not True
-            if recorder is not None and recorder.mode.wanted and not may_write_zeros:
+            if recorder is not None and recorder.mode.wanted and not may_write_zeros and recorder.has_just_updated():
                 mode = recorder.mode
         lifted = False
         try:

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from gradsan._model.errors import Complaint, complaint_in
-from gradsan._model.events import Leaf, Op, OptimizerRecord
+from gradsan._model.events import Leaf, Op, OptimizerRecord, Replicas
 from gradsan._model.graph import Flow, Graph, Tripwire
-from gradsan._model.inspector import Extent, Heap, Inspector, TensorFacts, TensorId, Weak
+from gradsan._model.inspector import Extent, Group, Heap, Inspector, OptimizerFacts, TensorFacts, TensorId, Weak
 from gradsan._model.paths import Path
-from gradsan._torch import private
+from gradsan._torch import distributed, private
 from gradsan._watch import tensors
 from gradsan._watch.graph import LiveGraph, node_paths
 from gradsan._watch.record import FULL_SEARCH, QUICK_SEARCH, Record
@@ -116,6 +116,9 @@ class LiveInspector(Inspector):
         values = tensors.values_of(self._lent[tensor])
         return None if values is None else torch.finfo(values.dtype).eps
 
+    def loss_scale(self, op: Op) -> float | None:
+        return tensors.magnitude(op.scale.get())
+
     def checksum(self, tensor: TensorId) -> int | None:
         values = tensors.values_of(self._lent[tensor])
         return None if values is None else tensors.checksum(values)
@@ -185,10 +188,22 @@ class LiveInspector(Inspector):
     def remember_stamp(self, graph: Graph) -> Weak:
         return Weak(weakref.ref(_live(graph).new_stamp))
 
-    def learning_rates(self, optimizer: OptimizerRecord) -> list[float | None]:
-        groups = vars(optimizer.handle()).get("param_groups", ())
-        rates = [group.get("lr") for group in groups]
-        return [rate if type(rate) is float else None for rate in rates]
+    def describe_optimizer(self, optimizer: OptimizerRecord) -> OptimizerFacts:
+        live = optimizer.handle()
+        groups = []
+        for group in vars(live).get("param_groups", ()):
+            known = map(self._tape.leaves.get, map(id, tensors.tensors_in([group.get("params")])))
+            settings = (_number(group.get(key)) for key in ("lr", "initial_lr", "eps"))
+            groups.append(Group(tuple(filter(None, known)), *settings))
+        state = vars(live).get("state")
+        return OptimizerFacts(
+            is_torchs=type(live).__module__.startswith("torch.optim."),
+            has_state=isinstance(state, dict) and any(map(_is_filled, dict.values(state))),
+            groups=tuple(groups),
+        )
+
+    def collectives(self, replicas: Replicas) -> int | None:
+        return distributed.collectives(replicas.handle())
 
     def is_skipped_by_scaler(self, optimizer: OptimizerRecord) -> bool:
         return private.skipped_by_scaler(optimizer.handle())
@@ -206,3 +221,12 @@ class LiveInspector(Inspector):
 def _live(graph: Graph) -> LiveGraph:
     """Every graph that a rule has comes from the watcher."""
     return cast("LiveGraph", graph)
+
+
+def _number(setting: object) -> float | None:
+    return float(setting) if isinstance(setting, int | float) else None
+
+
+def _is_filled(state: object) -> bool:
+    """Whether an optimizer has kept a tensor for a parameter."""
+    return isinstance(state, dict) and any(map(tensors.is_tensor, dict.values(state)))

@@ -117,6 +117,11 @@ class Ledger:
                 self.news = News("not finite", free=2, iterations=1)
         return run
 
+    def has_just_updated(self) -> bool:
+        """Whether no pass has run since the last update."""
+        updates = self.timeline.updates
+        return bool(updates) and updates[-1].moment == self.timeline.moment
+
     def note_update(self, site: Site, optimizer: OptimizerRecord | None) -> Update:
         self.catch_up()
         return self.timeline.add_update(site, optimizer, self.clock.now(), self.depth > 0)

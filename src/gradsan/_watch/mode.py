@@ -20,6 +20,8 @@ from gradsan._watch.roles import ROLES, Role
 from gradsan._watch.tape_writer import TapeWriter
 
 _HANDLE = torch.overrides.handle_torch_function.__code__
+# These make no tensor, and are entered in the accounts.
+_NOTED = frozenset({"set grad", "set requires_grad", "register_hook", "retain_grad"})
 _NO_KWARGS: Mapping[str, Any] = {}
 
 
@@ -92,6 +94,10 @@ class Mode(BottomMode):
         if role.name == "_set_grad_enabled":
             if args and not args[0] and torch.is_grad_enabled():
                 self._writer.gradients_turned_off(frame)
+            return False
+        if role.name in _NOTED:
+            with unobserved():
+                self._writer.note_setting(role, args, frame)
             return False
         if role.name == "grad" and is_hidden(caller_of_modes(frame).f_code):
             return False  # torch itself reads `.grad`, as in clipping, and that says nothing of what the program wants

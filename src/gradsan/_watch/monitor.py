@@ -113,6 +113,7 @@ class Monitor(Guard):
     def _conclude(self, recorder: Recorder, error: BaseException | None) -> None:
         if error is not None:
             recorder.tell_failure("program_failed", error, self.sites.raised_at(error.__traceback__))
+        recorder.look_at_parameters()
         recorder.tell("concluded", error is not None)
 
     def stop(self) -> None:

@@ -14,7 +14,7 @@ from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import BackwardPass
 from gradsan._model.magnitudes import is_bad
 from gradsan._torch import private
-from gradsan._watch import tensors
+from gradsan._watch import motions, tensors
 from gradsan._watch.record import QUICK_SEARCH, Record
 
 # A loop has shown all its usual operations and tensors after so many iterations, so later ones are spared the work.
@@ -124,6 +124,7 @@ class LivePass:
             returned = results
             pairs = zip(view.targets, results, strict=False)
             view.gradient_sizes = {node: tensors.magnitude(result) for node, result in pairs if node is not None}
+        self._note_sizes()
         self._record.tape.pass_ended()
         if returned or run.end > run.seq:
             self._tape_as_operation(returned)
@@ -138,6 +139,20 @@ class LivePass:
         for leaf, grad in zip(view.reached.values(), grads, strict=True):
             if leaf.applied and grad is not None:
                 leaf.grad_mark = id(grad), private.version(grad)
+
+    def _note_sizes(self) -> None:
+        """Enter each gradient's size, and take a first sample of the values of whatever may be trained."""
+        view = self.view
+        unsampled = []
+        for node, size in view.gradient_sizes.items():
+            if (leaf := view.leaves.get(node)) is not None:
+                parameters.note_gradient(leaf, size)
+                # An input that is made afresh in each iteration is spared the work.
+                if leaf.motion is None and (leaf.parameter or leaf.optimizers or view.run.iteration == 1):
+                    unsampled.append(leaf)
+        if unsampled:
+            motions.look(unsampled)
+            motions.look_at_gradients([leaf for leaf in unsampled if not leaf.optimizers])
 
     def _tape_as_operation(self, returned: Sequence[Tensor | None]) -> None:
         """A pass that has returned gradients, or built nodes, is also an operation that made them."""

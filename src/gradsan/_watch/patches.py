@@ -94,6 +94,8 @@ def _install() -> None:
     patch(Optimizer, "add_param_group", _add_param_group)
     patch(torch.nn.Module, "eval", functools.partial(_announced, _evaluating))
     patch(torch.nn.Module, "load_state_dict", functools.partial(_announced, _restoring))
+    for name in ("register_backward_hook", "register_full_backward_hook", "register_full_backward_pre_hook"):
+        patch(torch.nn.Module, name, functools.partial(_announced, _hooking))
     patch(torch.nn.Module, "state_dict", _state_dict)
     if not private.SHOWS_SAVED:
         patch(torch.autograd.graph.saved_tensors_hooks, "__enter__", _packing)
@@ -158,11 +160,18 @@ def _evaluating(monitor: Monitor, frame: FrameType, arguments: tuple[Any, ...]) 
         recorder.notice((monitor.sites.here(frame), "eval"), 1, 0, schedule.GLANCE_OPS)
 
 
+def _hooking(monitor: Monitor, frame: FrameType, arguments: tuple[Any, ...]) -> None:
+    monitor.recorder().timeline.has_backward_hooks = True
+
+
 def _restoring(monitor: Monitor, frame: FrameType, arguments: tuple[Any, ...]) -> None:
     if len(arguments) > 1 and issubclass(type(state := arguments[1]), dict):
         parameters = torch.nn.Module.named_parameters(arguments[0])
         pairs = [(parameter, dict.get(state, name)) for name, parameter in parameters]
         recorder = monitor.recorder()
+        for own, saved in pairs:
+            if saved is not None and (leaf := recorder.tape.leaves.get(id(own))) is not None:
+                leaf.filled_by = "copy_"
         lent = [(recorder.lend(own), recorder.lend(saved)) for own, saved in pairs if tensors.is_tensor(saved)]
         recorder.tell("restoring", monitor.sites.here(frame), lent)
 

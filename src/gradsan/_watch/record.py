@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from gradsan._model import parameters
@@ -20,7 +21,7 @@ from gradsan._model.schedule import Schedule
 from gradsan._model.sites import Site
 from gradsan._model.timeline import Timeline
 from gradsan._source.files import Source
-from gradsan._watch import graph, tensors
+from gradsan._watch import graph, motions, tensors
 from gradsan._watch.heap_search import HeapSearch
 from gradsan._watch.ledger import Ledger
 from gradsan._watch.sites import Sites
@@ -78,7 +79,7 @@ class Record(Ledger, ABC):
         record = optimizers.get(id(optimizer))
         if record is None:
             ref = weakref.ref(optimizer, partial(self.optimizer_died, id(optimizer)))
-            record = optimizers[id(optimizer)] = OptimizerRecord(ref)
+            record = optimizers[id(optimizer)] = OptimizerRecord(ref, type(optimizer).__name__)
         if refresh or not record.leaves:
             self._read_parameters(optimizer, record)
         return record
@@ -87,6 +88,7 @@ class Record(Ledger, ABC):
         groups = vars(optimizer).get("param_groups", ())
         given = tensors.tensors_in([group.get("params") for group in groups])
         leaves = self.tape.leaves_of(list(filter(tensors.requires_grad, given)))
+        record.frozen = len(given) - len(leaves)
         if leaves != record.leaves:
             parameters.note_held(record, leaves)
 
@@ -107,10 +109,25 @@ class Record(Ledger, ABC):
         for tensor in heap.tensors:
             if (node := self.tape.node_of(tensor)) is not None:
                 graph.remember_name(node, holders, tensor)
-            elif (tensor.requires_grad or id(tensor) in self.tape.leaves) and tensors.is_leaf(tensor):
-                leaf = self.tape.leaf(tensor)
+            elif (leaf := self._account_of(tensor)) is not None:
                 leaf.sightings = [*leaf.sightings[:1], (holders, id(tensor))]
+                if leaf.parameter or id(tensor) in holders.plain_tensors:
+                    self._list(leaf, tensor, id(tensor) in heap.in_eval)
         for optimizer in heap.optimizers:
             record = self.optimizer_record(optimizer)
             record.sightings = [*record.sightings[:1], (holders, id(optimizer))]
         return heap
+
+    def _account_of(self, tensor: Tensor) -> Leaf | None:
+        if (tensor.requires_grad or id(tensor) in self.tape.leaves) and tensors.is_leaf(tensor):
+            return self.tape.leaf(tensor)
+        return self.tape.frozen(tensor) if issubclass(type(tensor), Parameter) else None
+
+    def _list(self, leaf: Leaf, parameter: Tensor, in_eval: bool) -> None:
+        """Enter a parameter that a search has met in the table."""
+        self.timeline.parameters[leaf] = None
+        motions.describe(leaf, parameter)
+        if self.timeline.pass_count:
+            leaf.was_frozen = leaf.was_frozen or leaf.frozen
+            if leaf.in_eval is None:
+                leaf.in_eval = in_eval

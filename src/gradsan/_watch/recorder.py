@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from itertools import islice
 from types import FrameType
 from typing import Any
 
@@ -17,7 +18,7 @@ from gradsan._model.sites import Site
 from gradsan._ownership import blame
 from gradsan._source.files import Source
 from gradsan._torch import private
-from gradsan._watch import graph, relay, tensors
+from gradsan._watch import gradients, graph, motions, relay, tensors
 from gradsan._watch.guard import Guard
 from gradsan._watch.inspector import LiveInspector
 from gradsan._watch.mode import Mode
@@ -56,6 +57,7 @@ class Recorder(Record):
         self._pauses: set[str] = set()  # the reasons for which an open window tapes nothing just now
         # A step with a closure, and the count of passes before it.
         self._stepping: tuple[OptimizerRecord, int] | None = None
+        self._measured: list[Leaf] = []  # the leaves that were sampled before the running step
         self._keep_window = True  # whether this window's operations are to be kept for good
         self._closed_in: int | None = None  # the iteration of the last window's end, until `window_passed` is told
         self._failed_inside = -1  # the count of passes when one inside another raised, and was explained
@@ -97,13 +99,20 @@ class Recorder(Record):
             self.forget_known_calls()
             self._stepping = None
             self._closed_in = self.timeline.iteration
-            self.tell("window_closed")
+            self.tell_window_closed()
             self.tape.close()
             relay.forget()
             if self._keep_window:
                 self.tape.origins.pin()
             self._keep_window = False
         self._sync_mode()
+
+    def tell_window_closed(self) -> None:
+        self.look_at_parameters()
+        self.tell("window_closed")
+
+    def look_at_parameters(self) -> None:
+        motions.look_again(list(self.timeline.parameters))
 
     def notice(self, occasion: object, free: int, iterations: int, stretch_ops: int = schedule.STRETCH_OPS) -> None:
         """Something new is starting: watch it, unless the program does this all the time."""
@@ -195,7 +204,7 @@ class Recorder(Record):
             self.timeline.tick += 1
         self._pause_after_closure()
         if plan.every_step and opens_iteration and self.timeline.iteration % schedule.FIRST_ITERATIONS == 0:
-            self.tell("window_closed")  # this window never closes, and some rules report only then
+            self.tell_window_closed()  # this window never closes, and some rules report only then
         if plan.wants(self.timeline.iteration + 1) or plan.wants(self.timeline.iteration):
             self.open_window()
         else:
@@ -251,12 +260,17 @@ class Recorder(Record):
         if self.mode.lift():  # quicker than `sync`, which must search the frames
             self.mode.wanted = False
         self.pause("step")
-        self.tell("update_starts", self.optimizer_record(optimizer, refresh=False))
+        optimizer_record = self.optimizer_record(optimizer, refresh=False)
+        gradients.offer(optimizer_record.leaves)
+        self._measured = motions.before_step(optimizer_record)
+        self.tell("update_starts", optimizer_record)
 
     def closure_step_starts(self, optimizer: Optimizer) -> None:
         """A closure runs the program's forward pass, so taping goes on until it is done."""
         self.catch_up()
-        self._stepping = self.optimizer_record(optimizer, refresh=False), self.timeline.pass_count
+        optimizer_record = self.optimizer_record(optimizer, refresh=False)
+        optimizer_record.has_closure = True
+        self._stepping = optimizer_record, self.timeline.pass_count
 
     def _pause_after_closure(self) -> None:
         """Once a closure has run as many passes as last time, the rest of the step is the optimizer's own."""
@@ -272,6 +286,7 @@ class Recorder(Record):
         if self.watching or not self.timeline.pass_count:
             self.threads.check_update(self, optimizer_record.leaves)
         stepping, self._stepping = self._stepping, None
+        measured, self._measured = self._measured, []
         self._pauses.discard("step")
         if not self.watching:
             if not update.nested:
@@ -280,6 +295,15 @@ class Recorder(Record):
         if stepping is not None and not isinstance(optimizer, LBFGS):  # which calls its closure as often as it likes
             _, passes_before = stepping
             optimizer_record.passes = self.timeline.pass_count - passes_before
+        if stepping is not None:  # the closure's pass has taken the first samples
+            _, passes_before = stepping
+            # The optimizer reads the gradient of each of its closure's passes, as L-BFGS does.
+            for run in islice(reversed(self.timeline.passes), self.timeline.pass_count - passes_before):
+                run.is_applied = True
+            gradients.offer(optimizer_record.leaves)
+            measured = [leaf for leaf in optimizer_record.leaves if leaf.pending and not parameters.has_moved(leaf)]
+        if measured:
+            motions.look(measured, after_update=True)
         self._apply(update, optimizer_record.leaves)
         iteration_is_over = self.timeline.calls_seen >= self.timeline.calls_expected
         if iteration_is_over and not self.schedule.wants(self.timeline.iteration + 1):
@@ -294,7 +318,10 @@ class Recorder(Record):
         """A write that follows a read of the leaf's gradient is a hand-written update."""
         if leaf.grad_read >= 0:
             self.threads.check_update(self, [leaf])
-        if not self._has_gradient_in_hand(leaf):
+        is_update = self._has_gradient_in_hand(leaf)
+        if leaf.motion is not None and not leaf.motion.has_moved:
+            motions.look([leaf], after_update=is_update)
+        if not is_update:
             leaf.written = self.timeline.moment
             return
         last_pass = self.timeline.passes[-1]
@@ -305,6 +332,7 @@ class Recorder(Record):
             update = replace(latest, site=op.site)  # one update goes round the leaves
         else:
             update = self.note_update(op.site, None)
+        gradients.offer([leaf])
         self._apply(update, [leaf])
         leaf.update = update
 
@@ -324,6 +352,7 @@ class Recorder(Record):
         with_gradient = []
         for leaf in leaves:
             grad = leaf.handle.grad()
+            self.timeline.parameters[leaf] = None
             if grad is None:
                 parameters.note_cleared(leaf)
             else:
@@ -338,7 +367,11 @@ class Recorder(Record):
             return
         optimizer_record.alive = False
         if optimizer_record.last is not None and not self.watching:
-            self.guard.guarded(self.tell, "optimizer_ended", optimizer_record)
+            self.guard.guarded(self._optimizer_ended, optimizer_record)
+
+    def _optimizer_ended(self, optimizer_record: OptimizerRecord) -> None:
+        motions.look_again(optimizer_record.leaves)
+        self.tell("optimizer_ended", optimizer_record)
 
     # Compiled code
 

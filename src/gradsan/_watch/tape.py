@@ -15,13 +15,15 @@ from gradsan._model import parameters
 from gradsan._model.events import Leaf, Op
 from gradsan._model.sites import Site
 from gradsan._torch import private
-from gradsan._watch import tensors
+from gradsan._watch import motions, tensors
 from gradsan._watch.dates import Dates
 from gradsan._watch.ledger import Ledger
 from gradsan._watch.tensors import Ref
 
 # So many operations are remembered in full. That is several iterations of a large model.
 _MOST_RECENT = 40_000
+# Parameters that have died stay in the table, as the model of a function that has returned must, up to this number.
+_MOST_DEAD = 5000
 _NO_VERSION = -2  # no tensor has it; an inference tensor's counts as -1
 
 
@@ -42,6 +44,7 @@ class Tape:
         self.dates = Dates(self._clock, self.origins)
         self.values: dict[int, Value] = {}  # the live tensors that taped operations have returned, by id
         self.leaves = timeline.leaves  # by id
+        self._frozen: dict[int, Leaf] = {}  # the parameters that have never been seen to require a gradient, by id
         self.last_end = 0  # the date at the end of the last operation or pass
         # How often a site has used a leaf since the last pass, and in which tick it last did.
         self.uses: dict[tuple[Site, Leaf], tuple[int, int]] = {}
@@ -64,6 +67,15 @@ class Tape:
         self.uses.clear()
         self._makers.clear()
         self._leaf_at.clear()
+        self._forget_nameless()
+
+    def _forget_nameless(self) -> None:
+        """A program may copy its model in every iteration. A copy that has died without a name is in no report."""
+        listed = self._timeline.parameters
+        dead = [leaf for leaf in list(listed) if leaf.handle() is None]
+        named = [leaf for leaf in dead if leaf.sightings]
+        for leaf in set(dead).difference(named[-_MOST_DEAD:]):
+            del listed[leaf]
 
     def forget_gradients(self) -> None:
         """Drop what is known of where each `.grad` came from, since something may have been missed."""
@@ -149,6 +161,12 @@ class Tape:
         ref = Ref(tensor, partial(self.leaves.pop, id(tensor)))
         made = self.op_of(tensor) or self.maker_of_memory(tensor)
         leaf = Leaf(ref, isinstance(tensor, Parameter), next(self._positions), made)
+        if (frozen := self._frozen.pop(id(tensor), None)) is not None:
+            leaf = frozen
+            leaf.handle = ref
+        motions.describe(leaf, tensor)
+        if leaf.parameter and self._ledger.watching:
+            self._timeline.parameters[leaf] = None
         self.leaves[id(tensor)] = leaf
         self._leaf_at[tensors.address(tensor)] = leaf
         if made is not None and made.live and id(tensor) not in self.values:
@@ -156,6 +174,15 @@ class Tape:
             wrapper = "Parameter" if leaf.parameter else "Variable"
             self.name_result(tensor, self.new_rewrapping(wrapper, made.site, made))
         return leaf
+
+    def frozen(self, parameter: Tensor) -> Leaf:
+        """The account of a parameter that requires no gradient."""
+        key = id(parameter)
+        if key in self.leaves:
+            return self.leaves[key]
+        if key not in self._frozen:
+            self._frozen[key] = Leaf(Ref(parameter, partial(self._frozen.pop, key)), True, next(self._positions))
+        return self._frozen[key]
 
     def leaves_of(self, given: Collection[Tensor]) -> list[Leaf]:
         known: list[Any] = list(map(self.leaves.get, map(id, given)))  # the quick way, for when all are known

@@ -9,12 +9,14 @@ from typing import Any
 from torch import Tensor, is_grad_enabled
 
 from gradsan import _deep
-from gradsan._model.events import Op, Write
+from gradsan._model.events import Leaf, Op, Write
+from gradsan._model.operations.values import CASTS, GATHERING
 from gradsan._model.sites import Site
 from gradsan._ownership.code import is_hidden
 from gradsan._torch import private
 from gradsan._torch.private import sequence_nr
 from gradsan._watch import graph, tensors, trouble
+from gradsan._watch.gradients import GradientEdits
 from gradsan._watch.mode_stack import caller_of_modes
 from gradsan._watch.record import Record
 from gradsan._watch.roles import Role
@@ -33,10 +35,25 @@ class TapeWriter:
         self._clock = record.clock
         self._grad_switch: Site | None = None  # where gradients were last turned off
         self._in_sample = False  # whether a distribution did that
+        self._function: Op | None = None  # the latest call of a custom Function
+        self._gradients = GradientEdits(record)
 
     def gradients_turned_off(self, frame: FrameType) -> None:
         self._grad_switch = self._record.sites.here(frame)
         self._in_sample = _is_in_sample(frame)
+
+    def note_setting(self, role: Role, args: tuple[Any, ...], frame: FrameType) -> None:
+        """The program is about to set a tensor's `.grad` or `requires_grad`, or to ask to be shown its gradient."""
+        tensor = args[0]
+        value = args[1] if len(args) > 1 else None
+        if role.name == "set grad":
+            if value is None or tensors.is_tensor(value):
+                self._gradients.assigned(tensor, value, frame)
+        elif role.name == "set requires_grad":
+            if value is False and (leaf := self._tape.leaves.get(id(tensor))) is not None:
+                leaf.freezing = self._tape.new_op(role.name, self._record.sites.here(frame))
+        elif not is_hidden(caller_of_modes(frame).f_code):
+            self._timeline.has_backward_hooks = True
 
     def begin(self, role: Role, arguments: tuple[Any, ...], frame: FrameType) -> tuple[Op, list[Tensor]]:
         """Note an operation's arguments before it runs. Returns the tensors among them too."""
@@ -59,6 +76,8 @@ class TapeWriter:
                     source = self._rewrapping(tensor, op.site)
                 if source is None:
                     unknown = tensor
+                elif source.function is not None and source.live and is_grad_enabled():
+                    source = self._unrecorded_function(source.function, source, tensor)
             elif source is not None and source.live:
                 op.cuts_history = True
                 if source.since < op.since:
@@ -85,6 +104,8 @@ class TapeWriter:
             record.tell("exposed", op, record.lend(given[0]))
         for leaf in leaves:
             leaf.used = self._timeline.moment
+            if role.ordinary and role.name not in CASTS:
+                leaf.computed_with = leaf.used
         if role.compares and len(given) == 2:
             record.tell("compared", op, record.lend(given[0]), record.lend(given[1]))
         return op, given
@@ -111,6 +132,16 @@ class TapeWriter:
         if original is None or not original.requires_grad or not tensors.same_memory(original, tensor):
             return None
         return self._tape.new_rewrapping("Variable", site, maker)
+
+    def _unrecorded_function(self, function: Op, last: Op, result: Tensor) -> Op:
+        """A custom Function builds no graph unless an argument requires a gradient, whatever else it uses."""
+        if not result.is_floating_point():
+            return last
+        op = self._tape.new_op(function.name, function.site, (last,))
+        op.cut = "function"
+        op.cuts_history = True
+        self._tape.name_result(result, op)
+        return op
 
     def _writes_through_data(self, op: Op, target: Tensor) -> bool:
         maker = op.inputs[0]
@@ -168,6 +199,8 @@ class TapeWriter:
         ):
             op.live = True
             op.scalar = not result.dim()
+            if op.scalar and len(given) == 2 and _is_scaler(frame):
+                op.scale = tensors.Ref(given[1])
             op.node_kind = type(_deep.seen(result.grad_fn))
             tape.last_end = op.end
             tape.origins.add(op)
@@ -182,8 +215,20 @@ class TapeWriter:
         elif given and result is given[0] and role.name != "detach_":
             if role.name == "requires_grad_" and not op.cuts_history:
                 tape.name_result(result, op)
+                if op.leaves and not result.requires_grad:
+                    op.leaves[0].freezing = op
+        elif role.name in GATHERING:
+            self._finish_gathering(op, args)
         else:
             self._finish_other(op, role, given, args, result, frame)
+
+    def _finish_gathering(self, op: Op, args: Any) -> None:
+        """The first argument is filled with the other ranks' values and this one's, and gets no graph."""
+        if op.cuts_history or op.leaves:
+            op.cut = "gathered"
+            for tensor in tensors.tensors_in(args[:1]):
+                if not tensor.requires_grad:
+                    self._tape.name_result(tensor, op)
 
     def _finish_write(
         self, op: Op, role: Role, given: list[Tensor], args: Any, written: list[Tensor], result: Any, frame: FrameType
@@ -193,6 +238,8 @@ class TapeWriter:
             self._examine(op, written[0], [], args)  # the values that it was given are gone
         for tensor in written:
             self._wrote(op, tensor)
+        if not op.live:
+            self._gradients.written(op, written, frame)
         for tensor in written:
             # A write that builds no node leaves a tensor with the graph that it had.
             keeps_graph = not op.live and tensor.requires_grad and id(tensor) not in self._tape.leaves
@@ -235,6 +282,7 @@ class TapeWriter:
             op.live = tracked or any(source.live for source in op.inputs)  # its node is the Function's
             if op.seq > self._tape.last_end:
                 self._custom_function(op, frame)
+            op.function = self._function
         elif tracked or role.cut == "escape":
             op.cut = role.cut or "no-grad"
             op.switch = self._grad_switch
@@ -260,13 +308,19 @@ class TapeWriter:
             frame = frame.f_back
         if frame is not None:
             site = self._record.sites.here(frame)
-            self._tape.origins.add(Op("apply", site, first.seq - 1, first.seq, first.moment, first.tick, live=True))
+            caller = frame.f_back.f_globals.get("__name__") if frame.f_back else None
+            name = "checkpoint" if caller == "torch.utils.checkpoint" else "apply"
+            self._function = Op(name, site, first.seq - 1, first.seq, first.moment, first.tick, live=True)
+            self._tape.origins.add(self._function)
 
     def _grad_read(self, op: Op, tensor: Tensor, grad: Any) -> None:
         leaf = self._tape.leaves.get(id(tensor))
         if tensors.is_tensor(grad):
             if leaf is not None and leaf.pending:
                 op.source = leaf.pending[-1]
+            if leaf is not None:
+                leaf.grad_seen = op.moment
+            self._timeline.found_gradients.update(op.site.spots[:1])
             op.live = grad.requires_grad
             self._tape.name_result(grad, op)
         if leaf is not None:
@@ -300,7 +354,15 @@ class TapeWriter:
         if not op.cuts_history:
             op.cut = None  # setting a leaf's values cuts nothing
         self._tape.name_result(owner, op)
-        self._record.leaf_written(leaf, op)
+        if not _is_conversion(op, leaf):
+            leaf.filled_by = op.name
+            self._record.leaf_written(leaf, op)
+
+
+def _is_conversion(op: Op, leaf: Leaf) -> bool:
+    """Whether the leaf is assigned its own values, as by `model.to(device)`, be there anything to convert or not."""
+    is_converted = any(source.name in CASTS and leaf in source.leaves for source in op.inputs)
+    return op.name == "set data" and (is_converted or op.leaves.count(leaf) > 1)
 
 
 def _written(role: Role, given: list[Tensor], args: Any, kwargs: Mapping[str, Any]) -> list[Tensor]:
@@ -314,6 +376,12 @@ def _written(role: Role, given: list[Tensor], args: Any, kwargs: Mapping[str, An
 def _is_left_out(op: Op, result: Tensor) -> bool:
     """Whether this result has no graph though others have, as the indices beside a maximum."""
     return op.live and not result.requires_grad and is_grad_enabled()
+
+
+def _is_scaler(frame: FrameType) -> bool:
+    """Whether the frame is that of a GradScaler's `scale`."""
+    code = caller_of_modes(frame).f_code
+    return code.co_name == "scale" and is_hidden(code)
 
 
 def _is_in_sample(frame: FrameType | None) -> bool:

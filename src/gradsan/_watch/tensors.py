@@ -6,6 +6,7 @@ import math
 import operator
 import weakref
 from collections.abc import Iterable
+from itertools import islice
 
 import torch
 from torch import Tensor, strided
@@ -21,6 +22,7 @@ PLAIN = (Tensor, Parameter)
 _SUMMABLE = (torch.float32, torch.float64)
 _EAGER_DEVICES = ("cuda", "mps", "xpu")  # on a lazy device, such as XLA's, a read would change what is compiled
 _LONG_LIST = 64  # one of this length that starts with a number is data, such as that for `torch.tensor`
+_CHECKSUM_PIECE = 1 << 22  # values; their copy takes 32 MB
 requires_grad = operator.attrgetter("requires_grad")
 
 
@@ -214,4 +216,37 @@ def equal(first: Tensor, second: Tensor) -> bool:
 def checksum(values: Tensor) -> int:
     """Changes when any bit of the values does, but for a rare coincidence."""
     whole = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[values.element_size()]
-    return int(values.contiguous().view(whole).sum(dtype=torch.int64))
+    # A sum in a wider type first copies its argument, so it is taken piece by piece.
+    pieces = values.reshape(-1).contiguous().view(whole).split(_CHECKSUM_PIECE)
+    return int(torch.stack([piece.sum(dtype=torch.int64) for piece in pieces]).sum())
+
+
+def samples(given: Iterable[Tensor | None], most: int) -> list[list[float] | None]:
+    """Evenly spread values of each tensor, or of this rank's shard of it. Each device is waited for once."""
+    picked = [_pick(tensor, most) for tensor in given]
+    groups: dict[object, list[int]] = {}
+    for index, values in enumerate(picked):
+        if values is not None:
+            groups.setdefault((values.device, values.dtype), []).append(index)
+    found: list[list[float] | None] = [None] * len(picked)
+    for indices in groups.values():
+        parts = [values for index in indices if (values := picked[index]) is not None]
+        numbers = iter(torch.cat(parts).tolist())
+        for index, part in zip(indices, parts, strict=True):
+            found[index] = list(islice(numbers, len(part)))
+    return found
+
+
+def local_part(tensor: Tensor) -> Tensor:
+    shard = private.local_shard(tensor)
+    return tensor if shard is None else shard
+
+
+def _pick(tensor: Tensor | None, most: int) -> Tensor | None:
+    values = None if tensor is None or tensor.is_sparse else values_of(local_part(tensor))
+    if values is None or not values.numel():
+        return None
+    if values.numel() <= most:
+        return values.reshape(-1)
+    odd_stride = math.ceil(values.numel() / most) | 1  # an even one would often meet a single column
+    return values.reshape(-1)[::odd_stride]

@@ -29,6 +29,7 @@ class Threads:
         graph = view.graph
         if not graph.foreign or view.run.nested:
             return
+        record.timeline.has_foreign_nodes = True
         loss_is_foreign = not graph.foreign.isdisjoint(graph.roots)
         used_elsewhere = any(twin.used >= 0 for twin in self.twins(record, view.leaves.values()))
         if loss_is_foreign or used_elsewhere:

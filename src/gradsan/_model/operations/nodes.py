@@ -18,6 +18,8 @@ PRODUCT_NODES = name_set("Mm Addmm Bmm Convolution")
 SOFTMAX_NODES = name_set("Softmax LogSoftmax")
 # A loss that ends in one of these is exactly zero if it compares a tensor with itself, or is multiplied by zero.
 VANISHING_NODES = name_set("Mul MseLoss Sub")
+# These set a prediction against a target.
+COMPARING_NODES = name_set("Sub MseLoss SmoothL1Loss HuberLoss BinaryCrossEntropy BinaryCrossEntropyWithLogits KlDiv")
 # The node of an assignment to a slice. It saves values, and does not show them.
 SLICE_ASSIGNMENT_NODE = "CopySlices"
 
@@ -56,6 +58,7 @@ class Flatness(Enum):
     OFF = auto()  # it is zero for negative arguments
     ZERO_FACTORS = auto()  # each factor of a product is zero
     ZERO_LOSS = auto()
+    CANCELS = auto()  # it sends opposite gradients along two ways that meet again
     UNKNOWN = auto()
 
 

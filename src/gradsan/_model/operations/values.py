@@ -56,3 +56,8 @@ IN_PLACE_OPERATORS = name_set(
 )
 # These change an argument in place, and have no option not to.
 HIDDEN_WRITERS = name_set("batch_norm embedding broadcast")
+# A parameter whose values these have given it was loaded or copied, and not initialised.
+LOADING = VALUE_KEEPING | name_set("copy_ _foreach_copy_ set_ __deepcopy__ __setitem__ as_tensor") | {"set data"}
+RANDOM_FILLS = name_set("normal uniform trunc_normal kaiming_uniform kaiming_normal orthogonal rand randn randn_like")
+# These collectives fill their first argument with the values of all ranks, and give it no graph.
+GATHERING = name_set("all_gather all_gather_single all_gather_into_tensor all_to_all all_to_all_single")

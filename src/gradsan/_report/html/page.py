@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from gradsan._findings import Finding, Fix, Place, Report
 from gradsan._kinds.registry import KINDS
+from gradsan._report import parameters
 from gradsan._report.html.drawings import drawing
 from gradsan._report.html.markup import Markup, asset, class_list, joined, prose, tag
 from gradsan._report.terminal import where
@@ -18,6 +19,7 @@ from gradsan._words import listed
 _PAGE_BYTES = 900_000
 _TEXT_BYTES_PER_FINDING = 3_000
 _LEAST_DRAWING_BYTES = 100_000
+_TABLE_LINES = 200  # of the table of parameters, which then takes some 40 kB
 _LONGEST_SOURCE = 200  # A longer line, which is usually generated, would swamp its excerpt.
 
 
@@ -40,7 +42,7 @@ def render(report: Report) -> str:
         tag("title", "", f"gradsan: {listed(list(counts.values())) or 'no findings'}"),
         tag("style", "", asset("page.css"), asset("figure.css")),
     ]
-    main = tag("main", "", _contents(report), *_sections(report))
+    main = tag("main", "", _contents(report), *_sections(report), _parameters(report))
     body = tag("body", "gradsan", header, main, tag("script", "", script))
     return f"<!doctype html>\n{tag('html', '', tag('head', '', *head), body, lang='en')}\n"
 
@@ -53,6 +55,16 @@ def _contents(report: Report) -> Markup | None:
         link = tag("a", "", tag("b", "", finding.kind), prose(finding.message), href=f"#f{number}")
         entries.append(tag("li", finding.severity, link))
     return tag("nav", "", tag("ol", "", *entries), aria_label="findings")
+
+
+def _parameters(report: Report) -> Markup | None:
+    if not report.parameters:
+        return None
+    headings = tag("tr", "", *(tag("th", "", heading) for heading in parameters.HEADINGS))
+    lines = parameters.folded(report.parameters, _TABLE_LINES)
+    rows = [tag("tr", "", *(tag("td", "", cell) for cell in cells)) for cells in lines]
+    table = tag("div", "parameters", tag("table", "", headings, *rows))
+    return tag("aside", "", tag("h2", "", "Parameters"), table, tag("p", "hint", parameters.LEGEND), id="parameters")
 
 
 def _sections(report: Report) -> Iterator[Markup]:

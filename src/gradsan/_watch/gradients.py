@@ -1,0 +1,91 @@
+"""Enter in the leaves' accounts what happens to `.grad` between backward and the update."""
+
+from __future__ import annotations
+
+from types import FrameType
+
+from torch import Tensor
+
+from gradsan._model import parameters
+from gradsan._model.events import Clearing, Edit, Leaf, Op
+from gradsan._ownership.code import is_hidden
+from gradsan._watch import tensors
+from gradsan._watch.mode_stack import caller_of_modes
+from gradsan._watch.record import Record
+
+_ZEROING = ("zero_", "_foreach_zero_")
+_UNSCALING = "_amp_foreach_non_finite_check_and_unscale_"
+_CLIPPING_MODULE = "torch.nn.utils.clip_grad"
+
+
+class GradientEdits:
+    def __init__(self, record: Record) -> None:
+        self._record = record
+        self._timeline = record.timeline
+        self._owners: dict[object, Leaf] = {}  # by the memory of the gradient
+        self._listed_at = -1  # the moment for which `_owners` holds
+
+    def assigned(self, tensor: Tensor, value: Tensor | None, frame: FrameType) -> None:
+        """The program is about to set `.grad`."""
+        tape = self._record.tape
+        leaf = tape.leaves.get(id(tensor))
+        if leaf is None:
+            return
+        if value is not None:
+            source = tape.op_of(value)
+            op = tape.new_op("set grad", self._record.sites.here(frame), (source,) if source else ())
+            parameters.note_edit(leaf, Edit("assign", op, _is_zeroed_again(leaf, value)))
+            self._owners[_memory(value)] = leaf
+        elif leaf.pending or leaf.applied or leaf.edits:
+            parameters.note_clearing(leaf, Clearing(self._record.sites.here(frame), self._timeline.moment))
+
+    def written(self, op: Op, written: list[Tensor], frame: FrameType) -> None:
+        """The operation has changed these tensors in place, and some may be gradients."""
+        if self._listed_at != self._timeline.moment:
+            self._list_owners()
+        if not self._owners:
+            return
+        for gradient in written:
+            if (leaf := self._owners.get(_memory(gradient))) is None:
+                continue
+            if op.name in _ZEROING:
+                parameters.note_clearing(leaf, Clearing(op.site, op.moment))
+            else:
+                parameters.note_edit(leaf, _edit(op, frame, leaf, gradient))
+
+    def _list_owners(self) -> None:
+        self._listed_at = self._timeline.moment
+        waiting = [leaf for leaf in list(self._timeline.leaves.values()) if leaf.pending or leaf.edits]
+        self._owners = {_memory(grad): leaf for leaf in waiting if (grad := leaf.handle.grad()) is not None}
+
+
+def offer(leaves: list[Leaf]) -> None:
+    """An update is about to apply these gradients. Only one that the program has changed needs to be read again."""
+    changed = []
+    for leaf in leaves:
+        if leaf.edits and parameters.own_edits(leaf):
+            changed.append(leaf)
+        elif leaf.pending:
+            parameters.note_offered(leaf, leaf.gradient)
+    if changed:
+        for leaf, size in zip(changed, tensors.magnitudes([leaf.handle.grad() for leaf in changed]), strict=True):
+            parameters.note_offered(leaf, size)
+
+
+def _edit(op: Op, frame: FrameType, leaf: Leaf, gradient: Tensor) -> Edit:
+    if op.name == _UNSCALING:
+        return Edit("unscale", op)
+    caller = caller_of_modes(frame)
+    if is_hidden(caller.f_code) and caller.f_globals.get("__name__") == _CLIPPING_MODULE:
+        return Edit("clip", op)
+    return Edit("write", op, _is_zeroed_again(leaf, gradient))
+
+
+def _is_zeroed_again(leaf: Leaf, gradient: Tensor) -> bool:
+    return leaf.applied_size == 0 and tensors.is_zero(gradient)
+
+
+def _memory(gradient: Tensor) -> object:
+    """The same for `p.grad` and `p.grad.data`. DDP may keep many gradients in one piece of memory."""
+    address = tensors.address(gradient)
+    return id(gradient) if address is None or gradient.is_nested else (address, gradient.storage_offset())
