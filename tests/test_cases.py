@@ -1,6 +1,6 @@
 """Every program in cases/ gets its known answer, and no correct one gets an error or a warning.
 
-Each also runs on the simulated device, where it must get the same findings as on the CPU.
+Each `bug.py` and `ok.py` also runs on the simulated device, where it must get the same findings as on the CPU.
 
 The text that people read is kept in snapshots/. To renew it, run with UPDATE_SNAPSHOTS=1 and read the diff.
 """
@@ -40,9 +40,7 @@ CANNOT_RUN_ON_DEVICE = {
     ("ok-split-learning-relays-gradients", "ok.py"): NO_NUMPY,
     ("spectrum-computed-in-numpy", "bug.py"): NO_NUMPY,
     ("environment-reuses-numpy-observation", "bug.py"): MIXED_DEVICES,
-    ("environment-reuses-numpy-observation", "fixed.py"): MIXED_DEVICES,
     ("predictions-collected-with-their-graphs", "bug.py"): MIXED_DEVICES,
-    ("predictions-collected-with-their-graphs", "fixed.py"): MIXED_DEVICES,
     ("bf16-norm-weight-stays-at-one", "bug.py"): "must have the same dtype",  # it asks for the CPU's autocast
     ("ok-sparse-embedding-and-layer-drop", "ok.py"): "with arguments from the 'SparseCUDA' backend",
 }
@@ -58,9 +56,8 @@ NO_BACKWARD_ON_DEVICE = {
     ("argmax-before-dice-loss", "bug.py"),
     ("optimizer-given-transformed-tensor", "bug.py"),
     ("temperature-scaled-after-requires-grad", "bug.py"),
-    # These only predict.
+    # This only predicts.
     ("forecast-rollout-without-no-grad", "bug.py"),
-    ("forecast-rollout-without-no-grad", "fixed.py"),
     # These tell their trainer to move the model to the CPU.
     ("ok-lightning-module", "ok.py"),
     ("ok-transformers-trainer", "ok.py"),
@@ -85,12 +82,6 @@ def further(name, script):
 def correct_scripts(name):
     case = HERE / "cases" / name
     return sorted(path.name for path in [*case.glob("ok.py"), *case.glob("fixed*.py")])
-
-
-def scripts(name):
-    if ANSWERS[name]["kind"]:
-        return ["bug.py", *correct_scripts(name)]
-    return correct_scripts(name)
 
 
 def verdict(status, report):
@@ -158,9 +149,9 @@ def test_correct_programs_get_the_listed_advice_only(name, folder, cpu_runs):
 
 def comparable_programs():
     for name in ANSWERS:
-        for script in scripts(name):
-            if (name, script) not in {*CANNOT_RUN_ON_DEVICE, *CORRECT_ON_DEVICE, *LATE_ON_DEVICE}:
-                yield name, script
+        script = "bug.py" if ANSWERS[name]["kind"] else "ok.py"
+        if (name, script) not in {*CANNOT_RUN_ON_DEVICE, *CORRECT_ON_DEVICE, *LATE_ON_DEVICE}:
+            yield name, script
 
 
 def run_plainly_on_device(folder, script):

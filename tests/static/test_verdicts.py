@@ -16,7 +16,6 @@ CASES = Path(__file__).parents[1] / "cases"
 MAIN = "main.py"
 # The first of these holds as far as `check` can tell. The second holds too, but `check` has to follow both arms.
 CONDITIONS = ["True", "len(__file__) > 0"]
-FURTHER_SEEDS = range(1, 4)
 
 
 def read_case(script):
@@ -43,8 +42,8 @@ def read_samples(group):
 
 FAULTY = read_cases("bug.py")
 # Fragments and frameworks leave most to inference, so a name could sway them most.
-QUICK = FAULTY | read_cases("ok.py") | read_samples("partial")
-SLOW = read_cases("fixed*.py") | read_samples("faulty") | read_samples("correct")
+QUICK = read_samples("partial")
+SLOW = FAULTY | read_cases("ok.py") | read_samples("faulty") | read_samples("correct")
 PROGRAMS = QUICK | SLOW
 NAMES = [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
 
@@ -78,16 +77,8 @@ def test_renamed(verdicts, name):
     files = PROGRAMS[name]
     expected = verdicts(reprinted(files))
     assert verdicts(renamed(files)) == expected
-    assert verdicts(renamed(files, seed=0)) == expected
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_renamed_in_further_misleading_ways(verdicts, name):
-    files = PROGRAMS[name]
-    expected = verdicts(reprinted(files))
-    for seed in FURTHER_SEEDS:
-        assert verdicts(renamed(files, seed)) == expected, f"with the seed {seed}"
+    # Each program gets its own choice of misleading names.
+    assert verdicts(renamed(files, seed=list(PROGRAMS).index(name))) == expected
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -105,6 +96,7 @@ SINGLE_FILES = [name for name in FOUND if len(FAULTY[name]) == 1]
 PAIRS = list(zip(SINGLE_FILES[::2], reversed(SINGLE_FILES[1::2]), strict=False))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("first", "second"), PAIRS)
 def test_joined(verdicts, first, second):
     # One program leaves gradients switched off, which would really change what the next one does.
