@@ -17,6 +17,7 @@ class Error(Enum):
     LEAF_WRITTEN = "a leaf Variable that requires grad"
     NON_LEAF_OPTIMIZED = "can't optimize a non-leaf"
     DDP_UNFINISHED = "Expected to have finished reduction"
+    NONE_USED = "'NoneType'"
 
 
 def error_in(text: str) -> Error | None:

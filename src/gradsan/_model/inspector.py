@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from typing import NamedTuple, NewType
 
 from gradsan._model.errors import Complaint
-from gradsan._model.events import Handle, Leaf, Op, OptimizerRecord, Replicas
+from gradsan._model.events import Failure, Handle, Leaf, Op, OptimizerRecord, Replicas
 from gradsan._model.graph import Flow, Graph, Tripwire
+from gradsan._model.operands import CustomFunction, Operand, Operands
 from gradsan._model.paths import Holders, Path
 
 # Stands for a live tensor until the end of the event in which it was given out.
@@ -97,7 +98,7 @@ class Inspector(ABC):
     # From the record to tensors, and back
 
     @abstractmethod
-    def tensor_of(self, holder: Leaf | Op | Weak) -> TensorId | None:
+    def tensor_of(self, holder: Leaf | Op | Operand | Weak) -> TensorId | None:
         """A leaf's tensor, an operation's result or a remembered object, if it is alive."""
 
     @abstractmethod
@@ -209,6 +210,17 @@ class Inspector(ABC):
     @abstractmethod
     def remember_stamp(self, graph: Graph) -> Weak:
         """After a pass. The stamp lives for as long as a node does that no other pass has run."""
+
+    # Errors
+
+    @abstractmethod
+    def operands_of(self, failure: Failure) -> Operands: ...
+
+    @abstractmethod
+    def operand(self, tensor: TensorId) -> Operand: ...
+
+    @abstractmethod
+    def custom_function(self, graph: Graph, node: int) -> CustomFunction | None: ...
 
     # Optimizers and modes
 

@@ -84,12 +84,12 @@ def is_device_failure(error: BaseException) -> bool:
     return _is_from_the_runtime(error) and not any(words in headline for words in _PROVOKED_ERRORS)
 
 
-def is_below_autograd(error: RuntimeError) -> bool:
+def is_below_autograd(error: BaseException) -> bool:
     """Whether the device, its memory or one of its libraries has failed, which says nothing about the graph."""
     return _is_from_the_runtime(error) or any(words in str(error) for words in _LIBRARY_ERRORS)
 
 
-def _is_from_the_runtime(error: RuntimeError) -> bool:
+def _is_from_the_runtime(error: BaseException) -> bool:
     return type(error).__name__ == "AcceleratorError" or any(words in str(error) for words in _RUNTIME_ERRORS)
 
 

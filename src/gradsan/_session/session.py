@@ -252,6 +252,8 @@ class Session:
         original = threading.excepthook
 
         def excepthook(arguments: threading.ExceptHookArgs) -> object:
+            if self.monitor is not None and arguments.exc_value is not None:
+                self.monitor.explain(arguments.exc_value, [])
             self.finding_store.escaped(arguments.exc_value)
             return original(arguments)
 

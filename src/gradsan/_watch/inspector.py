@@ -10,18 +10,21 @@ import torch
 from torch import Tensor
 
 from gradsan._model.errors import Complaint, complaint_in
-from gradsan._model.events import Leaf, Op, OptimizerRecord, Replicas
+from gradsan._model.events import Failure, Leaf, Op, OptimizerRecord, Replicas
 from gradsan._model.graph import Flow, Graph, Tripwire
 from gradsan._model.inspector import Extent, Group, Heap, Inspector, OptimizerFacts, TensorFacts, TensorId, Weak
+from gradsan._model.operands import CustomFunction, Operand, Operands
 from gradsan._model.paths import Path
 from gradsan._torch import distributed, private
 from gradsan._watch import tensors
 from gradsan._watch.graph import LiveGraph, node_paths
+from gradsan._watch.operands import OperandReader, custom_function
 from gradsan._watch.record import FULL_SEARCH, QUICK_SEARCH, Record
 
 
 class LiveInspector(Inspector):
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: Record, operands: OperandReader) -> None:
+        self._operands = operands
         self._record = record
         self._tape = record.tape
         self._lent: dict[TensorId, Tensor] = record.lent
@@ -48,7 +51,7 @@ class LiveInspector(Inspector):
     def has_seen_line(self, file: str, line: int) -> bool:
         return self._record.sites.has_seen(file, line)
 
-    def tensor_of(self, holder: Leaf | Op | Weak) -> TensorId | None:
+    def tensor_of(self, holder: Leaf | Op | Operand | Weak) -> TensorId | None:
         ref = holder.handle
         if ref is None:
             return None
@@ -187,6 +190,15 @@ class LiveInspector(Inspector):
 
     def remember_stamp(self, graph: Graph) -> Weak:
         return Weak(weakref.ref(_live(graph).new_stamp))
+
+    def operands_of(self, failure: Failure) -> Operands:
+        return self._operands.operands_of(failure.handle)
+
+    def operand(self, tensor: TensorId) -> Operand:
+        return self._operands.describe(self._lent[tensor])
+
+    def custom_function(self, graph: Graph, node: int) -> CustomFunction | None:
+        return custom_function(_live(graph).raw[node])
 
     def describe_optimizer(self, optimizer: OptimizerRecord) -> OptimizerFacts:
         live = optimizer.handle()

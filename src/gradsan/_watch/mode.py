@@ -15,6 +15,7 @@ from gradsan._torch.private import transforming, unobserved
 from gradsan._watch import relay
 from gradsan._watch.guard import Guard
 from gradsan._watch.mode_stack import BottomMode, caller_of_modes
+from gradsan._watch.operands import OperandReader
 from gradsan._watch.record import Record
 from gradsan._watch.roles import ROLES, Role
 from gradsan._watch.tape_writer import TapeWriter
@@ -26,13 +27,14 @@ _NO_KWARGS: Mapping[str, Any] = {}
 
 
 class Mode(BottomMode):
-    def __init__(self, record: Record, guard: Guard, close_window: Callable[[], None]) -> None:
+    def __init__(self, record: Record, guard: Guard, close_window: Callable[[], None], operands: OperandReader) -> None:
         """`close_window` is called when a window has used up its operations without a backward pass."""
         super().__init__()
         self._record = record
         self._writer = TapeWriter(record)
         self._guard = guard
         self._close_window = close_window
+        self._operands = operands
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None
@@ -73,6 +75,8 @@ class Mode(BottomMode):
                 result = relay.relay(frame)(func, args, kwargs)
         except BaseException as error:
             error.__traceback__ = relay.without_our_frames(error.__traceback__)
+            if not transforming():
+                self._guard.guarded(self._operands.note_refusal, error, (*args, *kwargs.values()))
             raise
         if op is not None:
             try:

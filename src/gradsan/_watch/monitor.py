@@ -16,6 +16,7 @@ from gradsan._source.files import Source
 from gradsan._torch import private
 from gradsan._watch import relay
 from gradsan._watch.guard import Guard
+from gradsan._watch.operands import first_of_torchs
 from gradsan._watch.recorder import Recorder
 from gradsan._watch.sites import Sites
 from gradsan._watch.threads import Threads
@@ -99,22 +100,33 @@ class Monitor(Guard):
     def conclude(self, error: BaseException | None, frames: list[FrameType]) -> None:
         """Let the rules draw their last conclusions. `frames` are those that still run."""
         if error is not None:
-            unwound = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-            frames = [*reversed(unwound), *frames]
-        frames = [frame for frame in frames if not is_hidden(frame.f_code)]
+            self.explain(error, frames)
         own = self.local_recorder()
         for recorder in list(self.recorders):
             try:
-                recorder.final_frames = frames if recorder is own else []
-                self.guarded(self._conclude, recorder, error if recorder is own else None)
+                recorder.final_frames = _last_frames(error, frames) if recorder is own else []
+                self.guarded(self._conclude, recorder, error is not None and recorder is own)
             finally:
                 recorder.final_frames = []
 
-    def _conclude(self, recorder: Recorder, error: BaseException | None) -> None:
-        if error is not None:
-            recorder.tell_failure("program_failed", error, self.sites.raised_at(error.__traceback__))
+    def explain(self, error: BaseException, frames: list[FrameType]) -> None:
+        """The exception has ended the watched code, or this thread."""
+        recorder = self.local_recorder()
+        if recorder is None:
+            return
+        error = first_of_torchs(error)
+        try:
+            recorder.final_frames = _last_frames(error, frames)
+            self.guarded(self._explain, recorder, error)
+        finally:
+            recorder.final_frames = []
+
+    def _explain(self, recorder: Recorder, error: BaseException) -> None:
+        recorder.tell_failure("program_failed", error, self.sites.raised_at(error.__traceback__))
+
+    def _conclude(self, recorder: Recorder, has_failed: bool) -> None:
         recorder.look_at_parameters()
-        recorder.tell("concluded", error is not None)
+        recorder.tell("concluded", has_failed)
 
     def stop(self) -> None:
         """Other threads drop their modes at their next operation."""
@@ -127,3 +139,9 @@ class Monitor(Guard):
             own.mode.sync_without_waiting()
             own.mode.sync()
         relay.forget()
+
+
+def _last_frames(error: BaseException | None, running: list[FrameType]) -> list[FrameType]:
+    """The program's own frames, the innermost first, with those that the exception has unwound."""
+    unwound = [frame for frame, _ in traceback.walk_tb(error.__traceback__)] if error else []
+    return [frame for frame in [*reversed(unwound), *running] if not is_hidden(frame.f_code)]

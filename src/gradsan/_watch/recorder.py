@@ -13,6 +13,7 @@ from torch.optim import LBFGS, Optimizer
 
 from gradsan._engine.engine import Engine
 from gradsan._model import parameters, schedule
+from gradsan._model.errors import error_in
 from gradsan._model.events import BackwardPass, Failure, Leaf, Op, OptimizerRecord, Update
 from gradsan._model.sites import Site
 from gradsan._ownership import blame
@@ -22,6 +23,7 @@ from gradsan._watch import gradients, graph, motions, relay, tensors
 from gradsan._watch.guard import Guard
 from gradsan._watch.inspector import LiveInspector
 from gradsan._watch.mode import Mode
+from gradsan._watch.operands import OperandReader, text_of
 from gradsan._watch.passes import LivePass
 from gradsan._watch.record import Record
 from gradsan._watch.sites import Sites
@@ -48,8 +50,9 @@ class Recorder(Record):
         super().__init__(sites, source, plan, namespaces)
         self.guard = guard
         self.threads = threads
-        self.mode = Mode(self, guard, self.close_window)
-        self.inspector = LiveInspector(self)
+        operands = OperandReader(self)
+        self.mode = Mode(self, guard, self.close_window, operands)
+        self.inspector = LiveInspector(self, operands)
         self.timeline.is_split = threads.is_split
         self._telling = False
         self.compiled_by: int | None = None  # the id of the frame that entered compiled code, while it runs
@@ -237,7 +240,8 @@ class Recorder(Record):
             live.graph.remove_probes()
         explained = self._failed_inside == self.timeline.pass_count
         self._failed_inside = self.timeline.pass_count if run.nested else -1
-        if type(error) is not RuntimeError or explained:
+        is_torchs = type(error) is RuntimeError or error_in(text_of(error)) is not None
+        if explained or not is_torchs:
             return
         if blame.is_below_autograd(error) or blame.was_raised_by_a_handler(error):
             return
@@ -391,9 +395,7 @@ class Recorder(Record):
 
 
 def _failure(error: BaseException, site: Site) -> Failure:
-    """`str(error)` could run the program's code."""
-    text = next((argument for argument in error.args if type(argument) is str), "")
-    return Failure(error, type(error).__name__, text, site)
+    return Failure(error, type(error).__name__, text_of(error), site)
 
 
 private.hide_from_compiler(Recorder.optimizer_died.__code__)
