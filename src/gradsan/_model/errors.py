@@ -17,6 +17,8 @@ class Error(Enum):
     LEAF_WRITTEN = "a leaf Variable that requires grad"
     NON_LEAF_OPTIMIZED = "can't optimize a non-leaf"
     DDP_UNFINISHED = "Expected to have finished reduction"
+    ANOMALY = "returned nan values in its"
+    NON_FINITE_NORM = "is non-finite, so it cannot be clipped"
     NONE_USED = "'NoneType'"
 
 

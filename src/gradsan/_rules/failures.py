@@ -58,6 +58,8 @@ class Failures(Rule):
 
     def pass_failed(self, view: BackwardView, failure: Failure) -> None:
         self.engine.errors_were_caught()
+        if error_in(failure.text) is Error.ANOMALY:
+            return  # the rule for NaN explains it
         key = view.run.call, failure.text[:_MESSAGE_START]
         if key not in self._known or self.engine.affords(key, _FREE_DIAGNOSES):
             self._known[key] = self._causes(view, failure.text) or [self._unexplained(view, failure.text)]
