@@ -8,6 +8,7 @@ import forks
 import pytest
 
 from gradsan._kinds.registry import KINDS
+from gradsan._model.errors import Error
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -18,17 +19,31 @@ def test_the_readme_shows_what_the_demo_prints():
     assert report in forks.forked("-m", "gradsan", "run", "examples/forecaster.py", cwd=ROOT).err
 
 
-def test_the_index_of_kinds_is_whole():
-    """To renew it, run with UPDATE_SNAPSHOTS=1."""
-    index = ROOT / "docs/kinds.md"
-    rows = [
-        f"| [`{name}`](../src/gradsan/_kinds/{name.replace('-', '_')}.md) | {kind.summary} |\n"
-        for name, kind in KINDS.items()
-    ]
-    whole = re.sub(r"(^\| \[`.*\n)+", "".join(rows), index.read_text("utf-8"), count=1, flags=re.M)
+def link_to(kind):
+    return f"[`{kind}`](../src/gradsan/_kinds/{kind.replace('-', '_')}.md)"
+
+
+def assert_rows(page, first_character, rows):
+    """To renew them, run with UPDATE_SNAPSHOTS=1."""
+    text = page.read_text("utf-8")
+    whole = re.sub(rf"(^\| {re.escape(first_character)}.*\n)+", lambda _: "".join(rows), text, count=1, flags=re.M)
     if os.environ.get("UPDATE_SNAPSHOTS"):
-        index.write_text(whole, "utf-8")
-    assert index.read_text("utf-8") == whole
+        page.write_text(whole, "utf-8")
+    assert page.read_text("utf-8") == whole
+
+
+def test_the_index_of_kinds_is_whole():
+    assert_rows(
+        ROOT / "docs/kinds.md", "[", [f"| {link_to(name)} | {kind.summary} |\n" for name, kind in KINDS.items()]
+    )
+
+
+def test_the_index_of_messages_is_whole():
+    rows = []
+    for error in Error:
+        marks = " or ".join(f"`` {mark.strip()} ``" for mark in error.value.marks)
+        rows.append(f"| {marks} | {', '.join(map(link_to, error.value.kinds))} |\n")
+    assert_rows(ROOT / "docs/errors.md", "`", rows)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

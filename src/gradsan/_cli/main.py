@@ -19,7 +19,7 @@ _COMMANDS = {
     "fix": "try repairs on a program, and print the one that holds",
     "check": "find faults in source code, without running it",
     "merge": "join the JSON reports of several processes or machines",
-    "explain": "show the page for a kind of fault",
+    "explain": "show the page for a kind of fault, or for an error message",
 }
 
 

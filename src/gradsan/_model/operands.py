@@ -31,7 +31,9 @@ class Operands:
     given: list[Operand] = field(default_factory=list)
     refused: Operand | None = None
     gradient: Operand | None = None  # that was offered for the refused tensor
+    held: list[Operand] = field(default_factory=list)  # by the innermost function, these two included
     optimizer: OptimizerRecord | None = None
+    layer: str | None = None  # the class of the innermost of torch's modules that was running
 
 
 @dataclass(frozen=True)
@@ -41,4 +43,5 @@ class CustomFunction:
     name: str
     forward: CodeType | None
     backward: CodeType | None
+    takes_context: bool  # as the first argument of `forward`
     is_once_differentiable: bool

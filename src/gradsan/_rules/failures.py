@@ -20,6 +20,7 @@ from gradsan._rules import cut_errors, freed, inplace_overwrite, replicas, subje
 from gradsan._rules.broadcasts import Broadcasts
 from gradsan._rules.overwrites import Overwrites
 from gradsan._rules.pictures import graph_picture
+from gradsan._rules.refusals import explanations
 from gradsan._rules.reruns import Reruns
 from gradsan._source.syntax import LOOPS
 
@@ -36,6 +37,7 @@ class Failures(Rule):
         super().__init__(engine)
         self._known: dict[object, list[Diagnosis]] = {}
         self._raised_at: Site | None = None  # of the latest error
+        self._explained: str | None = None  # the text of the latest pass's error
         self._last_loss: tuple[BackwardPass, list[Op]] | None = None
         self._broadcasts = Broadcasts(self.evidence)
         self._silent_overwrite: Diagnosis | None = None
@@ -51,6 +53,7 @@ class Failures(Rule):
 
     def pass_ended(self, view: BackwardView) -> None:
         self.engine.errors_were_caught()
+        self._explained = None
         if view.run.fills_grad and not view.run.nested:
             self._last_loss = view.run, view.loss_ops
         if self._silent_overwrite is not None:
@@ -58,22 +61,29 @@ class Failures(Rule):
 
     def pass_failed(self, view: BackwardView, failure: Failure) -> None:
         self.engine.errors_were_caught()
-        if error_in(failure.text) is Error.ANOMALY:
+        error = error_in(failure.text)
+        if error is Error.ANOMALY:
             return  # the rule for NaN explains it
+        if explanations.is_of_inner_call(error):
+            return
         key = view.run.call, failure.text[:_MESSAGE_START]
         if key not in self._known or self.engine.affords(key, _FREE_DIAGNOSES):
-            self._known[key] = self._causes(view, failure.text) or [self._unexplained(view, failure.text)]
+            self._known[key] = self._causes(view, failure) or [self._unexplained(view, failure.text)]
             about = subjects.of_pass(view)
             for cause in self._known[key]:
                 cause.subjects = about
                 cause.picture = graph_picture.draw(self.evidence, view, cause)
         self.engine.explain(failure, self._known[key])
+        self._explained = failure.text
         self._raised_at = failure.site
 
-    def _causes(self, view: BackwardView, text: str) -> list[Diagnosis]:
+    def _causes(self, view: BackwardView, failure: Failure) -> list[Diagnosis]:
+        text = failure.text
+        error = error_in(text)
+        if refused := explanations.of_pass(self.evidence, view, failure, error):
+            return refused
         if self.timeline.is_split:
             return []
-        error = error_in(text)
         if in_notebook := Reruns(self.evidence, view).explain(error):
             return in_notebook
         if error is Error.FREED:
@@ -128,8 +138,16 @@ class Failures(Rule):
         self._raised_at = failure.site
 
     def program_failed(self, failure: Failure) -> None:
-        if failure.error_class == "RuntimeError" and error_in(failure.text) is Error.LEAF_WRITTEN:
-            self.engine.explain(failure, [inplace_overwrite.leaf_written(self.evidence, failure.site)])
+        error = error_in(failure.text)
+        if failure.text == self._explained:
+            return
+        if failure.error_class == "RuntimeError" and error is Error.LEAF_WRITTEN:
+            causes = [inplace_overwrite.leaf_written(self.evidence, failure.site)]
+        else:
+            causes = explanations.of_call(self.evidence, failure, error)
+        if causes:
+            self.engine.errors_were_caught()
+            self.engine.explain(failure, causes)
             self._raised_at = None
 
     def concluded(self, failed: bool) -> None:

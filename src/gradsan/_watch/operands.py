@@ -5,15 +5,16 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator
 from traceback import walk_tb
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.nn import Module
 from torch.optim import Optimizer
 
 from gradsan._model.errors import Error, error_in
 from gradsan._model.operands import CustomFunction, Operand, Operands
-from gradsan._ownership.code import is_torch
+from gradsan._ownership.code import is_ours, is_torch
 from gradsan._torch import private, raising
 from gradsan._watch import tensors
 from gradsan._watch.heap_search import variables
@@ -59,27 +60,33 @@ class OperandReader:
         text = text_of(error)
         if self._latest is not None and (self._latest.error, self._latest.text) == (id(error), text):
             operands.given = self._latest.given
-        held = _held_by_torch(error)
-        refused, gradient = (held.get(name) for name in raising.variables_of(error_in(text)))
-        if tensors.is_tensor(refused):
-            operands.refused = self.describe(refused)  # type: ignore[arg-type]
-        if tensors.is_tensor(gradient):
-            operands.gradient = self.describe(gradient)  # type: ignore[arg-type]
-        for value in held.values():
-            if issubclass(type(value), Optimizer):
-                operands.optimizer = self._record.optimizer_record(value)
+        held: dict[str, Any] = {}  # of two variables with one name, the inner is kept
+        for frame in _torchs_frames(error):
+            own = variables(frame)
+            held.update(own)
+            operands.held = list(map(self.describe, filter(tensors.is_tensor, own.values())))
+            for value in own.values():
+                if issubclass(type(value), Optimizer):
+                    operands.optimizer = self._record.optimizer_record(value)
+            if frame.f_code.co_name == "forward" and issubclass(type(own.get("self")), Module):
+                operands.layer = type(own["self"]).__name__
+        operands.refused = self._if_tensor(held.get(raising.refused_variable(text)))
+        operands.gradient = self._if_tensor(held.get(raising.GRADIENT_VARIABLE))
         return operands
 
+    def _if_tensor(self, value: Any) -> Operand | None:
+        return self.describe(value) if tensors.is_tensor(value) else None
 
-def _held_by_torch(error: BaseException) -> dict[str, Any]:
-    """The variables of torch's frames beneath the program's last. Of two with one name, the inner is given."""
-    held: dict[str, Any] = {}
+
+def _torchs_frames(error: BaseException) -> list[FrameType]:
+    """Those beneath the last frame that is not torch's or ours, the outermost first."""
+    frames: list[FrameType] = []
     for frame, _ in walk_tb(error.__traceback__):
         if is_torch(frame.f_code.co_filename):
-            held.update(variables(frame))
-        else:
-            held.clear()
-    return held
+            frames.append(frame)
+        elif not is_ours(frame.f_code):
+            frames.clear()
+    return frames
 
 
 def text_of(error: BaseException) -> str:
@@ -111,6 +118,7 @@ def custom_function(node: private.RawNode) -> CustomFunction | None:
         name=function.__name__,
         forward=_own_code(inspect.getattr_static(function, "forward")),
         backward=_own_code(backward),
+        takes_context=_own_code(inspect.getattr_static(function, "setup_context")) is None,
         is_once_differentiable=raising.is_once_differentiable(getattr(backward, "__func__", backward)),
     )
 
