@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gradsan._engine.diagnosis import Kind
 from gradsan._engine.vocabulary import Vocabulary, agree, event, line_of
-from gradsan._findings import Finding, Fix
-from gradsan._kinds.old_graph import OldGraph
+from gradsan._findings import Finding, Fix, Place
+from gradsan._kinds.old_graph import OldGraph, built_before_update
 
 KIND = Kind("carried-state", "a tensor made in one iteration feeds the next with its graph", rank=20)
 
@@ -17,9 +17,13 @@ class CarriedState(OldGraph):
     kind = KIND
 
     in_list: bool = False  # whether it is added to a collection
-    nested: bool = False  # whether the name is that of a container of tensors
+    chains: bool = False  # whether each iteration's value is known to be computed from the one before
     recurrent: bool = False  # whether it is the state of a recurrent layer
     is_guess: bool = False  # whether only the source, and no watched run, shows that it is carried
+    # Signs that the values were never meant to carry over.
+    drawn: Place | None = None  # where each batch is picked at random
+    unused_reset: str | None = None  # a method that starts it afresh, and that nothing calls
+    unused_reset_at: Place | None = None
 
     def worded(self, words: Vocabulary) -> Finding:
         words = self.vocabulary(words)
@@ -32,13 +36,19 @@ class CarriedState(OldGraph):
             built = event("built", self.built, self.built_in, "graph built by an earlier run of this cell")
         else:
             built = words.dated("built", self.built, self.built_in, "graph built")
-        notes = [self.symptom_note()]
-        earlier = f"earlier {words.iteration}s"
-        if self.symptom == "freed":
-            notes.append(f"retain_graph=True is no repair: each backward would then walk all {earlier} too")
-        elif self.symptom in ("silent", "outdated"):
-            notes.append(f"each backward also walks the {earlier}, which were computed with earlier weights")
+        notes = [self.symptom_note(), *self._consequences(words)]
         return self.story(words, message, [built], notes, self._fixes(words))
+
+    def _consequences(self, words: Vocabulary) -> list[str]:
+        if self.symptom in ("silent", "outdated"):
+            walked = f"all earlier {words.iteration}s" if self.chains else f"the graph of an earlier {words.iteration}"
+            weights = ", computed with earlier weights" if self.outdated else ""
+            return [f"backward also walks {walked}{weights}"]
+        if self.symptom == "freed" and self.outdated:
+            return [built_before_update("the old graph", self.outdated)]
+        if self.symptom == "freed" and self.chains:
+            return [f"retain_graph=True is no repair: each backward would then walk all earlier {words.iteration}s too"]
+        return []
 
     def _fixes(self, words: Vocabulary) -> list[Fix]:
         subject, iteration = self.subject, words.iteration
@@ -53,8 +63,11 @@ class CarriedState(OldGraph):
             )
             return [Fix("reset", why, reset)]
         if self.starves_all:
-            why = f"backward reaches {self.lost} only through {subject}, so detaching would stop that training"
+            why = f"backward reaches {self.lost} only through {subject}, so detaching would cut that gradient off"
             return [Fix("reset", why, reset)]
+        if probable := self._probable_reset(words, afresh):
+            detach = self._detach(words)
+            return [probable, replace(detach, action=f"if each {iteration} continues the one before: {detach.action}")]
         fixes = [self._detach(words)]
         if self.recurrent:
             fixes.append(
@@ -63,6 +76,19 @@ class CarriedState(OldGraph):
         fixes.append(Fix("reset", "", f"if {iteration}s are meant to be independent, {afresh}"))
         return fixes
 
+    def _probable_reset(self, words: Vocabulary, afresh: str) -> Fix | None:
+        signs = []
+        if self.drawn:
+            signs.append(f"{line_of(self.drawn, self.location)} picks each batch at random")
+        if self.unused_reset:
+            where = line_of(self.unused_reset_at, self.location)
+            signs.append(f"`{self.unused_reset}` in {where} starts it afresh, but the training never calls that")
+            afresh = f"call `{self.unused_reset}` after each backward"
+        if not signs:
+            return None
+        why = f"{self.subject} should probably be reset: {', and '.join(signs)}; a detach would carry the values over"
+        return Fix("reset", why, f"to make the {words.iteration}s independent, {afresh}")
+
     def _detach(self, words: Vocabulary) -> Fix:
         if self.in_list:
             action = (
@@ -70,8 +96,7 @@ class CarriedState(OldGraph):
             )
         else:
             action = f"to carry the values without their graph, detach {self.subject} between {words.iteration}s"
-        if self.nested:
-            action += " (`gradsan.detach` takes whole tuples, lists and dicts)"
+        action += self.how_to_detach
         if self.starved is None:
             why = f"the values carry over, and gradients stop at the start of the {words.iteration}"
         elif self.starves:

@@ -15,6 +15,13 @@ from gradsan._words import quoted
 # An "outdated" graph was made from weights that have been updated since, and it is not known whether backward raises.
 Symptom = Literal["freed", "overwritten", "silent", "outdated"]
 SERVES_ONCE = "backward releases the values that a graph saved, so the graph serves once"
+_FOR_CONTAINERS = " (`gradsan.detach` takes whole tuples, lists and dicts)"
+
+
+def built_before_update(graph: str, updated: Sequence[str]) -> str:
+    """Such a graph either raises or gives the gradient of the old weights, whichever operations it has."""
+    weights = quoted(updated, 2) or "a weight behind it"
+    return f"retain_graph=True is no repair: {graph} was built before {weights} {agree(updated, 'was', 'were')} updated"
 
 
 @dataclass(frozen=True)
@@ -33,16 +40,20 @@ class OldGraph(Facts):
     names: Sequence[str]  # of the tensors through which backward enters it
     location: Place | None  # where the first of them is stored
     others: Sequence[Place] = ()  # and where each is
+    nested: bool = False  # whether a name is that of a container of tensors
     # One of them as an attribute of `self`, and as code outside that object reaches it.
     inner_name: str | None = None
     outer_name: str | None = None
     in_library: bool = False
+    kept_in: str | None = None  # the container that holds it between iterations, where its name does not say
     built: Place | None = None
     built_in: When = None
     crossed: Place | None = None  # the earlier pass
     crossed_in: When = None
     crossed_itself: bool = True  # whether that ran this very tensor's node, and not just those behind it
     retained: bool = False  # whether it kept the graph
+    by_create_graph: bool = False  # and did so for the sake of a derivative
+    has_saved: bool = False  # whether the graph is known to have values for a pass to free
     changed: Place | None = None  # what has since changed a value that the graph saved or was made from
     changed_in: When = None
     outdated: Sequence[str] = ()  # the leaves behind it that have been updated since
@@ -67,6 +78,15 @@ class OldGraph(Facts):
     @property
     def pronoun(self) -> str:
         return agree(self.names, "it", "them")
+
+    @property
+    def how_to_detach(self) -> str:
+        """To be added to advice that says "detach", since a container has no such method."""
+        return _FOR_CONTAINERS if self.nested else ""
+
+    @property
+    def retaining(self) -> str:
+        return "create_graph=True" if self.by_create_graph else "retain_graph=True"
 
     @property
     def repeating_cell(self) -> Rerun | None:
@@ -100,11 +120,11 @@ class OldGraph(Facts):
             return SERVES_ONCE
         if self.symptom == "overwritten":
             note = "the old graph needs values that have been changed since it was built"
-            return f"retain_graph=True only changes the error: {note}" if self.retained else note
+            return f"{self.retaining} only changes the error: {note}" if self.retained else note
         if self.symptom == "outdated":
             return "no error need be raised: the value stays as it was before the weights were updated"
-        if self.retained:
-            return "retain_graph=True hides the error that PyTorch would raise, and leaves its cause"
+        if self.retained and self.has_saved:
+            return f"{self.retaining} hides the error that PyTorch would raise, and leaves its cause"
         return "nothing raises, because these operations save no values for backward to release"
 
     def _later_events(self, words: Vocabulary) -> list[Event | None]:
@@ -122,7 +142,7 @@ class OldGraph(Facts):
 
     def _crossing(self, words: Vocabulary) -> Event | None:
         if self.retained:
-            role, label, preposition = "retained", "kept by retain_graph=True", "in"
+            role, label, preposition = "retained", f"kept by {self.retaining}", "in"
         elif self.symptom == "silent":
             role, label, preposition = "crossed", "first backpropagated", "by"
         else:
@@ -134,6 +154,8 @@ class OldGraph(Facts):
         return words.dated(role, self.crossed, self.crossed_in, label)
 
     def _where_to_find_it(self) -> list[str]:
+        if self.kept_in is not None:
+            return [f"between iterations it is kept in `{self.kept_in}`"]
         if self.outer_name is None:
             return []
         if self.in_library:

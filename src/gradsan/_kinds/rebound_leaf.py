@@ -25,6 +25,7 @@ class Original:
     other_name: str | None = None  # a global that still holds it, such as a snapshot
     names_are_known: bool = True  # if not, it may have another name all the same
     made: Place | None = None
+    in_container: bool = False  # whether the name is that of a list or dict, of which the leaf was a member
 
     def event(self) -> Event | None:
         return event("created", self.made, None, "made as a leaf")
@@ -40,13 +41,19 @@ class ReboundLeaf(OldGraph):
 
     def worded(self, words: Vocabulary) -> Finding:
         built = words.dated("built", self.built, self.built_in, _REBOUND)
-        notes = [
-            self.symptom_note(),
-            _NO_LEAF,
-            "retain_graph=True is no repair: the graph would grow with every update",
-        ]
+        notes = [self.symptom_note(), _NO_LEAF]
+        if not self.retained:
+            notes.append(f"retain_graph=True is no repair: it would not make a leaf of {self.subject}")
         made = self.original.event() if self.original else None
-        return self.story(words, _message(self.names), [made, built], notes, _fixes(self.names, self.original))
+        fixes = _fixes(self.names, self.original) if self.original else [self._make_leaf()]
+        return self.story(words, _message(self.names), [made, built], notes, fixes)
+
+    def _make_leaf(self) -> Fix:
+        """For a tensor that was no leaf to begin with."""
+        why = "its `.grad` is needed, and nothing behind it"
+        if self.starves:
+            why = f"its `.grad` is needed; {self.lost} would get no gradient through it after the first update"
+        return Fix("make-leaf", why, _new_leaf(self.names, self.nested))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +79,7 @@ class ReboundWithoutGrad(Facts):
                 event("built", self.built, None, _REBOUND),
                 words.dated("needed", self.read, self.iteration, "`.grad` is None"),
             ],
-            notes=[_NO_LEAF, "`retain_grad()` is no repair: the graph would grow with every update"],
+            notes=[_NO_LEAF, "`retain_grad()` is no repair: the new tensor would still keep the graph of its update"],
             fixes=_fixes(self.names, self.original),
         )
 
@@ -137,13 +144,31 @@ def _message(names: Sequence[str]) -> str:
     return f"{subject} {agree(names, 'is', 'are')} replaced by the result of {agree(names, 'its', 'their')} own update"
 
 
-def _fixes(names: Sequence[str], original: Original | None) -> list[Fix]:
-    """In place, unless that would also move a snapshot that shares the tensor."""
+def _in_place(names: Sequence[str], in_container: bool) -> str:
     name = names[0] if names else "tensor"
-    in_place = f"to keep the same leaf, update it in place: `with torch.no_grad(): {name}.copy_(...)`"
-    new_leaf = f"to make a new leaf each time, write `{name} = (...).detach().requires_grad_()`"
-    if original is None:
-        return [Fix("make-leaf", "its `.grad` is needed, and nothing behind it", new_leaf)]
+    if in_container:
+        how = "with `.copy_(...)` under `torch.no_grad()`"
+        return f"to keep the same leaves, update each tensor of {quoted(names)} in place, {how}"
+    code = f"`with torch.no_grad(): {name}.copy_(...)`"
+    if len(names) > 1:
+        return f"to keep the same leaves, update each in place, as in {code}"
+    return f"to keep the same leaf, update it in place: {code}"
+
+
+def _new_leaf(names: Sequence[str], in_container: bool) -> str:
+    name = names[0] if names else "tensor"
+    if in_container:
+        return f"to make new leaves each time, call `.detach().requires_grad_()` on each new tensor of {quoted(names)}"
+    code = f"`{name} = (...).detach().requires_grad_()`"
+    if len(names) > 1:
+        return f"to make new leaves each time, write each update as in {code}"
+    return f"to make a new leaf each time, write {code}"
+
+
+def _fixes(names: Sequence[str], original: Original) -> list[Fix]:
+    """In place, unless that would also move a snapshot that shares the tensor."""
+    in_place = _in_place(names, original.in_container)
+    new_leaf = _new_leaf(names, original.in_container)
     if original.in_optimizer:
         why = "the optimizer holds the original tensor, and never sees its replacement"
         return [Fix("update-in-place", why, in_place)]

@@ -9,12 +9,12 @@ from gradsan._engine.diagnosis import Kind
 from gradsan._engine.vocabulary import Vocabulary, agree, event, line_of
 from gradsan._findings import Event, Finding, Fix, Place
 from gradsan._kinds.non_leaf_grad import as_leaf
-from gradsan._kinds.old_graph import OldGraph, Rerun
+from gradsan._kinds.old_graph import OldGraph, Rerun, built_before_update
 from gradsan._words import listed, quoted
 
 KIND = Kind("stale-graph", "a graph that was built once is part of several iterations' backward", rank=10)
-# A line of advice names no more tensors than this.
-_MOST_KEPT = 3
+# Advice lists no more line numbers than this.
+_MOST_LINES = 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +24,8 @@ class StaleGraph(OldGraph):
     cached: bool = False
     in_constructor: bool = False  # or otherwise kept in an attribute by a method, whose line cannot simply move
     statement: Place | None = None  # the line, in the function that holds the loop, that led to the building
+    lines: Sequence[int] = ()  # all such lines, where the graph is built in several statements
+    callback: str | None = None  # the function that calls backward, if other code does the repeating
     loop_line: int | None = None  # of the inner loop, where the building already sits in an outer one
     is_target: bool = False  # whether the tensor itself is differentiated for
     for_derivative: bool = False  # whether the starved are differentiated for, and not trained
@@ -32,6 +34,7 @@ class StaleGraph(OldGraph):
     updates_are_known: bool = True
     is_updated: bool = False  # whether the loop is known to update a leaf behind it, with a name or without
     may_train: Sequence[str] | None = None  # the leaves behind it, where it is open whether they are meant to train
+    is_reached_anyway: bool = False  # whether the pass reaches each of those leaves without the old graph too
 
     @property
     def only_costs_time(self) -> bool:
@@ -71,12 +74,11 @@ class StaleGraph(OldGraph):
         if self.symptom in ("silent", "outdated") and outdated:
             return [f"{outdated} changed since, and {self.subject} did not follow"]
         if self.symptom == "freed" and self.repeating_cell:
-            return [
-                "retain_graph=True lets the cell run again only until a weight is updated, "
-                "and each run adds to `.grad` once more"
-            ]
-        if self.symptom == "freed" and outdated:
+            return [f"with retain_graph=True, {self.subject} would not follow any update of the weights"]
+        if self.symptom == "freed" and outdated and self.starves:
             return [f"retain_graph=True is no repair: {self.subject} would not follow the updates of {outdated}"]
+        if self.symptom == "freed" and outdated:
+            return [built_before_update("the graph", self.outdated)]
         return []
 
     def _fixes(self, words: Vocabulary) -> list[Fix]:
@@ -84,9 +86,7 @@ class StaleGraph(OldGraph):
         recompute = f"to build a new graph in each {words.iteration}, {self._afresh(words)}"
         if self.starves:
             lost = self.lost
-            why = (
-                f"backward reaches {lost} only through {subject}: detaching would run, and silently stop that training"
-            )
+            why = f"backward reaches {lost} only through {subject}, so detaching would cut that gradient off"
             if self.for_derivative:
                 why = f"the derivative needs the path back to {lost}, so detaching is no repair"
             # Without a watch, the iteration is not known, and neither are the updates.
@@ -111,8 +111,11 @@ class StaleGraph(OldGraph):
         behind = quoted(self.may_train or ()) or f"the weights behind {it}"
         constants = agree(self.names, "a constant", "constants")
         action = f"to use {subject} as {constants}, compute {it} under `torch.no_grad()` or detach {it}"
+        action += self.how_to_detach
         why = f"choose this if {behind} should stay fixed"
-        if self.updates_are_known:
+        if self.is_reached_anyway:
+            why = f"backward reaches the weights behind {it} without the old graph too"
+        elif self.updates_are_known:
             why = f"nothing that this {words.loop} trains depends on the old graph for its gradient"
         fixes = [Fix("detach", f"{why}; `.clone()` would keep the graph", action)]
         if self.repeating_cell:
@@ -133,17 +136,37 @@ class StaleGraph(OldGraph):
             return f"{inside}, or run {_builders(cell)} again first"
         if self.cached:
             return "stop caching it, or let the cache last for one iteration only"
+        if self.callback:
+            return f"compute {self.subject} inside `{self.callback}`"
         if self.in_constructor:
             return f"compute {self.subject} where {agree(self.names, 'it is', 'they are')} used, in every iteration"
-        move = f"move {line_of(self.statement or self.location, self.location)} into {words.loop_body}"
+        move = f"move {self._building_lines()} into {words.loop_body}"
         return f"{move} that starts in line {self.loop_line}" if self.loop_line else move
 
+    def _building_lines(self) -> str:
+        place = self.statement or self.location
+        line = line_of(place, self.location)
+        if place is None or len(self.lines) < 2:
+            return line
+        in_file = line.removeprefix(f"line {place.line}")
+        if len(self.lines) > _MOST_LINES:
+            return f"what builds {self.pronoun} in lines {self.lines[0]} to {self.lines[-1]}{in_file}"
+        return f"lines {listed([str(number) for number in self.lines], _MOST_LINES)}{in_file}"
+
     def _keep(self, words: Vocabulary) -> Fix:
-        names = ", ".join(self.names[:_MOST_KEPT]) or "x"
-        action = f"to compute {self.subject} only once, write `{names} = gradsan.keep({names})` {words.before_loop}"
+        names = ", ".join(self.names)
+        how = f"write `{names} = gradsan.keep({names})` {words.before_loop}"
+        # The result of a call, or an entry whose key cannot be spelled, is nothing that can be assigned to.
+        if not names or "..." in names or names.endswith(")"):
+            how = f"pass {self.pronoun} through `gradsan.keep` where {agree(self.names, 'it is', 'they are')} built"
+        elif self.cached or self.in_constructor:
+            how = f"write `{names} = gradsan.keep({names})` after {line_of(self.location, self.location)}"
+        action = f"to compute {self.subject} only once, {how}"
         if self.for_derivative:
             action += "; `gradsan.linearize` also stores the derivative, and is faster"
         why = f"this is exact as long as {self.lost} {'stays' if len(self.starved or ()) == 1 else 'stay'} unchanged"
+        if self.nested:  # this pass may have met only some of its members
+            why = f"this is exact as long as all that {self.subject} came from stays unchanged"
         return Fix("retain", why, action)
 
 

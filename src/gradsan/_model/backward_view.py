@@ -27,7 +27,7 @@ class BackwardView:
         self.targets: list[int | None] = []  # the node of each of the `inputs`, or None where the graph lacks it
         self.ran = set(range(len(graph.children)))  # the nodes that the pass runs
         self.reached = leaves  # the leaves among them
-        self.previous = run.previous
+        self.previous = run.previous or timeline.by_another_route(run)
         self.is_watched = False
         self.freed_before: set[int] = set()  # by passes that left no stamp; known only if this one is watched
         self.inferred: set[int] = set()  # nodes whose origin was not seen, but matched to a watched iteration

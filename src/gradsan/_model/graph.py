@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from gradsan._model.edges import parents_of, reachable
-from gradsan._model.events import Handle, Stamp
+from gradsan._model.events import BackwardPass, Handle, Stamp
 from gradsan._model.lazy import lazy
 from gradsan._model.operations.nodes import VIEW_NODES
 from gradsan._model.paths import Path
@@ -17,6 +17,14 @@ from gradsan._model.paths import Path
 _MOST_ASKED = 500
 # The newest nodes are the least likely to be at fault, so a sample has fewer of them.
 _NEWEST_ASKED = 100
+# With a single child that is one number too, these leave a loss the same but for a factor.
+_FACTOR_NODES = ("Mul", "Div", "ToCopy")
+
+
+@dataclass(frozen=True)
+class LossUse:
+    run: BackwardPass
+    is_scaled: bool
 
 
 class Graph(ABC):
@@ -60,6 +68,10 @@ class Graph(ABC):
     @abstractmethod
     def is_target(self, node: int) -> bool:
         """Whether a watched pass has differentiated for the node's tensor."""
+
+    @abstractmethod
+    def as_loss(self, node: int) -> LossUse | None:
+        """Set if a watched pass has started from the node's tensor, or from a multiple of it."""
 
     @abstractmethod
     def custom_module(self, node: int) -> str | None:
@@ -140,6 +152,18 @@ class Graph(ABC):
 
     def is_scalar(self, node: int) -> bool:
         return self.shapes(node) in ([()], [(1,)])
+
+    def loss(self) -> int | None:
+        """The node of the one number that the pass starts from, less a factor such as a GradScaler's."""
+        if len(self.roots) != 1 or self.roots[0] in self.leaves or not self.is_scalar(self.roots[0]):
+            return None
+        node = self.roots[0]
+        while self.operation(node) in _FACTOR_NODES and len(self.children[node]) == 1:
+            (child,) = self.children[node]
+            if child in self.leaves:
+                break
+            node = child
+        return node
 
     def is_spent(self, node: int) -> bool:
         """Whether a watched pass has run it without retaining, whether it had anything to free or not."""

@@ -66,6 +66,17 @@ class Path:
         """The path up to its first position: `log` for `log[3]["loss"]`."""
         return Path(tuple(takewhile(lambda step: step.kind != "index", self.steps)))
 
+    def holder(self) -> Path:
+        """The path less the positions and keys at its end: `table` for `table["water"][0]`."""
+        steps = self.steps
+        while steps[-1].kind in ("index", "ring", "key"):
+            steps = steps[:-1]
+        return Path(steps)
+
+    def public_part(self) -> Path:
+        """The path up to its first private attribute."""
+        return Path((self.steps[0], *takewhile(lambda step: not step.text.startswith("_"), self.steps[1:])))
+
     def container(self) -> Path:
         """The path less the positions at its end: `self.hidden` for `self.hidden[0]`."""
         steps = self.steps

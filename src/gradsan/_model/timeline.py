@@ -15,6 +15,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 from gradsan._model.events import (
     PASSES_KEPT,
@@ -34,6 +35,13 @@ from gradsan._model.sites import Site, Spot
 _UPDATES_KEPT = 64
 # That is several iterations of a large model.
 _WRITES_KEPT = 20_000
+
+
+@dataclass(eq=False, slots=True)
+class NestedPass(BackwardPass):
+    """Its `call` is that of the pass around it."""
+
+    inner: BackwardSite | None = None  # its own
 
 
 class Timeline:
@@ -106,12 +114,27 @@ class Timeline:
         last = self.passes[-1]
         return last.iteration > 1 and self._in_separate_loops(last.call.site, call.site)
 
-    def add_nested_pass(self, seq: int, retains: bool, creates: bool, fills_grad: bool) -> BackwardPass:
+    def add_nested_pass(
+        self, seq: int, retains: bool, creates: bool, fills_grad: bool, inner: BackwardSite | None = None
+    ) -> BackwardPass:
         """A pass inside the running one. It is counted, and not listed."""
         self.moment += 1
         self.pass_count += 1
         call, moment, updates = self.passes[-1].call, self.moment, self.update_count
-        return BackwardPass(call, call.iteration, seq, seq, moment, updates, retains, creates, fills_grad, False, True)
+        run = NestedPass(call, call.iteration, seq, seq, moment, updates, retains, creates, fills_grad, False, True)
+        run.inner = inner
+        return run
+
+    def by_another_route(self, run: BackwardPass) -> BackwardPass | None:
+        """The pass before, if a library has called the same function of the program's from two places of its own.
+
+        A solver does so for its first evaluation of a closure and for the later ones.
+        """
+        if run.nested or len(self.passes) < 2 or self.passes[-1] is not run:
+            return None
+        last = self.passes[-2]
+        is_other_call = last.call is not run.call and not run.call.internal
+        return last if is_other_call and last.closes and are_one_callback(last.call.site, run.call.site) else None
 
     def add_update(self, site: Site, optimizer: OptimizerRecord | None, seq: int, nested: bool) -> Update:
         self.moment += 1
@@ -132,6 +155,15 @@ class Timeline:
     def freeing_passes(self, before: BackwardPass) -> list[BackwardPass]:
         """The earlier passes that did not retain their graph."""
         return [run for run in self.passes if run is not before and not run.retains]
+
+
+def are_one_callback(first: Site, second: Site) -> bool:
+    """Whether the stacks differ only in the library code that lies between the program's own functions."""
+    own = [[spot for spot in site.spots if not spot.library] for site in (first, second)]
+    if own[0] != own[1] or not own[0]:
+        return False
+    inner = [site.spots[: site.spots.index(own[0][0])] for site in (first, second)]
+    return inner[0] == inner[1]
 
 
 def ancestors(ops: Iterable[Op]) -> set[Op]:

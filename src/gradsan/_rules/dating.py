@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 from gradsan._engine.engine import Evidence
 from gradsan._kinds.inferences import UnwatchedBuilding
+from gradsan._model import parameters
 from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import BackwardPass
 from gradsan._model.paths import paths_of
@@ -83,6 +84,28 @@ class Dating:
         self._inspector.search()
         names = {str(path) for optimizer in waiting for path in paths_of(optimizer.sightings[-1:])}
         return self.source.text(stepped) in names
+
+    def serves_inner_loop(self, old: Collection[int]) -> bool:
+        """Whether the loop is a part of a larger iteration, which has built the nodes and has yet to update their
+        weights, as when a critic takes several steps on one batch of its generator's.
+        """
+        view, graph = self.view, self.graph
+        site = view.site_of(graph.by_age(old)[-1])
+        behind = view.leaves_among(graph.below(old))
+        owners = parameters.optimizers_of(behind)
+        if site is None or not owners or not owners.isdisjoint(view.run.call.trains) or not view.run.call.trains:
+            return False
+        around = self.source.shared_loops(site, view.site)
+        if not around or self.source.loops(view.site)[0] in around:
+            return False
+        built = min(graph.seq[node] for node in old)
+        steps = [optimizer.last for optimizer in owners if optimizer.last is not None]
+        return all(step.seq <= built and self.source.shared_loops(step.site, view.site) for step in steps)
+
+    @property
+    def is_by_another_route(self) -> bool:
+        """If so, the call's own count of iterations is not that of the function that the user sees."""
+        return self.view.previous is not None and self.view.previous.call is not self.view.run.call
 
     def follows_first(self, node: int) -> bool:
         """Whether the node was built after the call's first pass."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ast
 import math
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -12,12 +13,14 @@ from gradsan._engine.engine import Evidence
 from gradsan._model import parameters
 from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import Leaf, Op
-from gradsan._model.inspector import TensorId
+from gradsan._model.inspector import Heap, TensorId
 from gradsan._model.lifetimes import Lifetime
 from gradsan._model.paths import Path
 from gradsan._model.sites import Site
+from gradsan._model.timeline import ancestors, are_one_callback
 from gradsan._rules.dating import Dating
 from gradsan._source.naming import Named, words_in
+from gradsan._source.syntax import last_word
 
 # A batch of old tensors is judged by this many of them.
 _MOST_ENTRIES = 48
@@ -25,6 +28,8 @@ _MOST_ENTRIES = 48
 _SIDE_NODES = 0.25
 # A name that has passed to a new tensor is looked for among so many named nodes, the nearest to the loss first.
 _MOST_SUCCESSORS = 200
+# Finding a tensor's names is slow, so only this many of one line's tensors are asked which container they are in.
+_MOST_SIBLINGS = 500
 
 
 @dataclass
@@ -40,6 +45,8 @@ class Entry:
     cached: bool = False  # by a test or a decorator that the source shows
     in_loop: bool = False
     leaf: Leaf | None = None  # whose name it has taken
+    nested: bool = False  # whether its name is that of a container
+    retains_grad: bool = False
 
     @property
     def site(self) -> Site | None:
@@ -53,14 +60,27 @@ class Entries:
         self._source = evidence.source
         self._view = view
         self._graph = view.graph
+        self._dating = Dating(evidence, view)
         self._start = start
         self._boundary = boundary
 
     def find(self) -> list[Entry]:
         """The oldest first."""
-        live = self._evidence.inspector.search().tensors
+        live = self._heap.tensors
         stride = max(1, math.ceil(len(self._boundary) / _MOST_ENTRIES))
         return [entry for node in reversed(self._boundary[::stride]) for entry in self._entries_at(node, live)]
+
+    @cached_property
+    def _heap(self) -> Heap:
+        return self._evidence.inspector.search()
+
+    @cached_property
+    def _tensors(self) -> dict[int | None, list[TensorId]]:
+        """The live tensors, by their node in this graph."""
+        found = defaultdict(list)
+        for tensor in self._heap.tensors:
+            found[self._evidence.inspector.node_of(self._graph, tensor)].append(tensor)
+        return found
 
     def _entries_at(self, node: int, live: list[TensorId]) -> list[Entry]:
         """One entry for each of the node's results that is used, as are both states of CUDA's fused LSTM cell."""
@@ -73,11 +93,43 @@ class Entries:
         use = view.site_of(graph.by_age(users)[0]) if users else None
         entries = []
         for paths in named:
-            name = self._evidence.names.stored(paths, view.site_of(node), use)
-            entry = Entry(node, view.origin(node), use, paths, name)
+            name = self._name(node, paths, use)
+            entry = Entry(node, view.origin(node), use, paths, name, nested=name.is_container)
+            tensors = map(self._evidence.inspector.describe, self._tensors[node])
+            entry.retains_grad = any(tensor.retains_grad for tensor in tensors)
             self._classify(entry)
+            if self._has_siblings(entry):
+                entry.named = replace(name, name=name.group)
+                entry.nested = True
             entries.append(entry)
         return entries
+
+    def _name(self, node: int, paths: list[Path], use: Site | None) -> Named:
+        """A view that only a private attribute holds goes by the program's name for what it shows."""
+        graph = self._graph
+        if paths and all(path.is_obscure for path in paths) and graph.is_reusable(node):
+            for base in graph.without_leaves(set(graph.children[node])):
+                if public := [path for path in graph.paths(base) if not path.is_obscure]:
+                    node, paths = base, public
+        return self._evidence.names.stored(paths, self._view.site_of(node), use)
+
+    def _has_siblings(self, entry: Entry) -> bool:
+        """Whether the same line has made other entries of its dict, which this pass just has not met."""
+        named = entry.named
+        if named.path is None or entry.site is None or not (named.name or "").startswith(f"{named.group}["):
+            return False
+        made_there = self._made_at.get(entry.site, [])
+        others = (path for tensor in made_there[:_MOST_SIBLINGS] for path in self._heap.paths(tensor))
+        mine = named.path.container()
+        return any(path.holder() == mine.holder() and path.container() != mine for path in others)
+
+    @cached_property
+    def _made_at(self) -> dict[Site, list[TensorId]]:
+        found = defaultdict(list)
+        for tensor in self._heap.tensors:
+            if (op := self._evidence.inspector.maker(tensor)) is not None and op.live:
+                found[op.site].append(tensor)
+        return found
 
     def _paths_behind_views(self, node: int) -> list[Path]:
         graph = self._graph
@@ -116,6 +168,7 @@ class Entries:
         entry.leaf = parameters.replaced_leaf(entry.paths, view.leaves_among(history))
         store = entry.named.store
         by_own_grad = store is not None and f"{entry.named.name}.grad" in ast.unparse(store.node)
+        by_own_grad = by_own_grad or (entry.retains_grad and _is_made_from_gradient(entry.origin))
         if (entry.leaf is not None or by_own_grad) and not self._differentiates_updates(history):
             entry.lifetime = Lifetime.REPLACES_LEAF
         else:
@@ -125,7 +178,7 @@ class Entries:
         """Whether it was built in the loop, and whether each iteration builds it again."""
         view = self._view
         before, _ = view.interval(self._graph.seq[entry.node])
-        in_loop = before is not None or Dating(self._evidence, view).follows_first(entry.node)
+        in_loop = before is not None or self._dating.follows_first(entry.node)
         repeats = (in_loop and not self._is_one_off(entry)) or self._is_renewed(entry)
         return in_loop or repeats, repeats
 
@@ -135,12 +188,27 @@ class Entries:
         in_loop = any(loop in shared for loop in self._source.loops(view.site)[:1])
         if site in self._sites_of_this_iteration:
             return in_loop, True
+        if self._dating.is_by_another_route and any(
+            are_one_callback(site, one) for one in self._sites_of_this_iteration
+        ):
+            return True, True
         if view.previous is not None and any(path.has("ring") for path in entry.paths):
             return in_loop, True
-        feeds_itself = store is not None and store.feeds_itself()
+        feeds_itself = store is not None and store.feeds_itself() and not self._is_handed_back(entry)
         is_yet_to_run = site.comes_after(view.site)
         may_have_run = not view.was_watched_since(self._start)
         return in_loop, in_loop and (feeds_itself or is_yet_to_run or may_have_run)
+
+    def _is_handed_back(self, entry: Entry) -> bool:
+        """Whether the statement that stores it has run again, and has left the same tensor under its name."""
+        store = entry.named.store
+        if store is None or store.mutates:
+            return False
+        spots = {spot for site in self._sites_of_this_iteration for spot in site.spots}
+        if not any(self._source.statement(spot) is store.node for spot in spots if spot.line >= store.node.lineno):
+            return False
+        now = {path for tensor in self._tensors[entry.node] for path in self._heap.paths(tensor)}
+        return any(path.last_word == last_word(store.holder()) for path in now)
 
     @cached_property
     def _sites_of_this_iteration(self) -> set[Site]:
@@ -190,6 +258,13 @@ class Entries:
         """Whether the history holds gradients taken with create_graph=True, as an inner loop's weights do."""
         origins = map(self._view.seen_origin, self._graph.without_leaves(history))
         return any(op is not None and op.source is not None for op in origins)
+
+
+def _is_made_from_gradient(op: Op | None) -> bool:
+    """Whether a `.grad` that was read since the last pass has gone into the result."""
+    if op is None:
+        return False
+    return any(source.name == "grad" and source.moment == op.moment for source in ancestors([op]))
 
 
 def _tests_absence(test: ast.expr, word: str) -> bool:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import ast
 from collections import Counter
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from gradsan._engine.diagnosis import Diagnosis
 from gradsan._engine.engine import Evidence
+from gradsan._engine.vocabulary import Relative
 from gradsan._kinds.carried_state import CarriedState
 from gradsan._kinds.old_graph import OldGraph, Symptom
 from gradsan._kinds.rebound_leaf import ReboundLeaf
@@ -18,13 +20,14 @@ from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import Leaf, Op, Update
 from gradsan._model.lifetimes import Lifetime
 from gradsan._model.operations.layers import RECURRENT_PREFIXES
-from gradsan._model.paths import paths_of
+from gradsan._model.paths import Path, paths_of
 from gradsan._model.sites import Site
 from gradsan._ownership.code import is_library
-from gradsan._rules import losses, rebinding
+from gradsan._rules import independence, losses, rebinding
 from gradsan._rules.dating import Dating
 from gradsan._rules.entries import Entries, Entry
 from gradsan._source.naming import words_in
+from gradsan._source.resets import unused_reset
 
 # A report should fit one screen, so it marks no more of the places that store the graph.
 _MOST_PLACES = 5
@@ -60,6 +63,8 @@ class Lifetimes:
         """Empty if the faulty nodes belong to the current iteration, or to a forward pass that it shares."""
         if not self._old or self._dating.serves_optimizers_in_turn(self._old) or self._is_one_forward():
             return []
+        if self._symptom == "freed" and self._is_built_once() and self._dating.serves_inner_loop(self._old):
+            return []
         # Stale graphs that need different repairs are different causes.
         groups: dict[tuple[Lifetime, bool], list[Entry]] = {}
         for entry in self.entries:
@@ -85,13 +90,22 @@ class Lifetimes:
         earlier = self._dating.earlier_pass(self._old) or view.previous
         if view.previous is None or earlier is None or earlier.updates < view.run.updates:
             return False
-        if any(entry.lifetime is not Lifetime.BUILT_ONCE or entry.cached for entry in self.entries):
+        if not self._is_built_once():
             return False
         if any(self._uses_an_optimizer(loop) for loop in source.loops(view.site)[:1]):
             return False
         if any(entry.site and source.shared_loops(entry.site, view.site) for entry in self.entries):
             return True
-        return not view.run.fills_grad or not parameters.optimizers_of(view.leaves.values())
+        if not view.run.fills_grad:
+            return True
+        return not parameters.optimizers_of(view.leaves.values()) and not self._runs_the_model_again()
+
+    def _is_built_once(self) -> bool:
+        return all(entry.lifetime is Lifetime.BUILT_ONCE and not entry.cached for entry in self.entries)
+
+    def _runs_the_model_again(self) -> bool:
+        """Whether this iteration has a forward pass of its own through all the weights behind the old graph."""
+        return self._graph.leaves <= self._without_old_graph
 
     def _uses_an_optimizer(self, loop: ast.AST) -> bool:
         """Whether the loop mentions an optimizer of the pass's leaves, and so trains, though no update has come yet."""
@@ -147,14 +161,14 @@ class Lifetimes:
         starved = view.leaves_among((self._wanted - self._fresh) & history)
         life = self._life(main, entries, history)
         life.update(
-            starved=self._names.leaves(starved),
+            starved=self._names.leaves(starved) if self._wanted else None,
             starves=bool(starved),
             starves_all=bool(starved) and self._wanted.isdisjoint(self._fresh),
             is_term=self._is_term(nodes, history),
         )
         facts: OldGraph
         if main.lifetime is Lifetime.BUILT_ONCE:
-            facts = self._stale(main, nodes, starved, life)
+            facts = self._stale(main, entries, history, starved, life)
         elif main.lifetime is Lifetime.RENEWED:
             facts = self._carried(main, life)
         else:
@@ -176,20 +190,25 @@ class Lifetimes:
         if change is None and outdated and self._symptom == "silent":
             change = parameters.update_after(outdated[0], built)
         places = dict.fromkeys(one.named.place for one in entries if one.named.place)
-        return {
+        known_as = _names([main, *entries])
+        life = {
             "symptom": self._symptom,
-            "names": _names([main, *entries]),
+            "names": known_as,
+            "nested": any(one.nested or _goes_by_group(one, known_as) for one in entries) and not _is_in_list(main),
             "location": main.named.place,
             "others": list(places)[:_MOST_PLACES],
             "inner_name": main.named.name,
             "outer_name": self._outer_name(main),
             "in_library": main.named.place is not None and is_library(main.named.place.file),
+            "kept_in": _kept_in(main),
             "built": main.named.built,
             "built_in": self._dating.iteration_of(main.node),
             "crossed": names.place(earlier.call.site) if earlier else None,
             "crossed_in": earlier.iteration if earlier else None,
             "crossed_itself": main.node in graph.stamps or not graph.stamps,
             "retained": earlier is not None and earlier.retains and self._symptom != "freed",
+            "by_create_graph": earlier is not None and earlier.creates,
+            "has_saved": self._symptom == "silent" and bool(graph.saving(sorted(self._old))),
             "changed": names.place(change.site) if change else None,
             "changed_in": change.iteration if isinstance(change, Update) else None,
             "outdated": names.leaves(outdated),
@@ -197,28 +216,57 @@ class Lifetimes:
             "needed": names.place(view.site),
             "needed_in": view.run.iteration,
         }
+        if self._dating.is_by_another_route:
+            built_in = None if main.lifetime is Lifetime.BUILT_ONCE else Relative.EARLIER
+            life.update(built_in=built_in, crossed_in=Relative.EARLIER, needed_in=Relative.LATER)
+        return life
 
-    def _stale(self, main: Entry, nodes: list[int], starved: list[Leaf], life: dict[str, Any]) -> StaleGraph:
+    def _stale(
+        self, main: Entry, entries: list[Entry], history: set[int], starved: list[Leaf], life: dict[str, Any]
+    ) -> StaleGraph:
         view, graph, site = self._view, self._graph, main.site
         in_constructor = site is not None and any(spot.code.co_name == "__init__" for spot in site.spots)
+        statement = self._names.place_beside(site, view.site)
+        is_open = not self._wanted  # nothing shows yet what the loop trains
         return StaleGraph(
             cached=main.cached or main.in_loop,
             in_constructor=in_constructor or self._names.is_own_attribute(main.named, site),
-            statement=self._names.place_beside(site, view.site),
+            statement=statement,
+            lines=self._building_lines(site, history) if site else (),
+            callback=self._source.callback(view.site),
             loop_line=self._loop_line(site) if site else None,
-            is_target=any(graph.is_target(node) or node in view.targets for node in nodes),
+            is_target=any(one.retains_grad or graph.is_target(one.node) or one.node in view.targets for one in entries),
             for_derivative=bool(starved) and all(map(parameters.is_only_differentiated_for, starved)),
             is_whole_loss=graph.leaves.isdisjoint(self._without_old_graph),
+            ends_line=len(life["names"]) == 1 and not life["nested"] and _ends_line(main),
+            updates_are_known=not is_open or bool(starved),
+            may_train=self._names.leaves(view.leaves_among(history)) if is_open else None,
+            is_reached_anyway=is_open and history.intersection(graph.leaves) <= self._fresh,
             **life,
         )
 
+    def _building_lines(self, origin: Site, history: set[int]) -> list[int]:
+        """The first line of each statement that has built a part of it, in the function that holds the loop."""
+        view = self._view
+        beside, _ = origin.parting(view.site)
+        sites = {op.site for op in map(view.seen_origin, self._graph.without_leaves(history)) if op is not None}
+        spots = (site.parting(view.site)[0] for site in sites)
+        statements = [self._source.statement(spot) for spot in spots if spot and beside and spot.code is beside.code]
+        return sorted({statement.lineno for statement in statements if statement is not None})
+
     def _carried(self, main: Entry, life: dict[str, Any]) -> CarriedState:
-        path = main.named.path
-        is_item = path is not None and path.steps[-1].kind == "index"
+        view, site = self._view, main.site
+        recurrent = main.origin is not None and main.origin.name.startswith(RECURRENT_PREFIXES)
+        reset = unused_reset(self._source, main.named.store, site) if main.named.store and site else None
+        made_from_it = (node for node in self._graph.above([main.node]) if self._graph.seq[node] >= self._start)
         return CarriedState(
             in_list=_is_in_list(main),
-            nested=is_item and not _is_in_list(main),
-            recurrent=main.origin is not None and main.origin.name.startswith(RECURRENT_PREFIXES),
+            recurrent=recurrent,
+            chains=site is not None and any(op and op.site is site for op in map(view.seen_origin, made_from_it)),
+            # Other state, such as a running mean, is about all the data, in whatever order that comes.
+            drawn=independence.random_draw(self._evidence, view, site) if recurrent and site else None,
+            unused_reset=reset.name if reset else None,
+            unused_reset_at=reset.place if reset else None,
             **life,
         )
 
@@ -253,6 +301,31 @@ def _main(entries: list[Entry]) -> Entry:
 def _is_in_list(entry: Entry) -> bool:
     store = entry.named.store
     return store is not None and store.mutates and not store.is_in_place()
+
+
+def _goes_by_group(entry: Entry, names: list[str]) -> bool:
+    return entry.named.group in names and entry.named.group != entry.named.name
+
+
+def _kept_in(entry: Entry) -> str | None:
+    """The dict of some object's in which it lasts, where it goes by a variable that only passes it on."""
+    path = entry.named.path
+    if path is None or not path.is_obscure or path.has("key") or path.starts_at_self:
+        return None
+    for other in entry.paths:
+        if other.has("key") and other.steps[0].scope is None:
+            return str(Path(tuple(takewhile(lambda step: step.kind != "key", other.steps))))
+    return None
+
+
+def _ends_line(entry: Entry) -> bool:
+    """Whether a method that is added to the end of its statement would be called on the tensor itself."""
+    store = entry.named.store
+    if store is None or not isinstance(store.node, ast.Assign) or store.node.targets != [store.target]:
+        return False
+    is_one_line = store.node.lineno == store.node.end_lineno
+    is_built_there = entry.named.built is not None and entry.named.built.line == store.node.lineno
+    return is_one_line and is_built_there and isinstance(store.value, ast.Call | ast.Subscript | ast.Attribute)
 
 
 def _share_origin(first: Entry, second: Entry) -> bool:

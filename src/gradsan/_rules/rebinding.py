@@ -10,6 +10,7 @@ from gradsan._kinds.rebound_leaf import Original, ReboundToConstant
 from gradsan._model import parameters
 from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import Leaf, Op
+from gradsan._model.paths import Path
 
 
 def original(leaf: Leaf | None, names: Sequence[str | None]) -> Original | None:
@@ -21,7 +22,18 @@ def known_original(leaf: Leaf, names: Sequence[str | None]) -> Original:
     still_held = parameters.latest_names(leaf) if len(leaf.sightings) > 1 else []
     as_globals = [str(path) for path in still_held if path.steps[0].scope is None]
     others = [name for name in as_globals if name not in names[:1]]
-    return Original(in_optimizer=bool(leaf.optimizers), other_name=others[0] if others else None)
+    return Original(
+        in_optimizer=bool(leaf.optimizers),
+        other_name=others[0] if others else None,
+        in_container=any(_is_member(path, name) for path in parameters.first_names(leaf) for name in names if name),
+    )
+
+
+def _is_member(path: Path, name: str) -> bool:
+    """Whether the path leads to an item of what has that name, whatever the object that owns it is called."""
+    word = name.rpartition(".")[2]
+    items = str(path).removeprefix(str(path.holder()))
+    return f"{path.holder().last_word}{items}".startswith(f"{word}[")
 
 
 def without_gradients(evidence: Evidence, view: BackwardView, cut: Op) -> Diagnosis | None:

@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from gradsan._engine.diagnosis import Diagnosis
 from gradsan._engine.engine import Evidence
 from gradsan._findings import Place
-from gradsan._kinds.shared_forward import SharedForward, Stray
+from gradsan._kinds.shared_forward import SharedForward, Stray, Surplus
 from gradsan._model.backward_view import BackwardView
-from gradsan._model.events import BackwardPass, Leaf
+from gradsan._model.events import BackwardPass, BackwardSite, Leaf, Op
 from gradsan._model.operations.losses import CONSTANT_MAKING, WEIGHTING
-from gradsan._model.parameters import optimizers_of
-from gradsan._model.timeline import ancestors
+from gradsan._model.parameters import gradient_has_a_use, optimizers_of, update_after
+from gradsan._model.sites import Site, Spot
+from gradsan._model.timeline import NestedPass, ancestors
 from gradsan._rules.dating import Dating
 from gradsan._source.naming import Named
 
@@ -64,40 +65,109 @@ class Sharing:
         named = [self._named(node) for node in self._forks[:_MOST_FORKS]]
         first_place, second_place = self._places()
         has_update = first is not None and first.updates < run.updates
-        in_checkpoint = run.nested or (first is not None and first.nested)
-        feeds_loss = first is not None and not first.fills_grad and self._feeds_loss(first)
+        built = view.graph.seq[self._forks[0]]
+        outdated = [leaf for leaf in shared if has_update and update_after(leaf, built)]
+        is_nested = run.nested or (first is not None and first.nested)
+        in_checkpoint = is_nested and self._is_checkpoints()
+        repeated = first is not None and first.call is run.call and not is_nested and not outdated
+        same_loss = not is_nested and self._is_same_loss()
         stray = None
-        if first is not None and not in_checkpoint:
+        if first is not None and not is_nested and not same_loss:
             stray = stray_pass(view, first, shared, self._forks)
+        uses = self._stray_uses(stray, repeated)
+        names = list(dict.fromkeys(one.name for one in named if one.name))
         facts = SharedForward(
-            names=list(dict.fromkeys(one.name for one in named if one.name)),
+            names=names,
             location=named[0].place,
             built=named[0].built,
+            nested=any(one.is_container for one in named),
             first=first_place,
             first_in=first.iteration if first else None,
             retained=first is not None and first.retains,
             second=second_place,
             second_in=run.iteration,
-            repeated=first is not None and first.call is run.call and not run.nested and not has_update,
+            repeated=repeated,
             in_checkpoint=in_checkpoint,
-            derivative_feeds_loss=feeds_loss,
+            in_function=is_nested and not in_checkpoint and (first is None or first.nested),
+            same_loss=same_loss,
+            surplus=self._surplus(first) if same_loss and first else None,
+            derivative_feeds_loss=first is not None and not first.fills_grad and self._feeds_loss(first),
             stray=stray,
-            stray_use=self._stray_use(stray),
+            stray_uses=list(dict.fromkeys(filter(None, map(self._place_of_use, uses)))),
+            is_spelled_there=all(self._mentions(op, names) for op in uses),
+            feeds_target=stray is not None and (repeated or stray == "second") and self._feeds_target(),
+            may_be_constant=repeated and self._may_be_constant(),
             behind=self._names.leaves(shared),
             trained=self._names.leaves(leaf for leaf in shared if leaf.optimizers),
-            updated_between=has_update and any(leaf.update for leaf in shared),
+            updated_between=bool(outdated),
+            outdated=self._names.leaves(outdated),
             only_added_up=first is not None and not has_update and self._only_added_up(first),
         )
         return Diagnosis(facts, inference=self._dating.inference(self._forks[0]))
 
     def _places(self) -> tuple[Place | None, Place | None]:
         """Of the two passes. Where one helper runs both, its callers tell them apart."""
-        names, first, site = self._names, self._first, self._view.site
+        names, first, run = self._names, self._first, self._view.run
+        site = _own_call(run).site
         if first is None:
             return None, names.place(site)
-        if first.call is not self._view.run.call and names.place(first.call.site) == names.place(site):
-            return names.place_beside(first.call.site, site), names.place_beside(site, first.call.site)
-        return names.place(first.call.site), names.place(site)
+        if first.nested and _own_call(first) is first.call and not self._is_checkpoints():
+            return None, names.place(site)
+        other = _own_call(first).site
+        if other is site or names.place(other) != names.place(site):
+            return names.place(other), names.place(site)
+        return self._call_of_helper(other, site), self._call_of_helper(site, other)
+
+    def _call_of_helper(self, site: Site, other: Site) -> Place | None:
+        """The innermost line of the user's that the other stack lacks."""
+        own = (spot for spot in site.spots if not spot.library and spot not in other.spots)
+        return next(map(self._evidence.source.place, own), self._names.place(site))
+
+    def _is_checkpoints(self) -> bool:
+        """Whether the pass within a pass is one that torch's reentrant checkpoint runs."""
+        for run in (self._first, self._view.run):
+            if isinstance(run, NestedPass) and run.inner is not None:
+                return run.inner.internal
+        return any(op.name == "checkpoint" for op in self._evidence.timeline.origins.since(0))
+
+    def _is_same_loss(self) -> bool:
+        """Whether both passes take all the gradients of one number."""
+        view, first = self._view, self._first
+        loss = view.graph.loss()
+        if loss is None or first is None or not (first.fills_grad and view.run.fills_grad):
+            return False
+        use = view.graph.as_loss(loss)
+        return use is not None and use.run is first and set(first.leaves or ()) == set(view.reached.values())
+
+    def _surplus(self, first: BackwardPass) -> Surplus | None:
+        """Which call can go, so that each update still gets the gradients of that loss."""
+        view, graph = self._view, self._view.graph
+        leaves = list(view.reached.values())
+        if first.updates < view.run.updates:
+            waiting = [leaf for leaf in leaves if leaf.optimizers and not update_after(leaf, graph.seq[self._forks[0]])]
+            return "second" if waiting and all(first in leaf.pending for leaf in waiting) else None
+        is_held = all(first in leaf.pending for leaf in leaves)
+        is_read = any(leaf.grad_seen >= first.moment for leaf in leaves)
+        loss = graph.loss()
+        use = graph.as_loss(loss) if loss is not None else None
+        # A factor is there for a reason, such as a GradScaler that will divide by it.
+        only_second_is_scaled = loss not in graph.roots and use is not None and not use.is_scaled
+        if is_held and not only_second_is_scaled:
+            return "second"
+        return None if is_read or first.call is view.run.call else "first"
+
+    def _may_be_constant(self) -> bool:
+        """Whether the loop computes with leaves of its own, and no gradient behind the shared part has a known use."""
+        graph = self._view.graph
+        own = graph.below(graph.roots, stop=set(self._forks))
+        return not graph.leaves.isdisjoint(own) and not any(map(gradient_has_a_use, self._shared))
+
+    def _feeds_target(self) -> bool:
+        """Whether a tensor that has been differentiated for would require no gradient once the forks are detached."""
+        graph = self._view.graph
+        forks = set(self._forks)
+        with_gradient = graph.above(graph.leaves, stop=forks)
+        return any(map(graph.is_target, graph.above(forks) - with_gradient))
 
     def _named(self, node: int) -> Named:
         view = self._view
@@ -110,7 +180,7 @@ class Sharing:
 
     def _only_added_up(self, first: BackwardPass) -> bool:
         """Whether both passes fill `.grad`, and the first's share was neither read nor cleared before the second."""
-        if not (first.fills_grad and self._view.run.fills_grad):
+        if not (first.fills_grad and self._view.run.fills_grad) or self._view.graph.loss() is None:
             return False
         return all(leaf.grad_read < first.moment and first in leaf.pending for leaf in self._shared)
 
@@ -126,19 +196,43 @@ class Sharing:
                     derived.add(op)
         return False
 
-    def _stray_use(self, stray: Stray | None) -> Place | None:
-        """The last use of the shared part on the way to the loss that strays."""
-        view = self._view
+    def _stray_uses(self, stray: Stray | None, repeated: bool) -> list[Op]:
+        """The operations that take the shared part on the way to the loss that strays."""
+        view, timeline = self._view, self._evidence.timeline
         if self._first is None or stray not in ("first", "second"):
-            return None
-        run = self._first if stray == "first" else view.run
+            return []
+        users = [parent for node in self._forks for parent in view.graph.parents[node] if parent in view.ran]
         origins = {view.origin(node) for node in self._forks}
-        of_second = {view.origin(parent) for node in self._forks for parent in view.graph.parents[node]}
-        for op in reversed(self._evidence.timeline.ops):
-            uses_shared = op.live and op not in origins and not origins.isdisjoint(op.inputs)
-            if uses_shared and op.seq < run.seq and (op in of_second) == (stray == "second"):
-                return self._names.place_beside(op.site, run.call.site)
-        return None
+        of_second = [op for op in map(view.origin, view.graph.by_age(users)) if op and op not in origins]
+        if stray == "second" or repeated:
+            return [op for op in of_second if op.source is None]  # a derivative goes where its forward pass goes
+        before = [op for op in timeline.ops if op.live and op.seq < self._first.seq and op not in origins]
+        uses = [op for op in before if op not in of_second and not origins.isdisjoint(op.inputs)]
+        return [op for op in uses if op.site in timeline.crossed] or uses[-1:]
+
+    def _spot_of_use(self, op: Op) -> Spot | None:
+        """In the innermost function that the use shares with the call of backward that follows it."""
+        first = self._first
+        run = first if first is not None and op.seq < first.seq else self._view.run
+        spot, _ = op.site.parting(run.call.site)
+        return spot if spot and not spot.library else next(iter(self._names.own_spots(op.site)), None)
+
+    def _place_of_use(self, op: Op) -> Place | None:
+        spot = self._spot_of_use(op)
+        return self._evidence.source.place(spot) if spot else None
+
+    def _mentions(self, op: Op, names: list[str]) -> bool:
+        source, spot = self._evidence.source, self._spot_of_use(op)
+        statement = source.statement(spot) if spot else None
+        parts = ast.walk(statement) if statement else ()
+        return any(isinstance(part, ast.expr) and source.text(part) in names for part in parts)
+
+
+def _own_call(run: BackwardPass) -> BackwardSite:
+    """A checkpoint's inner call is torch's, so the program's call around it stands for it."""
+    if isinstance(run, NestedPass) and run.inner is not None and not run.inner.internal:
+        return run.inner
+    return run.call
 
 
 def _unpacks(statement: ast.AST) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import linecache
 import os
+from itertools import pairwise
 
 from gradsan._findings import Place
 from gradsan._model.sites import Site, Spot
@@ -93,6 +94,19 @@ class Source:
                 break
         around = [self.loops(Site(site.spots[len(site.spots) - shared :])) for site in (first, second)]
         return [loop for loop in around[0] if loop in around[1]]
+
+    def callback(self, site: Site) -> str | None:
+        """The name of the function around the site that other code was given to call, if no loop lies within."""
+        for spot, caller in pairwise(site.spots):
+            if spot.library:
+                continue
+            if self.loops(Site((spot,))):
+                return None
+            call = self.node(caller)
+            given = [*call.args, *(keyword.value for keyword in call.keywords)] if isinstance(call, ast.Call) else []
+            if caller.library or spot.code.co_name in map(syntax.last_word, given):
+                return spot.code.co_qualname.rpartition("<locals>.")[2]
+        return None
 
     def in_separate_loops(self, first: Site, second: Site) -> bool:
         """Whether each site is in a loop, and no loop runs around both."""

@@ -17,6 +17,8 @@ from gradsan._source.syntax import FUNCTIONS, own_nodes
 
 _PASSING = (ast.Tuple, ast.List, ast.Dict, ast.ListComp, ast.DictComp, ast.GeneratorExp, ast.IfExp, ast.Starred)
 _LONGEST_NAME = 48
+# The tier of a store that is neither in a statement that was running as the tensor was made, nor after one.
+_ANYWHERE = 2
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,14 @@ class Named:
     group: str | None = None
     path: Path | None = None
     store: Store | None = None
+
+    @property
+    def is_container(self) -> bool:
+        """Whether the name is that of something that holds the tensor."""
+        if self.path is None or self.name is None:
+            return False
+        last = self.path.steps[-1]
+        return last.kind in ("index", "ring") or not self.name.endswith((last.text, str(last)))
 
 
 class Naming:
@@ -96,6 +106,9 @@ class Naming:
                     continue
                 if found := self._find_store(step, origin, far=not depth):
                     tier, store, file, spot = found
+                    if path.is_obscure and tier == _ANYWHERE and _only_wraps(store):
+                        depth += 1
+                        continue
                     rank = (
                         depth + tier // 2,
                         store.target is None,
@@ -190,7 +203,8 @@ class Naming:
             group = name = str(path.container())
         else:
             group = self.source.text(holder)
-            name = str(Path((Step("root", group), *path.steps[index + 1 :])).container())
+            whole = Path((Step("root", group), *path.steps[index + 1 :]))
+            name = str(whole.public_part().container())
         if spot is not None:
             return Named(name, self.source.place(spot), self.source.place(spot), group, path, store)
         beside = next((spot for spot in origin.spots if spot.code.co_filename == file), None) if origin else None
@@ -235,7 +249,7 @@ class Naming:
         ]
         feeding = [(store, file) for store, file in anywhere if store.mutates or store.feeds_itself()]
         chosen = anywhere if len(anywhere) == 1 else feeding
-        return (2, *chosen[0], None) if len(chosen) == 1 else None
+        return (_ANYWHERE, *chosen[0], None) if len(chosen) == 1 else None
 
     def _scopes(self, site: Site | None) -> Iterator[tuple[Iterable[ast.AST], str]]:
         if site is not None and site.spots and (chain := self.source.local_chain(site.spots[0])):
@@ -269,6 +283,11 @@ class Naming:
         if len(text) > _LONGEST_NAME and isinstance(node, ast.Call):
             text = f"{self.source.text(node.func)}(...)"
         return text if len(text) <= _LONGEST_NAME else None
+
+
+def _only_wraps(store: Store) -> bool:
+    """Whether it is like `self.tensor = tensor`, which says nothing of why the tensor outlives anything."""
+    return isinstance(store.value, ast.Name) and isinstance(store.target, ast.Attribute)
 
 
 def words_in(node: ast.AST | None) -> set[str]:

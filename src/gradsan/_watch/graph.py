@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from gradsan._model.events import BackwardPass, Stamp
-from gradsan._model.graph import Flow, Graph, Tripwire
+from gradsan._model.graph import Flow, Graph, LossUse, Tripwire
 from gradsan._model.lazy import lazy
 from gradsan._model.magnitudes import largest
 from gradsan._model.operations.nodes import SLICE_ASSIGNMENT_NODE
@@ -26,6 +26,7 @@ from gradsan._watch import tensors
 _STAMP = "gradsan.stamp"
 _NAMES = "gradsan.names"
 _TARGET = "gradsan.target"
+_LOSS = "gradsan.loss"
 
 _MOST_NAMED = 8  # tensors of one node whose names are kept; `unbind` may make thousands
 _NEWEST = 2**64 - 1  # what PyTorch gives the nodes of leaves, which have no date
@@ -122,6 +123,10 @@ class LiveGraph(Graph):
     def is_target(self, node: int) -> bool:
         return _TARGET in self.raw[node].metadata
 
+    def as_loss(self, node: int) -> LossUse | None:
+        use: LossUse | None = self.raw[node].metadata.get(_LOSS)
+        return use
+
     def custom_module(self, node: int) -> str | None:
         function = private.function_of(self.raw[node])
         return None if function is None else function.__module__
@@ -149,6 +154,8 @@ class LiveGraph(Graph):
         for node in nodes:
             if node in notes:
                 notes[node][_STAMP] = fresh
+        if (loss := self.loss()) is not None:
+            notes[loss][_LOSS] = LossUse(run, is_scaled=loss not in self.roots)
         if stamps:
             renewed = {old: Stamp(old.first, run, old.freed_by or freed_by) for old in set(stamps.values())}
             for node in stamps.keys() & nodes:
