@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from gradsan._engine.diagnosis import Kind
 from gradsan._engine.vocabulary import Vocabulary, agree, event, line_of
@@ -16,7 +16,6 @@ KIND = Kind("carried-state", "a tensor made in one iteration feeds the next with
 class CarriedState(OldGraph):
     kind = KIND
 
-    in_list: bool = False  # whether it is added to a collection
     chains: bool = False  # whether each iteration's value is known to be computed from the one before
     recurrent: bool = False  # whether it is the state of a recurrent layer
     is_guess: bool = False  # whether only the source, and no watched run, shows that it is carried
@@ -66,9 +65,8 @@ class CarriedState(OldGraph):
             why = f"backward reaches {self.lost} only through {subject}, so detaching would cut that gradient off"
             return [Fix("reset", why, reset)]
         if probable := self._probable_reset(words, afresh):
-            detach = self._detach(words)
-            return [probable, replace(detach, action=f"if each {iteration} continues the one before: {detach.action}")]
-        fixes = [self._detach(words)]
+            return [probable, self._detach(words, f"if each {iteration} continues the one before")]
+        fixes = [self._detach(words, f"to {'store' if self.in_list else 'carry'} the values without their graph")]
         if self.recurrent:
             fixes.append(
                 Fix("manual", "", f"if gradients should reach back into earlier {iteration}s, use `gradsan.tbptt`")
@@ -89,13 +87,11 @@ class CarriedState(OldGraph):
         why = f"{self.subject} should probably be reset: {', and '.join(signs)}; a detach would carry the values over"
         return Fix("reset", why, f"to make the {words.iteration}s independent, {afresh}")
 
-    def _detach(self, words: Vocabulary) -> Fix:
+    def _detach(self, words: Vocabulary, goal: str) -> Fix:
         if self.in_list:
-            action = (
-                f"to store the values without their graph, detach what {line_of(self.location, self.location)} stores"
-            )
+            action = f"{goal}, detach what {line_of(self.location, self.location)} stores"
         else:
-            action = f"to carry the values without their graph, detach {self.subject} between {words.iteration}s"
+            action = f"{goal}, detach {self.subject} between {words.iteration}s"
         action += self.how_to_detach
         if self.starved is None:
             why = f"the values carry over, and gradients stop at the start of the {words.iteration}"

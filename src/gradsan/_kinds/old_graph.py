@@ -7,15 +7,28 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gradsan._engine.diagnosis import Facts
-from gradsan._engine.vocabulary import Vocabulary, When, agree, event
+from gradsan._engine.vocabulary import Vocabulary, When, agree, event, line_of
 from gradsan._findings import Event, Finding, Fix, Place
-from gradsan._words import quoted
+from gradsan._words import listed, quoted
 
 # How the old graph shows: backward finds it freed, or finds a saved value changed, or runs through it.
 # An "outdated" graph was made from weights that have been updated since, and it is not known whether backward raises.
 Symptom = Literal["freed", "overwritten", "silent", "outdated"]
 SERVES_ONCE = "backward releases the values that a graph saved, so the graph serves once"
 _FOR_CONTAINERS = " (`gradsan.detach` takes whole tuples, lists and dicts)"
+# Advice lists no more line numbers than this.
+_MOST_LINES = 6
+
+
+def building_lines(statement: Place | None, lines: Sequence[int], location: Place | None) -> str:
+    """`lines 4 and 5`, which stand in the file of `statement`; that alone if it is the only one."""
+    line = line_of(statement, location)
+    if statement is None or len(lines) < 2:
+        return line
+    in_file = line.removeprefix(f"line {statement.line}")
+    if len(lines) > _MOST_LINES:
+        return f"what builds the graph in lines {lines[0]} to {lines[-1]}{in_file}"
+    return f"lines {listed([str(number) for number in lines], _MOST_LINES)}{in_file}"
 
 
 def built_before_update(graph: str, updated: Sequence[str]) -> str:
@@ -41,6 +54,7 @@ class OldGraph(Facts):
     location: Place | None  # where the first of them is stored
     others: Sequence[Place] = ()  # and where each is
     nested: bool = False  # whether a name is that of a container of tensors
+    in_list: bool = False  # whether it is added to a collection
     # One of them as an attribute of `self`, and as code outside that object reaches it.
     inner_name: str | None = None
     outer_name: str | None = None

@@ -14,6 +14,7 @@ from gradsan._words import quoted
 
 KIND = Kind("rebound-leaf", "the tensor being optimised is replaced by the result of its own update", rank=30)
 _NO_LEAF = "the result of an update is not a leaf: it has a graph, gets no `.grad`, and no optimizer holds it"
+_ONLY_RETAINS = "the result of an update is not a leaf: `retain_grad()` gives it a `.grad`, but it keeps its graph"
 _REBOUND = "rebound to a tensor with a graph"
 
 
@@ -26,6 +27,7 @@ class Original:
     names_are_known: bool = True  # if not, it may have another name all the same
     made: Place | None = None
     in_container: bool = False  # whether the name is that of a list or dict, of which the leaf was a member
+    collects_grad: bool = True  # whether its gradients go to `.grad`, where they add up
 
     def event(self) -> Event | None:
         return event("created", self.made, None, "made as a leaf")
@@ -38,10 +40,11 @@ class ReboundLeaf(OldGraph):
     kind = KIND
 
     original: Original | None
+    retains_grad: bool = False  # whether the program has asked for the `.grad` of the replacement
 
     def worded(self, words: Vocabulary) -> Finding:
         built = words.dated("built", self.built, self.built_in, _REBOUND)
-        notes = [self.symptom_note(), _NO_LEAF]
+        notes = [self.symptom_note(), _ONLY_RETAINS if self.retains_grad else _NO_LEAF]
         if not self.retained:
             notes.append(f"retain_graph=True is no repair: it would not make a leaf of {self.subject}")
         made = self.original.event() if self.original else None
@@ -175,6 +178,9 @@ def _fixes(names: Sequence[str], original: Original) -> list[Fix]:
     if original.other_name:
         why = f"updating in place would also change `{original.other_name}`, which is the same tensor"
         return [Fix("make-leaf", why, new_leaf)]
-    why = "the update itself is not differentiated; clear `.grad` after each update, since backward adds to it"
+    why = "the update itself is not differentiated"
+    if original.collects_grad:
+        in_place += ", then set `.grad` to None"
+        why += "; backward adds to the `.grad` that it finds"
     why_new = "" if original.names_are_known else "choose this if another name still needs the old values"
     return [Fix("update-in-place", why, in_place), Fix("make-leaf", why_new, new_leaf)]

@@ -10,14 +10,14 @@ from typing import Literal
 from gradsan._engine.diagnosis import Facts, Kind
 from gradsan._engine.vocabulary import Vocabulary, When, agree, event, line_of
 from gradsan._findings import Finding, Fix, Place
-from gradsan._kinds.old_graph import built_before_update
+from gradsan._kinds.old_graph import building_lines, built_before_update
 from gradsan._words import listed, quoted
 
 KIND = Kind("shared-forward", "within one iteration, two backward passes cross one forward pass", rank=40)
 # Which pass has no use for the gradients that it sends into the shared part.
 Stray = Literal["first", "second", "each"]
-# Which of two passes from one loss can go.
-Surplus = Literal["first", "second"]
+# Which of two passes from one loss can go. With "either", the clearing and stepping around it must move too.
+Surplus = Literal["first", "second", "either"]
 _STILL_RIGHT = "no weight behind it is updated between the passes, so the kept graph is still right"
 
 
@@ -28,6 +28,8 @@ class SharedForward(Facts):
     names: Sequence[str]  # of the tensors at which the two passes meet
     location: Place | None
     built: Place | None
+    statement: Place | None = None  # the line, beside the second pass, that led to the building
+    lines: Sequence[int] = ()  # all such lines, where the shared part is built in several statements
     nested: bool = False  # whether a name is that of a container of tensors
     first: Place | None
     first_in: When = None
@@ -112,15 +114,24 @@ class SharedForward(Facts):
         if self.updated_between:
             note = built_before_update("the shared graph", self.outdated)
             action = f"to give the second pass its own graph, compute {subject} again after the update"
+            if len(self.lines) > 1:  # the last alone would lead the pass into the freed graph of the others
+                lines = building_lines(self.statement, self.lines, self.location)
+                action = f"to give the second pass its own graph, run {lines} again after the update"
             recompute = Fix("recompute", "this keeps both updates, in their order", action)
             if self.same_loss:
-                return [note], [recompute]
+                return [note], [
+                    recompute,
+                    Fix("remove", "", "if both passes are meant to do the same, call backward only once"),
+                ]
             merge = Fix("merge-backward", "", "if one update should serve both losses, add them and call backward once")
             return [note], [recompute, merge]
         return self._merge_or_retain(line)
 
     def _remove(self) -> tuple[list[str], list[Fix]]:
         goal = f"to backpropagate {self.subject} once"
+        if self.surplus == "either":
+            action = f"{goal}, clear all gradients, call backward once, and only then step each optimizer"
+            return [], [Fix("remove", "one pass gives every optimizer its gradients", action)]
         if self.surplus == "first":
             action = f"{goal}, remove the call of backward in {line_of(self.first, self.location)}"
             return [], [Fix("remove", "the second call gives the update its gradients", action)]

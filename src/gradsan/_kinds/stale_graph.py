@@ -9,12 +9,10 @@ from gradsan._engine.diagnosis import Kind
 from gradsan._engine.vocabulary import Vocabulary, agree, event, line_of
 from gradsan._findings import Event, Finding, Fix, Place
 from gradsan._kinds.non_leaf_grad import as_leaf
-from gradsan._kinds.old_graph import OldGraph, Rerun, built_before_update
+from gradsan._kinds.old_graph import OldGraph, Rerun, building_lines, built_before_update
 from gradsan._words import listed, quoted
 
 KIND = Kind("stale-graph", "a graph that was built once is part of several iterations' backward", rank=10)
-# Advice lists no more line numbers than this.
-_MOST_LINES = 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +23,7 @@ class StaleGraph(OldGraph):
     in_constructor: bool = False  # or otherwise kept in an attribute by a method, whose line cannot simply move
     statement: Place | None = None  # the line, in the function that holds the loop, that led to the building
     lines: Sequence[int] = ()  # all such lines, where the graph is built in several statements
+    names_at_loop: Sequence[str] | None = None  # as the function that holds the loop spells them, if that is known
     callback: str | None = None  # the function that calls backward, if other code does the repeating
     loop_line: int | None = None  # of the inner loop, where the building already sits in an outer one
     is_target: bool = False  # whether the tensor itself is differentiated for
@@ -32,7 +31,7 @@ class StaleGraph(OldGraph):
     is_whole_loss: bool = False  # whether the pass reaches no leaf but through the old graph
     ends_line: bool = True  # whether the tensor is known to be the last thing that its line computes
     updates_are_known: bool = True
-    is_updated: bool = False  # whether the loop is known to update a leaf behind it, with a name or without
+    is_updated: bool = False  # whether the loop updates a leaf behind it, or has an optimizer that will
     may_train: Sequence[str] | None = None  # the leaves behind it, where it is open whether they are meant to train
     is_reached_anyway: bool = False  # whether the pass reaches each of those leaves without the old graph too
 
@@ -110,8 +109,10 @@ class StaleGraph(OldGraph):
         subject, it = self.subject, self.pronoun
         behind = quoted(self.may_train or ()) or f"the weights behind {it}"
         constants = agree(self.names, "a constant", "constants")
-        action = f"to use {subject} as {constants}, compute {it} under `torch.no_grad()` or detach {it}"
-        action += self.how_to_detach
+        detach = f"detach {it}{self.how_to_detach}"
+        if self.in_list:
+            detach = f"detach the tensors that {line_of(self.location, self.location)} stores"
+        action = f"to use {subject} as {constants}, compute {it} under `torch.no_grad()` or {detach}"
         why = f"choose this if {behind} should stay fixed"
         if self.is_reached_anyway:
             why = f"backward reaches the weights behind {it} without the old graph too"
@@ -134,40 +135,38 @@ class StaleGraph(OldGraph):
             if cell.builders_make_weights or self.in_constructor:
                 return inside
             return f"{inside}, or run {_builders(cell)} again first"
+        if self.cached and self.kept_in:
+            return f"remove it from `{self.kept_in}` after each backward"
         if self.cached:
             return "stop caching it, or let the cache last for one iteration only"
         if self.callback:
             return f"compute {self.subject} inside `{self.callback}`"
         if self.in_constructor:
             return f"compute {self.subject} where {agree(self.names, 'it is', 'they are')} used, in every iteration"
-        move = f"move {self._building_lines()} into {words.loop_body}"
+        lines = building_lines(self.statement or self.location, self.lines, self.location)
+        move = f"move {lines} into {words.loop_body}"
         return f"{move} that starts in line {self.loop_line}" if self.loop_line else move
 
-    def _building_lines(self) -> str:
-        place = self.statement or self.location
-        line = line_of(place, self.location)
-        if place is None or len(self.lines) < 2:
-            return line
-        in_file = line.removeprefix(f"line {place.line}")
-        if len(self.lines) > _MOST_LINES:
-            return f"what builds {self.pronoun} in lines {self.lines[0]} to {self.lines[-1]}{in_file}"
-        return f"lines {listed([str(number) for number in self.lines], _MOST_LINES)}{in_file}"
-
     def _keep(self, words: Vocabulary) -> Fix:
-        names = ", ".join(self.names)
-        how = f"write `{names} = gradsan.keep({names})` {words.before_loop}"
-        # The result of a call, or an entry whose key cannot be spelled, is nothing that can be assigned to.
-        if not names or "..." in names or names.endswith(")"):
-            how = f"pass {self.pronoun} through `gradsan.keep` where {agree(self.names, 'it is', 'they are')} built"
-        elif self.cached or self.in_constructor:
-            how = f"write `{names} = gradsan.keep({names})` after {line_of(self.location, self.location)}"
-        action = f"to compute {self.subject} only once, {how}"
+        action = f"to compute {self.subject} only once, {self._how_to_keep(words)}"
         if self.for_derivative:
             action += "; `gradsan.linearize` also stores the derivative, and is faster"
         why = f"this is exact as long as {self.lost} {'stays' if len(self.starved or ()) == 1 else 'stay'} unchanged"
-        if self.nested:  # this pass may have met only some of its members
+        if self.nested or self.in_list:  # this pass may have met only some of its members
             why = f"this is exact as long as all that {self.subject} came from stays unchanged"
         return Fix("retain", why, action)
+
+    def _how_to_keep(self, words: Vocabulary) -> str:
+        line = line_of(self.location, self.location)
+        if self.cached:
+            return f"pass what {line} computes through `gradsan.keep` before it is cached"
+        names = self.names if self.names_at_loop is None or self.in_constructor else self.names_at_loop
+        code = ", ".join(names)
+        # The result of a call, or an entry whose key cannot be spelled, is nothing that can be assigned to.
+        if not names or "..." in code or any(name.endswith(")") for name in names):
+            return f"pass {self.pronoun} through `gradsan.keep` where {agree(self.names, 'it is', 'they are')} built"
+        where = "once the building is done" if self.in_constructor else words.before_loop
+        return f"write `{code} = gradsan.keep({code})` {where}"
 
 
 def _builders(rerun: Rerun) -> str:

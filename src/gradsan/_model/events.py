@@ -255,6 +255,7 @@ class BackwardPass:
     leaves: tuple[Leaf, ...] | None = None  # those that it reached, if it was watched
     is_applied: bool = False  # whether a watched update has used some of its gradients
     discarded: Clearing | None = None  # the first clearing of one that the program had not changed itself
+    inner_call: BackwardSite | None = None  # a nested pass's own; its `call` is that of the pass around it
 
     @property
     def previous(self) -> BackwardPass | None:

@@ -15,7 +15,6 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 
 from gradsan._model.events import (
     PASSES_KEPT,
@@ -35,13 +34,6 @@ from gradsan._model.sites import Site, Spot
 _UPDATES_KEPT = 64
 # That is several iterations of a large model.
 _WRITES_KEPT = 20_000
-
-
-@dataclass(eq=False, slots=True)
-class NestedPass(BackwardPass):
-    """Its `call` is that of the pass around it."""
-
-    inner: BackwardSite | None = None  # its own
 
 
 class Timeline:
@@ -115,14 +107,14 @@ class Timeline:
         return last.iteration > 1 and self._in_separate_loops(last.call.site, call.site)
 
     def add_nested_pass(
-        self, seq: int, retains: bool, creates: bool, fills_grad: bool, inner: BackwardSite | None = None
+        self, seq: int, retains: bool, creates: bool, fills_grad: bool, inner_call: BackwardSite | None = None
     ) -> BackwardPass:
         """A pass inside the running one. It is counted, and not listed."""
         self.moment += 1
         self.pass_count += 1
         call, moment, updates = self.passes[-1].call, self.moment, self.update_count
-        run = NestedPass(call, call.iteration, seq, seq, moment, updates, retains, creates, fills_grad, False, True)
-        run.inner = inner
+        run = BackwardPass(call, call.iteration, seq, seq, moment, updates, retains, creates, fills_grad, False, True)
+        run.inner_call = inner_call
         return run
 
     def by_another_route(self, run: BackwardPass) -> BackwardPass | None:

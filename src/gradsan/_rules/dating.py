@@ -126,6 +126,15 @@ class Dating:
                 return before.iteration
         return after.iteration if after else None
 
+    def building_lines(self, origin: Site, nodes: set[int]) -> list[int]:
+        """The first line of each statement that has built some of the nodes, where `origin` parts from backward."""
+        view = self.view
+        beside, _ = origin.parting(view.site)
+        sites = {op.site for op in map(view.seen_origin, self.graph.without_leaves(nodes)) if op is not None}
+        spots = (site.parting(view.site)[0] for site in sites)
+        statements = [self.source.statement(spot) for spot in spots if spot and beside and spot.code is beside.code]
+        return sorted({statement.lineno for statement in statements if statement is not None})
+
     def earlier_pass(self, nodes: Collection[int]) -> BackwardPass | None:
         """The pass that freed the nodes, or else one that ran them; None where several might have."""
         graph = self.graph

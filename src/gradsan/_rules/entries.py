@@ -116,12 +116,13 @@ class Entries:
     def _has_siblings(self, entry: Entry) -> bool:
         """Whether the same line has made other entries of its dict, which this pass just has not met."""
         named = entry.named
-        if named.path is None or entry.site is None or not (named.name or "").startswith(f"{named.group}["):
+        if entry.site is None or not (named.name or "").startswith(f"{named.group}["):
             return False
         made_there = self._made_at.get(entry.site, [])
         others = (path for tensor in made_there[:_MOST_SIBLINGS] for path in self._heap.paths(tensor))
-        mine = named.path.container()
-        return any(path.holder() == mine.holder() and path.container() != mine for path in others)
+        holders = {path.holder() for path in entry.paths if path.holder() != path.container()}
+        mine = {path.container() for path in entry.paths}
+        return any(path.holder() in holders and path.container() not in mine for path in others)
 
     @cached_property
     def _made_at(self) -> dict[Site, list[TensorId]]:

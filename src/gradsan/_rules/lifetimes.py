@@ -20,7 +20,7 @@ from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import Leaf, Op, Update
 from gradsan._model.lifetimes import Lifetime
 from gradsan._model.operations.layers import RECURRENT_PREFIXES
-from gradsan._model.paths import Path, paths_of
+from gradsan._model.paths import Path, best, paths_of
 from gradsan._model.sites import Site
 from gradsan._ownership.code import is_library
 from gradsan._rules import independence, losses, rebinding
@@ -172,7 +172,8 @@ class Lifetimes:
         elif main.lifetime is Lifetime.RENEWED:
             facts = self._carried(main, life)
         else:
-            facts = ReboundLeaf(original=rebinding.original(entries[0].leaf, life["names"]), **life)
+            original = rebinding.original(entries[0].leaf, life["names"])
+            facts = ReboundLeaf(original=original, retains_grad=main.retains_grad, **life)
         diagnosis = Diagnosis(facts, inference=self._dating.inference(main.node))
         if isinstance(facts, StaleGraph) and facts.only_costs_time:
             diagnosis.severity = "advice"
@@ -191,14 +192,16 @@ class Lifetimes:
             change = parameters.update_after(outdated[0], built)
         places = dict.fromkeys(one.named.place for one in entries if one.named.place)
         known_as = _names([main, *entries])
+        inner_name = main.named.group if _goes_by_group(main, known_as) else main.named.name
         life = {
             "symptom": self._symptom,
             "names": known_as,
             "nested": any(one.nested or _goes_by_group(one, known_as) for one in entries) and not _is_in_list(main),
             "location": main.named.place,
             "others": list(places)[:_MOST_PLACES],
-            "inner_name": main.named.name,
-            "outer_name": self._outer_name(main),
+            "in_list": _is_in_list(main),
+            "inner_name": inner_name,
+            "outer_name": self._outer_name(main, inner_name),
             "in_library": main.named.place is not None and is_library(main.named.place.file),
             "kept_in": _kept_in(main),
             "built": main.named.built,
@@ -232,7 +235,8 @@ class Lifetimes:
             cached=main.cached or main.in_loop,
             in_constructor=in_constructor or self._names.is_own_attribute(main.named, site),
             statement=statement,
-            lines=self._building_lines(site, history) if site else (),
+            lines=self._dating.building_lines(site, history) if site else (),
+            names_at_loop=self._names_at_loop(entries, life["names"]),
             callback=self._source.callback(view.site),
             loop_line=self._loop_line(site) if site else None,
             is_target=any(one.retains_grad or graph.is_target(one.node) or one.node in view.targets for one in entries),
@@ -240,19 +244,28 @@ class Lifetimes:
             is_whole_loss=graph.leaves.isdisjoint(self._without_old_graph),
             ends_line=len(life["names"]) == 1 and not life["nested"] and _ends_line(main),
             updates_are_known=not is_open or bool(starved),
+            is_updated=any(leaf.optimizers for leaf in starved),
             may_train=self._names.leaves(view.leaves_among(history)) if is_open else None,
             is_reached_anyway=is_open and history.intersection(graph.leaves) <= self._fresh,
             **life,
         )
 
-    def _building_lines(self, origin: Site, history: set[int]) -> list[int]:
-        """The first line of each statement that has built a part of it, in the function that holds the loop."""
-        view = self._view
-        beside, _ = origin.parting(view.site)
-        sites = {op.site for op in map(view.seen_origin, self._graph.without_leaves(history)) if op is not None}
-        spots = (site.parting(view.site)[0] for site in sites)
-        statements = [self._source.statement(spot) for spot in spots if spot and beside and spot.code is beside.code]
-        return sorted({statement.lineno for statement in statements if statement is not None})
+    def _names_at_loop(self, entries: list[Entry], names: list[str]) -> list[str]:
+        """What the function that holds the loop calls the tensors. Empty if it has no name for one of them."""
+        found: list[str] = []
+        for entry in entries:
+            beside = entry.site.parting(self._view.site)[0] if entry.site else None
+            if beside is None:
+                return names
+            at_hand = [path for path in entry.paths if path.steps[0].scope in (None, beside.code)]
+            name = entry.named.group if _goes_by_group(entry, names) else entry.named.name
+            if name and any(str(path).startswith(name) for path in at_hand):
+                found.append(name)
+            elif at_hand:
+                found.append(str(best(at_hand).holder()))
+            else:
+                return []
+        return list(dict.fromkeys(found))
 
     def _carried(self, main: Entry, life: dict[str, Any]) -> CarriedState:
         view, site = self._view, main.site
@@ -260,7 +273,6 @@ class Lifetimes:
         reset = unused_reset(self._source, main.named.store, site) if main.named.store and site else None
         made_from_it = (node for node in self._graph.above([main.node]) if self._graph.seq[node] >= self._start)
         return CarriedState(
-            in_list=_is_in_list(main),
             recurrent=recurrent,
             chains=site is not None and any(op and op.site is site for op in map(view.seen_origin, made_from_it)),
             # Other state, such as a running mean, is about all the data, in whatever order that comes.
@@ -280,13 +292,13 @@ class Lifetimes:
         inner = [loop for loop in source.loops(Site((spot,))) if loop not in shared]
         return getattr(inner[-1], "lineno", None) if inner else None
 
-    def _outer_name(self, main: Entry) -> str | None:
+    def _outer_name(self, main: Entry, inner_name: str | None) -> str | None:
         """How code outside an object reaches its attribute, where that is not obvious."""
         if main.named.path is None or not self._names.is_own_attribute(main.named, main.site):
             return None
         for path in main.paths:
             if not path.starts_at_self and not path.is_obscure and len(path.steps) > _SHORT_PATH:
-                outer = path.container()
+                outer = path.container() if (inner_name or "").endswith("]") else path.holder()
                 steps = [step for step in outer.steps if step.kind != "call"]
                 return str(outer) if len(steps) > _SHORT_PATH else None
         return None
@@ -308,13 +320,14 @@ def _goes_by_group(entry: Entry, names: list[str]) -> bool:
 
 
 def _kept_in(entry: Entry) -> str | None:
-    """The dict of some object's in which it lasts, where it goes by a variable that only passes it on."""
-    path = entry.named.path
-    if path is None or not path.is_obscure or path.has("key") or path.starts_at_self:
+    """The private dict of some object's in which it lasts, where it goes by a variable that only passes it on."""
+    if not all(path.is_obscure for path in entry.paths):
         return None
-    for other in entry.paths:
-        if other.has("key") and other.steps[0].scope is None:
-            return str(Path(tuple(takewhile(lambda step: step.kind != "key", other.steps))))
+    name = entry.named.name or ""
+    for path in entry.paths:
+        table = Path(tuple(takewhile(lambda step: step.kind != "key", path.steps)))
+        if table != path and table.is_obscure and table.last_word not in name:
+            return str(table)
     return None
 
 

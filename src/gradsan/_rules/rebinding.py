@@ -25,6 +25,7 @@ def known_original(leaf: Leaf, names: Sequence[str | None]) -> Original:
     return Original(
         in_optimizer=bool(leaf.optimizers),
         other_name=others[0] if others else None,
+        collects_grad=leaf.reached >= 0 or not leaf.target,
         in_container=any(_is_member(path, name) for path in parameters.first_names(leaf) for name in names if name),
     )
 

@@ -14,7 +14,7 @@ from gradsan._model.events import BackwardPass, BackwardSite, Leaf, Op
 from gradsan._model.operations.losses import CONSTANT_MAKING, WEIGHTING
 from gradsan._model.parameters import gradient_has_a_use, optimizers_of, update_after
 from gradsan._model.sites import Site, Spot
-from gradsan._model.timeline import NestedPass, ancestors
+from gradsan._model.timeline import ancestors
 from gradsan._rules.dating import Dating
 from gradsan._source.naming import Named
 
@@ -68,18 +68,21 @@ class Sharing:
         built = view.graph.seq[self._forks[0]]
         outdated = [leaf for leaf in shared if has_update and update_after(leaf, built)]
         is_nested = run.nested or (first is not None and first.nested)
-        in_checkpoint = is_nested and self._is_checkpoints()
+        in_checkpoint = is_nested and not any(_is_hand_nested(one) for one in (first, run) if one is not None)
         repeated = first is not None and first.call is run.call and not is_nested and not outdated
         same_loss = not is_nested and self._is_same_loss()
         stray = None
         if first is not None and not is_nested and not same_loss:
             stray = stray_pass(view, first, shared, self._forks)
-        uses = self._stray_uses(stray, repeated)
         names = list(dict.fromkeys(one.name for one in named if one.name))
+        uses = list(filter(None, (self._spot_of_use(op, names) for op in self._stray_uses(stray, repeated))))
+        origin = view.site_of(self._forks[0])
         facts = SharedForward(
             names=names,
             location=named[0].place,
             built=named[0].built,
+            statement=self._names.place_beside(origin, view.site),
+            lines=self._dating.building_lines(origin, view.graph.below(self._forks)) if origin else (),
             nested=any(one.is_container for one in named),
             first=first_place,
             first_in=first.iteration if first else None,
@@ -88,13 +91,13 @@ class Sharing:
             second_in=run.iteration,
             repeated=repeated,
             in_checkpoint=in_checkpoint,
-            in_function=is_nested and not in_checkpoint and (first is None or first.nested),
+            in_function=first is not None and _is_hand_nested(first),
             same_loss=same_loss,
             surplus=self._surplus(first) if same_loss and first else None,
             derivative_feeds_loss=first is not None and not first.fills_grad and self._feeds_loss(first),
             stray=stray,
-            stray_uses=list(dict.fromkeys(filter(None, map(self._place_of_use, uses)))),
-            is_spelled_there=all(self._mentions(op, names) for op in uses),
+            stray_uses=list(dict.fromkeys(map(self._evidence.source.place, uses))),
+            is_spelled_there=all(self._mentions(spot, names) for spot in uses),
             feeds_target=stray is not None and (repeated or stray == "second") and self._feeds_target(),
             may_be_constant=repeated and self._may_be_constant(),
             behind=self._names.leaves(shared),
@@ -111,8 +114,6 @@ class Sharing:
         site = _own_call(run).site
         if first is None:
             return None, names.place(site)
-        if first.nested and _own_call(first) is first.call and not self._is_checkpoints():
-            return None, names.place(site)
         other = _own_call(first).site
         if other is site or names.place(other) != names.place(site):
             return names.place(other), names.place(site)
@@ -122,13 +123,6 @@ class Sharing:
         """The innermost line of the user's that the other stack lacks."""
         own = (spot for spot in site.spots if not spot.library and spot not in other.spots)
         return next(map(self._evidence.source.place, own), self._names.place(site))
-
-    def _is_checkpoints(self) -> bool:
-        """Whether the pass within a pass is one that torch's reentrant checkpoint runs."""
-        for run in (self._first, self._view.run):
-            if isinstance(run, NestedPass) and run.inner is not None:
-                return run.inner.internal
-        return any(op.name == "checkpoint" for op in self._evidence.timeline.origins.since(0))
 
     def _is_same_loss(self) -> bool:
         """Whether both passes take all the gradients of one number."""
@@ -142,19 +136,35 @@ class Sharing:
     def _surplus(self, first: BackwardPass) -> Surplus | None:
         """Which call can go, so that each update still gets the gradients of that loss."""
         view, graph = self._view, self._view.graph
-        leaves = list(view.reached.values())
-        if first.updates < view.run.updates:
-            waiting = [leaf for leaf in leaves if leaf.optimizers and not update_after(leaf, graph.seq[self._forks[0]])]
-            return "second" if waiting and all(first in leaf.pending for leaf in waiting) else None
-        is_held = all(first in leaf.pending for leaf in leaves)
-        is_read = any(leaf.grad_seen >= first.moment for leaf in leaves)
         loss = graph.loss()
-        use = graph.as_loss(loss) if loss is not None else None
-        # A factor is there for a reason, such as a GradScaler that will divide by it.
-        only_second_is_scaled = loss not in graph.roots and use is not None and not use.is_scaled
-        if is_held and not only_second_is_scaled:
+        use = None if loss is None else graph.as_loss(loss)
+        first_is_scaled = use is not None and use.is_scaled
+        second_is_scaled = loss not in graph.roots
+        # A factor may be a sign, by which two models learn opposite things from one loss.
+        are_alike = not first_is_scaled and not second_is_scaled
+        if first.updates < view.run.updates:
+            return self._surplus_after_update(first) if are_alike else None
+        leaves = view.reached.values()
+        still_held = [first in leaf.pending for leaf in leaves]
+        # A factor that only the second has is there for a reason, such as a GradScaler that will divide by it.
+        if all(still_held) and (first_is_scaled or not second_is_scaled):
             return "second"
-        return None if is_read or first.call is view.run.call else "first"
+        if first.call is view.run.call or any(leaf.grad_seen >= first.moment for leaf in leaves):
+            return None
+        if all(still_held) or not any(still_held):
+            return "first"
+        return "either" if are_alike else None
+
+    def _surplus_after_update(self, first: BackwardPass) -> Surplus | None:
+        view = self._view
+        built = view.graph.seq[self._forks[0]]
+        leaves = list(view.reached.values())
+        waiting = [leaf for leaf in leaves if leaf.optimizers and not update_after(leaf, built)]
+        # One line that runs both passes is in a loop or a helper that also steps, so it cannot just go.
+        is_own_line = self._names.place(first.call.site) != self._names.place(view.site)
+        if is_own_line and all(first in leaf.pending or leaf.applied for leaf in waiting or leaves):
+            return "second"
+        return "either" if waiting else None
 
     def _may_be_constant(self) -> bool:
         """Whether the loop computes with leaves of its own, and no gradient behind the shared part has a known use."""
@@ -210,29 +220,33 @@ class Sharing:
         uses = [op for op in before if op not in of_second and not origins.isdisjoint(op.inputs)]
         return [op for op in uses if op.site in timeline.crossed] or uses[-1:]
 
-    def _spot_of_use(self, op: Op) -> Spot | None:
-        """In the innermost function that the use shares with the call of backward that follows it."""
+    def _spot_of_use(self, op: Op, names: list[str]) -> Spot | None:
+        """Beside the call of backward that follows the use, unless only the building function spells the names."""
         first = self._first
         run = first if first is not None and op.seq < first.seq else self._view.run
         spot, _ = op.site.parting(run.call.site)
-        return spot if spot and not spot.library else next(iter(self._names.own_spots(op.site)), None)
+        own = self._names.own_spots(op.site)
+        beside = spot if spot and not spot.library else next(iter(own), None)
+        if beside is None or self._mentions(beside, names):
+            return beside
+        builders = {spot.code for spot in self._names.own_spots(self._view.site_of(self._forks[0]))}
+        return next((spot for spot in reversed(own) if spot.code in builders and self._mentions(spot, names)), beside)
 
-    def _place_of_use(self, op: Op) -> Place | None:
-        spot = self._spot_of_use(op)
-        return self._evidence.source.place(spot) if spot else None
-
-    def _mentions(self, op: Op, names: list[str]) -> bool:
-        source, spot = self._evidence.source, self._spot_of_use(op)
-        statement = source.statement(spot) if spot else None
+    def _mentions(self, spot: Spot, names: list[str]) -> bool:
+        source = self._evidence.source
+        statement = source.statement(spot)
         parts = ast.walk(statement) if statement else ()
         return any(isinstance(part, ast.expr) and source.text(part) in names for part in parts)
 
 
+def _is_hand_nested(run: BackwardPass) -> bool:
+    """Whether a hook or a custom Function runs it within another pass, and not torch's reentrant checkpoint."""
+    return run.inner_call is not None and not run.inner_call.internal
+
+
 def _own_call(run: BackwardPass) -> BackwardSite:
     """A checkpoint's inner call is torch's, so the program's call around it stands for it."""
-    if isinstance(run, NestedPass) and run.inner is not None and not run.inner.internal:
-        return run.inner
-    return run.call
+    return run.inner_call if run.inner_call and _is_hand_nested(run) else run.call
 
 
 def _unpacks(statement: ast.AST) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable, Iterator
 
-from gradsan._source.stores import stores_in
+from gradsan._source.stores import Store, stores_in
 from gradsan._source.syntax import Loop, last_word, own_nodes
 
 # The functions of torch, NumPy and `random` that put positions in a random order, and those that draw some.
@@ -39,8 +39,12 @@ class _Flow:
             if isinstance(statement, ast.For):
                 self._assign(_names(statement.target), statement.iter)
             for store in stores_in([statement.value if isinstance(statement, ast.Expr) else statement]):
-                if store.target is not None and store.value is not None:
+                # A position that moves on by a random stride still continues the sequence.
+                if store.target is not None and store.value is not None and not self._advances(store):
                     self._assign({last_word(store.holder())}, store.value)
+
+    def _advances(self, store: Store) -> bool:
+        return store.feeds_itself() and self.pick_in(store.node) is None
 
     def _assign(self, names: set[str], value: ast.expr) -> None:
         if pick := self.pick_in(value):
@@ -71,6 +75,10 @@ class _Flow:
         return next(filter(None, results), None)
 
     def _is_random(self, node: ast.expr) -> bool:
+        if isinstance(node, ast.Slice):  # a random length does not change where a window starts
+            return node.lower is not None and self._is_random(node.lower)
+        if isinstance(node, ast.Tuple):
+            return any(map(self._is_random, node.elts))
         for part in ast.walk(node):
             if isinstance(part, ast.Subscript) and last_word(part.value) in self._orders:
                 return True

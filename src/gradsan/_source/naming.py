@@ -106,9 +106,6 @@ class Naming:
                     continue
                 if found := self._find_store(step, origin, far=not depth):
                     tier, store, file, spot = found
-                    if path.is_obscure and tier == _ANYWHERE and _only_wraps(store):
-                        depth += 1
-                        continue
                     rank = (
                         depth + tier // 2,
                         store.target is None,
@@ -125,6 +122,12 @@ class Naming:
             return choice[1]
         if not paths:
             return self.assigned(origin, exact=True, hint=use)
+        is_librarys = origin is not None and any(spot.library for spot in origin.spots[:1])
+        if is_librarys and all(path.is_obscure for path in paths):
+            # A library has made it and keeps it to itself, so it goes by the line that asked for it.
+            asked = self.assigned(origin, exact=True, hint=use)
+            if asked.name is not None:
+                return Named(asked.name, asked.place, asked.built, path=best(paths))
         in_objects = [path for path in paths if len(path.steps) > 1]  # these outlive a mere variable
         path = best(in_objects or paths).container()
         return Named(str(path), self.place(origin), self.place(origin), path=path)
@@ -283,11 +286,6 @@ class Naming:
         if len(text) > _LONGEST_NAME and isinstance(node, ast.Call):
             text = f"{self.source.text(node.func)}(...)"
         return text if len(text) <= _LONGEST_NAME else None
-
-
-def _only_wraps(store: Store) -> bool:
-    """Whether it is like `self.tensor = tensor`, which says nothing of why the tensor outlives anything."""
-    return isinstance(store.value, ast.Name) and isinstance(store.target, ast.Attribute)
 
 
 def words_in(node: ast.AST | None) -> set[str]:
