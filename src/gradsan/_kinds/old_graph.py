@@ -33,7 +33,7 @@ def building_lines(statement: Place | None, lines: Sequence[int], location: Plac
 
 def built_before_update(graph: str, updated: Sequence[str]) -> str:
     """Such a graph either raises or gives the gradient of the old weights, whichever operations it has."""
-    weights = quoted(updated, 2) or "a weight behind it"
+    weights = quoted(updated, 2)
     return f"retain_graph=True is no repair: {graph} was built before {weights} {agree(updated, 'was', 'were')} updated"
 
 

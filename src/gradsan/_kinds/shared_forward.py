@@ -49,8 +49,8 @@ class SharedForward(Facts):
     may_be_constant: bool = False  # whether nothing shows that the gradients of the shared part are of use
     behind: Sequence[str] = ()  # the leaves of the shared part
     trained: Sequence[str] = ()  # those of them that an optimizer holds
-    updated_between: bool = False  # whether one of them has been updated between the passes
-    outdated: Sequence[str] = ()  # the names of those that have
+    updated_between: bool = False  # whether one of them has, or may have, been updated between the passes
+    outdated: Sequence[str] = ()  # those that are known to have been
     update: Place | None = None  # an update between the passes
     only_added_up: bool = False  # whether both fill `.grad`, and nothing uses the first one's share alone
 
@@ -112,29 +112,29 @@ class SharedForward(Facts):
         if self.stray:
             return self._detach()
         if self.updated_between:
-            note = built_before_update("the shared graph", self.outdated)
             action = f"to give the second pass its own graph, compute {subject} again after the update"
             if len(self.lines) > 1:  # the last alone would lead the pass into the freed graph of the others
                 lines = building_lines(self.statement, self.lines, self.location)
                 action = f"to give the second pass its own graph, run {lines} again after the update"
             recompute = Fix("recompute", "this keeps both updates, in their order", action)
             if self.same_loss:
-                return [note], [
-                    recompute,
-                    Fix("remove", "", "if both passes are meant to do the same, call backward only once"),
-                ]
+                once = Fix("remove", "", "if both passes are meant to do the same, call backward only once")
+                return self._outdated_notes(), [recompute, once]
             merge = Fix("merge-backward", "", "if one update should serve both losses, add them and call backward once")
-            return [note], [recompute, merge]
+            return self._outdated_notes(), [recompute, merge]
         return self._merge_or_retain(line)
+
+    def _outdated_notes(self) -> list[str]:
+        return [built_before_update("the shared graph", self.outdated)] if self.outdated else []
 
     def _remove(self) -> tuple[list[str], list[Fix]]:
         goal = f"to backpropagate {self.subject} once"
         if self.surplus == "either":
             action = f"{goal}, clear all gradients, call backward once, and only then step each optimizer"
-            return [], [Fix("remove", "one pass gives every optimizer its gradients", action)]
+            return [], [Fix("remove", "one pass is enough to give every optimizer its gradients", action)]
         if self.surplus == "first":
             action = f"{goal}, remove the call of backward in {line_of(self.first, self.location)}"
-            return [], [Fix("remove", "the second call gives the update its gradients", action)]
+            return [], [Fix("remove", "the second call alone gives the update its gradients", action)]
         notes = []
         if not self.updated_between:
             notes.append("retain_graph=True is no repair: the same gradients would be added to `.grad` again")
@@ -166,9 +166,9 @@ class SharedForward(Facts):
     def _detach(self) -> tuple[list[str], list[Fix]]:
         subject, stray = self.subject, self.stray
         if stray == "each":
-            note = built_before_update("the shared graph", self.outdated)
             action = f"to let each loss train its own model only, detach the other models' parts of {subject} in it"
-            return [note], [Fix("detach", "each optimizer applies its own loss alone; the rest strays", action)]
+            why = "each optimizer applies its own loss alone; the rest strays"
+            return self._outdated_notes(), [Fix("detach", why, action)]
         passes, loss = f"the {stray} pass", f"the {stray} loss"
         if self.repeated:
             passes, loss = "this loop's passes", "this loop's loss"
@@ -178,8 +178,8 @@ class SharedForward(Facts):
             action += ", and call `.requires_grad_()` on the tensor that is then differentiated for"
         why = "that loss is there to train other parameters, and its gradient only strays into these"
         fixes = [Fix("detach", why, action)]
-        if self.updated_between:
-            return [built_before_update("the shared graph", self.outdated)], fixes
+        if self.outdated:
+            return self._outdated_notes(), fixes
         behind = quoted(self.behind, 2) or "what made it"
         if self.repeated:
             line = line_of(self.first, self.location)

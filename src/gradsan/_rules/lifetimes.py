@@ -193,7 +193,7 @@ class Lifetimes:
         places = dict.fromkeys(one.named.place for one in entries if one.named.place)
         known_as = _names([main, *entries])
         inner_name = main.named.group if _goes_by_group(main, known_as) else main.named.name
-        life = {
+        life: dict[str, Any] = {
             "symptom": self._symptom,
             "names": known_as,
             "nested": any(one.nested or _goes_by_group(one, known_as) for one in entries) and not _is_in_list(main),
