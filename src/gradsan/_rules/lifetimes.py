@@ -63,7 +63,7 @@ class Lifetimes:
         """Empty if the faulty nodes belong to the current iteration, or to a forward pass that it shares."""
         if not self._old or self._dating.serves_optimizers_in_turn(self._old) or self._is_one_forward():
             return []
-        if self._symptom == "freed" and self._is_built_once() and self._dating.serves_inner_loop(self._old):
+        if self._symptom != "overwritten" and self._is_built_once() and self._dating.serves_inner_loop(self._old):
             return []
         # Stale graphs that need different repairs are different causes.
         groups: dict[tuple[Lifetime, bool], list[Entry]] = {}

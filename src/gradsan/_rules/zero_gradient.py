@@ -135,7 +135,7 @@ class ZeroGradients(Rule):
                 continue
             behind = graph.below([killer])
             victims = [node for node in zero if node in behind]
-            if not everything and _are_fed_elsewhere(view, call, victims):
+            if not everything and (_are_fed_elsewhere(view, call, victims) or _are_only_crossed(view, victims)):
                 continue
             # A zero derivative for an input is about the weights that it would have trained.
             about = view.leaves_among(zero) if view.run.fills_grad else list(view.leaves.values())
@@ -222,6 +222,13 @@ def _are_fed_elsewhere(view: BackwardView, call: _Call, nodes: list[int]) -> boo
     """Whether another loss trains these leaves. A gradient penalty, for one, does not depend on a ReLU net's biases."""
     leaves = view.leaves_among(nodes) if view.run.fills_grad else []
     return bool(leaves) and all(leaf.has_applied_flow and leaf not in call.alive for leaf in leaves)
+
+
+def _are_only_crossed(view: BackwardView, nodes: list[int]) -> bool:
+    """Whether the call trains other optimizers' leaves, as a critic's does while it crosses its generator."""
+    trains = view.run.call.trains
+    leaves = view.leaves_among(nodes) if view.run.fills_grad and trains else []
+    return bool(leaves) and all(leaf.optimizers and set(leaf.optimizers).isdisjoint(trains) for leaf in leaves)
 
 
 def _receiver(view: BackwardView, node: int) -> _Receiver:
