@@ -39,7 +39,7 @@ CANNOT_RUN_ON_DEVICE = {
     ("ok-gradcheck-of-custom-function", "ok.py"): NO_NUMPY,
     ("ok-split-learning-relays-gradients", "ok.py"): NO_NUMPY,
     ("spectrum-computed-in-numpy", "bug.py"): NO_NUMPY,
-    ("classifier-lstm-stores-hidden-on-self", "bug.py"): MIXED_DEVICES,
+    ("classifier-lstm-stores-hidden-on-self", "bug.py"): "not at the same device",
     ("environment-reuses-numpy-observation", "bug.py"): MIXED_DEVICES,
     ("predictions-collected-with-their-graphs", "bug.py"): MIXED_DEVICES,
     ("bf16-norm-weight-stays-at-one", "bug.py"): "must have the same dtype",  # it asks for the CPU's autocast

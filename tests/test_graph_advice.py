@@ -148,6 +148,7 @@ class TestResets:
             ("x in torch.utils.data.DataLoader(data, 5, shuffle=True)", "pass", "reset"),
             ("x in torch.utils.data.DataLoader(data, 5)", "pass", "detach"),
             ("_ in range(3)", "start = torch.randint(50, ()); x = data[start : start + 5]", "reset"),
+            ("step in range(3)", "if step == 0: start = torch.randint(9, ()); x = data[start + step][None]", "detach"),
             ("start in range(0, 30, 10)", "x = data[start : start + torch.randint(5, 10, ())]", "detach"),
             ("_ in range(3)", "start += torch.randint(1, 5, ()); x = data[start : start + 5]", "detach"),
         ],

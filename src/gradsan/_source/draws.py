@@ -21,7 +21,7 @@ def random_pick(tree: ast.Module, scope: ast.AST, loop: Loop, use: ast.stmt) -> 
     flow = _Flow(orders, helpers)
     if isinstance(loop, ast.For) and (_calls(loop.iter, _PERMUTING) or not orders.isdisjoint(_names(loop.iter))):
         flow.positions.update(_names(loop.target))
-    flow.follow(statement for statement in _unconditional(loop.body) if statement.lineno < use.lineno)
+    flow.follow(statement for statement in _statements(loop.body) if statement.lineno < use.lineno)
     return flow.pick_in(use)
 
 
@@ -68,7 +68,7 @@ class _Flow:
     def _pick_by_helper(self, name: str) -> ast.expr | None:
         if name not in self._helpers:
             return None
-        statements = list(_unconditional(self._helpers[name].body))
+        statements = list(_statements(self._helpers[name].body))
         inner = _Flow(set(), {})
         inner.follow(statements)
         results = (inner.pick_in(statement) for statement in statements if isinstance(statement, ast.Return))
@@ -85,12 +85,16 @@ class _Flow:
         return _calls(node, _DRAWING) or not self.positions.isdisjoint(_names(node))
 
 
-def _unconditional(block: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """A draw under an `if` may start a new sequence, which several rounds then continue."""
+def _statements(block: list[ast.stmt], is_conditional: bool = False) -> Iterator[ast.stmt]:
+    """All but the draws under an `if`. Such a one may start a new sequence, which several rounds then continue."""
     for statement in block:
-        yield statement
+        head = statement.iter if isinstance(statement, ast.For) else statement
+        if not (is_conditional and _calls(head, _DRAWING)):
+            yield statement
         if isinstance(statement, ast.For | ast.With):
-            yield from _unconditional(statement.body)
+            yield from _statements(statement.body, is_conditional)
+        elif isinstance(statement, ast.If):
+            yield from _statements([*statement.body, *statement.orelse], is_conditional=True)
 
 
 def _calls(node: ast.AST | None, functions: frozenset[str]) -> bool:
