@@ -52,30 +52,81 @@ class _Missing(Facts):
 
 
 @dataclass(frozen=True, kw_only=True)
-class StarvedLeaves(_Missing):
+class _Unreached(_Missing):
     """Backward runs, and never reaches them."""
 
-    cut: CutFacts
     tensors: int | None = None
     values: int | None = None  # that were seen to get no gradient
+    reached_earlier: bool = False
     may_be_meant: bool = False
 
-    def worded(self, words: Vocabulary) -> Finding:
+    @property
+    def them(self) -> str:
+        return "it" if (len(self.names) if self.tensors is None else self.tensors) == 1 else "them"
+
+    def symptom(self) -> str:
         unnamed = "the weights" if self.tensors is None else counted(self.tensors, "trained tensor")
-        subject = quoted(self.names, 2) or unnamed
-        how_many = len(self.names) if self.tensors is None else self.tensors
-        verb, it = ("gets", "it") if how_many == 1 else ("get", "them")
-        measures: dict[str, float] = {}
+        return f"{quoted(self.names, 2) or unnamed} {'gets' if self.them == 'it' else 'get'} no gradient"
+
+    def passed_over(self) -> Event | None:
+        return event("needed", self.needed, self.iteration, f"never reaches {self.them}")
+
+    def notes(self) -> list[str]:
+        them = self.them
         if self.values is None:
-            notes = [f"the forward pass uses {it}, and an optimizer is there to train {it}"]
+            notes = [f"the forward pass uses {them}, and an optimizer is there to train {them}"]
         else:
-            values = counted(self.values, "value")
-            notes = [f"the forward pass uses {it}, but {values} got no gradient in the watched iterations"]
-            measures["untrained_values"] = self.values
+            when = "the last watched iterations" if self.reached_earlier else "the watched iterations"
+            notes = [f"the forward pass uses {them}, but {counted(self.values, 'value')} got no gradient in {when}"]
         if self.may_be_meant:
-            notes.append("if that is meant, `requires_grad_(False)` says so, and keeps them out of this report")
-        needed = event("needed", self.needed, self.iteration, f"never reaches {it}")
-        return self.cut_off(f"{subject} {verb} no gradient", self.cut, needed, notes, measures)
+            notes.append(f"if that is meant, `requires_grad_(False)` says so, and keeps {them} out of this report")
+        return notes
+
+    def measures(self) -> dict[str, float]:
+        return {} if self.values is None else {"untrained_values": self.values}
+
+
+@dataclass(frozen=True, kw_only=True)
+class StarvedLeaves(_Unreached):
+    cut: CutFacts
+
+    def worded(self, words: Vocabulary) -> Finding:
+        return self.cut_off(self.symptom(), self.cut, self.passed_over(), self.notes(), self.measures())
+
+
+@dataclass(frozen=True, kw_only=True)
+class LeftOutOfLoss(_Unreached):
+    """No cut is to blame."""
+
+    location: Place | None
+    term: str | None = None  # a loss of their own, which is computed and not differentiated
+    as_baseline: bool = False
+
+    def worded(self, words: Vocabulary) -> Finding:
+        them = self.them
+        if self.term is not None:
+            cause, label = f"`{self.term}` is not part of the loss", "computed here, and left out of the loss"
+            why = f"`{self.term}` has a graph that leads to {them}, and no backward goes through it"
+            fix = Fix("reconnect", why, f"to train {them}, add `{self.term}` to the loss before backward")
+        elif self.as_baseline:
+            cause, label = f"the loss uses {them} only for a baseline", "a baseline, which is rightly constant"
+            why = "this value is subtracted to weight a log-probability; a gradient through it would not fit it to anything"
+            action = f"to train {them}, add a term of the baseline's own to the loss, such as its squared error from the return"
+            fix = Fix("reconnect", why, action)
+        else:
+            cause, label = f"the loss has no graph that leads to {them}", f"computed from {them}, with a graph"
+            why = "the values of this result leave torch, and were not seen to go on into the loss"
+            fix = Fix("reconnect", why, f"to train {them}, compute a term of the loss from this very tensor")
+        return self.finding(
+            f"{self.symptom()}: {cause}",
+            [self.term, *self.names],
+            self.location or self.needed,
+            label=label if self.location else "",
+            events=[self.passed_over()],
+            notes=self.notes(),
+            fixes=[fix],
+            measures=self.measures(),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,6 +156,54 @@ class LossCutOff(_Missing):
 
 
 @dataclass(frozen=True, kw_only=True)
+class LossApart(_Missing):
+    """The forward pass has built a graph, which the loss does not have. The name is the loss's."""
+
+    location: Place | None
+    built: Place | None  # the last result with a graph
+
+    def worded(self, words: Vocabulary) -> Finding:
+        why = "no operation was seen to lead from that result to the loss"
+        fix = Fix("reconnect", why, "to train, compute the loss from the result that has a graph, with torch functions")
+        message = f"{quoted(self.names) or 'the loss'} has no graph, though the forward pass has built one"
+        return self.told(words, message, "made without a graph", [fix])
+
+    def told(self, words: Vocabulary, message: str, label: str, fixes: list[Fix]) -> Finding:
+        return self.finding(
+            message,
+            self.names,
+            self.location or self.needed,
+            label=label if self.location else "",
+            events=[
+                event("built", self.built, None, "this result has a graph"),
+                words.dated("needed", self.needed, self.iteration, "no graph to walk"),
+            ],
+            notes=[_NOT_REQUIRES_GRAD],
+            fixes=fixes,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossIsConstant(LossApart):
+    """A new constant stands in for the loss. The first name is the constant's."""
+
+    def worded(self, words: Vocabulary) -> Finding:
+        when = words.in_iteration(self.iteration)
+        zero_term = Fix(
+            "reconnect",
+            "backward then runs, and gives `p` a gradient of zero; the optimizer still steps",
+            f"if this {words.iteration} has nothing to learn from, give the constant a graph: "
+            "add `0 * p.sum()` to it, for a trained parameter `p`",
+        )
+        skip = Fix("manual", "", "to leave the weights as they are, skip backward and the step for a loss without `requires_grad`")
+        compute = Fix("reconnect", "", "if it should train, compute the loss from the result that has a graph")
+        message = f"the loss has no graph{when}: it is made of a new constant"
+        if self.names:
+            message += f", `{self.names[0]}`"
+        return self.told(words, message, "a constant, with no graph", [zero_term, skip, compute])
+
+
+@dataclass(frozen=True, kw_only=True)
 class LossNeverRecorded(_Missing):
     """The loss has no graph, and there was none to cut. The name is the loss's."""
 
@@ -122,7 +221,7 @@ class LossNeverRecorded(_Missing):
         else:
             cause = "none of the tensors that it is computed from requires a gradient"
             why = "no operation on the way was recorded"
-            action = "to train something, call `requires_grad_()` on it before the forward pass, or unfreeze the model"
+            action = "to train a tensor or a module, call `requires_grad_()` on it before the forward pass"
         return self.finding(
             f"{quoted(self.names) or 'the loss'} has no graph: {cause}",
             self.names,
@@ -151,12 +250,12 @@ class UnusedInput(_Missing):
             why = "it is a slice or copy of a tensor that the output uses, and the copy itself is not used"
             fix = Fix("reconnect", why, f"{action}, or differentiate for the original and slice the gradient")
         else:
-            fix = Fix("manual", "no operation leads from it to the output", action)
+            fix = Fix("manual", "no recorded operation leads from it to the output", action)
         return self.finding(
-            f"the output was not computed from {subject}",
+            f"the output's graph does not lead to {subject}",
             self.names,
             self.made or self.needed,
-            label="made here, and never used for the output" if self.made else "",
+            label="made here" if self.made else "",
             events=[needed],
             notes=[_NOT_ALLOW_UNUSED],
             fixes=[fix],
@@ -271,8 +370,8 @@ class AwaitedByReplica(_Missing):
             )
             fixes = [fix, Fix("manual", "", f"if the cut is meant, {freeze}")]
         elif self.left_out is not None:
-            message += ": what they compute is not part of the loss"
-            location, label = self.left_out, "computed here, and left out of the loss"
+            message += ": what they compute is not part of the loss's graph"
+            location, label = self.left_out, "computed here, and left out of that graph"
             why = "the forward pass uses them, and backward has no way from the loss to that use"
             fix = Fix("reconnect", why, "to train them, make this result part of the loss")
             fixes = [fix, Fix("manual", "", f"if they are not meant to train, {freeze}")]

@@ -8,6 +8,9 @@ from gradsan._engine.vocabulary import event
 from gradsan._findings import Event, Fix, Place
 from gradsan._model.events import Cut
 
+_COMPARISONS = ("comparison", "eq", "ne", "gt", "ge", "lt", "le")
+_COPIES = {"__deepcopy__": "`copy.deepcopy`", "new_tensor": "`.new_tensor(...)`"}
+
 
 @dataclass(frozen=True, kw_only=True)
 class CutFacts:
@@ -37,8 +40,12 @@ class CutFacts:
                 "or a straight-through term"
             )
             why = "its result is whole numbers, which have no gradient"
-            subject = "a comparison" if self.operation == "comparison" else f"`{self.operation.strip('_')}`"
+            is_comparison = self.operation.strip("_") in _COMPARISONS
+            subject = "a comparison" if is_comparison else f"`{self.operation.strip('_')}`"
             return subject, Fix("manual", why, action)
+        if self.how == "no-derivative":
+            action = "to train through this step, compute it with other torch functions, or give it a backward of your own in a `torch.autograd.Function`"
+            return f"`{self.operation.strip('_')}`", Fix("manual", "autograd has recorded nothing for it", action)
         if self.left_off and not self.in_sample:
             action = (
                 "to record again afterwards, turn gradients off with `with torch.no_grad():`, which turns them back on"
@@ -67,7 +74,7 @@ class CutFacts:
             if not name:
                 subject = "a conversion to a Python number"
             why = "a Python number has no graph, and `requires_grad_()` on a tensor made from it cannot bring one back"
-            return subject, why, "keep the tensor itself: use `torch.stack`, `sum` and torch's own math on it"
+            return subject, why, "use the tensor itself, with `torch.stack`, `sum` and torch's own math"
         if self.how == "gathered":
             why = "the gathered tensors have no graph, not even this rank's own"
             remedy = "use `torch.distributed.nn.functional.all_gather`, or put this rank's tensor back in its place"
@@ -88,7 +95,7 @@ class CutFacts:
             subject = "`.data`" if name == "data" else "`.detach()`"
             return subject, "the result has the same values and no graph", "use the tensor itself here"
         if self.how == "rebuilt":
-            subject = "`copy.deepcopy`" if name == "__deepcopy__" else "`torch.tensor(...)`"
+            subject = _COPIES.get(name, f"`torch.{name}(...)`")
             if not name:
                 subject = "a copy into a new tensor"
             why = "it copies the numbers into a new tensor without a graph"

@@ -19,7 +19,7 @@ from gradsan._model.sites import Site
 Handle = Any
 # How an operation leaves the graph behind.
 Cut = Literal[
-    "no-grad", "detach", "escape", "discrete", "rebuilt", "assigned", "rewrapped", "first-order", "gathered", "function"
+    "no-grad", "detach", "escape", "discrete", "rebuilt", "assigned", "rewrapped", "first-order", "gathered", "function", "no-derivative"
 ]
 # So many passes of each call, and of all calls together, are kept: enough to date a graph from before the last window.
 PASSES_KEPT = 512
@@ -35,7 +35,7 @@ class Op:
     end: int
     moment: int
     tick: int
-    inputs: tuple[Op, ...] = ()  # what made its arguments; emptied when the operation grows old
+    inputs: tuple[Op, ...] = ()  # what made the arguments whose values it uses; emptied when it grows old
     since: int = 0  # the tick of the oldest operation in its result's graph
     position: int = 0  # on the tape; operations that build no node share their `seq` with the next
     leaves: tuple[Leaf, ...] = ()

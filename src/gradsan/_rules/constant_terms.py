@@ -14,6 +14,7 @@ from gradsan._model.operations.losses import ADDING, CONSTANT_MAKING, SCALING
 from gradsan._model.sites import Site
 from gradsan._model.timeline import ancestors
 from gradsan._rules import cuts
+from gradsan._rules.value_flow import ValueFlow, sources
 
 # Losses that must have the term. Fewer have it in a warm-up.
 _SIGHTINGS = 3
@@ -70,11 +71,12 @@ class ConstantTerms(Rule):
         found = list(filter(_may_be_a_mistake, constant))
         if not found:
             return
+        flowing = sources([term])
         # What the loss also uses as a target or a weight is meant to be constant.
         users = [op for op in ancestors(view.loss_ops) if op.live and not op.scalar]
         used = ancestors(source for op in users for source in op.inputs if source in constant)
         trained = set(view.reached.values())
-        found = [op for op in found if op not in used]
+        found = [op for op in found if op in flowing and op not in used]
         cut = cuts.gravest(op for op in found if not trained.isdisjoint(cuts.upstream_leaves(self.timeline, op)))
         if cut is None:
             return
@@ -140,7 +142,7 @@ class ConstantTerms(Rule):
             names=[name] if name else [],
             needed=self.names.place(view.site),
             iteration=view.run.iteration,
-            cut=cuts.facts(self.evidence, cut),
+            cut=cuts.facts(self.evidence, cut, flow=ValueFlow(self.evidence, view.loss_ops, view.site, cut.moment)),
         )
         is_chosen = cut.cut in ("detach", "no-grad") and cuts.is_optional(self.evidence, cut)
         self.engine.report(Diagnosis(facts, severity="advice" if is_chosen else "warning"))

@@ -7,26 +7,37 @@ import ast
 from gradsan._engine.diagnosis import Diagnosis
 from gradsan._engine.engine import Evidence
 from gradsan._findings import Place
-from gradsan._kinds.cut_graph import LossCutOff, LossNeverRecorded, UnusedInput
+from gradsan._kinds.cut_graph import LossApart, LossCutOff, LossIsConstant, LossNeverRecorded, UnusedInput
 from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import Leaf, Op
 from gradsan._model.inspector import TensorId
+from gradsan._model.operations.losses import ADDING, SCALING
+from gradsan._model.operations.values import CASTS, CONSTANTS, DETACHING, VIEWS
 from gradsan._model.timeline import ancestors
 from gradsan._rules import cuts, rebinding
+from gradsan._rules.value_flow import ValueFlow, since_last_update, sources
 from gradsan._source.files import Source
+
+_KEEP_A_CONSTANT = ADDING | SCALING | CASTS | VIEWS | DETACHING
 
 
 def loss_without_graph(evidence: Evidence, view: BackwardView) -> list[Diagnosis]:
     timeline, names = evidence.timeline, evidence.names
     evidence.inspector.search()
-    candidates = [op for op in ancestors(view.loss_ops) if op.cut]
-    if not candidates:  # a Python number leaves no trace of where it came from
-        since = view.previous.moment if view.previous else 0
-        candidates = [op for op in timeline.ops if op.cut == "escape" and op.moment >= since]
+    since = since_last_update(timeline)
+    flow = ValueFlow(evidence, view.loss_ops, view.site, since)
+    candidates = [op for op in flow.ops if op.cut]
     for op in candidates:
         if (rebound := rebinding.without_gradients(evidence, view, op)) is not None:
             return [rebound]
-    cut = cuts.gravest(op for op in candidates if cuts.upstream_leaves(timeline, op))
+    graph_cuts = [op for op in candidates if op.cuts_history or op.leaves]
+    cut = cuts.to_blame(flow, graph_cuts)
+    is_meant = cut is None or cut.moment < since or flow.is_baseline(cut) or flow.is_target(cut)
+    built = [op for op in timeline.ops if op.live and op.moment >= since]
+    if is_meant and built and evidence.inspector.is_grad_enabled():
+        unused = [op for op in built if op not in flow.ops]
+        if unused:
+            return _computed_apart(evidence, view, unused, since)
     if cut is None:
         return _never_recorded(evidence, view)
     leaves = cuts.upstream_leaves(timeline, cut)
@@ -35,9 +46,56 @@ def loss_without_graph(evidence: Evidence, view: BackwardView) -> list[Diagnosis
         names=names.leaves([leaf for leaf in leaves if leaf.optimizers] or leaves),
         needed=names.place(view.site),
         iteration=view.run.iteration,
-        cut=cuts.facts(evidence, cut, left_off),
+        cut=cuts.facts(evidence, cut, left_off, flow),
     )
     return [Diagnosis(facts)]
+
+
+def _computed_apart(evidence: Evidence, view: BackwardView, unused: list[Op], since: int) -> list[Diagnosis]:
+    """The forward pass has built a graph, whose values are not seen to go into the loss."""
+    names = evidence.names
+    stand_ins = _constant_terms(view.loss_ops, since)
+    loss = _loss_name(evidence, view)
+    if not stand_ins:
+        apart = LossApart(
+            names=[loss] if loss else [],
+            needed=names.place(view.site),
+            iteration=view.run.iteration,
+            location=names.place(view.loss_ops[0].site) if view.loss_ops else None,
+            built=names.place(unused[-1].site),
+        )
+        return [Diagnosis(apart)]
+    made = max(stand_ins, key=lambda op: op.position).site
+    constant = names.assigned(made)
+    facts = LossIsConstant(
+        names=list(dict.fromkeys(filter(None, (constant.name if constant.store else None, loss)))),
+        needed=names.place(view.site),
+        iteration=view.run.iteration,
+        location=names.place(made),
+        built=names.place(unused[-1].site),
+    )
+    return [Diagnosis(facts)]
+
+
+def _constant_terms(losses: list[Op], since: int) -> list[Op]:
+    """The program's new constants that are added up to the loss, if no other value of this iteration goes into it."""
+    found = []
+    for op in sources(losses):
+        if op.moment < since or not op.site.spots:
+            continue
+        if op.name in CONSTANTS and not op.inputs:
+            if not op.site.spots[0].library:
+                found.append(op)
+        elif op.name not in _KEEP_A_CONSTANT:
+            return []
+    return found
+
+
+def _loss_name(evidence: Evidence, view: BackwardView) -> str | None:
+    made = view.loss_ops[0].site if view.loss_ops else None
+    if made is None or not made.spots or made.spots[0].library:
+        return _receiver(evidence, view)
+    return evidence.names.assigned(made).name or _receiver(evidence, view)
 
 
 def _never_recorded(evidence: Evidence, view: BackwardView) -> list[Diagnosis]:
@@ -50,8 +108,7 @@ def _never_recorded(evidence: Evidence, view: BackwardView) -> list[Diagnosis]:
         location = names.place(view.loss_ops[0].site)
     else:
         return []
-    loss = names.assigned(view.loss_ops[0].site).name if view.loss_ops else None
-    loss = loss or _receiver(evidence, view)
+    loss = _loss_name(evidence, view)
     facts = LossNeverRecorded(
         names=[loss] if loss else [],
         needed=names.place(view.site),
@@ -71,15 +128,14 @@ def unused_input(evidence: Evidence, view: BackwardView) -> list[Diagnosis]:
     leaves = [inspector.account(tensor) for tensor in view.unused_inputs if tensor not in computed]
     makers = [op for op in map(inspector.maker, view.unused_inputs) if op is not None and op.live]
     in_output = ancestors(view.loss_ops)
-    found = cuts.downstream(timeline, set(leaves), makers)
-    flowing = [op for op in found if op in in_output]
-    cut = cuts.gravest(flowing or [op for op in found if cuts.escape_after(timeline, op)])
+    flow = ValueFlow(evidence, view.loss_ops, view.site, since_last_update(timeline))
+    cut = cuts.to_blame(flow, (op for op in cuts.downstream(timeline, set(leaves), makers) if op in flow.ops))
     maker = next(iter([*makers, *(leaf.made for leaf in leaves if leaf.made)]), None)
     facts = UnusedInput(
         names=evidence.names.leaves(leaves) + computed_names,
         needed=evidence.names.place(view.site),
         iteration=view.run.iteration,
-        cut=cuts.facts(evidence, cut) if cut else None,
+        cut=cuts.facts(evidence, cut, flow=flow) if cut else None,
         made=evidence.names.place(maker.site) if maker else None,
         is_copy=maker is not None and _is_made_from(maker, set(view.leaves.values()), in_output),
     )

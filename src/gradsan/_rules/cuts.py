@@ -11,7 +11,8 @@ from gradsan._kinds.cuts import CutFacts
 from gradsan._model.events import Leaf, Op
 from gradsan._model.operations.values import TO_NUMPY
 from gradsan._model.sites import Site
-from gradsan._model.timeline import Timeline, ancestors
+from gradsan._model.timeline import Timeline
+from gradsan._rules.value_flow import ValueFlow, sources
 
 # The earlier a sort of cut stands here, the less often a program means it.
 _SUSPICION = (
@@ -24,27 +25,47 @@ _SUSPICION = (
     "no-grad",
     "detach",
     "escape",
+    "no-derivative",
     "discrete",
 )
+# Telling what a cut is for costs a search of the tape, so only so many of the likeliest are looked at.
+_MOST_COMPARED = 20
 
 
 def downstream(timeline: Timeline, leaves: set[Leaf], ops: Collection[Op] = (), since: int = 0) -> list[Op]:
     """The cuts of the graph that starts at these leaves and operations, from moment `since` on."""
-    alive = set(ops)
+    return below(timeline, leaves, ops, since)[1]
+
+
+def below(timeline: Timeline, leaves: set[Leaf], ops: Collection[Op] = (), since: int = 0) -> tuple[list[Op], list[Op]]:
+    """The operations that build that graph, and its cuts."""
+    alive = dict.fromkeys(ops)
     cuts = []
     for op in timeline.ops:
-        if op.moment < since or (leaves.isdisjoint(op.leaves) and alive.isdisjoint(op.inputs)):
+        if op.moment < since or (leaves.isdisjoint(op.leaves) and alive.keys().isdisjoint(op.inputs)):
             continue
         if op.live:
-            alive.add(op)
+            alive[op] = None
         elif op.cut:
             cuts.append(op)
-    return cuts
+    return list(alive), cuts
 
 
 def gravest(cuts: Iterable[Op]) -> Op | None:
     """The cut most likely meant to carry a gradient: of a graph rather than a leaf, and the last of its like."""
-    return min(cuts, key=lambda op: (not op.cuts_history, _SUSPICION.index(str(op.cut)), -op.position), default=None)
+    return min(cuts, key=_innocence, default=None)
+
+
+def _innocence(cut: Op) -> tuple[bool, int, int]:
+    return not cut.cuts_history, _SUSPICION.index(str(cut.cut)), -cut.position
+
+
+def to_blame(flow: ValueFlow, cuts: Iterable[Op]) -> Op | None:
+    """The gravest of cuts whose values go into the loss. A baseline and a target are rightly constant, and come last."""
+    ranked = sorted(cuts, key=lambda op: (op.cut == "discrete", _innocence(op)))
+    one_a_line = list({site_of(op): None for op in ranked})[:_MOST_COMPARED]
+    likeliest = [next(op for op in ranked if site_of(op) is site) for site in one_a_line]
+    return min(likeliest, key=lambda op: (flow.is_baseline(op), flow.is_target(op)), default=None)
 
 
 def escape_after(timeline: Timeline, cut: Op) -> Op | None:
@@ -58,25 +79,15 @@ def escape_after(timeline: Timeline, cut: Op) -> Op | None:
     return None
 
 
-def goes_to_numpy(timeline: Timeline, cut: Op) -> bool:
-    escape = escape_after(timeline, cut) if cut.cut in ("escape", "detach") else None
+def goes_to_numpy(flow: ValueFlow, cut: Op) -> bool:
+    """Whether the cut is there because its values reach the loss through NumPy."""
+    escape = flow.escape_after(cut) if cut.cut in ("escape", "detach") else None
     return escape is not None and escape.name in TO_NUMPY
-
-
-def leaves_torch(evidence: Evidence, cut: Op) -> bool:
-    """Whether the cut's values go to Python or NumPy, and not just to be shown."""
-    escape = escape_after(evidence.timeline, cut)
-    spots = evidence.names.own_spots(escape.site) if escape else ()
-    if not spots or any(isinstance(node, ast.JoinedStr) for node in evidence.source.local_chain(spots[0])):
-        return False
-    if isinstance(evidence.source.statement(spots[0]), ast.Assign | ast.AugAssign | ast.AnnAssign | ast.Return):
-        return True
-    return cut.cuts_history and evidence.names.assigned(Site(spots[:1])).store is not None
 
 
 def upstream_leaves(timeline: Timeline, op: Op) -> list[Leaf]:
     """The leaves that the operation's arguments were computed from, in the order of their use."""
-    found = ancestors([op])
+    found = sources([op])
     return list(dict.fromkeys(leaf for other in timeline.ops if other in found for leaf in other.leaves))
 
 
@@ -90,17 +101,31 @@ def site_of(cut: Op) -> Site:
     return cut.switch if cut.cut == "no-grad" and cut.switch else cut.site
 
 
-def facts(evidence: Evidence, cut: Op, left_off: bool = False) -> CutFacts:
+def facts(evidence: Evidence, cut: Op, left_off: bool = False, flow: ValueFlow | None = None) -> CutFacts:
     assert cut.cut is not None
+    culprit = _first_function(cut) if cut.cut == "function" else cut
     return CutFacts(
         how=cut.cut,
-        operation=cut.name,
-        place=evidence.names.place(site_of(cut)),
-        through_numpy=goes_to_numpy(evidence.timeline, cut),
+        operation=culprit.name,
+        place=evidence.names.place(site_of(culprit)),
+        through_numpy=flow is not None and goes_to_numpy(flow, cut),
         in_sample=cut.cut == "no-grad" and cut.in_sample,
         left_off=left_off,
         is_cached=cut.cut == "no-grad" and _is_cached(evidence.timeline, cut),
     )
+
+
+def _first_function(cut: Op) -> Op:
+    """Of custom Functions in a row, the first that uses a leaf. Once that builds a graph, the others do too."""
+    seen, stack = {cut}, [cut]
+    while stack:
+        for source in stack.pop().inputs:
+            is_unrecorded = source.function is not None or source.cut == "function" or not (source.live or source.cut)
+            if is_unrecorded and source not in seen:
+                seen.add(source)
+                stack.append(source)
+    functions = [op.function for op in seen if op.function is not None and op.leaves]
+    return min(functions, key=lambda function: function.seq, default=cut)
 
 
 def _is_cached(timeline: Timeline, cut: Op) -> bool:

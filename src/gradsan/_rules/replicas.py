@@ -15,9 +15,10 @@ from gradsan._kinds.unexplained_error import UnexplainedWait
 from gradsan._model import errors
 from gradsan._model.events import AwaitedParameter, BackwardPass, Failure, Op
 from gradsan._model.paths import Step
-from gradsan._model.timeline import ancestors
 from gradsan._ownership.code import is_library
 from gradsan._rules import cuts
+from gradsan._rules.starvation import Cause, Starvation
+from gradsan._rules.value_flow import ValueFlow
 from gradsan._source.files import Source
 from gradsan._source.stores import stores_in
 from gradsan._source.syntax import FUNCTIONS
@@ -41,21 +42,24 @@ def explain(
         return Diagnosis(UnexplainedWait(needed=needed, iteration=run.iteration, raised=raised))
     leaves = [parameter.leaf for parameter in awaited]
     cut = None
-    uses = []
+    left_out = None
     if loss_ops is not None:
-        forward, in_loss = run.moment - 1, ancestors(loss_ops)
-        cut = cuts.gravest(op for op in cuts.downstream(timeline, set(leaves), since=forward) if op in in_loss)
+        forward = run.moment - 1
+        flow = ValueFlow(evidence, loss_ops, run.call.site, forward)
+        cause = next(Starvation(evidence, flow, forward).causes(leaves), Cause([]))
+        cut = cuts.facts(evidence, cause.cut, flow=flow) if cause.cut else None
         uses = [op for op in timeline.ops if op.live and op.moment == forward and not set(op.leaves).isdisjoint(leaves)]
+        left_out = cause.term or (uses[-1] if uses else None)
     facts = AwaitedByReplica(
-        names=[parameter.name for parameter in awaited],
+        names=[_name(evidence, parameter) for parameter in awaited],
         needed=needed,
         iteration=run.iteration,
         values=cuts.value_count(evidence, leaves),
-        defined=_definition(evidence.source, awaited[0]),
+        defined=_definition(evidence.source, awaited[0]) or (names.place(leaves[0].made.site) if leaves[0].made else None),
         raised=raised,
         was_watched=loss_ops is not None,
-        cut=cuts.facts(evidence, cut) if cut else None,
-        left_out=names.place(uses[-1].site) if uses else None,
+        cut=cut,
+        left_out=names.place(left_out.site) if left_out else None,
         reached_earlier=any(leaf.reached >= 0 for leaf in leaves),
         finds_unused=finds_unused,
         static_graph=errors.blames_static_graph(failure.text),
@@ -64,6 +68,15 @@ def explain(
     if loss_ops is None:
         diagnosis.inference = UnwatchedIteration(timeline.last_iterations(_RERUN_ITERATIONS), is_current=False)
     return diagnosis
+
+
+def _name(evidence: Evidence, parameter: AwaitedParameter) -> str:
+    """DDP's own, unless that begins with a position in a Sequential, which the program cannot write."""
+    if not parameter.name[:1].isdigit():
+        return parameter.name
+    if not parameter.leaf.sightings:
+        evidence.inspector.search()
+    return evidence.names.leaf(parameter.leaf) or parameter.name
 
 
 def _definition(source: Source, parameter: AwaitedParameter) -> Place | None:

@@ -8,9 +8,10 @@ from gradsan._model.events import Cut
 from gradsan._model.operations.losses import COMPARISONS
 from gradsan._model.operations.queries import PASSIVE, SILENT, TENSOR_PROPERTIES
 from gradsan._model.operations.ranges import HARMLESS
-from gradsan._model.operations.values import CUTS, IN_PLACE_OPERATORS
+from gradsan._model.operations.values import CUTS, IN_PLACE_OPERATORS, LIKE_ANOTHER
 
 _MOST_ROLES = 10_000  # torch has fewer functions; a program that makes new ones all the time must not fill the memory
+_VALUED = {**dict.fromkeys(LIKE_ANOTHER, slice(1)), "new_tensor": slice(1, None)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,7 +21,7 @@ class Role:
     silent: bool  # passive, and sure never to warn
     writes: bool
     cut: Cut | None
-    shape_only: bool  # the result takes its argument's shape, and nothing of its values
+    valued: slice | None  # the tensors whose values it uses, if others give only a shape, a type or a device
     compares: bool
     risky: bool
     ordinary: bool  # it computes a new tensor from the values of its arguments
@@ -53,7 +54,7 @@ def _judge(function: object) -> Role:
         silent=name in SILENT and passive,
         writes=writes,
         cut=CUTS.get(name),
-        shape_only=shape_only,
+        valued=slice(0) if shape_only else _VALUED.get(name),
         compares=name in COMPARISONS,
         risky=name.strip("_") not in HARMLESS and name != "set data",
         ordinary=not (passive or writes or shape_only or name in CUTS or name == "_set_grad_enabled"),

@@ -10,7 +10,7 @@ from torch import Tensor, is_grad_enabled
 
 from gradsan import _deep
 from gradsan._model.events import Leaf, Op, Write
-from gradsan._model.operations.values import CASTS, GATHERING
+from gradsan._model.operations.values import CASTS, GATHERING, ONE_FOR_ONE, WRAPPING_FUNCTIONS
 from gradsan._model.sites import Site
 from gradsan._ownership.code import is_hidden
 from gradsan._torch import private
@@ -52,22 +52,24 @@ class TapeWriter:
         elif role.name == "set requires_grad":
             if value is False and (leaf := self._tape.leaves.get(id(tensor))) is not None:
                 leaf.freezing = self._tape.new_op(role.name, self._record.sites.here(frame))
+            elif value is True and not tensor.requires_grad:
+                self._tape.new_op(role.name, self._record.sites.here(frame)).handle = tensors.Ref(tensor)
         elif not is_hidden(caller_of_modes(frame).f_code):
             self._timeline.has_backward_hooks = True
 
     def begin(self, role: Role, arguments: tuple[Any, ...], frame: FrameType) -> tuple[Op, list[Tensor]]:
         """Note an operation's arguments before it runs. Returns the tensors among them too."""
         record, tape = self._record, self._tape
-        given = tensors.tensors_in(arguments)
+        given = valued = tensors.tensors_in(arguments)
         # A mode runs on its own thread, so the clock can be read the quick way.
         op = tape.new_op_at(sequence_nr() + self._clock.offset, role.name, record.sites.here(frame))
-        if role.shape_only:
-            return op, given
+        if role.valued is not None:
+            valued = given[role.valued]
         old = None  # an argument whose graph is from before the last pass
         unknown = None  # an argument without a graph that the tape has not seen made
         inputs = []
         leaves = []
-        for tensor in given:
+        for tensor in valued:
             key = id(tensor)
             value = tape.values.get(key)
             source = None if value is None else value.op
@@ -277,7 +279,7 @@ class TapeWriter:
             elif role.cut and (tracked or role.cut == "escape"):
                 op.cut = role.cut
             elif tracked and made:
-                op.cut = "discrete"
+                _note_unrecorded(op, made)
         elif private.inside_custom_forward():
             op.live = tracked or any(source.live for source in op.inputs)  # its node is the Function's
             if op.seq > self._tape.last_end:
@@ -325,7 +327,7 @@ class TapeWriter:
             self._tape.name_result(grad, op)
         if leaf is not None:
             leaf.grad_read = self._timeline.moment
-        if grad is None and tensor.requires_grad:
+        if grad is None:
             self._record.tell("grad_missing", op, self._record.lend(tensor))
 
     def _wrote(self, op: Op, tensor: Tensor) -> None:
@@ -357,6 +359,18 @@ class TapeWriter:
         if not _is_conversion(op, leaf):
             leaf.filled_by = op.name
             self._record.leaf_written(leaf, op)
+
+
+def _note_unrecorded(op: Op, made: list[Tensor]) -> None:
+    """Gradients are on, and an argument requires one, but the operation has built no node."""
+    if op.name in ONE_FOR_ONE:  # that argument has come back as it was, and the results are made of the others
+        op.inputs = tuple(source for source in op.inputs if not source.live)
+        op.leaves = ()
+        op.cuts_history = False
+    elif not any(tensor.is_floating_point() or tensor.is_complex() for tensor in made):
+        op.cut = "discrete"
+    else:
+        op.cut = "rebuilt" if op.name in WRAPPING_FUNCTIONS else "no-derivative"
 
 
 def _is_conversion(op: Op, leaf: Leaf) -> bool:

@@ -18,6 +18,14 @@ SPLITS = name_set("split chunk unbind tensor_split")
 WITH_INDICES = name_set("max min topk sort median")
 # Only the first argument's values are used; the others give a shape or a type.
 FIRST_ONLY = VIEWS | RESHAPES | MOVES | SPLITS
+# Those among them, and their likes, that may be given a second tensor.
+LIKE_ANOTHER = name_set("expand_as view_as reshape_as type_as to resize_as resize_as_")
+# Each result has the values of one argument, and owes only its shape to the others.
+ONE_FOR_ONE = name_set("broadcast_tensors meshgrid atleast_1d atleast_2d atleast_3d")
+SUBTRACTIONS = name_set("sub sub_ subtract __rsub__ __isub__")
+PRODUCTS = name_set("mul mul_ multiply __rmul__ __imul__ dot")
+LOGARITHMS = name_set("log log_softmax log_prob")
+REDUCTIONS = name_set("sum mean norm dot var std cross_entropy")
 
 # The result is a tensor of whole numbers or truth values.
 DISCRETE = name_set("""argmax argmin argsort long int bool byte short eq ne gt ge lt le nonzero any all isnan isinf
@@ -35,6 +43,8 @@ EXPORTS = name_set("item tolist numpy")
 TO_NUMPY = name_set("numpy __array__")
 # These copy their argument's values, and leave its graph behind.
 COPYING_FUNCTIONS = name_set("tensor new_tensor")
+# These keep the graph of a tensor, and copy the numbers out of a list of tensors.
+WRAPPING_FUNCTIONS = name_set("as_tensor asarray")
 CONSTRUCTORS = COPYING_FUNCTIONS | name_set("Tensor FloatTensor DoubleTensor LongTensor")
 # How a function leaves the graph behind.
 CUTS: dict[str, Cut] = {
@@ -48,6 +58,9 @@ CUTS: dict[str, Cut] = {
 FACTORIES = name_set("""zeros ones empty full rand randn randint randperm arange linspace logspace eye zeros_like
     ones_like empty_like full_like rand_like randn_like randint_like from_numpy new_zeros new_ones new_empty new_full
     new triu_indices tril_indices""")
+# The result is a number that the program has written down, or is filled with one.
+CONSTANTS = name_set("""tensor as_tensor scalar_tensor new_tensor zeros ones full zeros_like ones_like full_like
+    new_zeros new_ones new_full""")
 # These fill a tensor in place, with values that owe nothing to its own.
 REFILLS = name_set("normal uniform bernoulli random exponential fill zero")
 IN_PLACE_OPERATORS = name_set(
