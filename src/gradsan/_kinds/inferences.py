@@ -101,13 +101,14 @@ class Assumptions(Inference):
     has_unseen_caller: bool = False  # whether the loop is taken to be in code that was not seen
     repeated_method: str | None = None  # what that code has to call more than once
     framework: str | None = None  # which calls backward, where the program does not
+    possible_reset: str | None = None  # a line that leads to code which was not followed, and could drop the graph
     is_conditional: bool = False
     is_caught: bool = False
 
     @property
     def rests_on_unseen(self) -> bool:
-        """Whether a model, a caller or a setting that the source does not show could make the program right."""
-        return bool(self.unseen_models) or self.has_unseen_caller or self.rests_on_setting
+        """Whether a model, a caller, a hook or a setting that was not followed could make the program right."""
+        return bool(self.unseen_models or self.possible_reset) or self.has_unseen_caller or self.rests_on_setting
 
     def note(self, words: Vocabulary) -> str:
         parts = [self.premise.value.format(weights=quoted(self.weights) or "the weights")]
@@ -118,6 +119,8 @@ class Assumptions(Inference):
             parts.append(f"{quoted(self.unseen_models)}, whose source was not seen, can be trained and {verb} nothing")
         if self.repeated_method:
             parts.append(f"`{self.repeated_method}` is called repeatedly, by code that does not reset its state")
+        if self.possible_reset:
+            parts.append(f"the code behind {self.possible_reset}, which was not followed, does not drop the old graph")
         if self.framework:
             parts.append(f"{self.framework} calls backward on the loss that it is given")
         if self.is_conditional:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Collection
 from typing import Literal, NamedTuple
 
 from gradsan._static.flow.guards import Value
 from gradsan._static.flow.values import Optimizer
 from gradsan._static.graph import BackwardCall, Binding, GraphWalk, InPlaceWrite, Node, Storage, Weight
 from gradsan._static.moments import Moment
+from gradsan._static.sources import SourceFile
 
 
 class Fault(NamedTuple):
@@ -56,6 +58,15 @@ class Uncleared(NamedTuple):
     second: InPlaceWrite
 
 
+class Unfollowed(NamedTuple):
+    """A function or a loop of the program's, which may run at this `moment` without being followed."""
+
+    moment: Moment
+    node: ast.AST
+    source: SourceFile
+    is_kept: bool  # It may run at any later time too, as a hook does.
+
+
 class ExecutionRecord:
     """What the interpreter saw happen, in order. The rules read nothing else."""
 
@@ -67,6 +78,11 @@ class ExecutionRecord:
         self.optimizers: list[Optimizer] = []
         self.weights_with_grad: set[Weight] = set()  # The weights whose gradient has not been cleared.
         self.escaped: list[Node] = []  # These were handed to code that was not seen, and that may call backward.
+        self.unfollowed: list[Unfollowed] = []
+        # Objects that unseen code was given and may have kept, each as the names of its attributes.
+        self.lent: list[tuple[Moment, Collection[str]]] = []
+        # Methods that were called, and attributes that were set, on objects that are not known.
+        self.unresolved: list[tuple[Moment, str]] = []
         self.faults: list[Fault] = []
         self.non_leaves: list[NonLeaf] = []
         self.aliases: list[Alias] = []

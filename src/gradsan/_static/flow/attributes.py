@@ -30,6 +30,8 @@ from gradsan._static.pytorch import tensor_methods, tensors, unseen_modules, upd
 from gradsan._static.record import NonLeaf
 
 _DISTRIBUTION_PARAMETERS = ("mean", "loc", "probs", "logits", "stddev", "scale")
+# What these members of a module give is not modelled.
+_WAYS_TO_SUBMODULES = ("_modules", "get_submodule")
 
 
 def get(interp: Interpreter, value: Value, name: str, at: ast.AST) -> Value:
@@ -61,6 +63,8 @@ def get(interp: Interpreter, value: Value, name: str, at: ast.AST) -> Value:
         return value.entries[name]
     if kind is Layer and name == "weight" and value.weight:
         return value.weight
+    if kind is Layer and name in _WAYS_TO_SUBMODULES:
+        unseen_code.lend(interp, [value], at)
     if kind is Layer and name == "training":
         return value.training
     if is_special(value, "module"):
@@ -78,6 +82,8 @@ def _inherited(interp: Interpreter, value: Instance, name: str, at: ast.AST) -> 
     """An attribute that the instance does not hold itself."""
     if name == "__dict__":
         return unseen_code.call_unseen_code(interp, Call(at, [value], {}))
+    if name in _WAYS_TO_SUBMODULES:
+        unseen_code.lend(interp, [value], at)
     if value.cls:
         found = definitions.class_member(interp, value.cls.mro, name)
         if found is not ABSENT:
@@ -119,6 +125,7 @@ def store(interp: Interpreter, holder: Value, name: str, value: Value, target: a
         if is_module(holder) and _is_cast_of_new_parameter(interp, value, at):
             interp.record.non_leaves.append(NonLeaf("parameter", Moment(interp, at), value.node, target))
     elif kind is Unknown:
+        interp.record.unresolved.append((Moment(interp, at), name))
         old = unseen_code.unseen_member(interp, holder, name, at)
         holder.attributes[name] = interp.after_write(ALWAYS, value, old)
     elif kind is Class:

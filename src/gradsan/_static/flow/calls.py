@@ -36,6 +36,7 @@ from gradsan._static.flow.values import (
     is_module_container,
 )
 from gradsan._static.graph import LEAF, OUTSIDE
+from gradsan._static.moments import Moment
 from gradsan._static.pytorch import bases, frameworks, layers, library, modules, tensor_methods, unseen_modules, updates
 
 # Methods of an unknown object that change nothing, and keep nothing.
@@ -94,6 +95,7 @@ def _call_possible_module(interp: Interpreter, callee: Unknown, call: Call) -> V
     if not callee.role:  # It may just as well be a function that calls backward, or changes its arguments.
         interp.record.escaped += histories(result)
         unseen_code.forget(interp, call.values(), call.at)
+        unseen_code.lend(interp, objects, call.at)
     return result
 
 
@@ -215,6 +217,7 @@ def _unseen_base_method(interp: Interpreter, receiver: Value, name: str, call: C
 def _unseen_method(interp: Interpreter, receiver: Unknown, name: str, call: Call) -> Value:
     """A method of an unknown object, of which only its name and its use tell what it does."""
     at = call.at
+    interp.record.unresolved.append((Moment(interp, at), name))
     if name in ("fit", "train"):
         result = frameworks.fit(interp, call)
         if result is not NotImplemented:

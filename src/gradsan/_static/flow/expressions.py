@@ -18,11 +18,12 @@ from gradsan._static.flow import (
     names,
     naming,
     subscripts,
+    unseen_code,
 )
 from gradsan._static.flow.guards import ABSENT, Literal, Phi, Value, either, negated, opposite, resolved
 from gradsan._static.flow.interpreter import Interpreter
 from gradsan._static.flow.limits import LONGEST_TEXT
-from gradsan._static.flow.values import Call, Map, Special, Tensor, Unknown, is_constant, number
+from gradsan._static.flow.values import Call, Map, Special, Tensor, Unknown, is_constant, is_special, number
 from gradsan._static.pytorch import tensors
 
 _SEQUENCE_KINDS = {ast.Tuple: "tuple", ast.List: "list", ast.Set: "set"}
@@ -109,8 +110,14 @@ def _call(interp: Interpreter, node: ast.Call) -> Value:
             call.open_ended = True
             call.keywords["**"] = value
     if type(function) is ast.Attribute:
-        return interp.call_method(receiver, function.attr, call)
-    return interp.call(receiver, call)
+        result = interp.call_method(receiver, function.attr, call)
+    else:
+        result = interp.call(receiver, call)
+    # Of PyTorch's many hooks, on tensors, modules and optimizers, only a plain forward hook is followed.
+    name = function.attr if type(function) is ast.Attribute else getattr(receiver, "name", "")
+    if name.endswith("_hook") and not is_special(result, "hook"):
+        unseen_code.lend(interp, call.values(), node)
+    return result
 
 
 def _binary(interp: Interpreter, node: ast.BinOp) -> Value:

@@ -37,6 +37,7 @@ def with_grad_mode(function: Value, mode: bool) -> Value:
 def call_function(interp: Interpreter, function: Function, call: Call) -> Value:
     node = function.definition
     if not _is_worth_following(interp, function, call):
+        unseen_code.may_call(interp, function, Moment(interp, call.at), is_kept=False)
         return unseen_code.call_unseen_code(interp, call)
     if function.cache and _cache_key(call) in function.cache:
         return function.cache[_cache_key(call)]

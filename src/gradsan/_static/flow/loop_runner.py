@@ -15,6 +15,7 @@ from gradsan._static.flow.guards import Guard, remainder
 from gradsan._static.flow.interpreter import Interpreter
 from gradsan._static.graph import YES
 from gradsan._static.moments import Iteration, LoopExecution, Moment
+from gradsan._static.record import Unfollowed
 
 # The first iteration, and one that stands for all later ones.
 _USUAL_ITERATIONS = 2
@@ -101,6 +102,9 @@ class LoopRunner:
 
     def finish(self) -> bool:
         """Leave the loop. True if no path gets past it."""
+        if not self.loop.exact and not self.over:
+            moment = Moment(self.interp, self.loop.at)
+            self.interp.record.unfollowed.append(Unfollowed(moment, self.loop.at, moment.frame.source, is_kept=False))
         returned = len(self.interp.exits) > self.outside.exit_count
         guard = self.outside.guard
         self.interp.guard = remainder(guard, self.loop.at) if returned else guard

@@ -23,7 +23,9 @@ from gradsan._static.flow.values import (
     is_module,
 )
 from gradsan._static.graph import OUTSIDE
+from gradsan._static.moments import Moment
 from gradsan._static.pytorch import tensors, updates
+from gradsan._static.record import Unfollowed
 
 
 def call_unseen_code(interp: Interpreter, call_: Call, receiver: Value = None) -> Value:
@@ -32,7 +34,28 @@ def call_unseen_code(interp: Interpreter, call_: Call, receiver: Value = None) -
     result = interp.opaque(call_.at, [receiver, *values])
     interp.record.escaped += histories(result)
     forget(interp, values, call_.at)
+    lend(interp, values, call_.at)
     return result
+
+
+def lend(interp: Interpreter, values: list[Value], at: ast.AST) -> None:
+    """Code that is not followed may keep these objects and functions, and change or call them at any later time."""
+    moment = Moment(interp, at)
+    for value in values:
+        if is_constant(value) or isinstance(value, Tensor):
+            continue
+        for item in contents(value, objects=True):
+            if type(item) is Instance:
+                interp.record.lent.append((moment, item.attributes))
+        for item in contents(value):
+            may_call(interp, item, moment, is_kept=True)
+
+
+def may_call(interp: Interpreter, callee: Value, moment: Moment, *, is_kept: bool) -> None:
+    while type(callee) is Partial:
+        callee = callee.function
+    if type(callee) is Function:
+        interp.record.unfollowed.append(Unfollowed(moment, callee.definition, callee.outer.source, is_kept))
 
 
 def forget(interp: Interpreter, values: list[Value], at: ast.AST) -> None:

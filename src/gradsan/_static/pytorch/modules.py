@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from gradsan._static.flow import mappings, naming, sequences, unseen_code
+from gradsan._static.flow import definitions, mappings, naming, sequences, unseen_code
 from gradsan._static.flow.guards import Guard, Phi, Value, arms
 from gradsan._static.flow.interpreter import Interpreter
 from gradsan._static.flow.values import (
@@ -18,7 +18,7 @@ from gradsan._static.flow.values import (
     Unknown,
     contents,
     is_module,
-    is_module_list,
+    is_module_container,
     number,
 )
 from gradsan._static.graph import OPAQUE, OUTSIDE
@@ -87,7 +87,7 @@ def method(interp: Interpreter, module: Value, name: str, call: Call) -> Value:
     if name in _RETURN_SELF:
         return module
     if name in ("train", "eval"):
-        _set_training(interp, module, call.get(0, "mode", True) if name == "train" else False)
+        _set_training(interp, module, call.get(0, "mode", True) if name == "train" else False, at)
         return module
     if name in ("register_buffer", "register_parameter", "add_module", "register_module"):
         _register(interp, module, call)
@@ -116,8 +116,11 @@ def _made_under(module: Layer | Instance) -> Guard:
     return module.guard if isinstance(module, Instance) else module.made.guard
 
 
-def _set_training(interp: Interpreter, module: Value, mode: Value) -> None:
+def _set_training(interp: Interpreter, module: Value, mode: Value, at: ast.AST) -> None:
     for item in submodules(module):
+        if item is not module and type(item) is Instance:  # PyTorch calls `train` of each part, which may have its own.
+            own = definitions.class_member(interp, item.cls.mro, "train")
+            unseen_code.may_call(interp, own, Moment(interp, at), is_kept=False)
         if item.training is not mode:
             item.training = interp.after_write(_made_under(item), mode, item.training)
 
@@ -182,7 +185,7 @@ def _listed(interp: Interpreter, module: Value, name: str, at: ast.AST) -> Value
         if len(found) > _MOST_LISTED:
             found = [item for item in found if type(item) is Instance]
     elif type(module) is Instance:
-        found = [item for item in module.attributes.values() if is_module(item) or is_module_list(item)]
+        found = [item for item in module.attributes.values() if is_module(item) or is_module_container(item)]
     else:
         inner = module.children if type(module) is Layer else module
         found = [item for item in contents(inner) if is_module(item)]

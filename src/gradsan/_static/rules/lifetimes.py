@@ -13,6 +13,7 @@ from gradsan._engine.diagnosis import Diagnosis
 from gradsan._kinds.carried_state import CarriedState
 from gradsan._kinds.inferences import Assumptions, Premise
 from gradsan._kinds.rebound_leaf import ReboundLeaf
+from gradsan._kinds.shared_forward import SharedForward
 from gradsan._kinds.stale_graph import StaleGraph
 from gradsan._model.lifetimes import Lifetime
 from gradsan._static.graph import OP, Binding, Node, reachable, reachable_weights
@@ -28,13 +29,25 @@ _MOST_TERMS = 200
 
 
 def failing_passes(record: ExecutionRecord) -> Iterator[Diagnosis]:
-    for fault in _first_per_call([fault for fault in record.faults if not _may_be_frozen(fault)]):
-        diagnosis = _explained(record, fault)
+    faults = _first_per_call([fault for fault in record.faults if not _may_be_frozen(fault)])
+    explained = [(fault, _explained(record, fault)) for fault in faults]
+    for fault, diagnosis in explained:
+        if any(_is_inner_loop_of(fault, *other) for other in explained):
+            continue
         if fault.needed.caught:
             assert isinstance(diagnosis.inference, Assumptions)
             diagnosis.severity = "advice"
             diagnosis.inference = replace(diagnosis.inference, is_caught=True)
         yield diagnosis
+
+
+def _is_inner_loop_of(fault: Fault, other: Fault, diagnosis: Diagnosis) -> bool:
+    """Whether the fault is only that an inner loop repeats a pass which strays into the graph of the `other`."""
+    strays = isinstance(diagnosis.facts, SharedForward) and diagnosis.facts.stray == "first"
+    if not strays or other is fault or other.earlier is None:
+        return False
+    is_that_pass = subjects.call_of(other.earlier) == subjects.call_of(fault.needed)
+    return is_that_pass and set(fault.affected) <= set(other.affected)
 
 
 def _may_be_frozen(fault: Fault) -> bool:
@@ -128,7 +141,11 @@ def _is_cached(record: ExecutionRecord, fault: Fault, old: OldGraph, iteration: 
     if any(binding.how == "cache" for binding in old.bindings):
         return True
     sites = {binding.at for binding in old.bindings}
-    renewed = any(binding.at in sites and iteration in binding.iterations for binding in record.bindings)
+    stored = {binding.target: binding.nodes for binding in old.bindings}
+    again = [binding for binding in record.bindings if binding.at in sites and iteration in binding.iterations]
+    # A function may hand back the very cache that it was given, which is then stored again.
+    is_same = [binding.nodes == stored[binding.target] for binding in again if binding.target in stored]
+    renewed = bool(again) and not (is_same and all(is_same))
     # A store under a condition of its own may run again in an iteration that was not followed.
     conditional = any(binding.guard.since(fault.needed.guard) for binding in old.bindings)
     return bool(sites) and not renewed and not conditional
@@ -173,7 +190,7 @@ def _stale(record: ExecutionRecord, fault: Fault, old: OldGraph, loop: LoopExecu
         may_train=naming.weight_names(record, old.weights),
         **life,
     )
-    diagnosis = old.diagnosis(facts, Premise.LOOP_REPEATS)
+    diagnosis = old.diagnosis(record, facts, Premise.LOOP_REPEATS)
     if any(misuse.node in old.nodes for misuse in record.non_leaves):
         diagnosis.symptom_of = ("non-leaf-grad",)  # As a leaf, the tensor would have no graph.
     return diagnosis
@@ -202,7 +219,7 @@ def _carried(record: ExecutionRecord, fault: Fault, old: OldGraph, loop: LoopExe
         starves_all=bool(starved) and not old.elsewhere,
         **old.life(record),
     )
-    return old.diagnosis(facts, Premise.LOOP_REPEATS)
+    return old.diagnosis(record, facts, Premise.LOOP_REPEATS)
 
 
 def _collects_spent_losses(fault: Fault, old: OldGraph) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from gradsan._engine.diagnosis import Diagnosis, Facts
+from gradsan._engine.vocabulary import line_of
 from gradsan._findings import Place
 from gradsan._kinds.inferences import Premise
 from gradsan._kinds.old_graph import Symptom
@@ -15,7 +16,7 @@ from gradsan._static.flow.frames import Frame
 from gradsan._static.graph import OPAQUE, VIEW, Binding, GraphWalk, Node, Weight, reachable, reachable_weights
 from gradsan._static.moments import LoopExecution, Moment
 from gradsan._static.record import ExecutionRecord, Fault
-from gradsan._static.rules import assumptions, naming, places, subjects
+from gradsan._static.rules import assumptions, naming, places, resets, subjects
 
 _SYMPTOMS: dict[str, Symptom] = {"freed": "freed", "changed": "overwritten", "outdated": "outdated"}
 # A report should fit one screen, so it marks no more than this many of the places that keep the graph.
@@ -86,14 +87,18 @@ class OldGraph:
         life.update(needed=places.apart(needed, cause), needed_in=places.when(needed, cause))
         return life
 
-    def diagnosis(self, facts: Facts, premise: Premise) -> Diagnosis:
+    def diagnosis(self, record: ExecutionRecord, facts: Facts, premise: Premise) -> Diagnosis:
         fault = self._fault
         moments = [moment for moment in (fault.earlier, fault.write, fault.needed) if moment]
         assumed = assumptions.assumed(premise, nodes=self.nodes, moments=moments)
         if fault.condition is not None:
             assumed = replace(assumed, rests_on_setting=True, setting=naming.text(fault.condition))
+        reset = resets.possible_reset(record, self.bindings, self.node, fault.needed)
+        if reset:
+            assumed = replace(assumed, possible_reset=line_of(reset.place, self.location))
+        severity = assumptions.severity(assumed, raises=fault.symptom != "outdated")
         about = subjects.of_fault(fault) | {binding.target for binding in self.bindings}
-        return Diagnosis(facts, about, assumptions.severity(assumed, raises=fault.symptom != "outdated"), assumed)
+        return Diagnosis(facts, about, "advice" if reset and reset.is_likely else severity, assumed)
 
 
 def _is_written_between(weight: Weight, first: Moment, second: Moment) -> bool:

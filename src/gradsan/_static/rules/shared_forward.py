@@ -46,7 +46,7 @@ def explain(record: ExecutionRecord, fault: Fault) -> Diagnosis:
         update=places.place(updates_between[0]) if updates_between else None,
         only_added_up=first.accumulates and second.accumulates and first.roots != second.roots,
     )
-    return old.diagnosis(facts, Premise.LOOP_REPEATS if repeated else Premise.BOTH_PASSES_RUN)
+    return old.diagnosis(record, facts, Premise.LOOP_REPEATS if repeated else Premise.BOTH_PASSES_RUN)
 
 
 def _wasted_pass(fault: Fault, old: OldGraph, updates_between: list[Moment]) -> BackwardCall | None:
