@@ -195,7 +195,11 @@ class LossIsConstant(LossApart):
             f"if this {words.iteration} has nothing to learn from, give the constant a graph: "
             "add `0 * p.sum()` to it, for a trained parameter `p`",
         )
-        skip = Fix("manual", "", "to leave the weights as they are, skip backward and the step for a loss without `requires_grad`")
+        skip = Fix(
+            "manual",
+            "",
+            "to leave the weights as they are, skip backward and the step for a loss without `requires_grad`",
+        )
         compute = Fix("reconnect", "", "if it should train, compute the loss from the result that has a graph")
         message = f"the loss has no graph{when}: it is made of a new constant"
         if self.names:
@@ -209,6 +213,7 @@ class LossNeverRecorded(_Missing):
 
     recording_is_off: bool
     location: Place | None
+    frozen: Place | None = None  # where a weight that it is computed from was last frozen
 
     def worded(self, words: Vocabulary) -> Finding:
         if self.recording_is_off:
@@ -218,6 +223,10 @@ class LossNeverRecorded(_Missing):
                 "to record again, look for a `torch.set_grad_enabled(False)` that nothing undoes, "
                 "or a `no_grad` around the loop"
             )
+        elif self.frozen:
+            cause = "the weights that it is computed from are frozen"
+            why = "an operation is recorded only if one of its tensors requires a gradient"
+            action = "to train, call `requires_grad_(True)` on the part that should learn, before the forward pass"
         else:
             cause = "none of the tensors that it is computed from requires a gradient"
             why = "no operation on the way was recorded"
@@ -225,7 +234,8 @@ class LossNeverRecorded(_Missing):
         return self.finding(
             f"{quoted(self.names) or 'the loss'} has no graph: {cause}",
             self.names,
-            self.location or self.needed,
+            self.frozen or self.location or self.needed,
+            label="frozen here" if self.frozen else "",
             events=[words.dated("needed", self.needed, self.iteration, "no graph to walk")],
             notes=[_NOT_REQUIRES_GRAD],
             fixes=[Fix("reconnect", why, action)],

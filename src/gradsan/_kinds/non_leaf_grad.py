@@ -36,6 +36,7 @@ class _NonLeaf(Facts):
     needed: Place | None
     iteration: int | None = None
     ends_line: bool = True  # whether the tensor is known to be the last thing that its line computes
+    is_temporary: bool = False  # whether it is computed on the spot, so that nothing else uses it
 
     @property
     def subject(self) -> str:
@@ -64,10 +65,15 @@ class GradRead(_NonLeaf):
     def worded(self, words: Vocabulary) -> Finding:
         why = "it is an intermediate result, whose gradient backward computes and then drops"
         action = f"to keep its gradient, call `{self.name or 'tensor'}.retain_grad()` before backward"
+        fix = self.make_leaf() if self.meant_as_leaf else Fix("retain-grad", why, action)
+        if self.is_temporary:
+            why = "this expression makes a new tensor, which no backward has seen"
+            action = "to see the gradient, read `.grad` of the original first, and index or convert that"
+            fix = Fix("manual", why, action)
         return self.story(
             f"`.grad` is read from {self.subject}, which is not a leaf, so it is None",
             words.dated("needed", self.needed, self.iteration, "read"),
-            [self.make_leaf() if self.meant_as_leaf else Fix("retain-grad", why, action)],
+            [fix],
         )
 
 
@@ -79,10 +85,14 @@ class GivenToOptimizer(_NonLeaf):
             f"if {subject} must stay a function of the original, "
             f"give the optimizer the original, and compute {subject} in the loop"
         )
+        fixes = [self.make_leaf(), Fix("recompute", "", other)]
+        if self.is_temporary:
+            why = "a tensor that is made only for the optimizer is in no forward pass, and would get no gradient"
+            fixes = [Fix("make-leaf", why, "to train, give the optimizer the very leaf that the forward pass uses")]
         return self.story(
             f"the optimizer is given {subject}, which is computed from another tensor and is not a leaf",
             event("needed", self.needed, None, "given to the optimizer"),
-            [self.make_leaf(), Fix("recompute", "", other)],
+            fixes,
         )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from gradsan._engine.diagnosis import Facts, Kind
@@ -111,6 +111,42 @@ class Unheld(_Untrained):
         else:
             why = "the values are still the initial ones: none was loaded, and the module is not in eval mode"
         return Fix("reconnect", why, f"to train {them}, give {them} to {optimizer} when that is made")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replaced(_Untrained):
+    """An optimizer holds the parameters that had these names before."""
+
+    former_kind = "unused-grad"
+
+    replaced: Place | None
+    needed: Place | None
+    iteration: int
+    can_be_copied: bool  # whether a statement wraps new values of the old shape in a Parameter
+
+    def worded(self, words: Vocabulary) -> Finding:
+        them, optimizer = self.them, named(self.optimizer, "the optimizer")
+        was, old = ("was", "tensor") if self.tensors == 1 else ("were", "tensors")
+        why = "an optimizer keeps the very tensors that it was given"
+        fixes = [Fix("reorder", why, f"to train {them}, make {optimizer} after the replacement")]
+        if self.can_be_copied:
+            action = (
+                f"to train {them}, put the new values into the old Parameter: `.copy_(...)` under `torch.no_grad()`"
+            )
+            fixes = [Fix("update-in-place", why, action), replace(fixes[0], why="")]
+        return self.finding(
+            f"{self.subject} {was} replaced after {optimizer} was made, which still holds the old {old}",
+            self.names,
+            self.replaced or self.made or self.needed,
+            events=[
+                event("optimizer", self.made, None, f"given the old {old}"),
+                event("defined", self.replaced, None, "replaced here"),
+                event("needed", self.needed, self.iteration, f"gives {them} a gradient that nothing applies"),
+            ],
+            notes=[f"{self.amount} did not move"],
+            fixes=fixes,
+            measures={"untrained_values": self.values},
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

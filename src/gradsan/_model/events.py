@@ -19,7 +19,17 @@ from gradsan._model.sites import Site
 Handle = Any
 # How an operation leaves the graph behind.
 Cut = Literal[
-    "no-grad", "detach", "escape", "discrete", "rebuilt", "assigned", "rewrapped", "first-order", "gathered", "function", "no-derivative"
+    "no-grad",
+    "detach",
+    "escape",
+    "discrete",
+    "rebuilt",
+    "assigned",
+    "rewrapped",
+    "first-order",
+    "gathered",
+    "function",
+    "no-derivative",
 ]
 # So many passes of each call, and of all calls together, are kept: enough to date a graph from before the last window.
 PASSES_KEPT = 512

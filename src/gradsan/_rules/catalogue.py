@@ -22,6 +22,7 @@ from gradsan._rules.masked_gradient import MaskedGradients
 from gradsan._rules.nan_gradient import NanGradients
 from gradsan._rules.needless_retain import NeedlessRetains
 from gradsan._rules.non_leaf_grad import NonLeafGrads
+from gradsan._rules.none_grads import NoneGrads
 from gradsan._rules.stray_grad import StrayGrads
 from gradsan._rules.unmarked_writes import UnmarkedWrites
 from gradsan._rules.unused_grad import UnusedGrads
@@ -33,6 +34,7 @@ RULES: tuple[type[Rule], ...] = (
     UnmarkedWrites,
     NanGradients,
     NonLeafGrads,
+    NoneGrads,
     LateReads,
     CutGraph,
     Dropouts,

@@ -15,7 +15,7 @@ from gradsan._model.operations.losses import ADDING, SCALING
 from gradsan._model.operations.values import CASTS, CONSTANTS, DETACHING, VIEWS
 from gradsan._model.timeline import ancestors
 from gradsan._rules import cuts, rebinding
-from gradsan._rules.value_flow import ValueFlow, since_last_update, sources
+from gradsan._rules.value_flow import ValueFlow, forward_began, sources
 from gradsan._source.files import Source
 
 _KEEP_A_CONSTANT = ADDING | SCALING | CASTS | VIEWS | DETACHING
@@ -24,7 +24,7 @@ _KEEP_A_CONSTANT = ADDING | SCALING | CASTS | VIEWS | DETACHING
 def loss_without_graph(evidence: Evidence, view: BackwardView) -> list[Diagnosis]:
     timeline, names = evidence.timeline, evidence.names
     evidence.inspector.search()
-    since = since_last_update(timeline)
+    since = forward_began(timeline, view.run)
     flow = ValueFlow(evidence, view.loss_ops, view.site, since)
     candidates = [op for op in flow.ops if op.cut]
     for op in candidates:
@@ -39,7 +39,7 @@ def loss_without_graph(evidence: Evidence, view: BackwardView) -> list[Diagnosis
         if unused:
             return _computed_apart(evidence, view, unused, since)
     if cut is None:
-        return _never_recorded(evidence, view)
+        return _never_recorded(evidence, view, flow)
     leaves = cuts.upstream_leaves(timeline, cut)
     left_off = cut.cut == "no-grad" and not evidence.inspector.is_grad_enabled() and not _is_block(evidence.source, cut)
     facts = LossCutOff(
@@ -98,7 +98,7 @@ def _loss_name(evidence: Evidence, view: BackwardView) -> str | None:
     return evidence.names.assigned(made).name or _receiver(evidence, view)
 
 
-def _never_recorded(evidence: Evidence, view: BackwardView) -> list[Diagnosis]:
+def _never_recorded(evidence: Evidence, view: BackwardView, flow: ValueFlow) -> list[Diagnosis]:
     names = evidence.names
     recording_is_off = not evidence.inspector.is_grad_enabled()
     saw_forward = view.previous is None or evidence.timeline.seen_from <= view.previous.end
@@ -109,14 +109,22 @@ def _never_recorded(evidence: Evidence, view: BackwardView) -> list[Diagnosis]:
     else:
         return []
     loss = _loss_name(evidence, view)
+    freezings = [leaf.freezing for op in flow.ops for leaf in op.leaves if leaf.freezing and _is_frozen(evidence, leaf)]
+    last_freezing = max(freezings, key=lambda op: op.position, default=None)
     facts = LossNeverRecorded(
         names=[loss] if loss else [],
         needed=names.place(view.site),
         iteration=view.run.iteration,
         recording_is_off=recording_is_off,
         location=location,
+        frozen=names.place(last_freezing.site) if last_freezing and not recording_is_off else None,
     )
     return [Diagnosis(facts)]
+
+
+def _is_frozen(evidence: Evidence, leaf: Leaf) -> bool:
+    tensor = evidence.inspector.tensor_of(leaf)
+    return tensor is not None and not evidence.inspector.describe(tensor).requires_grad
 
 
 def unused_input(evidence: Evidence, view: BackwardView) -> list[Diagnosis]:
@@ -128,7 +136,7 @@ def unused_input(evidence: Evidence, view: BackwardView) -> list[Diagnosis]:
     leaves = [inspector.account(tensor) for tensor in view.unused_inputs if tensor not in computed]
     makers = [op for op in map(inspector.maker, view.unused_inputs) if op is not None and op.live]
     in_output = ancestors(view.loss_ops)
-    flow = ValueFlow(evidence, view.loss_ops, view.site, since_last_update(timeline))
+    flow = ValueFlow(evidence, view.loss_ops, view.site, forward_began(timeline, view.run))
     cut = cuts.to_blame(flow, (op for op in cuts.downstream(timeline, set(leaves), makers) if op in flow.ops))
     maker = next(iter([*makers, *(leaf.made for leaf in leaves if leaf.made)]), None)
     facts = UnusedInput(

@@ -110,4 +110,6 @@ class CutGraph(Rule):
             # A later phase of training may add a term, or take the other branch.
             is_lasting = cause.cut is not None and not starvation.is_chosen(cause.cut)
             self._suspected.update(cause.victims)
-            self.suspect(_Starved(diagnosis, self.timeline, cause.victims, self.timeline.moment, is_sure and is_lasting))
+            self.suspect(
+                _Starved(diagnosis, self.timeline, cause.victims, self.timeline.moment, is_sure and is_lasting)
+            )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,8 +18,10 @@ from gradsan._model.errors import Error, error_in
 from gradsan._model.events import BackwardSite, Failure, Leaf, Op
 from gradsan._model.inspector import Heap, TensorId
 from gradsan._model.operations.values import CASTS
-from gradsan._model.sites import Spot
+from gradsan._model.sites import Site, Spot
 from gradsan._rules import rebinding
+from gradsan._rules.none_grads import is_used_none
+from gradsan._source.naming import Named
 
 # Others that have replaced a leaf are looked for among so many tensors with a graph.
 _MOST_COMPUTED = 200
@@ -74,7 +77,22 @@ class NonLeafGrads(Rule):
             needed=self.names.place(read.site),
             iteration=run.iteration,
             meant_as_leaf=is_orphan and is_set_up,
+            ends_line=self._ends_line(named),
+            is_temporary=maker is not None and self._is_read_at_once(maker, read),
         )
+
+    def _ends_line(self, named: Named) -> bool:
+        """Whether a method at the end of the line that stores the tensor would be called on that whole tensor."""
+        statement = named.store.node if named.store else None
+        if not isinstance(statement, ast.Assign) or statement.lineno != statement.end_lineno:
+            return False
+        is_whole_value = self.source.text(statement.targets[0]) == named.name
+        return is_whole_value and isinstance(statement.value, ast.Call | ast.Subscript | ast.Attribute)
+
+    def _is_read_at_once(self, maker: Op, read: Op) -> bool:
+        """As in `x[0].grad`."""
+        made = self.names.own_node(maker.site)
+        return made is not None and made is getattr(self.names.own_node(read.site), "value", None)
 
     def _all_rebound(self, heap: Heap) -> list[str]:
         """The names that trained leaves once had, and that now belong to tensors with a graph."""
@@ -86,12 +104,8 @@ class NonLeafGrads(Rule):
 
     def program_failed(self, failure: Failure) -> None:
         """Using the None is what ends many such programs."""
-        if failure.error_class not in ("TypeError", "AttributeError") or "NoneType" not in failure.text:
-            return
-        lines = {(spot.code, spot.line) for spot in failure.site.spots}
         for read, diagnosis in self._reads:
-            spot = read.site.spots[0]
-            if read.moment == self.timeline.moment and (spot.code, spot.line) in lines:
+            if read.moment == self.timeline.moment and is_used_none(self.evidence, read.site, failure):
                 self.engine.explain(failure, [diagnosis])
                 return
 
@@ -102,8 +116,20 @@ class NonLeafGrads(Rule):
         maker = self.inspector.maker(tensor)
         named = self.names.stored(self.inspector.search().paths(tensor), maker.site if maker else None, failure.site)
         needed = self.names.place(failure.site)
-        facts = GivenToOptimizer(name=named.name, location=named.place, built=named.built, needed=needed)
+        facts = GivenToOptimizer(
+            name=named.name,
+            location=named.place,
+            built=named.built,
+            needed=needed,
+            ends_line=self._ends_line(named),
+            is_temporary=maker is not None and self._is_made_for(maker, failure.site),
+        )
         self.engine.explain(failure, [Diagnosis(facts)])
+
+    def _is_made_for(self, maker: Op, call: Site) -> bool:
+        """Whether the tensor is computed among the arguments of the call."""
+        node = self.names.own_node(call)
+        return node is not None and self.names.own_node(maker.site) in ast.walk(node)
 
     def pass_ended(self, view: BackwardView) -> None:
         """A parameter that was cast as it was assigned: gradients pile up on a tensor that nothing can reach."""

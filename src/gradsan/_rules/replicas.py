@@ -55,7 +55,8 @@ def explain(
         needed=needed,
         iteration=run.iteration,
         values=cuts.value_count(evidence, leaves),
-        defined=_definition(evidence.source, awaited[0]) or (names.place(leaves[0].made.site) if leaves[0].made else None),
+        defined=_definition(evidence.source, awaited[0])
+        or (names.place(leaves[0].made.site) if leaves[0].made else None),
         raised=raised,
         was_watched=loss_ops is not None,
         cut=cut,

@@ -15,7 +15,7 @@ from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import BackwardSite, Leaf
 from gradsan._model.inspector import TensorFacts
 from gradsan._model.timeline import Timeline
-from gradsan._rules import intent, subjects
+from gradsan._rules import intent, replacements, subjects
 
 # Iterations in a row in which a gradient must go unused. One that is made afresh in each never gets there.
 _ITERATIONS = 5
@@ -86,6 +86,12 @@ class UnusedGrads(Rule):
         return found
 
     def _suspect(self, view: BackwardView, found: dict[int, TensorFacts]) -> None:
+        if successions := replacements.of(view, list(found)):
+            leaves = view.leaves_among(successions)
+            self._meant.update(leaves)
+            diagnosis = Diagnosis(replacements.facts(self.evidence, view, successions), subjects.of_leaves(leaves))
+            self.suspect(_Untrained(diagnosis, self.timeline, leaves, self._meant, due_at=0))
+            found = {node: facts for node, facts in found.items() if node not in successions}
         for reason, nodes in intent.meant_to_train(view, list(found)).items():
             leaves = [view.leaves[node] for node in nodes]
             # A later phase of training may bring an optimizer for a part that is merely fresh.

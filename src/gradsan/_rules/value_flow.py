@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from itertools import islice
 
 from gradsan._engine.engine import Evidence
-from gradsan._model.events import Leaf, Op
+from gradsan._model.events import BackwardPass, Leaf, Op
 from gradsan._model.operations.values import LOGARITHMS, PRODUCTS, REFILLS, SUBTRACTIONS
 from gradsan._model.sites import Site
 from gradsan._model.timeline import Timeline
@@ -131,10 +131,10 @@ def sources(ops: Iterable[Op]) -> set[Op]:
     return found
 
 
-def since_last_update(timeline: Timeline) -> int:
-    """The moment at which the running forward pass can have begun, where a backward pass has just failed."""
-    earlier = [run.moment for run in timeline.passes if run.fills_grad and run is not timeline.passes[-1]]
-    return max([0, *earlier[-1:], *(update.moment for update in timeline.updates)])
+def forward_began(timeline: Timeline, run: BackwardPass) -> int:
+    """The moment of the last update, or pass that filled `.grad`, before this pass."""
+    moments = [one.moment for one in timeline.passes if one.fills_grad] + [one.moment for one in timeline.updates]
+    return max((moment for moment in moments if moment < run.moment), default=0)
 
 
 def _discards_values(op: Op) -> bool:

@@ -29,12 +29,12 @@ _DEEPEST = 40
 
 
 class Spread:
-    """Of the value of `node`, which is evaluated in the innermost of the user's functions at `site`.
+    """Of the value that the innermost of the user's lines computes at `site`; with `in_tuple`, of one of its items.
 
     With `computed`, whatever is computed from the value counts as the value too.
     """
 
-    def __init__(self, source: Source, site: Site, node: ast.AST | None = None, *, computed: bool) -> None:
+    def __init__(self, source: Source, site: Site, *, computed: bool, in_tuple: bool = False) -> None:
         self._source = source
         self._site = site
         self._computed = computed
@@ -45,7 +45,7 @@ class Spread:
         self._followed: set[object] = set()
         self._handed_to_library: set[Spot] = set()  # the calls of libraries to which a callback returns the value
         self._depth = 0
-        self._follow_outwards(node)
+        self._follow_outwards(_within(_ANY_KEY, _WHOLE) if in_tuple else _WHOLE)
 
     def is_used_at(self, site: Site) -> bool:
         """Whether the value is an operand of what the user's innermost line does there."""
@@ -62,8 +62,7 @@ class Spread:
 
     # Functions
 
-    def _follow_outwards(self, node: ast.AST | None) -> None:
-        parts = _WHOLE
+    def _follow_outwards(self, parts: Parts) -> None:
         through_library = False
         followed = None
         for spot in self._site.spots:
@@ -71,7 +70,7 @@ class Spread:
                 through_library = followed is not None
                 continue
             chain = self._source.local_chain(spot)
-            here, node = node or self._source.node(spot), None
+            here = self._source.node(spot)
             if not chain or here is None:
                 return
             if chain[0] is followed:

@@ -53,7 +53,9 @@ class TapeWriter:
             if value is False and (leaf := self._tape.leaves.get(id(tensor))) is not None:
                 leaf.freezing = self._tape.new_op(role.name, self._record.sites.here(frame))
             elif value is True and not tensor.requires_grad:
-                self._tape.new_op(role.name, self._record.sites.here(frame)).handle = tensors.Ref(tensor)
+                maker = self._tape.op_of(tensor)
+                switch = self._tape.new_op(role.name, self._record.sites.here(frame), (maker,) if maker else ())
+                switch.handle = tensors.Ref(tensor)
         elif not is_hidden(caller_of_modes(frame).f_code):
             self._timeline.has_backward_hooks = True
 
