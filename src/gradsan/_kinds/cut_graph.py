@@ -110,8 +110,10 @@ class LeftOutOfLoss(_Unreached):
             fix = Fix("reconnect", why, f"to train {them}, add `{self.term}` to the loss before backward")
         elif self.as_baseline:
             cause, label = f"the loss uses {them} only for a baseline", "a baseline, which is rightly constant"
-            why = "this value is subtracted to weight a log-probability; a gradient through it would not fit it to anything"
-            action = f"to train {them}, add a term of the baseline's own to the loss, such as its squared error from the return"
+            why = "this value only weights a log-probability, so a gradient through it would not fit it to anything"
+            action = (
+                f"to train {them}, add a term for the baseline to the loss, such as its squared error from the return"
+            )
             fix = Fix("reconnect", why, action)
         else:
             cause, label = f"the loss has no graph that leads to {them}", f"computed from {them}, with a graph"

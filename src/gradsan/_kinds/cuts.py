@@ -44,7 +44,7 @@ class CutFacts:
             subject = "a comparison" if is_comparison else f"`{self.operation.strip('_')}`"
             return subject, Fix("manual", why, action)
         if self.how == "no-derivative":
-            action = "to train through this step, compute it with other torch functions, or give it a backward of your own in a `torch.autograd.Function`"
+            action = "to train through this step, use other torch functions, or wrap it in a `torch.autograd.Function`"
             return f"`{self.operation.strip('_')}`", Fix("manual", "autograd has recorded nothing for it", action)
         if self.left_off and not self.in_sample:
             action = (

@@ -61,7 +61,7 @@ def _innocence(cut: Op) -> tuple[bool, int, int]:
 
 
 def to_blame(flow: ValueFlow, cuts: Iterable[Op]) -> Op | None:
-    """The gravest of cuts whose values go into the loss. A baseline and a target are rightly constant, and come last."""
+    """The gravest of cuts whose values go into the loss. A baseline or a target is rightly constant, so comes last."""
     ranked = sorted(cuts, key=lambda op: (op.cut == "discrete", _innocence(op)))
     one_a_line = list({site_of(op): None for op in ranked})[:_MOST_COMPARED]
     likeliest = [next(op for op in ranked if site_of(op) is site) for site in one_a_line]

@@ -129,7 +129,7 @@ class NonLeafGrads(Rule):
     def _is_made_for(self, maker: Op, call: Site) -> bool:
         """Whether the tensor is computed among the arguments of the call."""
         node = self.names.own_node(call)
-        return node is not None and self.names.own_node(maker.site) in ast.walk(node)
+        return node is not None and self.names.own_node(maker.site) in set(ast.walk(node))
 
     def pass_ended(self, view: BackwardView) -> None:
         """A parameter that was cast as it was assigned: gradients pile up on a tensor that nothing can reach."""

@@ -84,7 +84,8 @@ class Starvation:
 
     def _is_a_loss(self, op: Op) -> bool:
         is_worked_out = any(one.name in REDUCTIONS | ADDING or "loss" in one.name for one in sources([op]))
-        return is_worked_out and self._evidence.names.assigned(op.site).store is not None
+        store = self._evidence.names.assigned(op.site, exact=True).store
+        return is_worked_out and store is not None and isinstance(store.node, ast.Assign | ast.AnnAssign)
 
     def diagnosis(self, cause: Cause, run: BackwardPass, all_starved: bool) -> Diagnosis:
         """`run` has not reached the victims. With `all_starved`, no other leaf of their optimizer is reached either."""
@@ -117,6 +118,7 @@ class Starvation:
         evidence = self._evidence
         cut_facts = cuts.facts(evidence, cut, flow=self._flow)
         is_frozen_part = cut.cut == "no-grad" and not (cut.cuts_history or all_starved or cut_facts.is_cached)
+        is_fixed_target = cut.cut == "detach" and not all_starved and self._flow.is_target(cut)
         facts = StarvedLeaves(
             names=evidence.names.leaves(victims),
             needed=evidence.names.place(run.call.site),
@@ -125,7 +127,7 @@ class Starvation:
             tensors=len(victims),
             values=cuts.value_count(evidence, victims),
             reached_earlier=any(leaf.reached >= 0 for leaf in victims),
-            may_be_meant=self.is_chosen(cut) or is_frozen_part,
+            may_be_meant=self.is_chosen(cut) or is_frozen_part or is_fixed_target,
         )
         # A leaf that is assigned the values of the cut graph takes the gradient that the victims lack.
         return Diagnosis(facts, [*victims, *cut.leaves], "advice" if facts.may_be_meant else "warning")

@@ -11,7 +11,8 @@ from gradsan._static.flow.values import Call, Instance, Map, Partial, Seq, Speci
 from gradsan._static.pytorch import tensors, unseen_modules
 
 # Their results are not tensors, and they neither call backward nor change their arguments' graphs.
-_NUMERIC = frozenset(["numpy", "scipy", "sklearn", "math", "cv2", "pandas", "matplotlib", "statistics", "PIL"])
+_PLAIN_NUMERIC = frozenset(["math", "statistics"])
+_NUMERIC = _PLAIN_NUMERIC | {"numpy", "scipy", "sklearn", "cv2", "pandas", "matplotlib", "PIL"}
 # Unlike the rest of the standard library, these call the functions that they are given.
 _RUNS_CODE = frozenset(["multiprocessing", "threading", "concurrent", "asyncio", "timeit", "functools"])
 # Going through the result of one of these gives the items of its first argument.
@@ -41,7 +42,7 @@ def call_library(interp: Interpreter, name: str, call: Call) -> Value:
     if short in _DRAWS and name.startswith(("random.", "numpy.random.")):
         return _draw(interp, package, short, call)
     if package in _NUMERIC:
-        result = Unknown(tensors.cut(interp, at, "numpy", call.values()))
+        result = Unknown(tensors.cut(interp, at, "item" if package in _PLAIN_NUMERIC else "numpy", call.values()))
         result.number = result.node is None
         return result
     if is_standard:

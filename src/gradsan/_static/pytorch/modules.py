@@ -118,7 +118,8 @@ def _made_under(module: Layer | Instance) -> Guard:
 
 def _set_training(interp: Interpreter, module: Value, mode: Value, at: ast.AST) -> None:
     for item in submodules(module):
-        if item is not module and type(item) is Instance:  # PyTorch calls `train` of each part, which may have its own.
+        if item is not module and type(item) is Instance and item.cls:
+            # PyTorch calls `train` of each part, which may have its own.
             own = definitions.class_member(interp, item.cls.mro, "train")
             unseen_code.may_call(interp, own, Moment(interp, at), is_kept=False)
         if item.training is not mode:

@@ -8,12 +8,12 @@ from functools import partial
 from typing import NamedTuple
 
 from gradsan._engine.diagnosis import Diagnosis, Facts
-from gradsan._kinds.cut_graph import ConstantTerm, LossCutOff, StarvedLeaves, UnusedInput
+from gradsan._kinds.cut_graph import ConstantTerm, LeftOutOfLoss, LossCutOff, StarvedLeaves, UnusedInput
 from gradsan._kinds.cuts import CutFacts
 from gradsan._kinds.inferences import Premise
 from gradsan._kinds.rebound_leaf import ReboundToConstant
 from gradsan._model.events import Cut
-from gradsan._model.operations.values import CUTS, DETACHING, EXPORTS
+from gradsan._model.operations.values import CUTS, DETACHING, EXPORTS, LOGARITHMS, PRODUCTS, SUBTRACTIONS
 from gradsan._source.syntax import last_word
 from gradsan._static.graph import CUT, LEAF, NO, YES, BackwardCall, Binding, Node, Weight, reachable, reachable_weights
 from gradsan._static.moments import Moment
@@ -160,8 +160,31 @@ def _untrained_weights(
             trains_nothing = optimizer.complete and reached.isdisjoint(optimizer.weights + optimizer.possible)
             all_seen = record.whole_program and not any(weight.unseen for weight in lost)
             if (trains_nothing and cut.sort != "frozen") or (all_seen and _looks_accidental(cut)):
+                if _is_baseline(cut.node, backward):
+                    return _only_a_baseline(record, backward, cut, lost)
                 return _diagnosis(record, StarvedLeaves, backward, cut, lost)
     return None
+
+
+def _is_baseline(cut: Node, backward: BackwardCall) -> bool:
+    """Whether the cut's values are part of a difference that weights a log-probability. That must be constant."""
+    derived = {cut}
+    for node in sorted(reachable(backward.roots, cuts=True), key=lambda node: node.time):
+        if derived.isdisjoint(node.inputs):
+            continue
+        if node.requires_grad == YES:
+            has_logarithm = any(source.op in LOGARITHMS for source in reachable(node.inputs))
+            is_difference = any(source.op in SUBTRACTIONS for source in (*derived, *cut.inputs))
+            return node.op in (*PRODUCTS, "scale") and has_logarithm and is_difference
+        derived.add(node)
+    return False
+
+
+def _only_a_baseline(record: ExecutionRecord, backward: BackwardCall, cut: CutPoint, lost: list[Weight]) -> Diagnosis:
+    names = naming.weight_names(record, lost)
+    facts = LeftOutOfLoss(names=names, needed=places.place(backward), location=places.place(cut.node), as_baseline=True)
+    assumed = assumptions.assumed(Premise.SHOULD_LEARN, nodes=cut.node.inputs, moments=[backward], weights=names)
+    return Diagnosis(facts, {subjects.call_of(backward), *lost}, "warning", assumed)
 
 
 def _looks_accidental(cut: CutPoint) -> bool:

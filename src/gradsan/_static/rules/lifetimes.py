@@ -74,7 +74,7 @@ def _explained(record: ExecutionRecord, fault: Fault) -> Diagnosis:
             return _from_earlier_iteration(record, fault, iteration)
     loop = next((iteration.loop for iteration in begun_since if not iteration.loop.exact), None)
     if loop and _is_training(record, fault, loop):
-        return _stale(record, fault, _before_loop(fault, loop), loop, cached=False)
+        return _stale(record, fault, _before_loop(record, fault, loop), loop, cached=False)
     if fault.symptom == "changed":
         return overwrites.stepped(record, fault)
     return shared_forward.explain(record, fault)
@@ -94,7 +94,7 @@ def _is_training(record: ExecutionRecord, fault: Fault, loop: LoopExecution) -> 
     return runs_a_model and not fault.node.iterations and not updates_later
 
 
-def _before_loop(fault: Fault, loop: LoopExecution) -> OldGraph:
+def _before_loop(record: ExecutionRecord, fault: Fault, loop: LoopExecution) -> OldGraph:
     running = {frame for frame, _ in places.callers(fault.needed)}
 
     def pick(node: Node) -> Binding | None:
@@ -106,7 +106,7 @@ def _before_loop(fault: Fault, loop: LoopExecution) -> OldGraph:
             return base
         return own
 
-    return OldGraph(fault, lambda node: not node.iteration_of(loop), pick)
+    return OldGraph(record, fault, lambda node: not node.iteration_of(loop), pick)
 
 
 def _from_earlier_iteration(record: ExecutionRecord, fault: Fault, iteration: Iteration) -> Diagnosis:
@@ -115,7 +115,7 @@ def _from_earlier_iteration(record: ExecutionRecord, fault: Fault, iteration: It
         in_objects = [binding for binding in bindings if binding.how != "name"]
         return next(reversed(in_objects or bindings), None)
 
-    old = OldGraph(fault, lambda node: iteration not in node.iterations, pick)
+    old = OldGraph(record, fault, lambda node: iteration not in node.iterations, pick)
     lifetime = _lifetime(record, fault, old, iteration)
     if lifetime is Lifetime.REPLACES_LEAF:
         return _rebound(record, fault, old)
@@ -155,7 +155,7 @@ def _rebound(record: ExecutionRecord, fault: Fault, old: OldGraph) -> Diagnosis:
     binding = _rebinding(record, old)
     assert binding
     location = places.place(binding)
-    life = old.life(record)
+    life = old.life()
     life.update(names=naming.distinct([naming.binding_name(binding)]), location=location, built=location)
     facts = ReboundLeaf(original=leaves.original(binding), **life)
     return leaves.rebound(facts, binding, fault.needed)
@@ -173,7 +173,7 @@ def _stale(record: ExecutionRecord, fault: Fault, old: OldGraph, loop: LoopExecu
     differentiated_for = [weight for weight in old.weights if weight.node in targets]
     # If the gradient is taken for the old tensor itself, then that is what the loop is about.
     starved = [] if is_target else trained + differentiated_for
-    life = old.life(record)
+    life = old.life()
     if not cached:
         life["built_in"] = None  # The iteration of an outer loop would not say that it lies before this one.
     facts = StaleGraph(
@@ -190,7 +190,7 @@ def _stale(record: ExecutionRecord, fault: Fault, old: OldGraph, loop: LoopExecu
         may_train=naming.weight_names(record, old.weights),
         **life,
     )
-    diagnosis = old.diagnosis(record, facts, Premise.LOOP_REPEATS)
+    diagnosis = old.diagnosis(facts, Premise.LOOP_REPEATS)
     if any(misuse.node in old.nodes for misuse in record.non_leaves):
         diagnosis.symptom_of = ("non-leaf-grad",)  # As a leaf, the tensor would have no graph.
     return diagnosis
@@ -217,9 +217,9 @@ def _carried(record: ExecutionRecord, fault: Fault, old: OldGraph, loop: LoopExe
         starved=naming.weight_names(record, starved) if starved else None,
         starves=bool(starved),
         starves_all=bool(starved) and not old.elsewhere,
-        **old.life(record),
+        **old.life(),
     )
-    return old.diagnosis(record, facts, Premise.LOOP_REPEATS)
+    return old.diagnosis(facts, Premise.LOOP_REPEATS)
 
 
 def _collects_spent_losses(fault: Fault, old: OldGraph) -> bool:

@@ -29,7 +29,14 @@ class OldGraph:
     `is_old` tells which nodes belong to it, and `pick` chooses the binding by which a node is to be named.
     """
 
-    def __init__(self, fault: Fault, is_old: Callable[[Node], bool], pick: Callable[[Node], Binding | None]) -> None:
+    def __init__(
+        self,
+        record: ExecutionRecord,
+        fault: Fault,
+        is_old: Callable[[Node], bool],
+        pick: Callable[[Node], Binding | None],
+    ) -> None:
+        self._record = record
         self._fault = fault
         self.nodes = _faulty_entries(fault, is_old) or [fault.node]  # The pass enters the graph at these.
         named = []
@@ -61,7 +68,7 @@ class OldGraph:
             built = places.seen_from(self.node, self.bindings[0])
         return location if places.on_same_line(built, location) else built
 
-    def life(self, record: ExecutionRecord) -> dict[str, Any]:
+    def life(self) -> dict[str, Any]:
         """The facts that say where and when it was built, stored, freed, changed and needed."""
         fault = self._fault
         needed, earlier, write = fault.needed, fault.earlier, fault.write
@@ -78,7 +85,7 @@ class OldGraph:
             "others": self.places[1:_MOST_PLACES],
             "built": self.built(self.location),
             "built_in": places.when(cause if in_same_iteration else self.node, needed),
-            "outdated": naming.weight_names(record, outdated),
+            "outdated": naming.weight_names(self._record, outdated),
         }
         if write:
             life.update(changed=places.apart(write, needed), changed_in=places.when(write, needed), retained=retained)
@@ -87,13 +94,13 @@ class OldGraph:
         life.update(needed=places.apart(needed, cause), needed_in=places.when(needed, cause))
         return life
 
-    def diagnosis(self, record: ExecutionRecord, facts: Facts, premise: Premise) -> Diagnosis:
+    def diagnosis(self, facts: Facts, premise: Premise) -> Diagnosis:
         fault = self._fault
         moments = [moment for moment in (fault.earlier, fault.write, fault.needed) if moment]
         assumed = assumptions.assumed(premise, nodes=self.nodes, moments=moments)
         if fault.condition is not None:
             assumed = replace(assumed, rests_on_setting=True, setting=naming.text(fault.condition))
-        reset = resets.possible_reset(record, self.bindings, self.node, fault.needed)
+        reset = resets.possible_reset(self._record, self.bindings, self.node, fault.needed)
         if reset:
             assumed = replace(assumed, possible_reset=line_of(reset.place, self.location))
         severity = assumptions.severity(assumed, raises=fault.symptom != "outdated")

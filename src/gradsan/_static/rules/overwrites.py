@@ -65,7 +65,12 @@ def stepped(record: ExecutionRecord, fault: Fault) -> Diagnosis:
     ]
     location = places.apart(write, needed)
     built = places.seen_from(fault.node, needed)
-    losses_before = [places.seen_from(root, needed) for root in needed.roots if root.time < write.time]
+    roots_before = [root for root in needed.roots if root.time < write.time]
+    losses_before = [places.seen_from(root, needed) for root in roots_before]
+    if roots_before and not places.on_same_line(location, places.seen_from(write, fault.node)):
+        # The update lies inside a later call, so the caller's line could not be moved behind it.
+        built = places.seen_from(fault.node, roots_before[0])
+        losses_before = [places.seen_from(root, fault.node) for root in roots_before]
     facts = SteppedWeights(
         weights=naming.weight_names(record, changed, among=stepped_too),
         optimizer=None,

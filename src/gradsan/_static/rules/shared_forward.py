@@ -19,7 +19,7 @@ def explain(record: ExecutionRecord, fault: Fault) -> Diagnosis:
     def pick(node: Node) -> Binding | None:
         return next(iter(old_graph.lasting_bindings(node, second, lambda binding: binding.time < first.time)), None)
 
-    old = OldGraph(fault, lambda node: first in node.passes, pick)
+    old = OldGraph(record, fault, lambda node: first in node.passes, pick)
     repeated = first.at is second.at and first.frame is second.frame
     loss_uses_derivative = not first.accumulates and any(
         node.cause is first for node in reachable(second.roots, cuts=True)
@@ -46,7 +46,7 @@ def explain(record: ExecutionRecord, fault: Fault) -> Diagnosis:
         update=places.place(updates_between[0]) if updates_between else None,
         only_added_up=first.accumulates and second.accumulates and first.roots != second.roots,
     )
-    return old.diagnosis(record, facts, Premise.LOOP_REPEATS if repeated else Premise.BOTH_PASSES_RUN)
+    return old.diagnosis(facts, Premise.LOOP_REPEATS if repeated else Premise.BOTH_PASSES_RUN)
 
 
 def _wasted_pass(fault: Fault, old: OldGraph, updates_between: list[Moment]) -> BackwardCall | None:
