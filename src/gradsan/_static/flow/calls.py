@@ -130,6 +130,8 @@ def call_method(interp: Interpreter, receiver: Value, name: str, call: Call) -> 
         return modules.method(interp, receiver, name, call)
     if kind is Layer and name == "forward":
         return layers.call_layer(interp, receiver, call)
+    if kind is Layer and name == "get_submodule":
+        return attributes.get(interp, receiver, name, call.at)
     if kind is Layer and receiver.children and name in ("append", "extend", "insert"):
         return sequences.sequence_method(interp, receiver.children, name, call)
     if kind is Seq:
