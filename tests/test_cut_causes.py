@@ -165,7 +165,8 @@ def test_another_none_is_not_taken_for_the_gradient(diagnose):
         net[0](x).sum().backward()
         scale = None
         for p in reversed(list(net.parameters())):
-            if p.grad is not None: p.grad * scale
+            gradient = p.grad
+            if gradient is not None: gradient * scale
     """
     done = diagnose(SETUP + textwrap.dedent(program))
     assert "NoneType" in done.err

@@ -58,7 +58,12 @@ class Spread:
             if chain and spot.code.co_name not in _COMPREHENSION_FRAMES:
                 self._enter(chain[0], self._arguments(call, spot, chain[0]))
             call = self._source.node(spot)
-        return call is not None and any(self._found.get(operand) for operand in _operands(call))
+        operands = [operand for operand in _operands(call) if self._found.get(operand)] if call else []
+        if self._computed or not operands:
+            return bool(operands)
+        # A variable that the function compares with None may well hold something else here.
+        tested = _compared_with_none(self._source.local_chain(spots[0])[0])
+        return any(operand in self._seeds or ast.unparse(operand) not in tested for operand in operands)
 
     # Functions
 
@@ -247,6 +252,15 @@ class Spread:
     def _item(self, parts: Parts, key: object) -> Parts:
         inner = frozenset(part[1:] for part in parts if part and (key is _ANY_KEY or part[0] in (key, _ANY_KEY)))
         return inner | self._result(parts & _WHOLE)
+
+
+def _compared_with_none(scope: ast.AST) -> set[str]:
+    found = set()
+    for node in own_nodes(scope):
+        match node:
+            case ast.Compare(left=left, comparators=[ast.Constant(value=None)]):
+                found.add(ast.unparse(left))
+    return found
 
 
 def _own(site: Site) -> list[Spot]:
