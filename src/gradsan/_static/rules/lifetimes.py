@@ -13,6 +13,7 @@ from gradsan._engine.diagnosis import Diagnosis
 from gradsan._kinds.carried_state import CarriedState
 from gradsan._kinds.inferences import Assumptions, Premise
 from gradsan._kinds.rebound_leaf import ReboundLeaf
+from gradsan._kinds.shared_forward import SharedForward
 from gradsan._kinds.stale_graph import StaleGraph
 from gradsan._model.lifetimes import Lifetime
 from gradsan._static.graph import OP, Binding, Node, reachable, reachable_weights
@@ -28,13 +29,25 @@ _MOST_TERMS = 200
 
 
 def failing_passes(record: ExecutionRecord) -> Iterator[Diagnosis]:
-    for fault in _first_per_call([fault for fault in record.faults if not _may_be_frozen(fault)]):
-        diagnosis = _explained(record, fault)
+    faults = _first_per_call([fault for fault in record.faults if not _may_be_frozen(fault)])
+    explained = [(fault, _explained(record, fault)) for fault in faults]
+    for fault, diagnosis in explained:
+        if any(_is_inner_loop_of(fault, *other) for other in explained):
+            continue
         if fault.needed.caught:
             assert isinstance(diagnosis.inference, Assumptions)
             diagnosis.severity = "advice"
             diagnosis.inference = replace(diagnosis.inference, is_caught=True)
         yield diagnosis
+
+
+def _is_inner_loop_of(fault: Fault, other: Fault, diagnosis: Diagnosis) -> bool:
+    """Whether the fault is only that an inner loop repeats a pass which strays into the graph of the `other`."""
+    strays = isinstance(diagnosis.facts, SharedForward) and diagnosis.facts.stray == "first"
+    if not strays or other is fault or other.earlier is None:
+        return False
+    is_that_pass = subjects.call_of(other.earlier) == subjects.call_of(fault.needed)
+    return is_that_pass and set(fault.affected) <= set(other.affected)
 
 
 def _may_be_frozen(fault: Fault) -> bool:
@@ -61,7 +74,7 @@ def _explained(record: ExecutionRecord, fault: Fault) -> Diagnosis:
             return _from_earlier_iteration(record, fault, iteration)
     loop = next((iteration.loop for iteration in begun_since if not iteration.loop.exact), None)
     if loop and _is_training(record, fault, loop):
-        return _stale(record, fault, _before_loop(fault, loop), loop, cached=False)
+        return _stale(record, fault, _before_loop(record, fault, loop), loop, cached=False)
     if fault.symptom == "changed":
         return overwrites.stepped(record, fault)
     return shared_forward.explain(record, fault)
@@ -81,7 +94,7 @@ def _is_training(record: ExecutionRecord, fault: Fault, loop: LoopExecution) -> 
     return runs_a_model and not fault.node.iterations and not updates_later
 
 
-def _before_loop(fault: Fault, loop: LoopExecution) -> OldGraph:
+def _before_loop(record: ExecutionRecord, fault: Fault, loop: LoopExecution) -> OldGraph:
     running = {frame for frame, _ in places.callers(fault.needed)}
 
     def pick(node: Node) -> Binding | None:
@@ -93,7 +106,7 @@ def _before_loop(fault: Fault, loop: LoopExecution) -> OldGraph:
             return base
         return own
 
-    return OldGraph(fault, lambda node: not node.iteration_of(loop), pick)
+    return OldGraph(record, fault, lambda node: not node.iteration_of(loop), pick)
 
 
 def _from_earlier_iteration(record: ExecutionRecord, fault: Fault, iteration: Iteration) -> Diagnosis:
@@ -102,7 +115,7 @@ def _from_earlier_iteration(record: ExecutionRecord, fault: Fault, iteration: It
         in_objects = [binding for binding in bindings if binding.how != "name"]
         return next(reversed(in_objects or bindings), None)
 
-    old = OldGraph(fault, lambda node: iteration not in node.iterations, pick)
+    old = OldGraph(record, fault, lambda node: iteration not in node.iterations, pick)
     lifetime = _lifetime(record, fault, old, iteration)
     if lifetime is Lifetime.REPLACES_LEAF:
         return _rebound(record, fault, old)
@@ -128,7 +141,11 @@ def _is_cached(record: ExecutionRecord, fault: Fault, old: OldGraph, iteration: 
     if any(binding.how == "cache" for binding in old.bindings):
         return True
     sites = {binding.at for binding in old.bindings}
-    renewed = any(binding.at in sites and iteration in binding.iterations for binding in record.bindings)
+    stored = {binding.target: binding.nodes for binding in old.bindings}
+    again = [binding for binding in record.bindings if binding.at in sites and iteration in binding.iterations]
+    # A function may hand back the very cache that it was given, which is then stored again.
+    is_same = [binding.nodes == stored[binding.target] for binding in again if binding.target in stored]
+    renewed = bool(again) and not (is_same and all(is_same))
     # A store under a condition of its own may run again in an iteration that was not followed.
     conditional = any(binding.guard.since(fault.needed.guard) for binding in old.bindings)
     return bool(sites) and not renewed and not conditional
@@ -138,7 +155,7 @@ def _rebound(record: ExecutionRecord, fault: Fault, old: OldGraph) -> Diagnosis:
     binding = _rebinding(record, old)
     assert binding
     location = places.place(binding)
-    life = old.life(record)
+    life = old.life()
     life.update(names=naming.distinct([naming.binding_name(binding)]), location=location, built=location)
     facts = ReboundLeaf(original=leaves.original(binding), **life)
     return leaves.rebound(facts, binding, fault.needed)
@@ -156,7 +173,7 @@ def _stale(record: ExecutionRecord, fault: Fault, old: OldGraph, loop: LoopExecu
     differentiated_for = [weight for weight in old.weights if weight.node in targets]
     # If the gradient is taken for the old tensor itself, then that is what the loop is about.
     starved = [] if is_target else trained + differentiated_for
-    life = old.life(record)
+    life = old.life()
     if not cached:
         life["built_in"] = None  # The iteration of an outer loop would not say that it lies before this one.
     facts = StaleGraph(
@@ -200,7 +217,7 @@ def _carried(record: ExecutionRecord, fault: Fault, old: OldGraph, loop: LoopExe
         starved=naming.weight_names(record, starved) if starved else None,
         starves=bool(starved),
         starves_all=bool(starved) and not old.elsewhere,
-        **old.life(record),
+        **old.life(),
     )
     return old.diagnosis(facts, Premise.LOOP_REPEATS)
 

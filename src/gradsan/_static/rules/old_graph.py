@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from gradsan._engine.diagnosis import Diagnosis, Facts
+from gradsan._engine.vocabulary import line_of
 from gradsan._findings import Place
 from gradsan._kinds.inferences import Premise
 from gradsan._kinds.old_graph import Symptom
@@ -15,7 +16,7 @@ from gradsan._static.flow.frames import Frame
 from gradsan._static.graph import OPAQUE, VIEW, Binding, GraphWalk, Node, Weight, reachable, reachable_weights
 from gradsan._static.moments import LoopExecution, Moment
 from gradsan._static.record import ExecutionRecord, Fault
-from gradsan._static.rules import assumptions, naming, places, subjects
+from gradsan._static.rules import assumptions, naming, places, resets, subjects
 
 _SYMPTOMS: dict[str, Symptom] = {"freed": "freed", "changed": "overwritten", "outdated": "outdated"}
 # A report should fit one screen, so it marks no more than this many of the places that keep the graph.
@@ -28,7 +29,14 @@ class OldGraph:
     `is_old` tells which nodes belong to it, and `pick` chooses the binding by which a node is to be named.
     """
 
-    def __init__(self, fault: Fault, is_old: Callable[[Node], bool], pick: Callable[[Node], Binding | None]) -> None:
+    def __init__(
+        self,
+        record: ExecutionRecord,
+        fault: Fault,
+        is_old: Callable[[Node], bool],
+        pick: Callable[[Node], Binding | None],
+    ) -> None:
+        self._record = record
         self._fault = fault
         self.nodes = _faulty_entries(fault, is_old) or [fault.node]  # The pass enters the graph at these.
         named = []
@@ -60,7 +68,7 @@ class OldGraph:
             built = places.seen_from(self.node, self.bindings[0])
         return location if places.on_same_line(built, location) else built
 
-    def life(self, record: ExecutionRecord) -> dict[str, Any]:
+    def life(self) -> dict[str, Any]:
         """The facts that say where and when it was built, stored, freed, changed and needed."""
         fault = self._fault
         needed, earlier, write = fault.needed, fault.earlier, fault.write
@@ -77,7 +85,7 @@ class OldGraph:
             "others": self.places[1:_MOST_PLACES],
             "built": self.built(self.location),
             "built_in": places.when(cause if in_same_iteration else self.node, needed),
-            "outdated": naming.weight_names(record, outdated),
+            "outdated": naming.weight_names(self._record, outdated),
         }
         if write:
             life.update(changed=places.apart(write, needed), changed_in=places.when(write, needed), retained=retained)
@@ -92,8 +100,12 @@ class OldGraph:
         assumed = assumptions.assumed(premise, nodes=self.nodes, moments=moments)
         if fault.condition is not None:
             assumed = replace(assumed, rests_on_setting=True, setting=naming.text(fault.condition))
+        reset = resets.possible_reset(self._record, self.bindings, self.node, fault.needed)
+        if reset:
+            assumed = replace(assumed, possible_reset=line_of(reset.place, self.location))
+        severity = assumptions.severity(assumed, raises=fault.symptom != "outdated")
         about = subjects.of_fault(fault) | {binding.target for binding in self.bindings}
-        return Diagnosis(facts, about, assumptions.severity(assumed, raises=fault.symptom != "outdated"), assumed)
+        return Diagnosis(facts, about, "advice" if reset and reset.is_likely else severity, assumed)
 
 
 def _is_written_between(weight: Weight, first: Moment, second: Moment) -> bool:

@@ -19,7 +19,7 @@ def explain(record: ExecutionRecord, fault: Fault) -> Diagnosis:
     def pick(node: Node) -> Binding | None:
         return next(iter(old_graph.lasting_bindings(node, second, lambda binding: binding.time < first.time)), None)
 
-    old = OldGraph(fault, lambda node: first in node.passes, pick)
+    old = OldGraph(record, fault, lambda node: first in node.passes, pick)
     repeated = first.at is second.at and first.frame is second.frame
     loss_uses_derivative = not first.accumulates and any(
         node.cause is first for node in reachable(second.roots, cuts=True)
