@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from gradsan._engine.diagnosis import Diagnosis
@@ -13,12 +13,13 @@ from gradsan._kinds.graph_leak import Leak
 from gradsan._kinds.groups import SPENT_GRAPH
 from gradsan._kinds.rebound_leaf import ReboundAndGrowing
 from gradsan._model import parameters
+from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import Op
 from gradsan._model.graph import Graph
 from gradsan._model.inspector import Heap, TensorId
 from gradsan._model.paths import Path
 from gradsan._model.sites import Site
-from gradsan._rules import leaks, rebinding
+from gradsan._rules import evaluation, leaks, rebinding
 from gradsan._rules.late_leaks import late_leaks
 from gradsan._rules.pictures import growth_picture
 from gradsan._source.naming import Named
@@ -68,6 +69,12 @@ class _Holding(NamedTuple):
     paths: list[Path]
 
 
+def _span(results: _Results) -> int:
+    """How many ticks the tensors cover: together, or the newest with its graph."""
+    newest = max((op for _, op in results), key=lambda op: op.seq)
+    return max(len({op.tick for _, op in results}), newest.tick - newest.since + 1)
+
+
 class GraphLeaks(Rule):
     needs_whole_iteration = True
 
@@ -76,6 +83,14 @@ class GraphLeaks(Rule):
         self._growing: dict[Site, _Growth] = {}
         self._spans: dict[Site, int] = {}  # the most ticks that a site's live tensors have covered in this window
         self._judged: set[Site] = set()
+        self._idle: dict[Diagnosis, Site] = {}  # the leaks in loops without backward, and what builds their graphs
+
+    def pass_ended(self, view: BackwardView) -> None:
+        """A loop that seemed only to evaluate may turn out to train, as after a warm-up."""
+        if view.run.call.first is view.run:
+            for diagnosis, site in self._idle.items():
+                if isinstance(diagnosis.facts, Leak):
+                    diagnosis.facts = self._in_evaluation(diagnosis.facts, site)
 
     def ticked(self, idle: bool) -> None:
         tick = self.timeline.tick
@@ -86,7 +101,7 @@ class GraphLeaks(Rule):
             newest = max((op for _, op in results), key=lambda op: op.seq)
             if newest.tick < tick - 1:
                 continue  # the site has stopped running
-            span = max(len({op.tick for _, op in results}), newest.tick - newest.since + 1)
+            span = _span(results)
             if not idle and site not in self._growing and span > self._spans.get(site, 1):
                 self._spans[site] = span  # its tensors hold on to what came before, and to more than they did
                 self.engine.watch_on()
@@ -155,6 +170,8 @@ class GraphLeaks(Rule):
         graph = self.inspector.graph_of([tensor for holding in holdings for tensor in holding.tensors])
         upstream = list(self.inspector.leaves_of(graph).values())
         leak = self._leak(holdings, graph, idle)
+        if idle:
+            leak = self._in_evaluation(leak, main.site)
         about = leaks.subjects_of(self.evidence, leak, graph)
         if not idle and (leaf := parameters.replaced_leaf(main.paths, upstream)):
             facts = ReboundAndGrowing(leak, rebinding.known_original(leaf, leak.names))
@@ -162,6 +179,8 @@ class GraphLeaks(Rule):
         else:
             diagnosis = Diagnosis(leak, about, "advice" if leak.is_bounded else "warning")
         diagnosis.picture = growth_picture.draw(self._growing[main.site].samples)
+        if idle:
+            self._idle[diagnosis] = main.site
 
         oldest = graph.by_age(graph.roots)[0]
         is_freed = any(graph.is_spent(node) and graph.saves(node) for node in graph.below([oldest]))
@@ -179,6 +198,8 @@ class GraphLeaks(Rule):
             suspicion.in_slots = True
         else:
             suspicion.sites = [holding.site for holding in holdings]
+            if leak.retained is not None:  # the backward that has already been through them is not the awaited one
+                suspicion.sites = [site for site in suspicion.sites if site not in self.timeline.crossed]
             if leak.nbytes > _URGENT:
                 suspicion.since = None
         self.suspect(suspicion)
@@ -198,7 +219,10 @@ class GraphLeaks(Rule):
 
     def _holding(self, heap: Heap, site: Site, results: _Results) -> _Holding:
         tensors = [tensor for tensor, _ in sorted(results, key=lambda result: result[1].seq)]
-        paths = next(filter(None, map(heap.paths, tensors)), [])
+        # A variable for the latest tensor holds no growth, if the earlier ones live only because a graph saved them.
+        found = set(heap.tensors)
+        held = [(tensor, op) for tensor, op in results if tensor in found]
+        paths = next(filter(None, map(heap.paths, tensors)), []) if held and _span(held) >= _SPAN else []
         named = self.names.stored(paths, site) if paths else self.names.assigned(site)
         return _Holding(site, tensors, named, paths)
 
@@ -230,6 +254,10 @@ class GraphLeaks(Rule):
         inside = spots[: outermost + 1]
         return any(other.spots[: outermost + 1] == inside for other in self.timeline.crossed)
 
+    def _in_evaluation(self, leak: Leak, site: Site) -> Leak:
+        is_shared = evaluation.shares_line_with_training(self.evidence, site) and leak.built == leak.location
+        return replace(leak, evaluation=evaluation.around(self.evidence, site), is_stored_in_training=is_shared)
+
     def _leak(self, holdings: list[_Holding], graph: Graph, idle: bool) -> Leak:
         main = holdings[0]
         first, *_, last = self._growing[main.site].samples
@@ -244,6 +272,7 @@ class GraphLeaks(Rule):
             nbytes=max(0, last.nbytes - first.nbytes) / ticks,
             walked=bool(graph.stamps),
             idle=idle,
+            retained=None if idle else leaks.retained_at(self.evidence, graph),
             has_holder=bool(main.paths),
             is_bounded=bool(main.paths) and all(path.has("ring") for path in main.paths),
         )

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from gradsan._engine.diagnosis import Diagnosis
 from gradsan._engine.engine import Evidence
 from gradsan._findings import Place
-from gradsan._kinds.graph_leak import Leak
+from gradsan._kinds.graph_leak import Evaluation, Leak
 from gradsan._model import parameters
 from gradsan._model.events import BackwardPass, Leaf
 from gradsan._model.graph import Graph
 from gradsan._model.inspector import TensorId
 from gradsan._model.paths import Path
-from gradsan._rules import leaks
+from gradsan._rules import evaluation, leaks
 
 # Graphs in one holder. Fewer may be the heads, layers or steps of one forward pass.
 _FEWEST = 8
@@ -67,6 +67,8 @@ class _Holder:
             return None
         if not is_freed and self._is_walked_line(named.place):
             return None
+        retained = leaks.retained_at(self._evidence, graph)
+        is_walked = is_freed or retained is not None
         return Leak(
             names=leaks.holder_names([named]),
             location=named.place,
@@ -74,9 +76,19 @@ class _Holder:
             unit="term" if is_sum else "entry",
             nodes=len(graph.inner) / len(entries),
             nbytes=self._inspector.saved_bytes(graph, graph.inner, members) / len(entries),
-            walked=is_freed,
-            idle=not is_freed,
+            walked=is_walked,
+            idle=not is_walked,
+            evaluation=None if is_walked else self._evaluation(),
+            retained=retained,
         )
+
+    def _evaluation(self) -> Evaluation | None:
+        """The code around the latest watched operation on a parameter, which is where a graph begins."""
+        graph = self.graph
+        users = {parent for leaf in graph.leaves for parent in graph.parents[leaf]}
+        origins = (self._evidence.timeline.origins.find(graph.seq[node]) for node in reversed(graph.by_age(users)))
+        origin = next(filter(None, origins), None)
+        return evaluation.around(self._evidence, origin.site) if origin else None
 
     def _is_of_no_use(self, dates: list[int], is_freed: bool, final: bool) -> bool:
         leaves = set(self._inspector.leaves_of(self.graph).values())

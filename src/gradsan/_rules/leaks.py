@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from gradsan._engine.engine import Evidence
 from gradsan._engine.suspicions import Checkpoint, Suspicion
+from gradsan._findings import Place
 from gradsan._kinds.graph_leak import Leak
 from gradsan._model import parameters
-from gradsan._model.events import Leaf
+from gradsan._model.events import BackwardPass, Leaf
 from gradsan._model.graph import Graph, Tripwire
 from gradsan._model.sites import Site
 from gradsan._rules import subjects
@@ -52,6 +53,20 @@ class AwaitingBackward(Suspicion):
 
 def holder_names(named: list[Named]) -> list[str]:
     return list(dict.fromkeys(name for one in named if (name := one.group or one.name)))
+
+
+def retaining_pass(graph: Graph) -> BackwardPass | None:
+    """A call of backward that has been through the graph, and has left its saved values in it."""
+    for node, stamp in graph.stamps.items():
+        run = stamp.last
+        if stamp.freed_by is None and run.fills_grad and not run.creates and graph.saves(node):
+            return run
+    return None
+
+
+def retained_at(evidence: Evidence, graph: Graph) -> Place | None:
+    run = retaining_pass(graph)
+    return evidence.names.place(run.call.site) if run else None
 
 
 def subjects_of(evidence: Evidence, leak: Leak, graph: Graph) -> set[object]:
