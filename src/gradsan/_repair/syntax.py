@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from gradsan._repair.trial.record import span_of
 from gradsan._source.syntax import Node, last_word, text
+from gradsan._source.variables import all_reads, writes
 
 # Code that is longer than this would crowd out the sentence that quotes it.
 _LONGEST_QUOTATION = 44
@@ -70,40 +71,6 @@ def arguments_of(call: ast.Call) -> list[ast.expr]:
 
 def keyword(call: ast.AST | None, name: str) -> ast.keyword | None:
     return next((given for given in getattr(call, "keywords", ()) if given.arg == name), None)
-
-
-def reads(node: ast.AST) -> set[str]:
-    """The variables and attributes that it reads."""
-    parts = [part for part in ast.walk(node) if isinstance(part, ast.Name | ast.Attribute)]
-    updated = [part.target for part in nodes_in(node, ast.AugAssign)]
-    return {text(part) for part in parts if isinstance(part.ctx, ast.Load) or part in updated}
-
-
-def writes(node: ast.AST) -> set[str]:
-    """The variables and attributes that it assigns or fills. A definition runs none of its body, so it has none."""
-    if isinstance(node, ast.FunctionDef | ast.ClassDef):
-        return set()
-    found = set()
-    for part in ast.walk(node):
-        target = method(part, "append", "extend", "update")
-        if isinstance(part, ast.Name | ast.Attribute | ast.Subscript) and is_target(part):
-            target = part
-        while isinstance(target, ast.Subscript):
-            target = target.value
-        if target is not None:
-            found.add(text(target))
-    # The variables of a comprehension do not outlive it.
-    for comprehension in nodes_in(node, ast.comprehension):
-        found -= {text(name) for name in ast.walk(comprehension.target)}
-    return found
-
-
-def all_reads(nodes: Iterable[ast.AST]) -> set[str]:
-    return {name for node in nodes for name in reads(node)}
-
-
-def all_writes(nodes: Iterable[ast.AST]) -> set[str]:
-    return {name for node in nodes for name in writes(node)}
 
 
 def is_read_later(statement: ast.stmt, others: Sequence[ast.stmt]) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TextIO
 
 from gradsan._findings import Finding, Fix, Place, Report
-from gradsan._report import parameters
+from gradsan._report import long_paths, parameters
 from gradsan._report.wording import CONTEXT_BEFORE_MARK, marked_span, notes_of, severity_counts
 from gradsan._words import listed
 
@@ -19,8 +19,8 @@ Line = list[tuple[str, str]]  # pieces of text, each with a rich style
 _WIDTH = 100  # This is fixed, so that a report is the same on every terminal.
 _TABLE_LINES = 36  # With its headings and the closing lines, the table of parameters then fits a screen.
 _LONGEST_SOURCE = 160  # A longer line, which is usually generated, would fill the screen.
-# Code in backticks, if it can fit on one line, and a noun with its number are never broken over two lines.
-_UNBREAKABLE = re.compile(r"`[^`]{1,80}`|\b(?:line|iteration|cell) \d")
+# Code in backticks, which must run as it is printed, and a noun with its number are never broken over two lines.
+_UNBREAKABLE = re.compile(r"`[^`]+`|\b(?:line|iteration|cell) \d")
 _COLOURS = {"error": "bold red", "warning": "bold yellow", "advice": "bold cyan"}
 _GUTTER = "bold blue"
 _CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -108,6 +108,7 @@ def summary_lines(report: Report) -> list[Line]:
 
 
 def finding_lines(finding: Finding) -> Iterator[Line]:
+    finding = long_paths.shortened(finding)
     colour = _COLOURS[finding.severity]
     yield [(f"{finding.severity}[{finding.kind}]", colour), (f": {finding.message}", "bold")]
     marks = _marks(finding)

@@ -26,7 +26,7 @@ class HiddenReuse(Rule):
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
-        self._stepped: stepped_weights.Stepped | None = None
+        self._stepped: list[stepped_weights.Stepped] | None = None
         self._diagnosed: Counter[object] = Counter()
         self._faulty_calls: set[BackwardSite] = set()
 

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import ast
 import re
+from collections.abc import Sequence
 from functools import cached_property
 
 from gradsan._engine.diagnosis import Diagnosis
 from gradsan._engine.engine import Evidence
 from gradsan._findings import Place
 from gradsan._kinds.inferences import UnseenWrite
-from gradsan._kinds.inplace_overwrite import LeafWritten, Overwrite
+from gradsan._kinds.inplace_overwrite import Overwrite, Rebinding
 from gradsan._model.backward_view import BackwardView
-from gradsan._model.events import Write
+from gradsan._model.events import Op, Write
 from gradsan._model.inspector import TensorId
 from gradsan._model.operations.nodes import SLICE_ASSIGNMENT_NODE
+from gradsan._model.operations.saving import SAVES_RESULT
+from gradsan._model.operations.values import HIDDEN_WRITERS
 from gradsan._model.paths import Path, best
-from gradsan._model.sites import Site
-from gradsan._source.files import Source
+from gradsan._rules import write_statements
+from gradsan._rules.write_statements import holder_name, store_at
 from gradsan._source.stores import Store, stores_in
+from gradsan._source.syntax import chain_around_line
 
 # What the tape calls nodes that no single function of the program's has built.
 _UNNAMED_OPERATIONS = ("apply", "autograd.grad")
@@ -26,72 +30,122 @@ _UNNAMED_OPERATIONS = ("apply", "autograd.grad")
 _RERUN_ITERATIONS = 2
 
 
-def leaf_written(evidence: Evidence, site: Site) -> Diagnosis:
-    store = _store_at(evidence.source, site)
-    return Diagnosis(LeafWritten(_holder(evidence.source, store), evidence.names.place(site)))
-
-
 class Overwriting:
     def __init__(
-        self, evidence: Evidence, view: BackwardView, node: int | None, address: int | None, write: Write | None
+        self, evidence: Evidence, view: BackwardView, nodes: Sequence[int], address: int | None, write: Write | None
     ) -> None:
-        """`node` has saved the memory at `address`, and `write` has changed it. Each may be unknown."""
+        """The `nodes` have saved the memory at `address`, and `write` has changed it. Each may be unknown."""
         self._evidence = evidence
         self._names = evidence.names
         self._source = evidence.source
         self._view = view
-        self._node = node
+        self._nodes = nodes
+        self._node = nodes[0] if nodes else None
         self._address = address
         self._write = write
-        self._saver = None if node is None else view.origin(node)
+        self._saver = None if self._node is None else view.origin(self._node) or self._checkpointed_saver()
 
-    def diagnoses(self, shape: tuple[int, ...]) -> list[Diagnosis]:
+    def _checkpointed_saver(self) -> Op | None:
+        """What made the written tensor in a checkpoint's first run, if the node is that operation's."""
+        op = self._write.op if self._write else None
+        if self._node is None or op is None or op.function is None or not op.inputs:
+            return None
+        maker = op.inputs[0]
+        return maker if maker.name.replace("_", "") == self._view.graph.operation(self._node).lower() else None
+
+    def diagnoses(self, shape: tuple[int, ...], others: Sequence[Overwrite] = ()) -> list[Diagnosis]:
         """Empty if neither the tensor nor its writer can be found."""
-        return [self._watched(self._write, shape)] if self._write else self._unwatched(shape)
+        return [Diagnosis(self.watched(shape, others))] if self._write else self._unwatched(shape)
 
-    def _watched(self, write: Write, shape: tuple[int, ...]) -> Diagnosis:
-        names, op = self._names, write.op
-        store = _store_at(self._source, op.site)
-        saved_at = self._saver.site if self._saver else None
+    def watched(self, shape: tuple[int, ...], others: Sequence[Overwrite] = ()) -> Overwrite:
+        assert self._write is not None
+        names, op, saver = self._names, self._write.op, self._saver
+        store = store_at(self._source, op.site)
+        tensor = write_statements.written_tensor(store, op) if store else None
+        saved_at = saver.site if saver else None
         by_library = not op.site.spots or op.site.spots[0].library
-        facts = Overwrite(
-            name=_holder(self._source, store) or self._name_of_written(write),
+        call = names.own_node(op.site)
+        rebinding = Rebinding.WORKS
+        if store is not None:
+            chain = self._source.local_chain(op.site.spots[0])
+            rebinding = self._rebinding(store, chain)
+        return Overwrite(
+            name=holder_name(store) or self._name_of_written(self._write),
             shape=shape,
             saved=names.inner_place(saved_at) if by_library else names.place(saved_at),
             saved_by=self._saved_by(),
+            saves_result=self._saves_result(),
+            also_saved=self._also_saved(),
             written=names.inner_place(op.site),
             caller=names.place(op.site),
             needed=names.place(self._view.site),
             iteration=self._view.run.iteration,
             store=store,
+            tensor=tensor,
+            rebinding=rebinding,
             writer=op.name,
             builds_graph=op.live,
             under_no_grad=op.cut == "no-grad",
+            by_out=isinstance(call, ast.Call) and any(word.arg == "out" for word in call.keywords),
+            in_checkpoint=self._view.run.nested and op.function is not None and op.function.name == "checkpoint",
+            others=others,
         )
-        return Diagnosis(facts)
+
+    def _rebinding(self, store: Store, chain: list[ast.AST]) -> Rebinding:
+        """A module refuses a plain tensor in the place of a parameter."""
+        return Rebinding.FAILS if self._is_parameter() else write_statements.rebinding(store, chain)
+
+    def _is_parameter(self) -> bool:
+        sharing, _ = self._sharing
+        return any(self._evidence.inspector.describe(tensor).is_parameter for tensor in sharing)
+
+    def _saves_result(self) -> bool:
+        if self._saver is None:
+            return False
+        has_made_it = self._write is not None and self._saver in self._write.op.inputs[:1]
+        return has_made_it or self._saver.name.strip("_") in SAVES_RESULT
+
+    def _also_saved(self) -> list[Place]:
+        sites = dict.fromkeys(map(self._view.site_of, self._nodes[1:]))
+        return [place for place in map(self._names.place, sites) if place is not None]
 
     def _unwatched(self, shape: tuple[int, ...]) -> list[Diagnosis]:
-        view, inspector = self._view, self._evidence.inspector
-        sharing, _ = self._sharing
+        view = self._view
         name = self._written_in_source() or self._name_in_heap()
         store, place = self._writing_statement(name) or (None, None)
-        name = name or _holder(self._source, store)
+        name = name or holder_name(store)
         if name is None and place is None:
             return []
+        rebinding = Rebinding.WORKS
+        if store is not None and place is not None:
+            rebinding = self._rebinding(store, self._chain_around(place))
         facts = Overwrite(
             name=name,
             shape=shape,
             saved=self._names.inner_place(self._saver.site if self._saver else None),
             saved_by=self._saved_by(),
+            saves_result=self._saves_result(),
+            also_saved=self._also_saved(),
             written=place,
             needed=self._names.place(view.site),
             iteration=view.run.iteration,
             store=store,
-            is_parameter=any(inspector.describe(tensor).is_parameter for tensor in sharing),
+            tensor=self._named_tensor(store) if store else None,
+            rebinding=rebinding,
+            is_parameter=self._is_parameter(),
         )
         was_watched = view.was_watched_since(view.previous_end)
         rerun = None if was_watched else view.timeline.last_iterations(_RERUN_ITERATIONS)
         return [Diagnosis(facts, inference=UnseenWrite(place is not None, rerun))]
+
+    def _chain_around(self, place: Place) -> list[ast.AST]:
+        tree = self._source.tree(self._source.files[place.file, place.cell])
+        return chain_around_line(tree, place.line) if tree else []
+
+    def _named_tensor(self, store: Store) -> ast.expr | None:
+        """The store's holder, if a tensor on that memory goes by its name, and is not just an item of it."""
+        _, paths = self._sharing
+        return store.holder() if any(store.matches(path.steps[-1]) for path in paths) else None
 
     def _saved_by(self) -> str | None:
         if self._saver is None or self._saver.name in _UNNAMED_OPERATIONS:
@@ -112,7 +166,7 @@ class Overwriting:
 
     def _name_of_written(self, write: Write) -> str | None:
         in_heap = self._name_in_heap()
-        if not write.op.inputs:
+        if not write.op.inputs or write.op.name in HIDDEN_WRITERS:
             return in_heap
         made = self._names.assigned(write.op.inputs[0].site, exact=True)
         return made.name if made.store is not None else in_heap or made.name
@@ -161,20 +215,3 @@ def _node_name(store: Store) -> str:
         is_counter = isinstance(store.value, ast.Constant) and type(store.value.value) is int
         return "" if is_counter else type(store.node.op).__name__.lower().replace("mult", "mul")
     return ast.unparse(getattr(store.node, "func", store.node)).rpartition(".")[2].replace("_", "")
-
-
-def _store_at(source: Source, site: Site) -> Store | None:
-    """The statement or call that did the writing, if the source spells it out."""
-    if not site.spots:
-        return None
-    node, statement = source.node(site.spots[0]), source.statement(site.spots[0])
-    for store in stores_in(filter(None, [node, statement])):
-        is_here = node in (store.node, store.target) or isinstance(store.node, ast.AugAssign)
-        if is_here and store.is_in_place():
-            return store
-    return None
-
-
-def _holder(source: Source, store: Store | None) -> str | None:
-    holder = store.holder() if store else None
-    return source.text(holder) if holder else None

@@ -19,7 +19,7 @@ def name_of(names: Naming, view: BackwardView) -> str | None:
     ops, mentioned = view.loss_ops, None
     for _ in range(_NAMING_DEPTH):
         for op in ops:
-            named = names.assigned(op.site)
+            named = names.assigned(op.site, hint=view.site)
             if named.store and (mentioned is None or named.name in mentioned):
                 return named.name
         mentioned = names.differentiated(view.site)

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 from gradsan._repair.edit import quote
 from gradsan._repair.edits.context import Candidate, EditContext
-from gradsan._repair.syntax import all_writes, keyword, method, reads
+from gradsan._repair.syntax import keyword, method
 from gradsan._source.syntax import last_word, text
+from gradsan._source.variables import all_writes, reads
 
 
 def _pass_call(context: EditContext, *roles: str) -> ast.Call | None:

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from gradsan._repair.edit import Edit, quote, under
 from gradsan._repair.edits.context import Candidate, EditContext
 from gradsan._repair.edits.graph_statements import can_repeat, sharing_graph
-from gradsan._repair.syntax import in_order, is_read_later, method, nodes_in, reads, writes
+from gradsan._repair.syntax import in_order, is_read_later, method, nodes_in
 from gradsan._source.syntax import NamedFunction, text
+from gradsan._source.variables import reads, writes
 from gradsan._words import quoted
 
 

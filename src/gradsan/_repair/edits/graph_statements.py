@@ -6,16 +6,8 @@ import ast
 from collections.abc import Sequence
 
 from gradsan._repair.edits.context import EditContext
-from gradsan._repair.syntax import (
-    all_reads,
-    all_writes,
-    calls_in,
-    in_order,
-    keyword,
-    nodes_in,
-    reads,
-    writes,
-)
+from gradsan._repair.syntax import calls_in, in_order, keyword, nodes_in
+from gradsan._source.variables import all_reads, all_writes, reads, writes
 
 _RANDOM = ("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "normal", "sample", "next")
 

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 
 from gradsan._repair.edit import quote
 from gradsan._repair.edits.context import Candidate, EditContext
-from gradsan._repair.syntax import brief, in_order, is_path, keyword, nodes_in, writes
+from gradsan._repair.syntax import brief, in_order, is_path, keyword, nodes_in
 from gradsan._repair.trial.record import TENSORS
 from gradsan._source.syntax import last_word, text
+from gradsan._source.variables import writes
 
 OPERATORS = {
     ast.Add: "+",

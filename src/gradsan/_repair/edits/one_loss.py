@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from gradsan._repair.edits import detach
 from gradsan._repair.edits.context import Candidate, EditContext
 from gradsan._repair.edits.nests import NestEditor, detach_each
-from gradsan._repair.syntax import brief, is_path, is_target, nodes_in, reads, writes
+from gradsan._repair.syntax import brief, is_path, is_target, nodes_in
 from gradsan._source.syntax import last_word, text
+from gradsan._source.variables import reads, writes
 
 
 def shared(context: EditContext) -> Iterator[Candidate]:

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from gradsan._repair.edit import quote, quotes
 from gradsan._repair.edits.backward_calls import plain_loss
 from gradsan._repair.edits.context import Candidate, EditContext
-from gradsan._repair.syntax import all_writes, calls_in, in_order, is_read_later, nodes_in, reads, writes
+from gradsan._repair.syntax import calls_in, in_order, is_read_later, nodes_in
 from gradsan._source.syntax import Loop, text
+from gradsan._source.variables import all_writes, reads, writes
 
 # Few iterations make more passes than this, so the last ones of a run show every call of backward in the loop.
 _RECENT_PASSES = 8

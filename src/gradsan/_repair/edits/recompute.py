@@ -10,18 +10,9 @@ from gradsan._repair.edits import constructors
 from gradsan._repair.edits.context import Candidate, EditContext
 from gradsan._repair.edits.graph_statements import assigns_graph, can_repeat, sharing_graph
 from gradsan._repair.project import Project
-from gradsan._repair.syntax import (
-    all_reads,
-    all_writes,
-    calls_in,
-    in_order,
-    nodes_in,
-    reads,
-    without_call,
-    without_docstring,
-    writes,
-)
+from gradsan._repair.syntax import calls_in, in_order, nodes_in, without_call, without_docstring
 from gradsan._source.syntax import Loop, last_word
+from gradsan._source.variables import all_reads, all_writes, reads, writes
 
 _CACHES = ("lru_cache", "cache", "cached_property")
 

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from gradsan._repair.edit import Edit, quote, quotes, under
 from gradsan._repair.edits import backward_calls
 from gradsan._repair.edits.context import Candidate, EditContext
-from gradsan._repair.syntax import brief, calls_in, keyword, method, reads, writes
+from gradsan._repair.syntax import brief, calls_in, keyword, method
 from gradsan._source.syntax import last_word, text
+from gradsan._source.variables import reads, writes
 
 # These functions have the same name in math, NumPy and torch.
 _MATH = ("exp", "log", "log1p", "sqrt", "sin", "cos", "tan", "tanh")

@@ -9,9 +9,10 @@ from gradsan._repair.edit import quote, quotes, under
 from gradsan._repair.edits import holders
 from gradsan._repair.edits.context import Candidate, EditContext, holder_of
 from gradsan._repair.project import Project
-from gradsan._repair.syntax import all_writes, calls_in, method, nodes_in, reads, writes
+from gradsan._repair.syntax import calls_in, method, nodes_in
 from gradsan._repair.trial.record import Shape
 from gradsan._source.syntax import Loop, last_word, text
+from gradsan._source.variables import all_writes, reads, writes
 from gradsan._words import quoted
 
 
