@@ -50,6 +50,56 @@ class TestLeaks:
         after += "        for x in torch.randn(12, 4): error = error + model(x).abs()\n    score()"
         diagnose(loop(steps=100) + after).only("graph-leak", "error")
 
+    @pytest.mark.parametrize(
+        ("line", "name"), [("total = (total * step + loss) / 2", "total"), ("kept.append(loss)", "kept")]
+    )
+    def test_under_retain_graph(self, diagnose, line, name):
+        source = loop(after=line).replace("backward()", "backward(retain_graph=True)")
+        finding = diagnose(source).only("graph-leak", name, at=line)
+        assert finding["measures"]["bytes_per_iteration"] >= 4 * (16 * 4 + 16 * 8 + 16)
+        assert "retain_graph=True in line" in finding["notes"][0]
+
+    def test_retained_losses_that_a_later_backward_sums(self, diagnose):
+        after = "if step % 10 == 0: sum(kept).backward(); optimizer.step(); kept.clear()"
+        source = loop("kept.append(loss)", after).replace("loss.backward()", "loss.backward(retain_graph=True)")
+        diagnose(source.replace("        optimizer.step()\n", "")).assert_clean()
+
+    def test_in_evaluation_it_points_at_the_loop_and_not_at_the_model(self, diagnose):
+        done = diagnose("""
+            class Net(nn.GRUCell):
+                def forward(self, x):
+                    self.h = super().forward(x, self.h)
+                    return self.h
+            net = Net(3, 3)
+            net.h = torch.zeros(3)
+            optimizer = torch.optim.SGD(net.parameters(), 0.1)
+            for epoch in range(3):
+                net(torch.randn(3)).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                net.h = net.h.detach()
+            for x in torch.randn(20, 3):
+                print(net(x).sum().item())
+        """)
+        line = done.only("graph-leak", "self.h", at="print(net(x)")["location"]["line"]
+        assert f"run the loop in line {line - 1} under" in done.findings[0]["fix"]["action"]
+
+    def test_a_loop_that_trains_after_a_warm_up_is_not_put_under_no_grad(self, diagnose):
+        done = diagnose("""
+            model, memory = nn.Linear(4, 1), []
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            def learn():
+                optimizer.zero_grad()
+                model(torch.randn(4)).square().backward()
+                optimizer.step()
+            for step in range(30):
+                action = model(torch.randn(4))
+                memory.append(action)
+                if step > 20: learn()
+        """)
+        finding = done.only("graph-leak", "memory")
+        assert f"run line {finding['location']['line'] - 1} under" in finding["fix"]["action"]
+
     def test_a_cycle_through_a_hook(self, diagnose):
         line = "(lambda h: h.register_hook(lambda grad: h.sum() and None))(model(x).tanh()); gc.disable()"
         done = diagnose(loop(after=line))

@@ -59,6 +59,8 @@ class Overwrite(Facts):
 
     @property
     def subject(self) -> str:
+        if self.name and isinstance(self.tensor, ast.Subscript):
+            return f"an item of `{self.name}`"
         if self.shape is None:
             return named(self.name)
         return named(self.name, f"a tensor of shape {list(self.shape)}")

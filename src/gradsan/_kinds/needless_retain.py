@@ -63,7 +63,10 @@ class KeptTooLong(Facts):
 
     def worded(self, words: Vocabulary) -> Finding:
         holders = f"{quoted(self.holders)} {agree(self.holders, 'keeps', 'keep')}"
-        action = f"to lower the peak, `del {', '.join(self.holders[:_MOST_DELETED])}` after the last backward"
+        release = f"`del {', '.join(self.holders)}`"
+        if len(self.holders) > _MOST_DELETED:
+            release = f"let go of all {len(self.holders)}, or of what holds them,"
+        action = f"to lower the peak, {release} after the last backward"
         return self.finding(
             f"retaining is needed here, but {holders} the graph alive into the next forward pass",
             self.holders,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from gradsan._engine.diagnosis import Facts, Kind
-from gradsan._engine.vocabulary import Vocabulary, When, agree, event, line_of, named
+from gradsan._engine.vocabulary import Vocabulary, When, event, line_of, named
 from gradsan._findings import Finding, Fix, Place
 from gradsan._kinds.inplace_overwrite import UnmarkedWrite
 from gradsan._words import listed, quoted
@@ -153,7 +153,9 @@ class SteppedWeights(Facts):
             first = self._line(order.calls[0] if order else self.step)
             group = f"the backward in {needed}, with its own clearing and update,"
             return f"run {group} before {first}{self._keeping_apart()}"
-        updates = f"the {agree(order.updates, 'update', 'updates')} in {_lines_of(order.updates, self.step)}"
+        updates = f"the updates in {_lines_of(order.updates, self.step)}"
+        if len(order.updates) == 1:
+            updates = f"the update in {self._statement(order.updates[0])}"
         if self.is_cleared and order.clearing is not None:
             updates += f" and the `zero_grad()` in {self._line(order.clearing)}"
         elif self.is_cleared:

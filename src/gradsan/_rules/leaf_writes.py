@@ -21,6 +21,7 @@ _BLANKS = ("zeros", "empty", "tensor", "zeros_like", "empty_like", "new_zeros", 
 def leaf_written(evidence: Evidence, failure: Failure) -> Diagnosis:
     names, site = evidence.names, failure.site
     store = store_at(evidence.source, site)
+    evidence.inspector.search()  # for the leaf's names and optimizers
     target, *values = evidence.inspector.operands_of(failure).given or [None]
     leaf = _leaf_behind(target)
     brings_graph = any(
@@ -35,13 +36,12 @@ def leaf_written(evidence: Evidence, failure: Failure) -> Diagnosis:
         purpose = _purpose(leaf, brings_graph, in_forward)
     name = holder_name(store)
     if name is None and leaf is not None:
-        evidence.inspector.search()
         name = names.leaf(leaf)
     facts = LeafWritten(
         name=name,
         written=names.place(site),
         purpose=purpose,
-        is_trained=leaf is not None and (leaf.parameter or parameters.is_trained(leaf)),
+        is_trained=leaf is not None and parameters.is_trained(leaf),
         made=names.place(leaf.made.site) if leaf and leaf.made and purpose is Purpose.COLLECTING else None,
         brings_graph=brings_graph,
     )

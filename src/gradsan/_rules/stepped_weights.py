@@ -89,6 +89,7 @@ class _Stepping:
             in_backward=main.update.nested and earlier is not None,
             is_cleared=earlier is not None and self._is_cleared(),
             is_shared=main.node in view.graph.stamps,
+            trains_them=earlier is None and main.update.optimizer is not None and main.leaf in view.reached.values(),
             trains_others=_trains_others(view, main),
         )
 
