@@ -60,7 +60,9 @@ class TestLeaks:
         assert "retain_graph=True in line" in finding["notes"][0]
 
     def test_retained_losses_that_a_later_backward_sums(self, diagnose):
-        after = "if step % 10 == 0: sum(kept).backward(); optimizer.step(); kept.clear()"
+        after = (
+            "model[0].bias.grad.norm()\n        if step % 10 == 0: sum(kept).backward(); optimizer.step(); kept.clear()"
+        )
         source = loop("kept.append(loss)", after).replace("loss.backward()", "loss.backward(retain_graph=True)")
         diagnose(source.replace("        optimizer.step()\n", "")).assert_clean()
 

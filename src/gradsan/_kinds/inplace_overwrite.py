@@ -141,9 +141,8 @@ class Overwrite(Facts):
                 return f"call `{method.removesuffix('_')}` instead of `{method}`, and {_use_of_result(target)}"
         tensor = target if is_whole else self.tensor
         if not isinstance(tensor, ast.Name | ast.Attribute):  # an item may be a tuple's, which cannot be assigned to
-            return (
-                f"write into a `.clone()` of {named(tensor and syntax.text(tensor), 'the tensor')}, and go on with that"
-            )
+            subject = "the tensor" if tensor is None else f"`{syntax.text(tensor)}`"
+            return f"write into a `.clone()` of {subject}, and go on with that"
         may_save = self.builds_graph or self.writer is None
         return _writing_into_a_copy(node, target, syntax.text(tensor), may_save)
 

@@ -22,13 +22,12 @@ def leaf_written(evidence: Evidence, failure: Failure) -> Diagnosis:
     names, site = evidence.names, failure.site
     store = store_at(evidence.source, site)
     evidence.inspector.search()  # for the leaf's names and optimizers
-    target, *values = evidence.inspector.operands_of(failure).given or [None]
-    leaf = _leaf_behind(target)
-    brings_graph = any(
-        value is not None and value.requires_grad and _leaf_behind(value) is not leaf for value in values
-    )
+    given = evidence.inspector.operands_of(failure).given
+    leaf = _leaf_behind(given[0]) if given else None
+    values = given[1:]
+    brings_graph = any(value.requires_grad and _leaf_behind(value) is not leaf for value in values)
     by_gradient = store is not None and _mentions_grad(store.node)
-    by_gradient = by_gradient or any(op.source for op in ancestors(one.maker for one in values if one and one.maker))
+    by_gradient = by_gradient or any(op.source for op in ancestors(value.maker for value in values if value.maker))
     in_forward = any(spot.is_forward for spot in site.spots)
     if by_gradient and not (brings_graph and leaf is not None and _is_blank(leaf)):
         purpose = Purpose.UPDATE
@@ -62,9 +61,7 @@ def _purpose(leaf: Leaf | None, brings_graph: bool, in_forward: bool) -> Purpose
     return Purpose.SETTING
 
 
-def _leaf_behind(operand: Operand | None) -> Leaf | None:
-    if operand is None:
-        return None
+def _leaf_behind(operand: Operand) -> Leaf | None:
     return operand.leaf or (operand.base.leaf if operand.base else None)
 
 

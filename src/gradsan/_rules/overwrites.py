@@ -76,7 +76,7 @@ class Overwrites:
         """One for each further line at which the same backward would fail, once the first is repaired."""
         by_memory = {one.address: one for one in found if one.leaf is None and one.address != main.address}
         lines = {_line_of(main)}
-        others = []
+        others: list[Overwrite] = []
         for changed in islice(by_memory.values(), _MOST_TRACED):
             write = self._write(changed)
             if write is not None and _line_of(write) not in lines and len(others) < _MOST_OTHER_LINES:
