@@ -30,10 +30,23 @@ class Order:
 
 
 @dataclass(frozen=True)
+class Waiting:
+    """An optimizer that the pending loss is there for."""
+
+    name: str
+    is_one_list: bool  # whether it has a single group, with nothing frozen in it
+
+    def parameters(self) -> str:
+        if self.is_one_list:
+            return f'{self.name}.param_groups[0]["params"]'
+        return f'[p for group in {self.name}.param_groups for p in group["params"] if p.requires_grad]'
+
+
+@dataclass(frozen=True)
 class Stray:
     """The pending loss trains other parameters, and its backward adds to the `.grad` of the changed ones too."""
 
-    inputs: str | None = None  # code for the list of those others, if the call of backward can be given it
+    waiting: Sequence[Waiting] = ()  # their optimizers, if the call of backward can be limited to those
     uncleared: str | None = None  # their optimizer, if they still hold a gradient of the earlier backward
 
 
@@ -125,7 +138,7 @@ class SteppedWeights(Facts):
         if not order.updates_can_move:
             return False
         if self.stray is not None:
-            return self.stray.inputs is not None and not order.forward
+            return bool(self.stray.waiting) and not order.forward
         return self.by_hand or self.trains_them or self.is_shared or not order.forward
 
     def _rebuilding(self) -> str:
@@ -168,8 +181,9 @@ class SteppedWeights(Facts):
         return f"move {updates} after {backward}{self._keeping_apart()}"
 
     def _keeping_apart(self) -> str:
-        if self.stray is not None and self.stray.inputs is not None:
-            return f", and give the backward in {self._line(self.needed)} `inputs={self.stray.inputs}`"
+        if self.stray is not None and self.stray.waiting:
+            inputs = " + ".join(sorted(optimizer.parameters() for optimizer in self.stray.waiting))
+            return f", and give the backward in {self._line(self.needed)} `inputs={inputs}`"
         may_stray = self.raises is None and not self.trains_them
         if self.stray is not None or may_stray:
             return ", and give that backward only the parameters that its loss is to train, as `inputs=`"

@@ -9,7 +9,7 @@ from types import CodeType
 from gradsan._engine.diagnosis import Diagnosis
 from gradsan._engine.engine import Evidence
 from gradsan._findings import Place
-from gradsan._kinds.stepped_weights import Order, SteppedWeights, Stray
+from gradsan._kinds.stepped_weights import Order, SteppedWeights, Stray, Waiting
 from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import BackwardPass, Leaf, OptimizerRecord, Update
 from gradsan._model.parameters import is_trained, optimizers_of
@@ -157,29 +157,27 @@ class _Stepping:
             return None if len(order.updates) == 1 else Stray()  # the loss trains the changed weights as well
         # An optimizer that has stepped since the forward pass began has had its turn.
         waiting = [one for one in optimizers_of(others) if one.last is None or one.last.seq <= view.graph.oldest]
-        is_unclear = [one for one in waiting if any(earlier in leaf.pending for leaf in one.leaves)]
-        uncleared = self._spelled(is_unclear[0]) if len(is_unclear) == 1 else None
-        return Stray(self._inputs(waiting), uncleared)
+        holding = [one for one in waiting if any(earlier in leaf.pending for leaf in one.leaves)]
+        uncleared = self._spelled(holding[0]) if len(holding) == 1 else None
+        return Stray(self._as_inputs(waiting), uncleared)
 
-    def _inputs(self, optimizers: list[OptimizerRecord]) -> str | None:
-        """Code for their parameters. A call in a helper serves other losses too, and a checkpoint may refuse it."""
+    def _as_inputs(self, optimizers: list[OptimizerRecord]) -> list[Waiting]:
+        """Empty if backward is called in a helper that serves other losses too, or a checkpoint refuses `inputs`."""
         view, graph = self._view, self._view.graph
         call = self._names.own_node(view.site)
         _, own = self._main.update.site.parting(view.site)
         if not isinstance(call, ast.Call) or last_word(call.func) != "backward" or view.targets:
-            return None
+            return []
         if own is not self._names.own_spots(view.site)[0] or _CHECKPOINTS in map(graph.custom_module, graph.inner):
-            return None
-        lists = []
+            return []
+        waiting = []
         for optimizer in optimizers:
             name = self._spelled(optimizer)
             if name is None or any(map(self._is_changed, optimizer.leaves)):
-                return None
-            if optimizer.frozen or len(self._evidence.inspector.describe_optimizer(optimizer).groups) > 1:
-                lists.append(f'[p for group in {name}.param_groups for p in group["params"] if p.requires_grad]')
-            else:
-                lists.append(f'{name}.param_groups[0]["params"]')
-        return " + ".join(sorted(lists)) or None
+                return []
+            groups = self._evidence.inspector.describe_optimizer(optimizer).groups
+            waiting.append(Waiting(name, is_one_list=len(groups) == 1 and not optimizer.frozen))
+        return waiting
 
     def _spelled(self, optimizer: OptimizerRecord) -> str | None:
         """A name for it that holds where backward is called."""
