@@ -166,14 +166,12 @@ def _use_of_result(target: ast.expr) -> str:
 
 def _writing_into_a_copy(node: ast.AST, target: ast.expr, tensor: str, may_save: bool) -> str:
     """A value that is computed from the tensor may save it, and must then be computed before the copy is made."""
-    copy = f"`{tensor} = {tensor}.clone()`"
+    copy = f"{tensor} = {tensor}.clone()"
     if not isinstance(node, ast.Assign | ast.AugAssign) or not (may_save and tensor in reads(node.value)):
-        return f"write into a copy: put {copy} just before the write"
+        return f"write into a copy: put `{copy}` just before the write"
     value = ast.BinOp(target, node.op, node.value) if isinstance(node, ast.AugAssign) else node.value
-    part = "new_part"
-    return (
-        f"write into a copy, in three steps: `{part} = {syntax.text(value)}`, {copy}, `{syntax.text(target)} = {part}`"
-    )
+    steps = f"new_part = {syntax.text(value)}; {copy}; {syntax.text(target)} = new_part"
+    return f"compute the value first, and then write it into a copy: `{steps}`"
 
 
 class Purpose(Enum):
