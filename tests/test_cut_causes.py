@@ -171,3 +171,11 @@ def test_another_none_is_not_taken_for_the_gradient(diagnose):
     done = diagnose(SETUP + textwrap.dedent(program))
     assert "NoneType" in done.err
     assert done.findings == []
+
+
+def test_the_none_that_allow_unused_returns(diagnose):
+    program = """
+        gradients = torch.autograd.grad(net[0](x).sum(), list(net.parameters()), allow_unused=True)
+        [p - 0.1 * gradient for p, gradient in zip(net.parameters(), gradients)]
+    """
+    diagnose(SETUP + textwrap.dedent(program)).only("cut-graph", "net[1].weight")

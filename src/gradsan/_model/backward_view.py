@@ -36,7 +36,7 @@ class BackwardView:
         # These are known once the pass has ended.
         self.gradient_sizes: dict[int, float | None] = {}  # the magnitude of each that it delivered, by the receiver
         self.flows = False  # whether each of those is known to be finite, and not all zeros
-        # This is known once it has failed.
+        # This is known once it has failed, or has returned None for them.
         self.unused_inputs: list[TensorId] = []
 
     def keep_to(self, targets: list[int | None]) -> None:

@@ -16,7 +16,7 @@ from gradsan._model.backward_view import BackwardView
 from gradsan._model.errors import Error, complaint_in, error_in
 from gradsan._model.events import AwaitedParameter, BackwardPass, Broadcast, Failure, Op
 from gradsan._model.sites import Site
-from gradsan._rules import cut_errors, freed, inplace_overwrite, replicas, subjects
+from gradsan._rules import cut_errors, freed, leaf_writes, replicas, subjects
 from gradsan._rules.broadcasts import Broadcasts
 from gradsan._rules.overwrites import Overwrites
 from gradsan._rules.pictures import graph_picture
@@ -142,7 +142,7 @@ class Failures(Rule):
         if failure.text == self._explained:
             return
         if failure.error_class == "RuntimeError" and error is Error.LEAF_WRITTEN:
-            causes = [inplace_overwrite.leaf_written(self.evidence, failure.site)]
+            causes = [leaf_writes.leaf_written(self.evidence, failure)]
         else:
             causes = explanations.of_call(self.evidence, failure, error)
         if causes:

@@ -124,6 +124,7 @@ class LivePass:
             returned = results
             pairs = zip(view.targets, results, strict=False)
             view.gradient_sizes = {node: tensors.magnitude(result) for node, result in pairs if node is not None}
+            self._note_unused_inputs()
         self._note_sizes()
         self._record.tape.pass_ended()
         if returned or run.end > run.seq:
@@ -171,6 +172,10 @@ class LivePass:
     def failed(self) -> None:
         view, record = self.view, self._record
         record.tape.locate(self.graph.tensors.values(), view.leaves.values())
+        self._note_unused_inputs()
+
+    def _note_unused_inputs(self) -> None:
+        view, record = self.view, self._record
         unused = [wanted for wanted, node in zip(self._inputs, view.targets, strict=True) if node is None]
         view.unused_inputs = record.lend_all(tensors.tensors_in(unused))
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+
 from gradsan._engine.diagnosis import Diagnosis
 from gradsan._kinds.inferences import Premise
 from gradsan._kinds.shared_forward import SharedForward, Stray
@@ -29,6 +31,7 @@ def explain(record: ExecutionRecord, fault: Fault) -> Diagnosis:
     stray: Stray | None = None
     if wasted:
         stray = "first" if wasted is first else "second"
+    same_loss = first.roots == second.roots and all(map(_takes_all_gradients, (first, second)))
     facts = SharedForward(
         names=old.names,
         location=old.location,
@@ -39,6 +42,9 @@ def explain(record: ExecutionRecord, fault: Fault) -> Diagnosis:
         second=places.apart(second, first),
         second_in=places.when(second, first) if repeated else None,
         repeated=repeated,
+        same_loss=same_loss,
+        # The record does not say whether `.grad` is cleared between the passes, so neither call is singled out.
+        surplus="either" if same_loss and not updates_between and _optimizers_of(set(old.weights)) else None,
         derivative_feeds_loss=loss_uses_derivative,
         stray=stray,
         behind=naming.weight_names(record, old.weights),
@@ -47,6 +53,14 @@ def explain(record: ExecutionRecord, fault: Fault) -> Diagnosis:
         only_added_up=first.accumulates and second.accumulates and first.roots != second.roots,
     )
     return old.diagnosis(facts, Premise.LOOP_REPEATS if repeated else Premise.BOTH_PASSES_RUN)
+
+
+def _takes_all_gradients(backward: BackwardCall) -> bool:
+    """Whether it is a plain `loss.backward()`, which no argument weighs or restricts."""
+    call = backward.at
+    if not backward.accumulates or not isinstance(call, ast.Call):
+        return False
+    return not call.args and all(keyword.arg == "retain_graph" for keyword in call.keywords)
 
 
 def _wasted_pass(fault: Fault, old: OldGraph, updates_between: list[Moment]) -> BackwardCall | None:
