@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from gradsan._adapters import data_parallel
 from gradsan._adapters.reduction import Reductions
 from gradsan._model import errors
 from gradsan._model.events import AwaitedParameter, Broadcast, Write
@@ -32,6 +33,7 @@ def attach(monitor: Monitor) -> None:
         patches.patch(DistributedDataParallel, "__init__", _construct, _undo)
         patches.patch(DistributedDataParallel, distributed.DDP_PREPARE, _prepare, _undo)
         patches.patch(DistributedDataParallel, distributed.DDP_SYNC, _sync, _undo)
+        data_parallel.install(_undo)
     _monitors.append(monitor)
 
 

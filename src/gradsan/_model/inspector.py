@@ -13,7 +13,9 @@ from gradsan._model.errors import Complaint
 from gradsan._model.events import Failure, Handle, Leaf, Op, OptimizerRecord, Replicas
 from gradsan._model.graph import Flow, Graph, Tripwire
 from gradsan._model.operands import CustomFunction, Operand, Operands
+from gradsan._model.operations.nodes import Singularity
 from gradsan._model.paths import Holders, Path
+from gradsan._model.spoilage import Survey
 
 # Stands for a live tensor until the end of the event in which it was given out.
 TensorId = NewType("TensorId", int)
@@ -82,6 +84,10 @@ class Inspector(ABC):
     @abstractmethod
     def search(self, quick: bool = False) -> Heap:
         """Find the live tensors, and leave their names with their nodes, leaves and optimizers."""
+
+    @abstractmethod
+    def unnamed_results(self, since: int) -> list[TensorId]:
+        """Live tensors whose node is from that date on, be there a way to them or not, as while a function returns."""
 
     @abstractmethod
     def live_results(self) -> list[tuple[TensorId, Op]]:
@@ -189,6 +195,22 @@ class Inspector(ABC):
         """What the node holds for backward."""
 
     @abstractmethod
+    def survey(self, graph: Graph, held: list[TensorId]) -> Survey:
+        """Read all that the graph has saved, and those of the tensors that belong to it."""
+
+    @abstractmethod
+    def singularity(self, graph: Graph, node: int) -> Singularity | None:
+        """Where the node's derivative is infinite, given its constants."""
+
+    @abstractmethod
+    def result_type(self, graph: Graph, node: int) -> str:
+        """Such as `float32`."""
+
+    @abstractmethod
+    def date_of(self, tensor: TensorId) -> int | None:
+        """That of its node."""
+
+    @abstractmethod
     def saved_bytes(self, graph: Graph, nodes: list[int], also: list[TensorId]) -> int:
         """The memory that these nodes and tensors keep, less the leaves', which live anyway."""
 
@@ -215,6 +237,10 @@ class Inspector(ABC):
 
     @abstractmethod
     def operands_of(self, failure: Failure) -> Operands: ...
+
+    @abstractmethod
+    def held_by_torch(self, failure: Failure) -> list[TensorId]:
+        """The tensors in the innermost frame of the traceback, if that is torch's."""
 
     @abstractmethod
     def operand(self, tensor: TensorId) -> Operand: ...

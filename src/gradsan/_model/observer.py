@@ -8,6 +8,7 @@ from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import AwaitedParameter, Broadcast, Failure, Leaf, Op, OptimizerRecord, Update
 from gradsan._model.inspector import TensorId
 from gradsan._model.sites import Site
+from gradsan._model.spoilage import LateLoss
 
 
 class Observer:
@@ -24,6 +25,9 @@ class Observer:
 
     def pass_failed(self, view: BackwardView, failure: Failure) -> None:
         """A backward pass has raised, whether it was watched or not."""
+
+    def losses_spoiled(self, losses: Sequence[LateLoss]) -> None:
+        """These losses of unwatched passes were not finite. They come in order, at the next watched pass or the end."""
 
     def update_starts(self, optimizer: OptimizerRecord) -> None:
         """A watched optimizer is about to step, with no closure."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left, bisect_right, insort
 from operator import attrgetter
 
 from gradsan._model.events import Op
@@ -22,7 +22,10 @@ class Origins:
         self._window = 0  # where the latest window starts
 
     def add(self, op: Op) -> None:
-        self._ops.append(op)
+        if self._ops and op.seq < self._ops[-1].seq:  # replicas run side by side, each with dates of its own
+            insort(self._ops, op, key=_start)
+        else:
+            self._ops.append(op)
         if len(self._ops) > _MOST_PINNED + _MOST_LOOSE:
             self._pinned = _MOST_PINNED
             self._drop(len(self._ops) - _MOST_LOOSE // 2)

@@ -29,6 +29,7 @@ class Schedule:
     watched: list[range] = field(default_factory=list)  # the first few stretches of iterations, for the report
     watched_iterations: int = 0
     last_watched: int = 0
+    unread_losses: int = 0  # that are still on a device, since the program has forbidden every wait
 
     def wants(self, iteration: int) -> bool:
         """Whether the iteration should be watched."""

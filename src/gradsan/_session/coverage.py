@@ -43,6 +43,9 @@ class Coverage:
         if self.trains_nothing:
             why = "and gradsan has no explanation" if self.updates else "since no update was seen"
             return f"{seen}; nothing was trained, {why}"
+        if self.schedule is not None and self.schedule.unread_losses:
+            losses = counted(self.schedule.unread_losses, "loss", "losses")
+            return f"{seen}; could not check {losses} for NaN, since the device may not be waited for"
         if self.has_broken_rules:
             return f"{seen}; the other rules found no fault"
         return f"{seen}; found no fault"

@@ -77,6 +77,7 @@ COMPILER_ORDER = "OptimizeContext"  # there too: made for each function or modul
 FILE_WRITER = "_C.PyTorchFileWriter"  # `torch.save` opens its file through this class, in compiled code
 FILE_READER = "_C.PyTorchFileReader"
 DDP_SINK = "_DDPSink"  # the custom Function through which DistributedDataParallel may pass its outputs
+PARALLEL_FUNCTIONS = "torch.nn.parallel._functions"  # by which DataParallel copies between devices
 SYNC_BATCH_NORM = "torch.nn.modules._functions.SyncBatchNorm"  # the custom Function behind the layer of that name
 
 
@@ -229,6 +230,22 @@ def function_of(node: RawNode) -> type | None:
     return getattr(node, "_forward_cls", None)
 
 
+def is_parallel_copy(node: RawNode) -> bool:
+    """Whether DataParallel has built the node, to copy tensors between devices."""
+    return getattr(function_of(node), "__module__", None) == PARALLEL_FUNCTIONS
+
+
+def is_replication(node: RawNode) -> bool:
+    """Whether it copies parameters. Its results are all of them for one device, then all for the next."""
+    return type(node).__name__ == "BroadcastBackward" and is_parallel_copy(node)
+
+
+def argument_shapes(node: RawNode) -> list[tuple[int, ...]]:
+    """Of those arguments of the node's operation that require a gradient."""
+    edges = [(output_shapes(child), position) for child, position in node.next_functions if child is not None]
+    return [shapes[position] for shapes, position in edges if position < len(shapes)]
+
+
 def serves_once(node: RawNode) -> bool:
     """Whether the custom Function drops its saved tensors as soon as anyone reads them."""
     return bool(getattr(function_of(node), "clear_saved_tensors_on_access", False))
@@ -304,6 +321,31 @@ def saved(node: RawNode) -> Iterator[Saved]:
                 raise
             else:
                 yield "held", None
+
+
+def saved_by_name(node: RawNode) -> dict[str, Tensor]:
+    """The tensors that one of torch's own nodes still holds, by names such as `self` and `result`."""
+    found = {}
+    for slot in () if function_of(node) else _slot_names(node):
+        try:
+            holders = _holders(node, slot)
+            if len(holders) == 1 and not _packed(holders):
+                (tensor,) = [holders[0].data] if SHOWS_SAVED else _unpack(node, slot)
+                if isinstance(tensor, Tensor):
+                    found[slot.removeprefix("_saved_")] = tensor
+        except RuntimeError as error:  # it has been freed or overwritten
+            if blame.is_the_programs(error):
+                raise
+    return found
+
+
+def saved_number(node: RawNode, name: str) -> float | None:
+    """A plain number that the operation was given, such as its `exponent`. No backward frees it."""
+    slot = f"_saved_{name}"
+    if function_of(node) or slot in _slot_names(node):
+        return None
+    number = getattr(node, slot, None)
+    return number if isinstance(number, int | float) else None
 
 
 def overwritten(node: RawNode) -> Iterator[tuple[Tensor | None, str]]:

@@ -1,14 +1,15 @@
 """Date the nodes that other threads have built.
 
-Each thread numbers its nodes from 0, and a node does not say which thread built it. Two sorts of thread build nodes for
-the one that trains:
+Each thread numbers its nodes from 0, and a node does not say which thread built it. Three sorts of thread build nodes
+for the one that trains:
 
 - The engine runs a pass on a thread of the device's. The nodes of a derivative (`create_graph=True`) are built there,
   and so is the graph that a reentrant checkpoint recomputes. They are dated by the pass that built them.
-- The program may run a forward pass in other threads, as `nn.DataParallel` does. Such nodes give themselves away by
-  numbers that cannot be this thread's, and are dated by when this thread first met them.
+- Each thread of `nn.DataParallel` has a block of dates, in which its nodes keep their order.
+- The program may run a forward pass in threads of its own. Such nodes give themselves away by numbers that cannot be
+  this thread's, and are dated by when this thread first met them.
 
-Either way the date is left in the node's `metadata`. Renumbering is no option: the engine orders its work by number.
+In each case the date is left in the node's `metadata`. Renumbering is no option: the engine orders its work by number.
 """
 
 from __future__ import annotations
@@ -35,12 +36,18 @@ _serial_numbers = itertools.count()
 @dataclass(frozen=True, slots=True)
 class _Mark:
     date: int
-    by_pass: bool  # whether a pass built the node; otherwise no operation is known to have
+    is_known: bool  # whether a pass or a replica built the node; otherwise no operation is known to have
     # If set, nodes beneath this one that bear such a number were built along with it, and are not marked yet.
     numbers: range | None = None
+    is_block: bool = False  # whether `date` is that of number 0, and the others follow
 
     def covers(self, node: RawNode) -> bool:
+        if self.is_block and private.is_parallel_copy(node):
+            return False  # the caller has built it, and its number may be as low as a replica's
         return self.numbers is not None and node_sequence_nr(node) in self.numbers
+
+    def date_of(self, node: RawNode) -> int:
+        return self.date + node_sequence_nr(node) if self.is_block else self.date
 
 
 class Dates:
@@ -66,7 +73,7 @@ class Dates:
         if not self._marked:
             return node_sequence_nr(node)
         mark: _Mark | None = node.metadata.get(self._key)
-        return self._clock.date_of(node_sequence_nr(node)) if mark is None else mark.date
+        return self._clock.date_of(node_sequence_nr(node)) if mark is None else mark.date_of(node)
 
     def derivatives_built(
         self, outputs: Iterable[object], results: list[Tensor], differentiated: LiveGraph | None
@@ -105,6 +112,16 @@ class Dates:
                 node.metadata.setdefault(self._key, _Mark(date, True, numbers))
         for output in given:
             self._next_numbers[output.device] = count
+
+    def replica_built(self, nodes: list[RawNode], start: int, count: int) -> None:
+        """In a replica's thread, which has built `count` nodes so far: these may be among them."""
+        mark = _Mark(start, True, range(count), is_block=True)
+        self._spread(nodes, replace(mark, numbers=None), mark.covers)
+
+    def replica_returned(self, node: RawNode | None, start: int) -> None:
+        """Only the result is marked. The nodes beneath it are told by their numbers, if anyone ever asks."""
+        if node is not None and not private.is_parallel_copy(node) and not self._is_dated(node):
+            node.metadata[self._key] = _Mark(start, True, range(node_sequence_nr(node) + 1), is_block=True)
 
     def met(self, node: RawNode, watched_since: int = 0) -> None:
         """This thread is using a tensor that no watched operation has returned. It may be another thread's.
@@ -183,8 +200,8 @@ class Dates:
             if mark is None:
                 graph.seq[node] = self._clock.date_of(node_sequence_nr(raw))
             else:
-                graph.seq[node] = mark.date
-                if not mark.by_pass:
+                graph.seq[node] = mark.date_of(raw)
+                if not mark.is_known:
                     graph.foreign.add(node)
         graph.oldest = min(graph.seq, default=graph.oldest)
 

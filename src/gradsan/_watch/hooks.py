@@ -2,7 +2,7 @@
 
 Between watched iterations this is gradsan's whole cost. Code that runs once in a step finds the processor's caches
 cold, so each further function or object that it touches costs about a microsecond. The way of a known pass or update is
-therefore written out in one piece, and calls no other function of ours.
+therefore written out in one piece, and calls no other function of ours, but for the one that keeps a device's loss.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from gradsan._ownership import blame
 from gradsan._torch import private
 from gradsan._torch.private import dispatch_modes, mode_count, sequence_nr, tracing, transforming
 from gradsan._watch import relay
+from gradsan._watch.late_losses import Slot
 from gradsan._watch.ledger import MOST_DEFERRED
 from gradsan._watch.monitor import Monitor, monitors
 from gradsan._watch.passes import LivePass
@@ -41,7 +42,7 @@ def engine(original: Function) -> Function:
             try:
                 known = recorder.expected
                 loss = outputs[0]
-                finite = False
+                finite: bool | Slot | None = False
                 seq = sequence_nr() + recorder.clock.offset
                 if known is not None and (known.built is None or known.built == seq - known.end):
                     for depth, code, offset in known.marks:
@@ -50,15 +51,18 @@ def engine(original: Function) -> Function:
                             known = None
                 else:
                     known = None
-                # A single number on the CPU can be read for nothing, unless someone would see the read.
+                # A single number is read on the CPU and copied on a device, unless someone would see that.
                 if (
-                    type(loss) is Tensor
+                    known is not None
+                    and type(loss) is Tensor
                     and not (mode_count() or dispatch_modes() or tracing() or transforming())
-                    and loss.is_cpu
-                    and not loss.dim()
+                    and (not loss.dim() or loss.shape == (1,))
                 ):
-                    number = loss.item()
-                    finite = number - number == 0.0  # `math.isfinite` would refuse a complex number
+                    if loss.is_cpu:
+                        number = loss.item()
+                        finite = number - number == 0.0  # `math.isfinite` would refuse a complex number
+                    else:
+                        finite = recorder.late_losses.keep(loss)
                     if not finite:
                         known = None
                 if known is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from itertools import chain
+from traceback import walk_tb
 from typing import cast
 
 import torch
@@ -14,10 +15,14 @@ from gradsan._model.events import Failure, Leaf, Op, OptimizerRecord, Replicas
 from gradsan._model.graph import Flow, Graph, Tripwire
 from gradsan._model.inspector import Extent, Group, Heap, Inspector, OptimizerFacts, TensorFacts, TensorId, Weak
 from gradsan._model.operands import CustomFunction, Operand, Operands
+from gradsan._model.operations.nodes import Singularity
 from gradsan._model.paths import Path
+from gradsan._model.spoilage import Survey
+from gradsan._ownership.code import is_torch
 from gradsan._torch import distributed, private
-from gradsan._watch import tensors
+from gradsan._watch import saved_values, tensors
 from gradsan._watch.graph import LiveGraph, node_paths
+from gradsan._watch.heap_search import variables
 from gradsan._watch.operands import OperandReader, custom_function
 from gradsan._watch.record import FULL_SEARCH, QUICK_SEARCH, Record
 
@@ -32,6 +37,13 @@ class LiveInspector(Inspector):
     def search(self, quick: bool = False) -> Heap:
         heap = self._record.search(QUICK_SEARCH if quick else FULL_SEARCH)
         return Heap(self._record.lend_all(heap.tensors), heap.holders)
+
+    def unnamed_results(self, since: int) -> list[TensorId]:
+        if self._record.clock.now() <= since:
+            return []
+        nodes = [(tensor, self._tape.node_of(tensor)) for tensor in tensors.all_alive()]
+        recent = [tensor for tensor, node in nodes if node is not None and self._tape.dates.of(node) >= since]
+        return self._record.lend_all(recent)
 
     def live_results(self) -> list[tuple[TensorId, Op]]:
         results = []
@@ -150,6 +162,20 @@ class LiveInspector(Inspector):
     def saved(self, graph: Graph, node: int) -> list[TensorId]:
         return self._record.lend_all(_live(graph).saved(node))
 
+    def survey(self, graph: Graph, held: list[TensorId]) -> Survey:
+        return saved_values.Surveyor(_live(graph), map(self._lent.__getitem__, held)).survey()
+
+    def singularity(self, graph: Graph, node: int) -> Singularity | None:
+        return saved_values.singularity(_live(graph), node)
+
+    def result_type(self, graph: Graph, node: int) -> str:
+        results = private.output_metadata(_live(graph).raw[node])
+        return str(results[0].dtype).removeprefix("torch.") if results else ""
+
+    def date_of(self, tensor: TensorId) -> int | None:
+        node = self._tape.node_of(self._lent[tensor])
+        return None if node is None else self._tape.dates.of(node)
+
     def saved_bytes(self, graph: Graph, nodes: list[int], also: list[TensorId]) -> int:
         live = _live(graph)
         seen = {None, *map(tensors.address, live.tensors.values())}
@@ -193,6 +219,12 @@ class LiveInspector(Inspector):
 
     def operands_of(self, failure: Failure) -> Operands:
         return self._operands.operands_of(failure.handle)
+
+    def held_by_torch(self, failure: Failure) -> list[TensorId]:
+        frames = [frame for frame, _ in walk_tb(failure.handle.__traceback__)]
+        if not frames or not is_torch(frames[-1].f_code.co_filename):
+            return []
+        return self._record.lend_all(tensors.tensors_in(variables(frames[-1]).values()))
 
     def operand(self, tensor: TensorId) -> Operand:
         return self._operands.describe(self._lent[tensor])

@@ -14,17 +14,21 @@ from typing import Any, NamedTuple
 from gradsan._model.events import BackwardPass, BackwardSite, OptimizerRecord, Update
 from gradsan._model.schedule import NEW_ITERATIONS, Schedule
 from gradsan._model.sites import Site
+from gradsan._model.spoilage import LateLoss
 from gradsan._model.timeline import Timeline
 from gradsan._ownership.code import is_hidden, is_ours
 from gradsan._watch import tensors
 from gradsan._watch.clock import Clock
 from gradsan._watch.known_calls import KnownCall, KnownStep, marks_of
+from gradsan._watch.late_losses import LateLosses, Slot
 from gradsan._watch.sites import Sites
 
 _MOST_CALLS = 2000  # recursion makes calls of backward without end
 _STEADY = 30  # iterations with the same number of nodes, after which another number is news
 # The functions of torch's that lie between the program's own call and the engine.
 _ENTRY_POINTS = frozenset({"backward", "grad", "vjp", "handle_torch_function", "__torch_function__", "wrapped"})
+# So many losses that are not finite have their graphs examined. A program may skip bad batches all the time.
+_FREE_BAD_LOSSES = 8
 MOST_DEFERRED = 2000  # a program that steps without backward must not fill the memory with them
 
 
@@ -36,8 +40,9 @@ class News(NamedTuple):
     iterations: int
 
 
-# A pass with its node number, flags and whether its loss is finite; the node number at its end; or an update.
-Deferred = tuple[BackwardSite, int, bool, bool, bool, bool] | int | tuple[KnownStep, int]
+# A pass with its node number, its flags, and whether its loss is finite or else where that is kept; the node number at
+# its end; or an update.
+Deferred = tuple[BackwardSite, int, bool, bool, bool, bool | Slot | None] | int | tuple[KnownStep, int]
 
 
 class Ledger:
@@ -56,6 +61,9 @@ class Ledger:
         self.known: KnownCall | None = None  # of the latest pass
         self.expected: KnownCall | None = None  # what followed that last time
         self.known_steps: dict[int, KnownStep] = {}  # by the optimizer's id
+        self.late_losses = LateLosses()
+        self.steps_on_overflow = False  # whether a GradScaler calls an optimizer's step even to have it skipped
+        self._last_loss: LateLoss | None = None  # of the latest pass
 
     def catch_up(self) -> None:
         deferred, timeline = self.deferred, self.timeline
@@ -66,12 +74,16 @@ class Ledger:
             elif len(entry) == 2:
                 known, seq = entry
                 timeline.add_update(known.site, known.optimizer, seq, False)
+                if self._last_loss is not None:
+                    self._last_loss.is_applied = not self.steps_on_overflow
             else:
-                call, seq, retains, creates, fills_grad, finite = entry
+                call, seq, retains, creates, fills_grad, loss = entry
                 self.clock.latest = max(self.clock.latest, seq)
                 run = self._enter_pass(call, seq, retains, creates, fills_grad)
-                if finite and run.closes:
+                if loss is True and run.closes:
                     timeline.finite_loss_in = timeline.iteration
+                elif isinstance(loss, tuple) and run.closes:
+                    self.late_losses.label(loss, self._late_loss(run))
 
     def expect_pass(self, run: BackwardPass, frame: FrameType, iterations: int) -> None:
         """After an unwatched pass: prepare to defer its like. `frame` called the engine's wrapper."""
@@ -109,13 +121,38 @@ class Ledger:
         site = self.sites.here(frame)
         call = self.calls.get(site) or self._new_call(site, frame)
         run = self._enter_pass(call, seq, retains, creates, fills_grad)
-        # On the CPU a loss can be read for nothing, so the first NaN is met in its own iteration.
-        if run.closes and not self.watching and (loss := tensors.free_number(outputs[0])) is not None:
-            if math.isfinite(loss):
-                timeline.finite_loss_in = timeline.iteration
-            else:
-                self.news = News("not finite", free=2, iterations=1)
+        if outputs:
+            self._note_loss(run, outputs[0])
         return run
+
+    def _note_loss(self, run: BackwardPass, loss: Any) -> None:
+        """On the CPU a loss can be read for nothing, so the first NaN is met in its own iteration."""
+        if not run.closes or self.watching or not tensors.is_plain_number(loss) or not loss.is_floating_point():
+            return
+        if not loss.is_cpu:
+            self.late_losses.prepare(loss)
+            if (slot := self.late_losses.keep(loss)) is not None:
+                self.late_losses.label(slot, self._late_loss(run))
+        elif math.isfinite(number := loss.item()):
+            self.timeline.finite_loss_in = self.timeline.iteration
+        else:
+            self.news = self.news or News("not finite", free=_FREE_BAD_LOSSES, iterations=1)
+            self.late_losses.add_known(self._late_loss(run, abs(number)))
+
+    def _late_loss(self, run: BackwardPass, size: float = 0.0) -> LateLoss:
+        self._last_loss = LateLoss(run, self.timeline.iteration, size)
+        return self._last_loss
+
+    def spoiled_losses(self) -> list[LateLoss]:
+        """Those of unwatched passes that were not finite, and have not been asked for yet. A device is waited for."""
+        self.catch_up()
+        spoiled = []
+        for loss in self.late_losses.read():
+            if math.isfinite(loss.size):
+                self.timeline.finite_loss_in = max(self.timeline.finite_loss_in, loss.iteration)
+            elif loss.run.is_the_programs:
+                spoiled.append(loss)
+        return spoiled
 
     def has_just_updated(self) -> bool:
         """Whether no pass has run since the last update."""
@@ -124,11 +161,14 @@ class Ledger:
 
     def note_update(self, site: Site, optimizer: OptimizerRecord | None) -> Update:
         self.catch_up()
+        if self._last_loss is not None:
+            self._last_loss.is_applied = not self.steps_on_overflow
         return self.timeline.add_update(site, optimizer, self.clock.now(), self.depth > 0)
 
     def _enter_pass(self, call: BackwardSite, seq: int, retains: bool, creates: bool, fills_grad: bool) -> BackwardPass:
         """Also notice when a graph that never varied changes its size, since a new branch has then begun."""
         previous = call.history[-1] if call.history else None
+        self._last_loss = None
         run = self.timeline.add_pass(call, seq, retains, creates, fills_grad)
         if previous is None or previous.iteration == run.iteration:
             return run

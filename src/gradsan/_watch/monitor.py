@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any, cast
 
 from gradsan._engine.engine import Engine
+from gradsan._model.errors import Error, error_in
 from gradsan._model.observer import Observer
 from gradsan._model.schedule import Schedule
 from gradsan._ownership.code import is_hidden
@@ -16,7 +17,7 @@ from gradsan._source.files import Source
 from gradsan._torch import private
 from gradsan._watch import relay
 from gradsan._watch.guard import Guard
-from gradsan._watch.operands import first_of_torchs
+from gradsan._watch.operands import first_of_torchs, text_of
 from gradsan._watch.recorder import Recorder
 from gradsan._watch.sites import Sites
 from gradsan._watch.threads import Threads
@@ -122,9 +123,12 @@ class Monitor(Guard):
             recorder.final_frames = []
 
     def _explain(self, recorder: Recorder, error: BaseException) -> None:
+        if error_in(text_of(error)) is Error.NON_FINITE_NORM:
+            recorder.read_losses()
         recorder.tell_failure("program_failed", error, self.sites.raised_at(error.__traceback__))
 
     def _conclude(self, recorder: Recorder, has_failed: bool) -> None:
+        recorder.read_losses()
         recorder.look_at_parameters()
         recorder.tell("concluded", has_failed)
 

@@ -13,13 +13,13 @@ from torch.optim import LBFGS, Optimizer
 
 from gradsan._engine.engine import Engine
 from gradsan._model import parameters, schedule
-from gradsan._model.errors import error_in
+from gradsan._model.errors import Error, error_in
 from gradsan._model.events import BackwardPass, Failure, Leaf, Op, OptimizerRecord, Update
 from gradsan._model.sites import Site
 from gradsan._ownership import blame
 from gradsan._source.files import Source
 from gradsan._torch import private
-from gradsan._watch import gradients, graph, motions, relay, tensors
+from gradsan._watch import gradients, graph, motions, relay, replicas, tensors
 from gradsan._watch.guard import Guard
 from gradsan._watch.inspector import LiveInspector
 from gradsan._watch.mode import Mode
@@ -64,6 +64,8 @@ class Recorder(Record):
         self._keep_window = True  # whether this window's operations are to be kept for good
         self._closed_in: int | None = None  # the iteration of the last window's end, until `window_passed` is told
         self._failed_inside = -1  # the count of passes when one inside another raised, and was explained
+        self.has_replicas = False  # whether `nn.DataParallel` has run
+        self._true_site: tuple[int, str, Site] | None = None  # with the id and the text of its error
 
     def tell(self, event: str, *details: object) -> None:
         if self.deferred:
@@ -78,7 +80,20 @@ class Recorder(Record):
                 self.lent.clear()
 
     def tell_failure(self, event: str, error: BaseException, site: Site, *details: object) -> None:
+        if self._true_site is not None and self._true_site[:2] == (id(error), text_of(error)):
+            _, _, site = self._true_site
         self.tell(event, _failure(error, site), *details)
+
+    def note_true_site(self, error: BaseException, site: Site) -> None:
+        """The exception is a copy of one that another thread has raised there."""
+        self._true_site = id(error), text_of(error), site
+
+    def read_losses(self) -> None:
+        """Call this only where a device is waited for anyway."""
+        spoiled = self.spoiled_losses()
+        self.schedule.unread_losses = self.late_losses.unread()
+        if spoiled:
+            self.tell("losses_spoiled", spoiled)
 
     def twins(self, leaves: Iterable[Leaf]) -> list[Leaf]:
         return self.threads.twins(self, leaves)
@@ -170,6 +185,7 @@ class Recorder(Record):
         self.schedule.note_watched(self.timeline.iteration)
         live = self._look_at(run, outputs, inputs)
         if not run.nested:
+            self.read_losses()
             run.seq = run.end = self.clock.now()  # a date may have been reserved for another thread's graph
         live.starts()
         self.tell("pass_starts", live.view)
@@ -177,6 +193,8 @@ class Recorder(Record):
 
     def _look_at(self, run: BackwardPass, outputs: Any, inputs: Any) -> LivePass:
         live = LivePass(self, run, outputs, inputs)
+        if self.has_replicas:
+            replicas.leave_out_unused(live.graph, live.view)
         self.threads.check_pass(self, live.view)
         return live
 
@@ -250,6 +268,8 @@ class Recorder(Record):
         try:
             gc.disable()
             live = live or self._look_at(run, outputs, inputs)
+            if error_in(text_of(error)) is Error.ANOMALY:
+                self.read_losses()
             live.failed()
             self.tell("pass_failed", live.view, _failure(error, run.call.site))
         finally:
@@ -286,6 +306,7 @@ class Recorder(Record):
 
     def stepped(self, optimizer: Optimizer, frame: FrameType) -> None:
         optimizer_record = self.optimizer_record(optimizer, refresh=self.watching)
+        self.steps_on_overflow = self.steps_on_overflow or private.skipped_by_scaler(optimizer)
         update = self.note_update(self.sites.here(frame), optimizer_record)
         if self.watching or not self.timeline.pass_count:
             self.threads.check_update(self, optimizer_record.leaves)
@@ -374,6 +395,7 @@ class Recorder(Record):
             self.guard.guarded(self._optimizer_ended, optimizer_record)
 
     def _optimizer_ended(self, optimizer_record: OptimizerRecord) -> None:
+        self.read_losses()
         motions.look_again(optimizer_record.leaves)
         self.tell("optimizer_ended", optimizer_record)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+from threading import get_ident
 from types import CodeType, FrameType, TracebackType
 
 from gradsan._model.sites import Site, Spot
@@ -24,6 +25,7 @@ class Sites:
         self._by_offset: dict[tuple[int, int], Spot] = {}
         self._by_key: dict[tuple[int, ...], Site] = {}
         self._by_spots: dict[tuple[Spot, ...], Site] = {}
+        self._callers: dict[int, Site] = {}  # by thread: where another thread waits for it
         self.lines: dict[str, list[str]] = {}  # the user's files as they were when first seen running
 
     def here(self, frame: FrameType | None) -> Site:
@@ -39,7 +41,22 @@ class Sites:
                     if len(key) == _DEEPEST:
                         break
             frame = frame.f_back
-        return self._by_key.get(key) or self._intern(key)
+        site = self._by_key.get(key) or self._intern(key)
+        return self._with_caller(site) if self._callers else site
+
+    def continue_from(self, caller: Site | None) -> None:
+        """The running thread's stacks go on at this site of another's, until None is given."""
+        if caller is None:
+            self._callers.pop(get_ident(), None)
+        else:
+            self._callers[get_ident()] = caller
+
+    def _with_caller(self, site: Site) -> Site:
+        caller = self._callers.get(get_ident())
+        if caller is None:
+            return site
+        spots = site.spots + caller.spots
+        return self._by_spots.get(spots) or self._by_spots.setdefault(spots, Site(spots))
 
     def frames(self, frame: FrameType | None) -> list[FrameType]:
         """The program's own running frames, the innermost first."""

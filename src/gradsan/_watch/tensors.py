@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import operator
 import weakref
 from collections.abc import Iterable
-from itertools import islice
+from itertools import chain, compress, islice, repeat, tee
 
 import torch
 from torch import Tensor, strided
@@ -20,7 +21,7 @@ from gradsan._torch.private import RawNode
 
 PLAIN = (Tensor, Parameter)
 _SUMMABLE = (torch.float32, torch.float64)
-_EAGER_DEVICES = ("cuda", "mps", "xpu")  # on a lazy device, such as XLA's, a read would change what is compiled
+EAGER_DEVICES = ("cuda", "mps", "xpu")  # on a lazy device, such as XLA's, a read would change what is compiled
 _LONG_LIST = 64  # one of this length that starts with a number is data, such as that for `torch.tensor`
 _CHECKSUM_PIECE = 1 << 22  # values; their copy takes 32 MB
 requires_grad = operator.attrgetter("requires_grad")
@@ -62,6 +63,19 @@ def tensors_in(values: Iterable[object], depth: int = 3) -> list[Tensor]:
             items = list.copy(value) if issubclass(kind, list) else tuple.__getitem__(value, slice(None))  # type: ignore[call-overload,arg-type]
             if len(items) < _LONG_LIST or type(items[0]) not in (int, float):
                 found += tensors_in(items, depth - 1)
+    return found
+
+
+def all_alive() -> list[Tensor]:
+    """Every plain tensor that Python knows, which takes some tens of milliseconds.
+
+    It is all one call into C, so no other thread runs while we hold its objects: a tuple that is being built must have
+    a single owner.
+    """
+    objects, twins = tee(chain.from_iterable(map(operator.call, [gc.get_objects])))
+    found = list(compress(objects, map(operator.is_, map(type, twins), repeat(Tensor))))
+    for tensor in found:
+        private.revive(tensor)
     return found
 
 
@@ -130,7 +144,7 @@ def is_readable(tensor: Tensor) -> bool:
 
 def _may_wait_for(device_type: str) -> bool:
     """A wait breaks the capture of a graph of kernels, and a program can ask to be warned of every wait."""
-    if device_type not in _EAGER_DEVICES:
+    if device_type not in EAGER_DEVICES:
         return False
     if device_type == "cuda" and private.cuda_sync_debug_mode():
         return False
@@ -191,6 +205,13 @@ def magnitudes(gradients: list[Tensor | None]) -> list[float | None]:
     if len(alike) < len(gradients) or dtype not in _SUMMABLE:
         return list(map(magnitude, gradients))
     return [norm if 0 < norm < math.inf else magnitude(g) for norm, g in zip(private.norms(alike), alike, strict=True)]
+
+
+def is_plain_number(tensor: object) -> bool:
+    """Whether it is a tensor of one number, on which nobody would see an operation of ours."""
+    if type(tensor) is not Tensor or private.anyone_intercepts() or private.is_batched(tensor) or tensor.is_nested:
+        return False
+    return tensor.layout is strided and tensor.shape in ((), (1,))
 
 
 def free_number(tensor: object) -> float | None:

@@ -1,5 +1,6 @@
 """What is known of autograd's nodes. A node goes by its class less `Backward0`, such as `LogSoftmax`."""
 
+import re
 from enum import Enum, auto
 
 from gradsan._model.operations.spelling import name_set
@@ -13,7 +14,7 @@ VIEW_NODES = name_set(
 JOINING_NODES = name_set("Add Sub Rsub Stack Cat")
 # With a single child, these only change a term's weight, shape or type.
 SCALING_NODES = name_set("Neg Sum Mean Mul Div ToCopy Clone") | VIEW_NODES
-AVERAGING_NODES = name_set("Mean MseLoss NllLoss")
+AVERAGING_NODES = name_set("Mean MseLoss SmoothL1Loss HuberLoss NllLoss NllLoss2D BinaryCrossEntropy BinaryCrossEntropyWithLogits")
 PRODUCT_NODES = name_set("Mm Addmm Bmm Convolution")
 SOFTMAX_NODES = name_set("Softmax LogSoftmax")
 # A loss that ends in one of these is exactly zero if it compares a tensor with itself, or is multiplied by zero.
@@ -33,18 +34,33 @@ class Singularity(Enum):
     EQUAL_VALUES = auto()
     EQUAL_EIGENVALUES = auto()
     ZERO_DIVISOR = auto()
+    BASE = auto()  # of a power whose exponent is a tensor
+    ONE = auto()
+    ENDS_OF_PROBABILITY = auto()
 
 
 SINGULAR_NODES = {
-    **dict.fromkeys(name_set("Sqrt Rsqrt Pow Log Log2 Log10 Reciprocal Xlogy"), Singularity.ZERO),
+    **dict.fromkeys(name_set("Sqrt Rsqrt Pow Log Log2 Log10 Xlogy"), Singularity.ZERO),
     **dict.fromkeys(name_set("Norm LinalgVectorNorm Hypot Atan2 Angle Cdist"), Singularity.ORIGIN),
-    **dict.fromkeys(name_set("Acos Asin Atanh Acosh Erfinv Logit"), Singularity.ENDS_OF_RANGE),
+    **dict.fromkeys(name_set("Acos Asin Atanh Erfinv"), Singularity.ENDS_OF_RANGE),
     **dict.fromkeys(name_set("Std StdMean"), Singularity.EQUAL_VALUES),
     **dict.fromkeys(name_set("LinalgSvd LinalgEigh LinalgEig"), Singularity.EQUAL_EIGENVALUES),
-    "Div": Singularity.ZERO_DIVISOR,
+    **dict.fromkeys(name_set("Div Reciprocal"), Singularity.ZERO_DIVISOR),
+    "Acosh": Singularity.ONE,
+    "Logit": Singularity.ENDS_OF_PROBABILITY,
 }
 # The derivative overflows for arguments of ordinary size.
 STEEP_NODES = name_set("Exp Expm1 Log1p Cosh Sinh Tan Prod Logsumexp KlDiv CtcLoss")
+# These can make a value that is not finite out of finite ones of ordinary size.
+RISKY_NODES = STEEP_NODES | name_set(
+    """Sqrt Rsqrt Pow Log Log2 Log10 Xlogy Acos Asin Atanh Acosh Erfinv Logit Div Reciprocal Std StdMean Var VarMean
+    Lgamma Digamma LinalgSlogdet Fmod Remainder"""
+)
+# These can leave a value that is not finite out of their result.
+HIDING_NODES = name_set(
+    """Where MaskedFill MaskedSelect NanToNum Nansum Clamp ClampMin ClampMax Index IndexPut IndexSelect Gather Select
+    Slice CopySlices Split SplitWithSizes Unbind Max Min Maximum Minimum Topk Triu Tril NllLoss Logsumexp"""
+)
 
 
 class Flatness(Enum):
@@ -73,6 +89,11 @@ PARTLY_FLAT_NODES = {
     **dict.fromkeys(name_set("Clamp ClampMin ClampMax Hardtanh"), Flatness.CLAMPED),
     **dict.fromkeys(name_set("Relu Threshold"), Flatness.OFF),
 }
+
+
+def function_name(node: str) -> str:
+    """`log_softmax` for `LogSoftmax`."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", node).lower()
 
 
 def forward_function(node: str) -> str:

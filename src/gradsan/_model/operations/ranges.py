@@ -9,6 +9,11 @@ NEED_POSITIVE = name_set("log log2 log10 sqrt rsqrt")
 NEED_UNIT_RANGE = name_set("acos asin atanh arccos arcsin arctanh")
 DIVISIONS = name_set("div truediv true_divide divide rdiv rtruediv reciprocal")
 SPREADS = name_set("std var std_mean var_mean")
+# These take so many tensors and nothing else that matters, so a graph can show why their result is not finite.
+FEW_ARGUMENTS = {
+    **dict.fromkeys(NEED_POSITIVE | name_set("acos asin atanh exp log1p reciprocal softmax log_softmax"), 1),
+    **dict.fromkeys(name_set("mul div pow"), 2),
+}
 # Short of overflow, finite arguments give these a finite result and a finite gradient.
 HARMLESS = name_set(
     """add sub rsub mul neg abs sum matmul mm bmm addmm linear bilinear einsum conv1d conv2d conv3d conv_transpose1d
