@@ -1,4 +1,4 @@
-"""Hear from `nn.DataParallel`, which runs each forward pass in new threads. The wrappers change nothing that it does."""
+"""Hear from `nn.DataParallel`, which runs each forward pass in new threads. The wrappers only listen."""
 
 from __future__ import annotations
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradsan._engine.diagnosis import Facts, Kind
-from gradsan._engine.vocabulary import Vocabulary, event, named
-from gradsan._findings import Finding, Fix, Place
+from gradsan._engine.vocabulary import Vocabulary, agree, event, named
+from gradsan._findings import Event, Finding, Fix, Place
 from gradsan._model.events import Reason, Trouble
 from gradsan._model.operations.nodes import Singularity
-from gradsan._words import quoted
+from gradsan._words import counted, quoted
 
 KIND = Kind("nan-gradient", "the gradient, or the loss, stops being finite", rank=70)
 _AWAY_FROM_ZERO = "keep its argument away from 0, with `.clamp_min(1e-12)` or a small added constant"
@@ -25,7 +25,62 @@ _SINGULARITIES = {
     Singularity.EQUAL_VALUES: ("where all values are equal", "use `(x.var() + 1e-12).sqrt()`"),
     Singularity.EQUAL_EIGENVALUES: ("where two eigenvalues are equal", "separate them slightly"),
     Singularity.ZERO_DIVISOR: ("where the divisor is 0", "add a small constant to the divisor"),
+    Singularity.BASE: ("where its base is 0 or less", "keep its base above 0, with `.clamp_min(1e-12)`"),
+    Singularity.ONE: ("at 1", "keep its argument above 1, with `.clamp_min(1 + 1e-6)`"),
+    Singularity.ENDS_OF_PROBABILITY: ("at 0 and 1", "keep its argument inside them, with `.clamp(1e-6, 1 - 1e-6)`"),
 }
+_MOST_SUSPECTS = 3  # that a finding marks
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """An operation whose derivative can be infinite, in a backward pass that was not watched."""
+
+    operation: str
+    result: str | None
+    place: Place | None
+    singularity: Singularity
+
+
+@dataclass(frozen=True)
+class _Guess:
+    """The parts of a finding that tell of suspects. Only a single one is called likely."""
+
+    suspects: Sequence[Suspect]
+    rerun: range | None
+
+    @property
+    def likely(self) -> Suspect | None:
+        return self.suspects[0] if len(self.suspects) == 1 and self.suspects[0].place else None
+
+    def message(self, symptom: str) -> str:
+        if self.likely is None:
+            return symptom
+        where, _ = _SINGULARITIES[self.likely.singularity]
+        return f"{symptom}, probably because `{self.likely.operation}` has no derivative {where}"
+
+    def location(self, otherwise: Place | None) -> Place | None:
+        return self.likely.place if self.likely else otherwise
+
+    def names(self, others: Sequence[str]) -> list[str | None]:
+        return [self.likely.result if self.likely else None, *others]
+
+    def events(self) -> list[Event | None]:
+        marked = self.suspects if len(self.suspects) <= _MOST_SUSPECTS else []
+        return [
+            event(
+                "spoiled", one.place, None, f"`{one.operation}` has no derivative {_SINGULARITIES[one.singularity][0]}"
+            )
+            for one in marked
+        ]
+
+    def fix(self, words: Vocabulary, why: str) -> Fix:
+        again = f"run again with {words.closer_look(self.rerun)}"
+        if self.likely is None:
+            return Fix("manual", why, f"to find the operation, {again}")
+        _, action = _SINGULARITIES[self.likely.singularity]
+        why += f"; of torch's operations on this gradient's way, only `{self.likely.operation}` has such a point"
+        return Fix("manual", why, f"{action}; to be sure of the cause, {again}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,16 +93,22 @@ class _SpoiledPass(Facts):
     spoiled: Sequence[str]  # the leaves whose gradient is not finite
     needed: Place | None
     iteration: int
+    has_raised: bool = False  # whether anomaly mode has stopped the pass
+
+    def further_notes(self, words: Vocabulary) -> list[str]:
+        return []
 
     def story(self, words: Vocabulary, message: str, label: str, why: str, action: str) -> Finding:
         if self.location is None:
             needed = words.dated("needed", self.needed, self.iteration, "backpropagated")
         else:
             needed = event("needed", self.needed, self.iteration, "backpropagated")
-        if self.spoiled:
+        if self.has_raised:
+            harm = "anomaly mode stops at the first NaN in backward, which can come later than its cause"
+        elif self.spoiled:
             harm = f"the gradient of {quoted(self.spoiled, 2)} is not finite, and an update spreads that"
         elif self.needed is None:
-            harm = "the program ended before any backward of this loss"
+            harm = "the program stopped training before any backward of this loss"
         else:
             harm = "in this iteration the gradients are still finite, but the loss tells nothing"
         return self.finding(
@@ -55,8 +116,45 @@ class _SpoiledPass(Facts):
             [self.result, *self.spoiled],
             self.location or self.needed,
             events=[words.dated("spoiled", self.location, self.iteration, label), needed],
-            notes=[harm],
+            notes=[harm, *self.further_notes(words)],
             fixes=[Fix("manual", why, action)],
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpoiledLosses(Facts):
+    """Only the losses were seen, and not their graphs."""
+
+    kind = KIND
+
+    location: Place | None
+    iteration: int  # of the first
+    is_nan: bool
+    later: int  # how many more followed it
+    weights: Sequence[str]  # those that are not finite by now
+    rerun: range
+
+    def steps(self) -> range | None:
+        return self.rerun
+
+    def symptom(self, words: Vocabulary) -> str:
+        text = f"the loss became {'NaN' if self.is_nan else 'infinite'}{words.in_iteration(self.iteration)}"
+        if self.later:
+            text += f", and was not finite in {counted(self.later, f'later {words.iteration}')}"
+        return text
+
+    def worded(self, words: Vocabulary) -> Finding:
+        notes = []
+        if self.weights:
+            notes.append(f"by now {quoted(self.weights, 2)} {agree(self.weights, 'is', 'are')} not finite either")
+        why = "that iteration was not watched closely, and its graph was gone before it could be examined"
+        return self.finding(
+            self.symptom(words),
+            self.weights,
+            self.location,
+            events=[words.dated("needed", self.location, self.iteration, "given a loss that is not finite")],
+            notes=notes,
+            fixes=[_Guess([], self.rerun).fix(words, why)],
         )
 
 
@@ -65,30 +163,52 @@ class SpoiledLoss(_SpoiledPass):
     is_nan: bool
     trouble: Trouble | None  # of the operation, if that made it out of usable values
     rerun: range | None  # None if the forward pass was watched
+    # These are known where it was not.
+    is_given: bool = False  # whether the operation had such values from a tensor with no history
+    is_softmax: bool = False
+    is_compiled: bool = False
+    earlier: SpoiledLosses | None = None  # of the unwatched iterations just before this one
 
     def steps(self) -> range | None:
-        return self.rerun if self.trouble is None else None
+        return None if self.trouble or self.is_given or self.is_compiled else self.rerun
+
+    def further_notes(self, words: Vocabulary) -> list[str]:
+        if self.earlier is None:
+            return []
+        closer = words.closer_look(self.earlier.rerun)
+        return [f"before this, unwatched, {self.earlier.symptom(words)}; {closer} watches the start"]
 
     def worded(self, words: Vocabulary) -> Finding:
         symptom = "the loss is NaN" if self.is_nan else "the loss is infinite"
         again = f"run again with {words.closer_look(self.rerun)}"
+        check = "check what enters here with `torch.isfinite(x).all()`"
         if self.operation is None:
             return self.story(words, symptom, "", "the operations that made it were not watched", again)
+        if self.is_compiled:
+            message = f"{symptom}: values that are not finite first show in compiled code"
+            why = "single operations cannot be told apart there"
+            return self.story(words, message, "not finite here", why, "to find the operation, run once uncompiled")
         if self.trouble is not None:
             return self._made(words, symptom, self.trouble)
-        if self.rerun is None:
-            why = "no watched operation before it made them, so they come from the data or from an overflow"
-            action = (
-                "check what enters here with `torch.isfinite(x).all()`; if the loss grew first, lower the learning rate"
-            )
-        else:
-            why = "this forward pass was not watched"
-            action = f"to find the operation, {again}"
         message = f"{symptom}: values that are not finite first show at `{self.operation}`"
+        if self.is_given:
+            message = f"{symptom}: `{self.operation}` is given values that are not finite"
+            why = "they are in an argument that has no graph, such as the data or something computed from them"
+            action = check
+        elif self.rerun is None:
+            why = "no watched operation before it made them, so they come from the data or from an overflow"
+            action = f"{check}; if the loss grew first, lower the learning rate"
+        else:
+            why = "this forward pass was not watched, and its graph has kept too few values to show what made them"
+            if self.is_softmax:
+                why += "; a softmax makes NaN of a row that a mask has wholly set to -inf"
+            action = f"{check}; to find the operation, {again}"
         return self.story(words, message, "not finite here", why, action)
 
     def _made(self, words: Vocabulary, symptom: str, trouble: Trouble) -> Finding:
         made = "NaN" if trouble.nan else "infinity"
+        if trouble.is_either:
+            made = "infinity or NaN"
         message = f"{symptom}, because `{self.operation}` makes {made}"
         if trouble.reason is not None:
             message += f": {_reason(trouble)}"
@@ -148,20 +268,127 @@ class SpoiledWeights(Facts):
     names: Sequence[str]
     location: Place | None
     first: int  # the earliest iteration of the run in which it can have happened
+    last: int  # and the latest
     found_in: int
+    suspects: Sequence[Suspect] = ()  # these are sought only if every loss up to then was finite
 
     def steps(self) -> range | None:
         return range(self.first, self.found_in + 1)
 
     def worded(self, words: Vocabulary) -> Finding:
-        when = f"between iterations {self.first:,} and {self.found_in:,}, which were not watched closely"
-        action = f"to find the operation, run again with {words.closer_look(self.steps())}"
-        why = f"they were still finite at the start of iteration {min(self.first, self.found_in):,}"
+        guess = _Guess(self.suspects, self.steps())
+        if self.first == self.last:
+            when = f"in iteration {self.first:,}"
+            why = "that iteration was not watched closely"
+        else:
+            when = f"between iterations {self.first:,} and {self.last:,}"
+            why = "those iterations were not watched closely"
+        if self.suspects:
+            why += ", but its loss was still finite"
+        label = f"found to be NaN in iteration {self.found_in:,}"
         return self.finding(
-            f"{quoted(self.names, 2) or 'trained tensors'} became NaN {when}",
-            self.names,
+            guess.message(f"{quoted(self.names, 2) or 'trained tensors'} became NaN {when}"),
+            guess.names(self.names),
+            guess.location(self.location),
+            events=[*guess.events(), event("needed", self.location, None, label)],
+            fixes=[guess.fix(words, why)],
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RefusedNan(Facts):
+    """Anomaly mode has raised, the loss is finite, and no operation was seen to spoil a finite gradient."""
+
+    kind = KIND
+
+    operation: str | None  # that PyTorch names
+    location: Place | None
+    needed: Place | None
+    iteration: int
+    suspects: Sequence[Suspect]
+    rerun: range | None  # None if the pass was watched
+
+    def steps(self) -> range | None:
+        return self.rerun
+
+    def worded(self, words: Vocabulary) -> Finding:
+        guess = _Guess(self.suspects, self.rerun)
+        if self.rerun is None:
+            why = "no operation with an infinite derivative was seen to spoil a finite gradient"
+            fix = Fix("manual", why, "look for values that are very large, or not finite, in what this operation gets")
+        else:
+            fix = guess.fix(words, "this iteration was not watched closely")
+        is_marked = any(one.place == self.location for one in self.suspects)
+        raised = None if is_marked else event("spoiled", self.location, None, "its backward returns NaN")
+        return self.finding(
+            guess.message(f"the gradient is NaN after the backward of {named(self.operation, 'an operation')}"),
+            guess.names([]),
+            guess.location(self.location or self.needed),
+            events=[*guess.events(), raised, words.dated("needed", self.needed, self.iteration, "backpropagated")],
+            fixes=[fix],
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RefusedNorm(Facts):
+    """Clipping has raised, and no pass was seen to spoil a gradient."""
+
+    kind = KIND
+
+    names: Sequence[str]
+    is_spoiled: bool  # whether a gradient is known not to be finite
+    location: Place | None
+    iteration: int | None
+    suspects: Sequence[Suspect]
+    rerun: range | None  # None if the last pass was watched
+
+    def steps(self) -> range | None:
+        return self.rerun if self.is_spoiled else None
+
+    def worded(self, words: Vocabulary) -> Finding:
+        guess = _Guess(self.suspects, self.rerun)
+        message = f"the gradient of {quoted(self.names, 2) or 'a trained tensor'} is not finite"
+        if not self.is_spoiled:
+            message = "the norm of the gradients overflows"
+            why = "no single gradient was found not to be finite"
+            fix = Fix("manual", why, "to keep the gradients small, scale the loss down or lower the learning rate")
+        elif self.rerun is None:
+            why = "the last backward was not seen to spoil it"
+            fix = Fix("manual", why, "check what changes `.grad` between backward and this line")
+        else:
+            fix = guess.fix(words, "this iteration was not watched closely")
+        return self.finding(
+            guess.message(message),
+            guess.names(self.names),
+            guess.location(self.location),
+            events=[*guess.events(), words.dated("needed", self.location, self.iteration, "refuses to clip")],
+            fixes=[fix],
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScaledOverflow(Facts):
+    """A check has raised on a gradient whose loss a GradScaler has scaled."""
+
+    kind = KIND
+
+    location: Place | None
+    iteration: int
+    is_clipping: bool  # or else it is anomaly mode
+
+    def worded(self, words: Vocabulary) -> Finding:
+        if self.is_clipping:
+            check = "`error_if_nonfinite=True`"
+            action = "to let the scaler skip this step, leave out `error_if_nonfinite=True`"
+        else:
+            check = "anomaly mode"
+            action = "to let the scaler skip this step, turn anomaly mode off, or give it `check_nan=False`"
+        why = "a GradScaler finds its scale by letting gradients overflow; if it goes on skipping, that is reported"
+        return self.finding(
+            f"{check} stops at a gradient that is not finite, probably an overflow that the GradScaler would handle",
+            [],
             self.location,
-            label=f"found to be NaN in iteration {self.found_in:,}",
+            events=[words.dated("needed", self.location, self.iteration, "raises")],
             fixes=[Fix("manual", why, action)],
         )
 

@@ -81,6 +81,7 @@ class Trouble:
     value: float = 0.0  # the argument's extreme, where the reason is about that
     shape: tuple[int, ...] = ()  # of an empty argument
     dtype: str = ""  # that has overflowed
+    is_either: bool = False  # whether the result is gone, and may have been NaN or infinite
 
     @property
     def from_infinity(self) -> bool:

@@ -239,10 +239,6 @@ class Inspector(ABC):
     def operands_of(self, failure: Failure) -> Operands: ...
 
     @abstractmethod
-    def held_by_torch(self, failure: Failure) -> list[TensorId]:
-        """The tensors in the innermost frame of the traceback, if that is torch's."""
-
-    @abstractmethod
     def operand(self, tensor: TensorId) -> Operand: ...
 
     @abstractmethod

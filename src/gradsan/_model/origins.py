@@ -41,8 +41,10 @@ class Origins:
         self._pinned = min(len(self._ops), _MOST_PINNED)
 
     def open_window(self) -> None:
-        self._drop(self._window)
-        self._window = len(self._ops)
+        """The last window in which a node was built stays, since unwatched iterations take their lines from it."""
+        if len(self._ops) > self._window:
+            self._drop(self._window)
+            self._window = len(self._ops)
 
     def _drop(self, stop: int) -> None:
         if stop > self._pinned:

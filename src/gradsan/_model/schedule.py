@@ -30,6 +30,9 @@ class Schedule:
     watched_iterations: int = 0
     last_watched: int = 0
     unread_losses: int = 0  # that are still on a device, since the program has forbidden every wait
+    bad_iterations: int = 0  # in which a loss that is not finite was backpropagated
+    first_bad: int = 0
+    last_bad: int = 0
 
     def wants(self, iteration: int) -> bool:
         """Whether the iteration should be watched."""
@@ -70,6 +73,12 @@ class Schedule:
         """Count an occasion for watching. Past the first `free`, only counts that are powers of two are taken."""
         count = self.occasions[occasion] = self.occasions.get(occasion, 0) + 1
         return count <= free or (count >= _ROUTINE_FACTOR * free and count.bit_count() == 1)
+
+    def note_bad_loss(self, iteration: int) -> None:
+        if iteration > self.last_bad:
+            self.bad_iterations += 1
+            self.first_bad = self.first_bad or iteration
+            self.last_bad = iteration
 
     def note_watched(self, iteration: int) -> None:
         if iteration == self.last_watched:

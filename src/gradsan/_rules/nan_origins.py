@@ -3,102 +3,87 @@
 from __future__ import annotations
 
 import math
-from itertools import takewhile
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from gradsan._engine.diagnosis import Diagnosis
 from gradsan._engine.engine import Evidence
+from gradsan._kinds.inferences import UnwatchedBuilding
 from gradsan._kinds.nan_gradient import SpoiledGradient, SpoiledLoss
 from gradsan._model.backward_view import BackwardView
-from gradsan._model.events import BackwardPass, Op, Reason, Trouble
+from gradsan._model.events import Leaf, Op
 from gradsan._model.graph import Flow, Graph
 from gradsan._model.inspector import Inspector
 from gradsan._model.magnitudes import is_bad, is_nan, largest
-from gradsan._model.operations.nodes import AVERAGING_NODES, SINGULAR_NODES
-
-# The loss is among the first few single numbers with a graph that the running frames hold.
-_MOST_SCALARS = 16
-
-
-def spoiled_nodes(inspector: Inspector, graph: Graph) -> set[int]:
-    """Those that have saved a NaN; if none has, an infinity."""
-    sizes = [(node, inspector.magnitude(tensor)) for node in graph.inner for tensor in inspector.saved(graph, node)]
-    return {node for node, size in sizes if is_nan(size)} or {node for node, size in sizes if is_bad(size)}
+from gradsan._model.operations.nodes import SOFTMAX_NODES, function_name
+from gradsan._model.sites import Site
+from gradsan._rules.nan_in_graph import Origin, Source, operation_name
 
 
-def in_forward(evidence: Evidence, view: BackwardView, spoiled: list[int], saving_nan: set[int]) -> SpoiledLoss:
-    """`spoiled` are the nodes whose gradient is not finite, and `saving_nan` come from `spoiled_nodes`."""
-    if view.loss_ops:
-        first = _first_on_tape(evidence, view.loss_ops)
-        trouble = first.trouble if first else None
-    else:
-        first, trouble = _first_in_graph(view, saving_nan)
-    is_found = first is not None and bool(view.loss_ops)
-    return SpoiledLoss(
+@dataclass(frozen=True)
+class Occasion:
+    """The pass in which values are not finite, or the one that the program has stopped short of."""
+
+    site: Site | None  # None for the latter
+    iteration: int  # as its call counts
+    run_iteration: int
+    spoiled: Sequence[Leaf] = ()  # the leaves whose gradient is not finite
+    has_raised: bool = False
+
+    @classmethod
+    def of(cls, view: BackwardView, spoiled: Sequence[int] = (), has_raised: bool = False) -> Occasion:
+        return cls(view.site, view.run.iteration, view.timeline.iteration, view.leaves_among(spoiled), has_raised)
+
+    @property
+    def rerun(self) -> range:
+        return range(self.run_iteration, self.run_iteration + 1)
+
+
+def size_of(inspector: Inspector, op: Op) -> float | None:
+    """The magnitude of the operation's result, where that is not finite or is still alive."""
+    if op.trouble is not None:
+        return math.nan if op.trouble.nan else math.inf
+    result = None if op.checked else inspector.tensor_of(op)
+    return None if result is None else inspector.magnitude(result)
+
+
+def from_tape(evidence: Evidence, occasion: Occasion, loss_ops: list[Op], loss_size: float | None) -> Diagnosis:
+    first = _first_on_tape(evidence, loss_ops)
+    trouble = first.trouble if first else None
+    facts = SpoiledLoss(
         operation=first.name.strip("_") if first else None,
-        is_nan=view.loss_size is None or math.isnan(view.loss_size),
+        is_nan=loss_size is None or math.isnan(loss_size),
         trouble=None if trouble is None or trouble.inherited else trouble,
-        rerun=None if is_found else evidence.timeline.last_iterations(1),
-        **_places(evidence, view, spoiled, first),
+        rerun=None if first else occasion.rerun,
+        **_places(evidence, occasion, first),
     )
+    return Diagnosis(facts)
 
 
-def in_last_loss(evidence: Evidence) -> SpoiledLoss | None:
-    """At the end: a loss that no backward has had, since the program has stopped on seeing that it is not finite."""
-    timeline = evidence.timeline
-    if not timeline.passes:
-        return None
-    last = timeline.passes[-1]
-    recent = takewhile(lambda op: op.moment >= last.moment, reversed(timeline.ops))
-    loss = next((op for op in recent if op.live and op.scalar and op.site in timeline.crossed), None)
-    if loss is None:
-        return _in_unwatched_last_loss(evidence, last)
-    if loss.trouble is None:
-        return None
-    first = _first_on_tape(evidence, [loss])
-    trouble = first.trouble if first and first.trouble and not first.trouble.inherited else None
-    return _last_loss(evidence, first, loss.trouble.nan, trouble, None)
-
-
-def _in_unwatched_last_loss(evidence: Evidence, last: BackwardPass) -> SpoiledLoss | None:
-    """Its nodes take the lines of those in the same positions in a watched iteration."""
-    inspector, timeline = evidence.inspector, evidence.timeline
-    if last.call.model is None or (timeline.ops and timeline.seen_from <= last.end):
-        return None
-    start, stop = last.call.model
-    scalars = [
-        one for one in filter(inspector.has_graph, inspector.search().tensors) if not inspector.describe(one).dim
-    ]
-    for tensor in scalars[:_MOST_SCALARS]:
-        size = inspector.magnitude(tensor)
-        graph = inspector.graph_of([tensor]) if is_bad(size) else None
-        if graph is not None and 0 <= graph.seq[graph.roots[0]] - last.end < stop - start:
-            nodes = graph.by_age(spoiled_nodes(inspector, graph)) or graph.roots
-            first = timeline.origins.find(start + graph.seq[nodes[0]] - last.end)
-            rerun = range(timeline.iteration, timeline.iteration + 2)
-            return _last_loss(evidence, first, is_nan(size), None, rerun)
-    return None
-
-
-def _last_loss(
-    evidence: Evidence, first: Op | None, nan: bool, trouble: Trouble | None, rerun: range | None
-) -> SpoiledLoss:
-    named = evidence.names.assigned(first.site if first else None)
-    return SpoiledLoss(
-        operation=first.name.strip("_") if first else None,
-        result=named.name if named.store else None,
-        location=evidence.names.place(first.site if first else None),
-        spoiled=[],
-        needed=None,
-        iteration=evidence.timeline.passes[-1].iteration + 1,
-        is_nan=nan,
-        trouble=trouble,
-        rerun=rerun,
+def from_graph(
+    evidence: Evidence, occasion: Occasion, graph: Graph, source: Source | None, origin: Origin, loss_size: float | None
+) -> Diagnosis:
+    """The forward pass was not watched, but the graph has kept its shapes and many of its values."""
+    op = None if source is None else origin(source.node)
+    facts = SpoiledLoss(
+        operation=None if source is None else operation_name(graph, source.node, op, source.trouble),
+        is_nan=loss_size is None or math.isnan(loss_size),
+        trouble=None if source is None else source.trouble,
+        is_given=source is not None and source.is_given,
+        is_softmax=source is not None and graph.operation(source.node) in SOFTMAX_NODES,
+        is_compiled=op is not None and op.name == "compiled",
+        rerun=occasion.rerun,
+        **_places(evidence, occasion, op),
     )
+    if source is None or op is None or facts.steps() or facts.is_compiled:
+        return Diagnosis(facts)
+    is_seen = op.seq <= graph.seq[source.node] < op.end
+    return Diagnosis(facts, inference=None if is_seen else UnwatchedBuilding(occasion.iteration, True, occasion.rerun))
 
 
 def _first_on_tape(evidence: Evidence, loss_ops: list[Op]) -> Op | None:
     """Follow values that are not finite from the loss back to the operation that made the first."""
-    inspector = evidence.inspector
     found: set[Op] = set()
     stack, seen = list(loss_ops), set(loss_ops)
     while stack:
@@ -109,8 +94,7 @@ def _first_on_tape(evidence: Evidence, loss_ops: list[Op]) -> Op | None:
         elif op.checked:
             goes_on = False
         else:
-            result = inspector.tensor_of(op)
-            size = None if result is None else inspector.magnitude(result)
+            size = size_of(evidence.inspector, op)
             if is_nan(size):
                 found.add(op)
             goes_on = size is None or is_bad(size)
@@ -122,47 +106,37 @@ def _first_on_tape(evidence: Evidence, loss_ops: list[Op]) -> Op | None:
     return next(iter(makers or ordered), None)
 
 
-def _first_in_graph(view: BackwardView, saving_nan: set[int]) -> tuple[Op | None, Trouble | None]:
-    """The forward pass was not watched, but the graph keeps its shapes and many of its values."""
+def in_backward(
+    evidence: Evidence, occasion: Occasion, view: BackwardView, on_the_way: set[int], flow: Flow
+) -> SpoiledGradient:
+    """`on_the_way` are the nodes through which a gradient passes to where it is not finite."""
     graph = view.graph
-    for node in graph.by_age(graph.inner):
-        if graph.operation(node) in AVERAGING_NODES:
-            empty = [shape for child in graph.children[node] for shape in graph.shapes(child) if 0 in shape]
-            if empty and (origin := view.origin(node)):
-                return origin, Trouble(nan=True, reason=Reason.EMPTY, shape=empty[0])
-        if node in saving_nan and (origin := view.origin(node)):
-            return origin, None
-    return None, None
-
-
-def in_backward(evidence: Evidence, view: BackwardView, spoiled: list[int], flow: Flow) -> SpoiledGradient:
-    graph = view.graph
-    on_the_way = graph.above(spoiled)
     for node, entering in flow.entering.items():
         leaving = largest(flow.onward(graph, node, on_the_way))
         if is_bad(entering) or not is_bad(leaving):
             continue
         operation, origin = graph.operation(node), view.origin(node)
         return SpoiledGradient(
-            operation=operation if graph.is_custom(node) else operation.lower(),
+            operation=operation if graph.is_custom(node) else function_name(operation),
             is_nan=math.isnan(leaving),
             is_masked=origin is not None and any(op.trouble for op in (origin, *origin.inputs)),
             trouble=origin.trouble if origin else None,
-            singularity=SINGULAR_NODES.get(operation),
-            **_places(evidence, view, spoiled, origin),
+            singularity=evidence.inspector.singularity(graph, node),
+            **_places(evidence, occasion, origin),
         )
     is_compiled = evidence.inspector.compiles_backward()
-    return SpoiledGradient(operation=None, is_compiled=is_compiled, **_places(evidence, view, spoiled, None))
+    return SpoiledGradient(operation=None, is_compiled=is_compiled, **_places(evidence, occasion, None))
 
 
-def _places(evidence: Evidence, view: BackwardView, spoiled: list[int], op: Op | None) -> dict[str, Any]:
+def _places(evidence: Evidence, occasion: Occasion, op: Op | None) -> dict[str, Any]:
     """The names and places that the facts of both directions have."""
     names, site = evidence.names, op.site if op else None
     named = names.assigned(site)
     return {
         "result": named.name if named.store else None,
         "location": names.place(site),
-        "spoiled": names.leaves(view.leaves_among(spoiled)),
-        "needed": names.place(view.site),
-        "iteration": view.run.iteration,
+        "spoiled": names.leaves(list(occasion.spoiled)),
+        "needed": names.place(occasion.site),
+        "iteration": occasion.iteration,
+        "has_raised": occasion.has_raised,
     }

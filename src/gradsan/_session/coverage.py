@@ -43,6 +43,8 @@ class Coverage:
         if self.trains_nothing:
             why = "and gradsan has no explanation" if self.updates else "since no update was seen"
             return f"{seen}; nothing was trained, {why}"
+        if self.schedule is not None and self.schedule.bad_iterations:
+            return f"{seen}; {_bad_losses(self.schedule)}"
         if self.schedule is not None and self.schedule.unread_losses:
             losses = counted(self.schedule.unread_losses, "loss", "losses")
             return f"{seen}; could not check {losses} for NaN, since the device may not be waited for"
@@ -63,6 +65,14 @@ def unseen(timelines: Sequence[Timeline]) -> list[str]:
             f"only this rank's shard was seen of {counted(shards, 'parameter')}, so a zero gradient may be missed"
         )
     return lines
+
+
+def _bad_losses(plan: Schedule) -> str:
+    """A GradScaler or the program has skipped these, or else there would be a finding."""
+    when = f"iteration {plan.first_bad:,}"
+    if plan.bad_iterations > 1:
+        when += f" and {plan.bad_iterations - 1:,} more"
+    return f"the loss was not finite in {when}, but no harm from that is reported"
 
 
 def _watched_iterations(plan: Schedule) -> str:

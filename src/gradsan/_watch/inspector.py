@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import weakref
 from itertools import chain
-from traceback import walk_tb
 from typing import cast
 
 import torch
@@ -18,11 +17,9 @@ from gradsan._model.operands import CustomFunction, Operand, Operands
 from gradsan._model.operations.nodes import Singularity
 from gradsan._model.paths import Path
 from gradsan._model.spoilage import Survey
-from gradsan._ownership.code import is_torch
 from gradsan._torch import distributed, private
 from gradsan._watch import saved_values, tensors
 from gradsan._watch.graph import LiveGraph, node_paths
-from gradsan._watch.heap_search import variables
 from gradsan._watch.operands import OperandReader, custom_function
 from gradsan._watch.record import FULL_SEARCH, QUICK_SEARCH, Record
 
@@ -219,12 +216,6 @@ class LiveInspector(Inspector):
 
     def operands_of(self, failure: Failure) -> Operands:
         return self._operands.operands_of(failure.handle)
-
-    def held_by_torch(self, failure: Failure) -> list[TensorId]:
-        frames = [frame for frame, _ in walk_tb(failure.handle.__traceback__)]
-        if not frames or not is_torch(frames[-1].f_code.co_filename):
-            return []
-        return self._record.lend_all(tensors.tensors_in(variables(frames[-1]).values()))
 
     def operand(self, tensor: TensorId) -> Operand:
         return self._operands.describe(self._lent[tensor])

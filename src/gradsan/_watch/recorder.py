@@ -9,12 +9,15 @@ from itertools import islice
 from types import FrameType
 from typing import Any
 
+from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from gradsan._engine.engine import Engine
 from gradsan._model import parameters, schedule
+from gradsan._model.backward_view import BackwardView
 from gradsan._model.errors import Error, error_in
 from gradsan._model.events import BackwardPass, Failure, Leaf, Op, OptimizerRecord, Update
+from gradsan._model.magnitudes import is_bad, largest
 from gradsan._model.sites import Site
 from gradsan._ownership import blame
 from gradsan._source.files import Source
@@ -92,6 +95,8 @@ class Recorder(Record):
         """Call this only where a device is waited for anyway."""
         spoiled = self.spoiled_losses()
         self.schedule.unread_losses = self.late_losses.unread()
+        for loss in spoiled:
+            self.schedule.note_bad_loss(loss.iteration)
         if spoiled:
             self.tell("losses_spoiled", spoiled)
 
@@ -209,6 +214,8 @@ class Recorder(Record):
     def end_pass(self, run: BackwardPass, live: LivePass | None, results: Any, frame: FrameType) -> None:
         if live is not None:
             live.ended(results)
+            if is_bad(live.view.loss_size) and live.view.has_single_losses:
+                self.schedule.note_bad_loss(self.timeline.iteration)
             self.tell("pass_ended", live.view)
         if run.nested:
             return
@@ -270,6 +277,7 @@ class Recorder(Record):
             live = live or self._look_at(run, outputs, inputs)
             if error_in(text_of(error)) is Error.ANOMALY:
                 self.read_losses()
+                _read_loss(live.view, tensors.tensors_in(outputs))
             live.failed()
             self.tell("pass_failed", live.view, _failure(error, run.call.site))
         finally:
@@ -414,6 +422,12 @@ class Recorder(Record):
             if self.watching:
                 self.tape.credit("compiled", frame, self._compiled_from)
             self.resume("compiled")
+
+
+def _read_loss(view: BackwardView, losses: list[Tensor]) -> None:
+    """For a pass that has not run to its end."""
+    view.loss_size = largest(size for size in map(tensors.magnitude, losses) if size is not None)
+    view.has_single_losses = all(loss.numel() == 1 for loss in losses)
 
 
 def _failure(error: BaseException, site: Site) -> Failure:

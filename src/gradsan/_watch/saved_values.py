@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gradsan._model.events import Reason, Trouble
-from gradsan._model.magnitudes import is_bad
+from gradsan._model.magnitudes import is_bad, is_nan
 from gradsan._model.operations.nodes import AVERAGING_NODES, SINGULAR_NODES, Singularity, function_name
 from gradsan._model.operations.ranges import FEW_ARGUMENTS
 from gradsan._model.spoilage import Survey
@@ -79,6 +79,8 @@ class Surveyor:
             return self._division_by_zero(arguments[-1], result) if operation == "Div" else None
         if result is None and operation not in ("Softmax", "LogSoftmax"):
             result = getattr(torch, name)(*known)
+            if (size := tensors.magnitude(result)) is not None:
+                self._survey.sizes[node] = size
         return None if result is None else trouble.examine(name, result, known, ())
 
     def _argument(self, node: int, position: int) -> Tensor | None:
@@ -98,7 +100,7 @@ class Surveyor:
         if divisor is None or not bool((divisor == 0).any()):
             return None
         size = tensors.magnitude(result)
-        return Trouble(nan=size is not None and math.isnan(size), reason=Reason.ZERO_DIVISOR, value=math.nan)
+        return Trouble(nan=is_nan(size), reason=Reason.ZERO_DIVISOR, is_either=size is None)
 
     def _average_of_nothing(self, node: int) -> Trouble | None:
         graph = self._graph
@@ -134,6 +136,6 @@ def singularity(graph: LiveGraph, node: int) -> Singularity | None:
         edges = raw.next_functions
         divisor = private.saved_by_name(raw).get("other")
         is_constant = len(edges) < 2 or edges[1][0] is None
-        if is_constant and divisor is not None and not divisor.dim():
+        if is_constant and (divisor is None or not divisor.dim()):
             return None
     return SINGULAR_NODES.get(operation)

@@ -14,7 +14,9 @@ VIEW_NODES = name_set(
 JOINING_NODES = name_set("Add Sub Rsub Stack Cat")
 # With a single child, these only change a term's weight, shape or type.
 SCALING_NODES = name_set("Neg Sum Mean Mul Div ToCopy Clone") | VIEW_NODES
-AVERAGING_NODES = name_set("Mean MseLoss SmoothL1Loss HuberLoss NllLoss NllLoss2D BinaryCrossEntropy BinaryCrossEntropyWithLogits")
+AVERAGING_NODES = name_set(
+    "Mean MseLoss SmoothL1Loss HuberLoss NllLoss NllLoss2D BinaryCrossEntropy BinaryCrossEntropyWithLogits"
+)
 PRODUCT_NODES = name_set("Mm Addmm Bmm Convolution")
 SOFTMAX_NODES = name_set("Softmax LogSoftmax")
 # A loss that ends in one of these is exactly zero if it compares a tensor with itself, or is multiplied by zero.
