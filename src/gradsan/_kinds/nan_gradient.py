@@ -207,7 +207,7 @@ class SpoiledLoss(_SpoiledPass):
 
     def _made(self, words: Vocabulary, symptom: str, trouble: Trouble) -> Finding:
         made = "NaN" if trouble.nan else "infinity"
-        if trouble.is_either:
+        if trouble.is_either and self.is_nan:
             made = "infinity or NaN"
         message = f"{symptom}, because `{self.operation}` makes {made}"
         if trouble.reason is not None:

@@ -20,7 +20,7 @@ from gradsan._rules.nan_origins import Occasion
 # The loss is among the newest few single numbers that have a graph.
 _MOST_SCALARS = 16
 # Between a program's test of its loss and backward, a few nodes may still scale that.
-_MOST_SCALINGS = 3
+_MOST_SCALINGS = 2
 
 
 def not_backpropagated(evidence: Evidence, live: Callable[[], list[TensorId]]) -> Diagnosis | None:
@@ -30,7 +30,9 @@ def not_backpropagated(evidence: Evidence, live: Callable[[], list[TensorId]]) -
     occasion = Occasion(None, last.iteration + 1 if last else 1, timeline.iteration + 1)
     if last is None or (timeline.ops and timeline.seen_from <= last.end):
         return _on_tape(evidence, last, occasion)
-    for tensor in _scalars(evidence.inspector, live(), last.end, None):
+    if last.call.model is None:
+        return None
+    for tensor in _scalars(evidence.inspector, live(), last.end):
         size = evidence.inspector.magnitude(tensor)
         if size is None or not is_bad(size):
             continue
@@ -54,29 +56,35 @@ def _on_tape(evidence: Evidence, last: BackwardPass | None, occasion: Occasion) 
 
 
 def suspects(evidence: Evidence, spoiled: list[Leaf]) -> list[Suspect]:
-    """What could have spoiled these leaves in the latest pass, if the program still holds its loss."""
+    """What could have spoiled these leaves in the latest pass, if the program holds its loss or the next."""
     inspector, timeline = evidence.inspector, evidence.timeline
     last = timeline.passes[-1] if timeline.passes else None
     if last is None or last.previous is None:
         return []
-    start = last.previous.end
-    for tensor in _scalars(inspector, inspector.search().tensors, start, last.seq):
+    for tensor in _scalars(inspector, inspector.search().tensors, last.previous.end):
         graph = inspector.graph_of([tensor])
-        origin = partial(_like, timeline, graph, last, start)
-        if last.seq - graph.seq[graph.roots[0]] <= _MOST_SCALINGS + 1:
+        since = last.end if graph.seq[graph.roots[0]] >= last.end else last.previous.end
+        origin = partial(_like, timeline, graph, last, since)
+        if _ends_the_forward_pass(last, origin(graph.roots[0])):
             nodes = [node for node, leaf in inspector.leaves_of(graph).items() if leaf in spoiled]
             return nan_in_graph.suspects(evidence, graph, graph.above(nodes), origin)
     return []
 
 
-def _scalars(inspector: Inspector, tensors: list[TensorId], start: int, stop: int | None) -> list[TensorId]:
-    """The single numbers whose node is from between these dates, the newest first."""
+def _ends_the_forward_pass(run: BackwardPass, op: Op | None) -> bool:
+    """Whether the operation, of a watched iteration, made the loss of the run's call, and not just one term of it."""
+    if op is None or run.call.model is None:
+        return False
+    _, stop = run.call.model
+    return stop - op.end <= _MOST_SCALINGS
+
+
+def _scalars(inspector: Inspector, tensors: list[TensorId], since: int) -> list[TensorId]:
+    """The single numbers whose node is from that date on, the newest first."""
     dates = {}
     for tensor in tensors:
         date = inspector.date_of(tensor)
-        if date is None or date < start or (stop is not None and date >= stop):
-            continue
-        if inspector.describe(tensor).numel == 1:
+        if date is not None and date >= since and inspector.describe(tensor).numel == 1:
             dates[tensor] = date
     return sorted(dates, key=dates.__getitem__, reverse=True)[:_MOST_SCALARS]
 

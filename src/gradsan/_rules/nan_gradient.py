@@ -208,7 +208,8 @@ class NanGradients(Rule):
         """A GradScaler, or the program, may skip a few. Updates by hand are not seen, but the weights show them."""
         if len({loss.iteration for loss in series}) >= _PASSES or any(loss.is_applied for loss in series):
             return True
-        return any(not leaf.optimizers and self._is_spoiled(leaf) for leaf in self._leaves_of(series))
+        lasts = bool(series) and series[-1].iteration >= self.timeline.iteration - 1
+        return lasts and any(map(self._is_spoiled, self._leaves_of(series)))
 
     def _leaves_of(self, series: list[LateLoss]) -> list[Leaf]:
         calls = dict.fromkeys(loss.run.call for loss in series)
@@ -308,8 +309,8 @@ class NanGradients(Rule):
             self._check_last_loss(lambda: self.inspector.unnamed_results(passes[-1].end))
 
     def _check_last_loss(self, live: Callable[[], list[TensorId]]) -> None:
-        if self._latest is None and (diagnosis := last_loss.not_backpropagated(self.evidence, live)) is not None:
-            self._report(diagnosis)
+        if not self._reported and (diagnosis := last_loss.not_backpropagated(self.evidence, live)) is not None:
+            self.engine.report(diagnosis)
 
     def _check_weights(self, optimizer: OptimizerRecord) -> None:
         if self.timeline.is_split:

@@ -68,11 +68,11 @@ def unseen(timelines: Sequence[Timeline]) -> list[str]:
 
 
 def _bad_losses(plan: Schedule) -> str:
-    """A GradScaler or the program has skipped these, or else there would be a finding."""
+    """A few that a GradScaler or the program has skipped get no finding, but the run is not clean either."""
     when = f"iteration {plan.first_bad:,}"
     if plan.bad_iterations > 1:
         when += f" and {plan.bad_iterations - 1:,} more"
-    return f"the loss was not finite in {when}, but no harm from that is reported"
+    return f"the loss was not finite in {when}"
 
 
 def _watched_iterations(plan: Schedule) -> str:
