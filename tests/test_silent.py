@@ -72,7 +72,7 @@ class TestNan:
     def test_between_watched_steps_it_says_how_to_watch_them(self, diagnose):
         source = loop("loss = loss + (out.square() * (step != 100)).sum().sqrt()", steps=120)
         finding = diagnose(source).only("nan-gradient")
-        assert "not watched closely" in finding["message"]
+        assert "in iteration 100, probably because `sqrt`" in finding["message"]
         assert "`--steps 100:101`" in finding["fix"]["action"]
         assert "`sqrt`" in diagnose(source, "--steps", "100:101").only("nan-gradient", at="sqrt")["message"]
 

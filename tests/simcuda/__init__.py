@@ -78,3 +78,23 @@ def fail_asynchronously(message):
 def refuse_float64():
     """From now on making a float64 tensor on the device raises TypeError, as it does on MPS."""
     call("refuse_float64")
+
+
+def allow_data_parallel():
+    """A CPU-only torch lacks the functions by which `nn.DataParallel` copies between devices."""
+    import torch
+
+    def broadcast(tensors, devices, buffer_size):
+        return [[tensor.detach().to(f"cuda:{device}") for tensor in tensors] for device in devices]
+
+    def scatter(tensor, devices, sizes, dim, streams):
+        parts = tensor.chunk(len(devices), dim)
+        return [part.to(f"cuda:{device}") for part, device in zip(parts, devices, strict=False)]
+
+    def gather(tensors, dim, device):
+        return torch.cat([tensor.to(f"cuda:{device}") for tensor in tensors], dim)
+
+    torch._C._broadcast_coalesced = broadcast
+    torch._C._scatter = scatter
+    torch._C._gather = gather
+    torch.cuda.nccl.is_available = lambda tensors: False

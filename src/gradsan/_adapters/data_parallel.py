@@ -12,10 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradsan._model.operands import Operands
 from gradsan._model.sites import Site
 from gradsan._torch import private
 from gradsan._watch import patches, relay, tensors
 from gradsan._watch.monitor import monitors
+from gradsan._watch.operands import text_of
+from gradsan._watch.record import CopiedError
 from gradsan._watch.recorder import Recorder
 from gradsan._watch.replicas import ReplicaMode, Replication
 
@@ -90,7 +93,7 @@ class _Call:
         self.guard = recorder.guard
         self.modules = modules
         self._recorder = recorder
-        self._raised_at: dict[int, Site] = {}  # by the replica's position
+        self._errors: dict[int, tuple[Site, Operands]] = {}  # by the replica's position
         has_threads = len(modules) > 1  # torch runs a single replica in the caller's thread
         recorder.has_replicas = True
         self.replication = Replication(recorder, recorder.guard, len(modules) if has_threads else 0)
@@ -103,26 +106,30 @@ class _Call:
 
     def _run(self, position: int, module: Function, /, *args: Any, **kwargs: Any) -> Any:
         """In the replica's thread, which ends with it."""
-        self.guard.guarded(self._watch, position)
+        mode = self.guard.guarded(self._watch, position)
         try:
             return module(*args, **kwargs)
         except BaseException as error:
             error.__traceback__ = relay.without_our_frames(error.__traceback__)
-            self.guard.guarded(self._note_error, position, error)
+            if mode is not None:
+                self.guard.guarded(self._note_error, position, mode, error)
             raise
         finally:
             private.set_modes([mode for mode in private.modes() if type(mode) is not ReplicaMode])
             self._recorder.sites.continue_from(None)
 
-    def _watch(self, position: int) -> None:
+    def _watch(self, position: int) -> ReplicaMode:
         self._recorder.sites.continue_from(self._caller)
         mode = ReplicaMode(self.replication, position)
         mode.wanted = True
         mode.sync()
+        return mode
 
-    def _note_error(self, position: int, error: BaseException) -> None:
+    def _note_error(self, position: int, mode: ReplicaMode, error: BaseException) -> None:
+        mode.wanted = False
         inner = self._recorder.sites.raised_at(error.__traceback__)
-        self._raised_at[position] = Site(inner.spots + self._caller.spots)
+        with self.replication.lock, private.unobserved():
+            self._errors[position] = Site(inner.spots + self._caller.spots), mode.operands.operands_of(error)
 
     def end(self) -> None:
         self.modules = ()  # they refer back to this object, and the circle would keep the replicas alive
@@ -130,8 +137,9 @@ class _Call:
 
     def failed(self, error: BaseException) -> None:
         """torch raises a copy of the first replica's error, whose traceback ends in the caller."""
-        if self._raised_at:
-            self._recorder.note_true_site(error, self._raised_at[min(self._raised_at)])
+        if self._errors:
+            site, operands = self._errors[min(self._errors)]
+            self._recorder.copied_error = CopiedError((id(error), text_of(error)), site, operands)
 
 
 def _attributes(replicas: Sequence[Any]) -> Iterator[Tensor]:

@@ -30,6 +30,9 @@ class Coverage:
             return f"a fault in gradsan ended the watch after {passes} ({self.fault})"
         if not self.passes and self.updates:
             return f"saw {counted(self.updates, 'update')}, and no backward pass"
+        if not self.passes and self.stopped_by is not None and "torch" in sys.modules:
+            stopped = f"no backward pass was seen; stopped by {self.stopped_by}"
+            return stopped if has_findings else f"{stopped}, for which gradsan has no explanation"
         if not self.passes:
             why = "torch was never imported" if "torch" not in sys.modules else "child processes are not watched"
             return f"no backward pass was seen, so nothing is known about the gradients ({why})"

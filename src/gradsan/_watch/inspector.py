@@ -215,6 +215,9 @@ class LiveInspector(Inspector):
         return Weak(weakref.ref(_live(graph).new_stamp))
 
     def operands_of(self, failure: Failure) -> Operands:
+        copied = self._record.copied_error
+        if copied is not None and copied.key == (id(failure.handle), failure.text):
+            return copied.operands
         return self._operands.operands_of(failure.handle)
 
     def operand(self, tensor: TensorId) -> Operand:

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn import Parameter
@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from gradsan._model import parameters
 from gradsan._model.events import Leaf, Op, OptimizerRecord
 from gradsan._model.inspector import TensorId
+from gradsan._model.operands import Operands
 from gradsan._model.schedule import Schedule
 from gradsan._model.sites import Site
 from gradsan._model.timeline import Timeline
@@ -34,6 +35,14 @@ FULL_SEARCH = 200_000
 _FREE_SEARCHES = 3
 
 
+class CopiedError(NamedTuple):
+    """An exception that stands for one of another thread's, with what only that one could tell."""
+
+    key: tuple[int, str]  # the copy's id and text, since an exception has no weak reference
+    site: Site
+    operands: Operands
+
+
 class Record(Ledger, ABC):
     def __init__(self, sites: Sites, source: Source, schedule: Schedule, namespaces: list[dict[str, Any]]) -> None:
         """`namespaces` are globals to search even when no frame runs in them."""
@@ -41,6 +50,7 @@ class Record(Ledger, ABC):
         self.tape = Tape(self)
         self.final_frames: list[FrameType] | None = None  # stand in for the running ones once the program has ended
         self.lent: dict[TensorId, Any] = {}  # what the ids of the current event stand for
+        self.copied_error: CopiedError | None = None  # the latest
         self._namespaces = namespaces
         self._searched_at = -1
 

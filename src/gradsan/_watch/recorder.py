@@ -68,7 +68,6 @@ class Recorder(Record):
         self._closed_in: int | None = None  # the iteration of the last window's end, until `window_passed` is told
         self._failed_inside = -1  # the count of passes when one inside another raised, and was explained
         self.has_replicas = False  # whether `nn.DataParallel` has run
-        self._true_site: tuple[int, str, Site] | None = None  # with the id and the text of its error
 
     def tell(self, event: str, *details: object) -> None:
         if self.deferred:
@@ -83,13 +82,9 @@ class Recorder(Record):
                 self.lent.clear()
 
     def tell_failure(self, event: str, error: BaseException, site: Site, *details: object) -> None:
-        if self._true_site is not None and self._true_site[:2] == (id(error), text_of(error)):
-            _, _, site = self._true_site
+        if self.copied_error is not None and self.copied_error.key == (id(error), text_of(error)):
+            site = self.copied_error.site
         self.tell(event, _failure(error, site), *details)
-
-    def note_true_site(self, error: BaseException, site: Site) -> None:
-        """The exception is a copy of one that another thread has raised there."""
-        self._true_site = id(error), text_of(error), site
 
     def read_losses(self) -> None:
         """Call this only where a device is waited for anyway."""

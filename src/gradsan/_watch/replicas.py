@@ -49,7 +49,7 @@ class Replication:
         originals: dict[private.RawNode, list[Tensor | None]] = {}
         for copy in held:
             node = tensors.node_of(copy, current=True)
-            if not private.is_replication(node) or id(copy) in tape.leaves:
+            if node is None or not private.is_replication(node) or id(copy) in tape.leaves:
                 continue
             if node not in originals:
                 originals[node] = [getattr(child, "variable", None) for child, _ in node.next_functions]
@@ -75,7 +75,8 @@ class ReplicaMode(Mode):
 
     def __init__(self, replication: Replication, position: int) -> None:
         record = replication.record
-        super().__init__(record, replication.guard, _leave_window_open, OperandReader(record))
+        self.operands = OperandReader(record)
+        super().__init__(record, replication.guard, _leave_window_open, self.operands)
         self._writer = _ReplicaWriter(replication, position)
 
 

@@ -208,8 +208,8 @@ def magnitudes(gradients: list[Tensor | None]) -> list[float | None]:
 
 
 def is_plain_number(tensor: object) -> bool:
-    """Whether it is a tensor of one number, on which nobody would see an operation of ours."""
-    if type(tensor) is not Tensor or private.anyone_intercepts() or private.is_batched(tensor) or tensor.is_nested:
+    """Whether it is a tensor of one number, on which nobody would see an operation of ours. Call it under the guard."""
+    if type(tensor) is not Tensor or private.intercepted(tensor) or tensor.is_nested:
         return False
     return tensor.layout is strided and tensor.shape in ((), (1,))
 
