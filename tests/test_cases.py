@@ -46,7 +46,7 @@ CANNOT_RUN_ON_DEVICE = {
 }
 # `.cpu()` returns the tensor itself on the CPU and a copy from a device, so there this program has no fault.
 CORRECT_ON_DEVICE = {("trajectory-logged-as-numpy-views", "bug.py")}
-# The loss is first NaN in an unwatched iteration. On the CPU that is seen at once; a device is not waited for.
+# The loss is first NaN in an unwatched iteration. On the CPU its graph is examined; on a device that is gone.
 LATE_ON_DEVICE = {
     ("class-missing-from-batch-at-step-300", "bug.py"),
     ("sparse-policy-entropy-after-masking", "bug.py"),

@@ -206,10 +206,12 @@ class NanGradients(Rule):
 
     def _is_harmful(self, series: list[LateLoss]) -> bool:
         """A GradScaler, or the program, may skip a few. Updates by hand are not seen, but the weights show them."""
-        if len({loss.iteration for loss in series}) >= _PASSES or any(loss.is_applied for loss in series):
+        iterations = {loss.iteration for loss in series}
+        keeps_happening = any(iterations.issuperset(range(first, first + _PASSES)) for first in iterations)
+        if keeps_happening or any(loss.is_applied for loss in series):
             return True
-        lasts = bool(series) and series[-1].iteration >= self.timeline.iteration - 1
-        return lasts and any(map(self._is_spoiled, self._leaves_of(series)))
+        is_recent = bool(series) and series[-1].iteration >= self.timeline.iteration - 1
+        return is_recent and any(map(self._is_spoiled, self._leaves_of(series)))
 
     def _leaves_of(self, series: list[LateLoss]) -> list[Leaf]:
         calls = dict.fromkeys(loss.run.call for loss in series)
