@@ -94,6 +94,13 @@ def test_a_late_batch_that_the_program_skips(diagnose):
     diagnose(program(LOG, "if not loss.isfinite(): continue")).assert_clean()
 
 
+def test_a_metric_that_is_not_finite_is_not_taken_for_the_loss(diagnose):
+    source = program("global metric", "loss = (net(x) - y).square().mean()").replace(
+        "    main()", "        metric = net(x)[:0].mean()\n    main()"
+    )
+    diagnose(source).assert_clean()
+
+
 class TestErrors:
     @pytest.mark.parametrize("check", [ANOMALY, CLIP], ids=["anomaly", "clip"])
     @pytest.mark.parametrize(

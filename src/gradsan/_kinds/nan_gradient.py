@@ -10,6 +10,7 @@ from gradsan._engine.vocabulary import Vocabulary, agree, event, named
 from gradsan._findings import Event, Finding, Fix, Place
 from gradsan._model.events import Reason, Trouble
 from gradsan._model.operations.nodes import Singularity
+from gradsan._model.operations.ranges import NEED_POSITIVE, SOFTMAXES
 from gradsan._words import counted, quoted
 
 KIND = Kind("nan-gradient", "the gradient, or the loss, stops being finite", rank=70)
@@ -165,7 +166,6 @@ class SpoiledLoss(_SpoiledPass):
     rerun: range | None  # None if the forward pass was watched
     # These are known where it was not.
     is_given: bool = False  # whether the operation had such values from a tensor with no history
-    is_softmax: bool = False
     is_compiled: bool = False
     earlier: SpoiledLosses | None = None  # of the unwatched iterations just before this one
 
@@ -200,8 +200,10 @@ class SpoiledLoss(_SpoiledPass):
             action = f"{check}; if the loss grew first, lower the learning rate"
         else:
             why = "this forward pass was not watched, and its graph has kept too few values to show what made them"
-            if self.is_softmax:
+            if self.operation in SOFTMAXES:
                 why += "; a softmax makes NaN of a row that a mask has wholly set to -inf"
+            elif self.operation in NEED_POSITIVE:
+                why += f"; `{self.operation}` makes NaN of a negative argument"
             action = f"{check}; to find the operation, {again}"
         return self.story(words, message, "not finite here", why, action)
 

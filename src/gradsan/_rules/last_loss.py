@@ -21,6 +21,8 @@ from gradsan._rules.nan_origins import Occasion
 _MOST_SCALARS = 16
 # Between a program's test of its loss and backward, a few nodes may still scale that.
 _MOST_SCALINGS = 2
+# Graphs whose last so many nodes are alike come from the same lines. One or two are shared by many a formula.
+_LEAST_ALIKE = 8
 
 
 def not_backpropagated(evidence: Evidence, live: Callable[[], list[TensorId]]) -> Diagnosis | None:
@@ -106,8 +108,9 @@ def _like(timeline: Timeline, graph: Graph, run: BackwardPass, since: int, node:
             return start <= position < stop and graph.is_custom(other)
         return position < op.end - 1 or op.node_kind in (None, graph.kinds[other])
 
-    earlier = [other for other in graph.inner if since <= dates[other] <= date]
-    later = [other for other in graph.inner if dates[other] >= date]
+    own = graph.by_age(other for other in graph.inner if dates[other] >= since)
+    earlier = [other for other in own if dates[other] <= date]
+    later = [other for other in own if dates[other] >= date] + own[-_LEAST_ALIKE:]
     ways = [(start - since, earlier)]
     ways += [(stop - 1 - scalings - dates[graph.roots[0]], later) for scalings in range(_MOST_SCALINGS + 1)]
     for shift, nodes in ways:

@@ -247,7 +247,7 @@ class NanGradients(Rule):
         self._late = [loss for loss in self._late if loss.run is not view.run]
         if self._latest is not None and not self._reported.isdisjoint(view.leaves.values()):
             return self._latest
-        if is_bad(view.loss_size) and view.has_single_losses:
+        if is_nan(view.loss_size) or (is_bad(view.loss_size) and view.has_single_losses):
             if flow is None:
                 self._read_saved_values(view)
             occasion = Occasion.of(view, has_raised=True)

@@ -16,7 +16,7 @@ from gradsan._model.events import Leaf, Op
 from gradsan._model.graph import Flow, Graph
 from gradsan._model.inspector import Inspector
 from gradsan._model.magnitudes import is_bad, is_nan, largest
-from gradsan._model.operations.nodes import SOFTMAX_NODES, function_name
+from gradsan._model.operations.nodes import COMPILED_NODE, function_name
 from gradsan._model.sites import Site
 from gradsan._rules.nan_in_graph import Origin, Source, operation_name
 
@@ -71,8 +71,7 @@ def from_graph(
         is_nan=loss_size is None or math.isnan(loss_size),
         trouble=None if source is None else source.trouble,
         is_given=source is not None and source.is_given,
-        is_softmax=source is not None and graph.operation(source.node) in SOFTMAX_NODES,
-        is_compiled=op is not None and op.name == "compiled",
+        is_compiled=source is not None and graph.operation(source.node) == COMPILED_NODE,
         rerun=occasion.rerun,
         **_places(evidence, occasion, op),
     )

@@ -17,6 +17,7 @@ SCALING_NODES = name_set("Neg Sum Mean Mul Div ToCopy Clone") | VIEW_NODES
 AVERAGING_NODES = name_set(
     "Mean MseLoss SmoothL1Loss HuberLoss NllLoss NllLoss2D BinaryCrossEntropy BinaryCrossEntropyWithLogits"
 )
+COMPILED_NODE = "CompiledFunction"
 PRODUCT_NODES = name_set("Mm Addmm Bmm Convolution")
 SOFTMAX_NODES = name_set("Softmax LogSoftmax")
 # A loss that ends in one of these is exactly zero if it compares a tensor with itself, or is multiplied by zero.
