@@ -30,6 +30,9 @@ class Coverage:
             return f"a fault in gradsan ended the watch after {passes} ({self.fault})"
         if not self.passes and self.updates:
             return f"saw {counted(self.updates, 'update')}, and no backward pass"
+        if not self.passes and self.stopped_by is not None and "torch" in sys.modules:
+            stopped = f"no backward pass was seen; stopped by {self.stopped_by}"
+            return stopped if has_findings else f"{stopped}, for which gradsan has no explanation"
         if not self.passes:
             why = "torch was never imported" if "torch" not in sys.modules else "child processes are not watched"
             return f"no backward pass was seen, so nothing is known about the gradients ({why})"
@@ -43,6 +46,11 @@ class Coverage:
         if self.trains_nothing:
             why = "and gradsan has no explanation" if self.updates else "since no update was seen"
             return f"{seen}; nothing was trained, {why}"
+        if self.schedule is not None and self.schedule.bad_iterations:
+            return f"{seen}; {_bad_losses(self.schedule)}"
+        if self.schedule is not None and self.schedule.unread_losses:
+            losses = counted(self.schedule.unread_losses, "loss", "losses")
+            return f"{seen}; could not check {losses} for NaN, since the device may not be waited for"
         if self.has_broken_rules:
             return f"{seen}; the other rules found no fault"
         return f"{seen}; found no fault"
@@ -60,6 +68,14 @@ def unseen(timelines: Sequence[Timeline]) -> list[str]:
             f"only this rank's shard was seen of {counted(shards, 'parameter')}, so a zero gradient may be missed"
         )
     return lines
+
+
+def _bad_losses(plan: Schedule) -> str:
+    """A few that a GradScaler or the program has skipped get no finding, but the run is not clean either."""
+    when = f"iteration {plan.first_bad:,}"
+    if plan.bad_iterations > 1:
+        when += f" and {plan.bad_iterations - 1:,} more"
+    return f"the loss was not finite in {when}"
 
 
 def _watched_iterations(plan: Schedule) -> str:

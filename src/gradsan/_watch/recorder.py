@@ -9,17 +9,20 @@ from itertools import islice
 from types import FrameType
 from typing import Any
 
+from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from gradsan._engine.engine import Engine
 from gradsan._model import parameters, schedule
-from gradsan._model.errors import error_in
+from gradsan._model.backward_view import BackwardView
+from gradsan._model.errors import Error, error_in
 from gradsan._model.events import BackwardPass, Failure, Leaf, Op, OptimizerRecord, Update
+from gradsan._model.magnitudes import is_bad, largest
 from gradsan._model.sites import Site
 from gradsan._ownership import blame
 from gradsan._source.files import Source
 from gradsan._torch import private
-from gradsan._watch import gradients, graph, motions, relay, tensors
+from gradsan._watch import gradients, graph, motions, relay, replicas, tensors
 from gradsan._watch.guard import Guard
 from gradsan._watch.inspector import LiveInspector
 from gradsan._watch.mode import Mode
@@ -64,6 +67,7 @@ class Recorder(Record):
         self._keep_window = True  # whether this window's operations are to be kept for good
         self._closed_in: int | None = None  # the iteration of the last window's end, until `window_passed` is told
         self._failed_inside = -1  # the count of passes when one inside another raised, and was explained
+        self.has_replicas = False  # whether `nn.DataParallel` has run
 
     def tell(self, event: str, *details: object) -> None:
         if self.deferred:
@@ -78,7 +82,18 @@ class Recorder(Record):
                 self.lent.clear()
 
     def tell_failure(self, event: str, error: BaseException, site: Site, *details: object) -> None:
+        if self.copied_error is not None and self.copied_error.key == (id(error), text_of(error)):
+            site = self.copied_error.site
         self.tell(event, _failure(error, site), *details)
+
+    def read_losses(self) -> None:
+        """Call this only where a device is waited for anyway."""
+        spoiled = self.spoiled_losses()
+        self.schedule.unread_losses = self.late_losses.unread()
+        for loss in spoiled:
+            self.schedule.note_bad_loss(loss.iteration)
+        if spoiled:
+            self.tell("losses_spoiled", spoiled)
 
     def twins(self, leaves: Iterable[Leaf]) -> list[Leaf]:
         return self.threads.twins(self, leaves)
@@ -170,6 +185,7 @@ class Recorder(Record):
         self.schedule.note_watched(self.timeline.iteration)
         live = self._look_at(run, outputs, inputs)
         if not run.nested:
+            self.read_losses()
             run.seq = run.end = self.clock.now()  # a date may have been reserved for another thread's graph
         live.starts()
         self.tell("pass_starts", live.view)
@@ -177,6 +193,8 @@ class Recorder(Record):
 
     def _look_at(self, run: BackwardPass, outputs: Any, inputs: Any) -> LivePass:
         live = LivePass(self, run, outputs, inputs)
+        if self.has_replicas:
+            replicas.leave_out_unused(live.graph, live.view)
         self.threads.check_pass(self, live.view)
         return live
 
@@ -191,6 +209,8 @@ class Recorder(Record):
     def end_pass(self, run: BackwardPass, live: LivePass | None, results: Any, frame: FrameType) -> None:
         if live is not None:
             live.ended(results)
+            if is_bad(live.view.loss_size) and live.view.has_single_losses:
+                self.schedule.note_bad_loss(self.timeline.iteration)
             self.tell("pass_ended", live.view)
         if run.nested:
             return
@@ -250,6 +270,9 @@ class Recorder(Record):
         try:
             gc.disable()
             live = live or self._look_at(run, outputs, inputs)
+            if error_in(text_of(error)) is Error.ANOMALY:
+                self.read_losses()
+                _read_loss(live.view, tensors.tensors_in(outputs))
             live.failed()
             self.tell("pass_failed", live.view, _failure(error, run.call.site))
         finally:
@@ -286,6 +309,7 @@ class Recorder(Record):
 
     def stepped(self, optimizer: Optimizer, frame: FrameType) -> None:
         optimizer_record = self.optimizer_record(optimizer, refresh=self.watching)
+        self.steps_on_overflow = self.steps_on_overflow or private.skipped_by_scaler(optimizer)
         update = self.note_update(self.sites.here(frame), optimizer_record)
         if self.watching or not self.timeline.pass_count:
             self.threads.check_update(self, optimizer_record.leaves)
@@ -374,6 +398,7 @@ class Recorder(Record):
             self.guard.guarded(self._optimizer_ended, optimizer_record)
 
     def _optimizer_ended(self, optimizer_record: OptimizerRecord) -> None:
+        self.read_losses()
         motions.look_again(optimizer_record.leaves)
         self.tell("optimizer_ended", optimizer_record)
 
@@ -392,6 +417,12 @@ class Recorder(Record):
             if self.watching:
                 self.tape.credit("compiled", frame, self._compiled_from)
             self.resume("compiled")
+
+
+def _read_loss(view: BackwardView, losses: list[Tensor]) -> None:
+    """For a pass that has not run to its end."""
+    view.loss_size = largest(size for size in map(tensors.magnitude, losses) if size is not None)
+    view.has_single_losses = all(loss.numel() == 1 for loss in losses)
 
 
 def _failure(error: BaseException, site: Site) -> Failure:
