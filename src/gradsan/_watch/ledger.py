@@ -117,7 +117,8 @@ class Ledger:
         seq = self.clock.now()
         timeline = self.timeline
         if self.depth and timeline.passes:
-            return timeline.add_nested_pass(seq, retains, creates, fills_grad)
+            inner_call = BackwardSite(self.sites.here(frame), is_internal(frame))
+            return timeline.add_nested_pass(seq, retains, creates, fills_grad, inner_call)
         site = self.sites.here(frame)
         call = self.calls.get(site) or self._new_call(site, frame)
         run = self._enter_pass(call, seq, retains, creates, fills_grad)
