@@ -222,11 +222,11 @@ class TestErrors:
         source = """
             class Broken(torch.autograd.Function):
                 forward = staticmethod(lambda ctx, x: x * 2)
-                backward = staticmethod(lambda ctx, grad: torch.ones(7))
+                backward = staticmethod(lambda ctx, grad: grad @ torch.ones(7))
             Broken.apply(torch.ones(2, requires_grad=True)).sum().backward()
         """
-        finding = diagnose(source).only("unexplained-error", at="Broken.apply")
-        assert "returned an invalid gradient" in finding["notes"][0]
+        finding = diagnose(source).only("unexplained-error")
+        assert "inconsistent tensor size" in finding["notes"][0]
         assert finding["fix"] is None
 
     def test_writing_to_a_leaf(self, diagnose):

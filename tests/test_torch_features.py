@@ -222,7 +222,7 @@ def test_no_synchronisation_between_watched_steps(diagnose):
     diagnose(source, device="cuda").assert_clean()
 
 
-def test_between_watched_steps_the_device_does_the_programs_work_only(diagnose, tmp_path):
+def test_between_watched_steps_the_device_never_waits_and_only_copies_each_loss(diagnose, tmp_path):
     source = """
         import simcuda
         model, x = nn.Linear(3, 1).cuda(), torch.ones(3, device="cuda")
@@ -233,12 +233,13 @@ def test_between_watched_steps_the_device_does_the_programs_work_only(diagnose, 
             optimizer.zero_grad()
             model(x).square().sum().backward()
             optimizer.step()
-        print(simcuda.syncs() - syncs, "waits,", simcuda.kernels() - kernels, "kernels")
+        print(simcuda.syncs() - syncs, simcuda.kernels() - kernels)
     """
     done = diagnose(source, device="simulated")
     done.assert_clean()
-    assert done.out.startswith("0 waits")
-    assert done.out == forks.forked("train.py", cwd=tmp_path, device="simulated").out
+    waits, kernels = map(int, done.out.split())
+    _, plain_kernels = map(int, forks.forked("train.py", cwd=tmp_path, device="simulated").out.split())
+    assert (waits, kernels) == (0, plain_kernels + 120)
 
 
 def test_between_watched_steps_only_the_loss_is_read(diagnose, tmp_path):

@@ -36,7 +36,7 @@ def _forward_call(call: RefusedPass, kernel: str) -> Op | None:
 
 def _without_node(call: RefusedPass, kernel: str) -> Op | None:
     """The node that stands in for a missing derivative has no date, so the tape sees an operation that built none."""
-    bare = [op for op in ancestors(call.view.loss_ops) if op.cut == "discrete"]
+    bare = [op for op in ancestors(call.view.loss_ops) if op.cut in ("discrete", "no-derivative")]
     fitting = [op for op in bare if _letters(kernel).startswith(_letters(op.name))]
     return max(fitting, key=lambda op: op.position, default=None)
 
