@@ -18,6 +18,7 @@ class CarriedState(OldGraph):
 
     chains: bool = False  # whether each iteration's value is known to be computed from the one before
     recurrent: bool = False  # whether it is the state of a recurrent layer
+    is_collection: bool = False  # whether it holds many results, such as a replay memory
     is_guess: bool = False  # whether only the source, and no watched run, shows that it is carried
     # Signs that the values were never meant to carry over.
     drawn: Place | None = None  # where each batch is picked at random
@@ -64,6 +65,8 @@ class CarriedState(OldGraph):
         if self.starves_all:
             why = f"backward reaches {self.lost} only through {subject}, so detaching would cut that gradient off"
             return [Fix("reset", why, reset)]
+        if self.starves and self.is_collection:
+            return [self._recompute(), Fix("reset", "", reset)]
         if probable := self._probable_reset(words, afresh):
             return [probable, self._detach(words, f"if each {iteration} continues the one before")]
         fixes = [self._detach(words, f"to {'store' if self.in_list else 'carry'} the values without their graph")]
@@ -73,6 +76,19 @@ class CarriedState(OldGraph):
             )
         fixes.append(Fix("reset", "", f"if {iteration}s are meant to be independent, {afresh}"))
         return fixes
+
+    def _recompute(self) -> Fix:
+        why = (
+            f"backward reaches {self.lost} only through what {self.subject} {agree(self.names, 'holds', 'hold')}, "
+            "so detaching that would silently cut the gradient off"
+        )
+        action = (
+            f"to train all of the model, store the inputs in {line_of(self.location, self.location)} instead of "
+            "the results, and compute the results again from the items that are drawn"
+        )
+        if self.retained and not self.by_create_graph:
+            action += "; then drop `retain_graph=True`"
+        return Fix("recompute", why, action)
 
     def _probable_reset(self, words: Vocabulary, afresh: str) -> Fix | None:
         signs = []

@@ -190,7 +190,13 @@ class LossIsConstant(LossApart):
     """A new constant stands in for the loss. The first name is the constant's."""
 
     def worded(self, words: Vocabulary) -> Finding:
-        when = words.in_iteration(self.iteration)
+        message = f"the loss has no graph{words.in_iteration(self.iteration)}: it is made of a new constant"
+        if self.names:
+            message += f", `{self.names[0]}`"
+        compute = Fix("reconnect", "", "if it should train, compute the loss from the result that has a graph")
+        return self.told(words, message, "a constant, with no graph", [*self.ways_round(words), compute])
+
+    def ways_round(self, words: Vocabulary) -> tuple[Fix, Fix]:
         zero_term = Fix(
             "reconnect",
             "backward then runs, and gives `p` a gradient of zero; the optimizer still steps",
@@ -202,11 +208,30 @@ class LossIsConstant(LossApart):
             "",
             "to leave the weights as they are, skip backward and the step for a loss without `requires_grad`",
         )
-        compute = Fix("reconnect", "", "if it should train, compute the loss from the result that has a graph")
-        message = f"the loss has no graph{when}: it is made of a new constant"
-        if self.names:
-            message += f", `{self.names[0]}`"
-        return self.told(words, message, "a constant, with no graph", [zero_term, skip, compute])
+        return zero_term, skip
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossFromOtherBranch(LossIsConstant):
+    """A constant has taken the place of `built`, which had a graph in an earlier iteration."""
+
+    constant: str | None
+
+    def worded(self, words: Vocabulary) -> Finding:
+        zero_term, skip = self.ways_round(words)
+        when, constant = words.in_iteration(self.iteration), named(self.constant, "a tensor")
+        return self.finding(
+            f"the loss has no graph{when}: another branch has run, in which {constant} is a constant",
+            self.names,
+            self.location or self.needed,
+            label="a constant, with no graph" if self.location else "",
+            events=[
+                event("built", self.built, None, f"used in its place in an earlier {words.iteration}, with a graph"),
+                words.dated("needed", self.needed, self.iteration, "no graph to walk"),
+            ],
+            notes=[_NOT_REQUIRES_GRAD],
+            fixes=[skip, zero_term],
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -251,6 +276,7 @@ class UnusedInput(_Missing):
     cut: CutFacts | None
     made: Place | None = None
     is_copy: bool = False  # whether it was made from a tensor that the output does use
+    is_idle: bool = False  # whether no operation has used it, while the output depends on other inputs
 
     def worded(self, words: Vocabulary) -> Finding:
         subject = quoted(self.names, 2) or "an input"
@@ -258,6 +284,8 @@ class UnusedInput(_Missing):
         if self.cut is not None:
             return self.cut_off(f"the output has no way back to {subject}", self.cut, needed, [_NOT_ALLOW_UNUSED])
         action = f"to differentiate for {subject}, compute the output from that very tensor"
+        if self.is_idle:
+            return self._idle(subject, needed)
         if self.is_copy:
             why = "it is a slice or copy of a tensor that the output uses, and the copy itself is not used"
             fix = Fix("reconnect", why, f"{action}, or differentiate for the original and slice the gradient")
@@ -271,6 +299,22 @@ class UnusedInput(_Missing):
             events=[needed],
             notes=[_NOT_ALLOW_UNUSED],
             fixes=[fix],
+        )
+
+    def _idle(self, subject: str, needed: Event | None) -> Finding:
+        them = agree(self.names, "it", "them")
+        why = f"no operation of the forward pass has used {them}, so the derivative is zero"
+        action = f"if that is meant, leave {them} out of the inputs, or pass `materialize_grads=True` to get zeros"
+        return self.finding(
+            f"the forward pass never uses {subject}, and a derivative for {them} is asked for",
+            self.names,
+            self.needed,
+            events=[event("built", self.made, None, "made here"), needed],
+            notes=["`allow_unused=True` returns None in place of a tensor"],
+            fixes=[
+                Fix("manual", why, action),
+                Fix("reconnect", "", f"if the output should depend on {them}, use {them} in the forward pass"),
+            ],
         )
 
 

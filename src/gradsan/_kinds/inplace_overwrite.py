@@ -196,11 +196,18 @@ class LeafWritten(Facts):
     is_trained: bool = False
     made: Place | None = None  # where it was made to require a gradient
     brings_graph: bool = False  # whether the written values require a gradient
+    is_view: bool = False  # whether the name is that of a view of the leaf
+    base: str | None = None  # the leaf's own name then
+    rewritten: str | None = None  # the write to the view, in the form that makes a new tensor
 
     def worded(self, words: Vocabulary) -> Finding:
         state = "is trained" if self.is_trained else "is a leaf that requires a gradient"
         notes = []
-        if self.purpose is Purpose.UPDATE or (self.is_trained and self.purpose is Purpose.SETTING):
+        if self.is_view:
+            state = f"is a view of {named(self.base)}, which {state}"
+            if self.purpose is Purpose.FORWARD and not self.brings_graph:
+                notes.append(f"under `torch.no_grad()` this line would change {self._leaf} itself, each time it runs")
+        elif self.purpose is Purpose.UPDATE or (self.is_trained and self.purpose is Purpose.SETTING):
             notes.append(
                 "assigning the result to the same name is no repair: "
                 "the name would no longer be a leaf, and get no `.grad`"
@@ -209,7 +216,7 @@ class LeafWritten(Facts):
             notes.append("`torch.no_grad()` is no repair: no gradient would reach what is written")
         return self.finding(
             f"{named(self.name)} {state}, and is changed in place while operations are recorded",
-            [self.name],
+            [self.name, self.base],
             self.written,
             label="written here",
             events=[event("built", self.made, None, "made to require a gradient")],
@@ -217,9 +224,15 @@ class LeafWritten(Facts):
             fixes=self._fixes(),
         )
 
+    @property
+    def _leaf(self) -> str:
+        return named(self.base, "the leaf")
+
     def _fixes(self) -> list[Fix]:
         unrecorded = "do it inside `with torch.no_grad():`"
         on_a_copy = f"write into a `.clone()` of {named(self.name, 'it')}, under a new name, and go on with that"
+        if self.rewritten is not None:
+            on_a_copy = f"write `{self.rewritten}`"
         if self.purpose is Purpose.COLLECTING:
             why = "it only collects results, and takes part in their graph as soon as they are written into it"
             line = line_of(self.made, self.written)
@@ -227,13 +240,13 @@ class LeafWritten(Facts):
         if self.purpose is Purpose.FORWARD:
             why = "the write is part of a forward pass, and the gradient reaches the leaf through a copy"
             return [
-                Fix("out-of-place", why, f"to leave the leaf as it is, {on_a_copy}"),
-                Fix("update-in-place", "", f"if the leaf itself is to change, with no gradient, {unrecorded}"),
+                Fix("out-of-place", why, f"to leave {self._leaf} as it is, {on_a_copy}"),
+                Fix("update-in-place", "", f"if {self._leaf} itself is to change, with no gradient, {unrecorded}"),
             ]
         why = "setting the values of a leaf is not part of any graph"
         if self.purpose is Purpose.UPDATE:
             why = "an update by the gradient is not meant to be part of any graph"
-        fixes = [Fix("update-in-place", why, f"to change the tensor itself, {unrecorded}")]
+        fixes = [Fix("update-in-place", why, f"to change {named(self.base, 'the tensor')} itself, {unrecorded}")]
         if self.purpose is not Purpose.UPDATE:
             fixes.append(Fix("out-of-place", "", f"if this is part of the forward pass, {on_a_copy}"))
         return fixes

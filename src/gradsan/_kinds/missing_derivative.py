@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradsan._engine.diagnosis import Kind
-from gradsan._engine.vocabulary import Vocabulary, event, named
+from gradsan._engine.diagnosis import Facts, Kind
+from gradsan._engine.vocabulary import Vocabulary, event, line_of, named
 from gradsan._findings import Finding, Fix, Place
+from gradsan._kinds.failed_backward import FailedBackward
 from gradsan._kinds.refusals import ONCE_UNEXPLAINED, Refusal
 
 KIND = Kind("missing-derivative", "a gradient must pass through an operation whose derivative torch lacks", rank=260)
@@ -79,6 +80,35 @@ class OnceDifferentiable(Underived):
             [
                 Fix("manual", "", f"compute {self.call} with torch's own operations instead"),
                 Fix("manual", "", action),
+            ],
+        )
+
+
+@dataclass(frozen=True)
+class UnwrittenBackward(Facts):
+    """The `backward` of a custom Function raises in place of computing anything."""
+
+    kind = KIND
+    former_kind = ONCE_UNEXPLAINED
+
+    failed: FailedBackward
+
+    def worded(self, words: Vocabulary) -> Finding:
+        failed = self.failed
+        which = "second derivative" if failed.is_second else "derivative"
+        call = "the custom Function's part of the forward pass"
+        if len(failed.applied) == 1:
+            call = line_of(failed.applied[0], failed.location)
+        return self.finding(
+            f"a {which} is needed, and the `backward` of the custom Function `{failed.function}` does not implement it",
+            [failed.function],
+            failed.location or failed.needed,
+            label="raises instead",
+            events=failed.events(words),
+            notes=failed.notes(),
+            fixes=[
+                Fix("manual", "", f"to get the {which}, compute {call} with torch's own operations instead"),
+                Fix("manual", "", f"write the derivative in the `backward` of `{failed.function}`"),
             ],
         )
 

@@ -24,7 +24,10 @@ _SINGULARITIES = {
         "keep its argument inside the range, with `.clamp(-1 + 1e-6, 1 - 1e-6)`",
     ),
     Singularity.EQUAL_VALUES: ("where all values are equal", "use `(x.var() + 1e-12).sqrt()`"),
-    Singularity.EQUAL_EIGENVALUES: ("where two eigenvalues are equal", "separate them slightly"),
+    Singularity.EQUAL_EIGENVALUES: (
+        "where two eigenvalues or singular values are equal",
+        "to separate them, add a little noise to the matrix; the values that are left out later count too",
+    ),
     Singularity.ZERO_DIVISOR: ("where the divisor is 0", "add a small constant to the divisor"),
     Singularity.BASE: ("where its base is 0 or less", "keep its base above 0, with `.clamp_min(1e-12)`"),
     Singularity.ONE: ("at 1", "keep its argument above 1, with `.clamp_min(1 + 1e-6)`"),
@@ -294,6 +297,32 @@ class SpoiledWeights(Facts):
             guess.location(self.location),
             events=[*guess.events(), event("needed", self.location, None, label)],
             fixes=[guess.fix(words, why)],
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpoiledLastGradient(Facts):
+    """The training has ended after a pass that was not watched, and no update has used its gradient."""
+
+    kind = KIND
+
+    names: Sequence[str]
+    location: Place | None
+    iteration: int
+    suspects: Sequence[Suspect]
+    rerun: range
+
+    def steps(self) -> range | None:
+        return self.rerun
+
+    def worded(self, words: Vocabulary) -> Finding:
+        guess = _Guess(self.suspects, self.rerun)
+        return self.finding(
+            guess.message(f"the last gradient of {quoted(self.names, 2) or 'a trained tensor'} is not finite"),
+            guess.names(self.names),
+            guess.location(self.location),
+            events=[*guess.events(), words.dated("needed", self.location, self.iteration, "last backpropagated")],
+            fixes=[guess.fix(words, "this iteration was not watched closely")],
         )
 
 

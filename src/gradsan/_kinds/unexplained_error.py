@@ -9,6 +9,7 @@ from gradsan._engine.diagnosis import Facts, Kind
 from gradsan._engine.vocabulary import Vocabulary, event, named
 from gradsan._findings import Finding, Fix, Place
 from gradsan._kinds.cut_graph import DDP_WAITS, ddp_events
+from gradsan._kinds.failed_backward import FailedBackward
 from gradsan._kinds.old_graph import SERVES_ONCE
 from gradsan._words import counted, quoted
 
@@ -51,6 +52,26 @@ class UnexplainedPass(Facts):
             self.needed,
             events=[words.dated("needed", self.needed, self.iteration, "raised")],
             notes=notes,
+        )
+
+
+@dataclass(frozen=True)
+class UnexplainedFunction(Facts):
+    """It is known whose `backward` has raised, and not why."""
+
+    kind = KIND
+
+    failed: FailedBackward
+
+    def worded(self, words: Vocabulary) -> Finding:
+        failed = self.failed
+        return self.finding(
+            f"the `backward` of the custom Function `{failed.function}` raised, and gradsan could not tell why",
+            [failed.function],
+            failed.location or failed.needed,
+            label="failed here",
+            events=failed.events(words),
+            notes=failed.notes(),
         )
 
 

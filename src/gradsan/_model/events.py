@@ -310,6 +310,7 @@ class Failure:
     error_class: str
     text: str
     site: Site
+    inner: Site | None = None  # for a pass, the code that it was running, such as a custom Function's `backward`
 
 
 @dataclass(eq=False, slots=True)

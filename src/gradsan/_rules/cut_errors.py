@@ -7,18 +7,26 @@ import ast
 from gradsan._engine.diagnosis import Diagnosis
 from gradsan._engine.engine import Evidence
 from gradsan._findings import Place
-from gradsan._kinds.cut_graph import LossApart, LossCutOff, LossIsConstant, LossNeverRecorded, UnusedInput
+from gradsan._kinds.cut_graph import (
+    LossApart,
+    LossCutOff,
+    LossFromOtherBranch,
+    LossIsConstant,
+    LossNeverRecorded,
+    UnusedInput,
+)
 from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import Leaf, Op
 from gradsan._model.inspector import TensorId
 from gradsan._model.operations.losses import ADDING, SCALING
 from gradsan._model.operations.values import CASTS, CONSTANTS, DETACHING, VIEWS
 from gradsan._model.timeline import ancestors
-from gradsan._rules import cuts, rebinding
+from gradsan._rules import cuts, other_branch, rebinding
 from gradsan._rules.value_flow import ValueFlow, forward_began, sources
 from gradsan._source.files import Source
 
 _KEEP_A_CONSTANT = ADDING | SCALING | CASTS | VIEWS | DETACHING
+_COPIES = CASTS | VIEWS | DETACHING | {"requires_grad_", "__getitem__"}
 
 
 def loss_without_graph(evidence: Evidence, view: BackwardView) -> list[Diagnosis]:
@@ -34,8 +42,11 @@ def loss_without_graph(evidence: Evidence, view: BackwardView) -> list[Diagnosis
     cut = cuts.to_blame(flow, graph_cuts)
     is_meant = cut is None or cut.moment < since or flow.is_baseline(cut) or flow.is_target(cut)
     built = [op for op in timeline.ops if op.live and op.moment >= since]
-    if is_meant and built and evidence.inspector.is_grad_enabled():
+    if is_meant and evidence.inspector.is_grad_enabled():
         unused = [op for op in built if op not in flow.ops]
+        is_new_constant = bool(unused and _constant_terms(view.loss_ops, since))
+        if not is_new_constant and (substitution := other_branch.find(timeline, flow.ops, since)) is not None:
+            return [_from_other_branch(evidence, view, substitution)]
         if unused:
             return _computed_apart(evidence, view, unused, since)
     if cut is None:
@@ -49,6 +60,20 @@ def loss_without_graph(evidence: Evidence, view: BackwardView) -> list[Diagnosis
         cut=cuts.facts(evidence, cut, left_off, flow),
     )
     return [Diagnosis(facts)]
+
+
+def _from_other_branch(evidence: Evidence, view: BackwardView, substitution: other_branch.Substitution) -> Diagnosis:
+    names, made = evidence.names, substitution.constant.site
+    constant = names.assigned(made, exact=True).name
+    facts = LossFromOtherBranch(
+        names=list(dict.fromkeys(filter(None, (constant, _loss_name(evidence, view))))),
+        needed=names.place(view.site),
+        iteration=view.run.iteration,
+        location=names.place(made),
+        built=names.place(substitution.usual.site),
+        constant=constant,
+    )
+    return Diagnosis(facts)
 
 
 def _computed_apart(evidence: Evidence, view: BackwardView, unused: list[Op], since: int) -> list[Diagnosis]:
@@ -136,7 +161,8 @@ def unused_input(evidence: Evidence, view: BackwardView) -> list[Diagnosis]:
     leaves = [inspector.account(tensor) for tensor in view.unused_inputs if tensor not in computed]
     makers = [op for op in map(inspector.maker, view.unused_inputs) if op is not None and op.live]
     in_output = ancestors(view.loss_ops)
-    flow = ValueFlow(evidence, view.loss_ops, view.site, forward_began(timeline, view.run))
+    since = forward_began(timeline, view.run)
+    flow = ValueFlow(evidence, view.loss_ops, view.site, since)
     cut = cuts.to_blame(flow, (op for op in cuts.downstream(timeline, set(leaves), makers) if op in flow.ops))
     maker = next(iter([*makers, *(leaf.made for leaf in leaves if leaf.made)]), None)
     facts = UnusedInput(
@@ -146,8 +172,38 @@ def unused_input(evidence: Evidence, view: BackwardView) -> list[Diagnosis]:
         cut=cuts.facts(evidence, cut, flow=flow) if cut else None,
         made=evidence.names.place(maker.site) if maker else None,
         is_copy=maker is not None and _is_made_from(maker, set(view.leaves.values()), in_output),
+        is_idle=len(makers) == len(computed) and _take_no_part(view, leaves, makers, since),
     )
     return [Diagnosis(facts)]
+
+
+def _take_no_part(view: BackwardView, leaves: list[Leaf], makers: list[Op], since: int) -> bool:
+    """Whether the output depends on other inputs, and no operation has computed with these, or with their originals."""
+    if all(target is None for target in view.targets) or not view.was_watched_since(view.graph.oldest):
+        return False
+    if any(leaf.computed_with >= since for leaf in leaves):
+        return False
+    if any(source in makers for op in view.timeline.ops for source in op.inputs):
+        return False
+    in_output = ancestors(view.loss_ops)
+    began = min((op.position for op in in_output if op.live), default=-1)
+    # The use of a tensor that required no gradient yet is not on its account.
+    if any(not leaf.parameter and (leaf.made is None or leaf.made.position > began) for leaf in leaves):
+        return False
+    origins = _copied_from([*makers, *(leaf.made for leaf in leaves if leaf.made)])
+    used = {leaf for op in in_output if op.live for leaf in op.leaves}
+    return in_output.isdisjoint(origins) and all(used.isdisjoint(op.leaves) for op in origins)
+
+
+def _copied_from(ops: list[Op]) -> set[Op]:
+    """The operations, and the makers of the tensors that their results are mere copies or views of."""
+    found, stack = set(ops), list(ops)
+    while stack:
+        op = stack.pop()
+        if op.name in _COPIES:
+            stack += set(op.inputs) - found
+            found.update(op.inputs)
+    return found
 
 
 def _is_made_from(maker: Op, leaves: set[Leaf], ops: set[Op]) -> bool:

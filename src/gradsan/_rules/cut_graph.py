@@ -15,7 +15,7 @@ from gradsan._model.events import BackwardPass, Leaf, Op, OptimizerRecord, Updat
 from gradsan._model.inspector import TensorId
 from gradsan._model.timeline import Timeline
 from gradsan._rules.starvation import Starvation
-from gradsan._rules.value_flow import ValueFlow
+from gradsan._rules.value_flow import ValueFlow, sources
 
 # Updates in a row without a gradient, before the cut is looked for. Fewer happen in a warm-up.
 _UPDATES = 3
@@ -97,7 +97,10 @@ class CutGraph(Rule):
 
     def _starvation(self, since: int) -> Starvation:
         last, _ = self._losses[-1]
-        losses = [op for run, ops in self._losses if run.moment >= since for op in ops]
+        recent = {run: ops for run, ops in self._losses if run.moment >= since}
+        # A derivative that goes into a later loss is a step of its forward pass, and may be the cut.
+        derivatives = {op.source for op in sources(op for ops in recent.values() for op in ops)}
+        losses = [op for run, ops in recent.items() if run.fills_grad or run not in derivatives for op in ops]
         return Starvation(self.evidence, ValueFlow(self.evidence, losses, last.call.site, since), since)
 
     def _look_for_causes(self, leaves: list[Leaf], since: int, all_starved: bool, is_sure: bool) -> None:

@@ -16,7 +16,7 @@ from gradsan._model.backward_view import BackwardView
 from gradsan._model.errors import Error, complaint_in, error_in
 from gradsan._model.events import AwaitedParameter, BackwardPass, Broadcast, Failure, Op
 from gradsan._model.sites import Site
-from gradsan._rules import cut_errors, freed, leaf_writes, replicas, subjects
+from gradsan._rules import cut_errors, failed_backward, freed, leaf_writes, replicas, subjects
 from gradsan._rules.broadcasts import Broadcasts
 from gradsan._rules.overwrites import Overwrites
 from gradsan._rules.pictures import graph_picture
@@ -66,9 +66,13 @@ class Failures(Rule):
             return  # the rule for NaN explains it
         if explanations.is_of_inner_call(error):
             return
+        is_foreign = error is None and failure.error_class != "RuntimeError"
         key = view.run.call, failure.text[:_MESSAGE_START]
         if key not in self._known or self.engine.affords(key, _FREE_DIAGNOSES):
-            self._known[key] = self._causes(view, failure) or [self._unexplained(view, failure.text)]
+            causes = self._causes(view, failure)
+            if not causes and is_foreign:
+                return
+            self._known[key] = causes or [self._unexplained(view, failure.text)]
             about = subjects.of_pass(view)
             for cause in self._known[key]:
                 cause.subjects = about
@@ -82,6 +86,8 @@ class Failures(Rule):
         error = error_in(text)
         if refused := explanations.of_pass(self.evidence, view, failure, error):
             return refused
+        if error is None and (failed := failed_backward.explain(self.evidence, view, failure)) is not None:
+            return [Diagnosis(failed)]
         if self.timeline.is_split:
             return []
         if in_notebook := Reruns(self.evidence, view).explain(error):

@@ -13,9 +13,10 @@ from gradsan._kinds.groups import SPENT_GRAPH
 from gradsan._kinds.rebound_leaf import ReboundToConstant
 from gradsan._model import parameters
 from gradsan._model.backward_view import BackwardView
-from gradsan._model.events import BackwardPass, Leaf, OptimizerRecord, Update
+from gradsan._model.events import BackwardPass, Leaf, Op, OptimizerRecord, Update
 from gradsan._model.inspector import Heap
-from gradsan._rules import rebinding, subjects
+from gradsan._rules import cuts, rebinding, subjects
+from gradsan._rules.value_flow import ValueFlow, forward_began
 
 # A leaf that has been neither used nor reached for this many moments, a few iterations, has dropped out.
 _IDLE_MOMENTS = 8
@@ -26,6 +27,7 @@ _MOST_TENSORS = 2000
 class _Delivery(NamedTuple):
     run: BackwardPass
     leaves: list[Leaf]  # to which it gave a gradient that is not zero
+    losses: list[Op]
 
 
 class IdleOptimizers(Rule):
@@ -39,7 +41,7 @@ class IdleOptimizers(Rule):
     def pass_ended(self, view: BackwardView) -> None:
         if view.run.fills_grad and view.run.is_the_programs:
             leaves = [view.leaves[node] for node, size in view.gradient_sizes.items() if size]
-            self._delivery = _Delivery(view.run, leaves)
+            self._delivery = _Delivery(view.run, leaves, view.loss_ops)
 
     def window_closed(self) -> None:
         self._delivery = None
@@ -74,6 +76,8 @@ class IdleOptimizers(Rule):
         strays = [leaf for leaf in unheld if not parameters.gradient_is_read(leaf)]
         are_orphans = len(unused) == len(optimizer.leaves) and parameters.optimizers_of(unused) == {optimizer}
         if strays and (lost or are_orphans):
+            if self._are_cut_off(unused, delivery) and not _are_copies(strays, unused):
+                return  # the model does use them, and the rule for cuts says where
             facts = OutdatedOptimizer(
                 names=self.names.leaves(strays),
                 needed=self.names.place(delivery.run.call.site),
@@ -85,6 +89,15 @@ class IdleOptimizers(Rule):
             self.engine.report(Diagnosis(facts, subjects.of_leaves([*strays, *unused])))
         else:
             self._look_for_heir(update, heap, lost)
+
+    def _are_cut_off(self, leaves: list[Leaf], delivery: _Delivery) -> bool:
+        """Whether their values go into the loss through a cut in its loop. One in the set-up only makes a copy."""
+        run = delivery.run
+        since = forward_began(self.timeline, run)
+        flow = ValueFlow(self.evidence, delivery.losses, run.call.site, since)
+        sites = {cut.site for cut in cuts.downstream(self.timeline, set(leaves), since=since) if cut in flow.ops}
+        innermost = self.source.loops(run.call.site)[:1]
+        return any(loop in self.source.shared_loops(site, run.call.site) for loop in innermost for site in sites)
 
     def _look_for_heir(self, update: Update, heap: Heap, lost: list[Leaf]) -> None:
         """A constant that has taken a lost leaf's name. One with a graph is left to the rules that follow graphs."""
@@ -108,3 +121,8 @@ class IdleOptimizers(Rule):
                 )
                 self.engine.report(Diagnosis(facts, lost, symptom_of=SPENT_GRAPH))
                 return
+
+
+def _are_copies(first: list[Leaf], second: list[Leaf]) -> bool:
+    """Whether they have the same sizes, as a student and the teacher that it was copied from have."""
+    return sorted(leaf.values for leaf in first) == sorted(leaf.values for leaf in second)

@@ -8,11 +8,15 @@ from gradsan._engine.diagnosis import Diagnosis
 from gradsan._engine.engine import Evidence
 from gradsan._kinds.inplace_overwrite import LeafWritten, Purpose
 from gradsan._model import parameters
+from gradsan._model.errors import Error
 from gradsan._model.events import Failure, Leaf, Op
 from gradsan._model.operands import Operand
 from gradsan._model.operations.values import MOVES
 from gradsan._model.timeline import ancestors
-from gradsan._rules.write_statements import holder_name, store_at
+from gradsan._rules.refusals import writes
+from gradsan._rules.refusals.call import RefusedCall
+from gradsan._rules.write_statements import holder_name, is_computed_with, store_at
+from gradsan._source.stores import Store
 
 # A tensor that one of these has made holds nothing yet.
 _BLANKS = ("zeros", "empty", "tensor", "zeros_like", "empty_like", "new_zeros", "new_empty")
@@ -21,9 +25,14 @@ _BLANKS = ("zeros", "empty", "tensor", "zeros_like", "empty_like", "new_zeros", 
 def leaf_written(evidence: Evidence, failure: Failure) -> Diagnosis:
     names, site = evidence.names, failure.site
     store = store_at(evidence.source, site)
-    evidence.inspector.search()  # for the leaf's names and optimizers
-    given = evidence.inspector.operands_of(failure).given
-    leaf = _leaf_behind(given[0]) if given else None
+    call = RefusedCall(evidence, failure, Error.LEAF_WRITTEN)
+    holder = store.holder() if store else None
+    _ = call.heap  # the search finds the leaf's names and optimizers
+    given = call.operands.given
+    held = call.value(holder)  # the tensor that the statement names
+    written = given[0] if given else held
+    leaf = _leaf_behind(written) if written else None
+    is_view = held is not None and held.base is not None and held.leaf is None
     values = given[1:]
     brings_graph = any(value.requires_grad and _leaf_behind(value) is not leaf for value in values)
     by_gradient = store is not None and _mentions_grad(store.node)
@@ -31,6 +40,8 @@ def leaf_written(evidence: Evidence, failure: Failure) -> Diagnosis:
     in_forward = any(spot.is_forward for spot in site.spots)
     if by_gradient and not (brings_graph and leaf is not None and _is_blank(leaf)):
         purpose = Purpose.UPDATE
+    elif store is not None and _is_forward_step(call, store, written, is_view, in_forward):
+        purpose = Purpose.FORWARD
     else:
         purpose = _purpose(leaf, brings_graph, in_forward)
     name = holder_name(store)
@@ -43,8 +54,20 @@ def leaf_written(evidence: Evidence, failure: Failure) -> Diagnosis:
         is_trained=leaf is not None and parameters.is_trained(leaf),
         made=names.place(leaf.made.site) if leaf and leaf.made and purpose is Purpose.COLLECTING else None,
         brings_graph=brings_graph,
+        is_view=is_view,
+        base=names.leaf(leaf) if is_view and leaf else None,
+        rewritten=writes.out_of_place(call) if is_view else None,
     )
     return Diagnosis(facts)
+
+
+def _is_forward_step(call: RefusedCall, store: Store, written: Operand | None, is_view: bool, in_forward: bool) -> bool:
+    """Whether the program goes on to compute with a view, or a module's input, that it has changed."""
+    leaf = _leaf_behind(written) if written else None
+    if leaf is None or _is_blank(leaf):
+        return False
+    is_input = in_forward and not leaf.parameter and isinstance(store.holder(), ast.Name)
+    return (is_view or is_input) and is_computed_with(store, call.source.local_chain(call.site.spots[0]))
 
 
 def _purpose(leaf: Leaf | None, brings_graph: bool, in_forward: bool) -> Purpose:

@@ -23,7 +23,7 @@ from gradsan._model.operations.layers import RECURRENT_PREFIXES
 from gradsan._model.paths import Path, best, paths_of
 from gradsan._model.sites import Site
 from gradsan._ownership.code import is_library
-from gradsan._rules import independence, losses, rebinding
+from gradsan._rules import independence, losses, rebinding, stored_items
 from gradsan._rules.dating import Dating
 from gradsan._rules.entries import Entries, Entry
 from gradsan._source.naming import words_in
@@ -158,12 +158,15 @@ class Lifetimes:
         view, main = self._view, _main(entries)
         nodes = [entry.node for entry in entries]
         history = self._graph.below(nodes)
-        starved = view.leaves_among((self._wanted - self._fresh) & history)
+        fresh = self._fresh
+        if main.lifetime is Lifetime.RENEWED and _is_in_list(main):
+            fresh = fresh & stored_items.reached_without(self._evidence, view, main.named, self.boundary, self._start)
+        starved = view.leaves_among((self._wanted - fresh) & (history | self._fresh))
         life = self._life(main, entries, history)
         life.update(
             starved=self._names.leaves(starved) if self._wanted else None,
             starves=bool(starved),
-            starves_all=bool(starved) and self._wanted.isdisjoint(self._fresh),
+            starves_all=bool(starved) and self._wanted.isdisjoint(fresh),
             is_term=self._is_term(nodes, history),
         )
         facts: OldGraph
@@ -274,6 +277,7 @@ class Lifetimes:
         made_from_it = (node for node in self._graph.above([main.node]) if self._graph.seq[node] >= self._start)
         return CarriedState(
             recurrent=recurrent,
+            is_collection=_is_in_list(main) or (not recurrent and _is_stored_by_position(main)),
             chains=site is not None and any(op and op.site is site for op in map(view.seen_origin, made_from_it)),
             # Other state, such as a running mean, is about all the data, in whatever order that comes.
             drawn=independence.random_draw(self._evidence, view, site) if recurrent and site else None,
@@ -313,6 +317,14 @@ def _main(entries: list[Entry]) -> Entry:
 def _is_in_list(entry: Entry) -> bool:
     store = entry.named.store
     return store is not None and store.mutates and not store.is_in_place()
+
+
+def _is_stored_by_position(entry: Entry) -> bool:
+    """As in `memory[position] = state`."""
+    store = entry.named.store
+    if store is None or not isinstance(store.target, ast.Subscript) or store.feeds_itself():
+        return False
+    return store.is_keyed() and not isinstance(store.target.slice, ast.Constant)
 
 
 def _goes_by_group(entry: Entry, names: list[str]) -> bool:

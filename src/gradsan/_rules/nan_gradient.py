@@ -13,6 +13,7 @@ from gradsan._kinds.nan_gradient import (
     ScaledOverflow,
     SpoiledByStep,
     SpoiledGradient,
+    SpoiledLastGradient,
     SpoiledLoss,
     SpoiledLosses,
     SpoiledWeights,
@@ -65,6 +66,7 @@ class NanGradients(Rule):
         self._reported: set[object] = set()  # whatever meets one of these leaves later is spoiled for the same reason
         self._latest: Diagnosis | None = None  # that was reported
         self._anomalies: dict[BackwardSite, Diagnosis] = {}
+        self._has_recovered = False  # whether the program has gone on to a finite pass after one that was not
         self._has_explained = False  # an error, since the last pass that ran to its end
 
     # Watched passes and updates
@@ -126,6 +128,7 @@ class NanGradients(Rule):
             self._pass_was_spoiled(view, flow, spoiled, in_loss)
         else:
             self._judge_late_losses()
+            self._has_recovered = self._has_recovered or self._episode is not None
             self._episode = None
             self._finite_in = self.timeline.iteration
 
@@ -180,6 +183,7 @@ class NanGradients(Rule):
         ):
             self._report(episode.diagnosis)
         elif given:
+            self._has_recovered = True
             self._episode = None
 
     # The losses of unwatched passes
@@ -292,13 +296,14 @@ class NanGradients(Rule):
     def concluded(self, failed: bool) -> None:
         if self._has_explained:
             return
-        if self._episode is not None and (failed or not self.timeline.optimizers):
+        if self._episode is not None and (failed or not self.timeline.optimizers or self._has_stopped()):
             self._report(self._episode.diagnosis)
         self._judge_late_losses(failed)
         for optimizer in list(self.timeline.optimizers.values()):
             self._check_weights(optimizer)
         if self.timeline.passes or self.timeline.optimizers or failed:
             self._check_last_loss(lambda: self.inspector.search().tensors)
+        self._check_last_gradient()
 
     def optimizer_ended(self, optimizer: OptimizerRecord) -> None:
         """Most often the function that trains is returning, and its loss is about to die too."""
@@ -309,6 +314,31 @@ class NanGradients(Rule):
         passes = self.timeline.passes
         if passes and self.engine.affords((optimizer.made, "ended"), _FREE_LOOKS):
             self._check_last_loss(lambda: self.inspector.unnamed_results(passes[-1].end))
+            self._check_last_gradient()
+
+    def _has_stopped(self) -> bool:
+        """Whether the run ends between a pass and its update. A scaler skips some, and so may the program have."""
+        timeline = self.timeline
+        last = next((run for run in reversed(timeline.passes) if run.fills_grad), None)
+        if last is None or last.call in self._scaled or self._has_recovered:
+            return False
+        return last.updates == timeline.update_count
+
+    def _check_last_gradient(self) -> None:
+        """The program may have stopped itself on the gradient of a pass that was not watched."""
+        last = self.timeline.passes[-1] if self.timeline.passes else None
+        if last is None or last.leaves is not None or self._reported or self._episode or not self._has_stopped():
+            return
+        leaves = self._leaves.get(last.call, [])
+        if spoiled := [leaf for leaf in leaves if is_bad(self.inspector.gradient_size(leaf))]:
+            facts = SpoiledLastGradient(
+                names=self.names.leaves(spoiled),
+                location=self.names.place(last.call.site),
+                iteration=last.iteration,
+                suspects=last_loss.suspects(self.evidence, spoiled),
+                rerun=self.timeline.last_iterations(1),
+            )
+            self._report(Diagnosis(facts, leaves))
 
     def _check_last_loss(self, live: Callable[[], list[TensorId]]) -> None:
         if not self._reported and (diagnosis := last_loss.not_backpropagated(self.evidence, live)) is not None:

@@ -68,6 +68,29 @@ def rebinding(store: Store, chain: list[ast.AST]) -> Rebinding:
     return Rebinding.WORKS if _is_read_afterwards(holder.id, store, inside) else Rebinding.FAILS
 
 
+def is_computed_with(store: Store, chain: list[ast.AST]) -> bool:
+    """Whether the written variable goes into a result further down. To write it again, or to print it, makes none."""
+    holder = store.holder()
+    if not isinstance(holder, ast.Name) or not chain:
+        return False
+    for statement in own_nodes(chain[0]):
+        if not isinstance(statement, ast.Assign | ast.AugAssign | ast.Return | ast.Expr) or statement.value is None:
+            continue
+        if (statement.end_lineno or 0) < store.node.lineno or _only_writes_or_shows(statement, holder.id):
+            continue
+        if any(isinstance(node, ast.Name) and node.id == holder.id for node in ast.walk(statement.value)):
+            return True
+    return False
+
+
+def _only_writes_or_shows(statement: ast.stmt, name: str) -> bool:
+    top = statement.value if isinstance(statement, ast.Expr) else statement
+    called = last_word(top.func) if isinstance(top, ast.Call) else ""
+    if called == "print" or called.endswith("_"):
+        return True
+    return any(store.is_in_place() and holder_name(store) == name for store in stores_in([top]))
+
+
 def _is_local(name: str, function: NamedFunction) -> bool:
     is_argument = any(isinstance(node, ast.arg) and node.arg == name for node in ast.walk(function.args))
     return not _is_declared(name, function) and (is_argument or bool(_bindings(name, function)))

@@ -10,13 +10,16 @@ from gradsan._model import parameters
 from gradsan._model.events import Leaf, OptimizerRecord
 from gradsan._model.timeline import Timeline
 from gradsan._source.naming import Naming
+from gradsan._words import counted
 
 
 def rows(timelines: Iterable[Timeline], names: Naming) -> tuple[ParameterRow, ...]:
     """Copies of a model that have had one name and one fate, as in an inner loop, share their rows."""
     optimizers: dict[OptimizerRecord, str] = {}
     found: dict[tuple[object, ...], ParameterRow] = {}
-    for leaf in _best_known(timelines):
+    leaves = _best_known(timelines)
+    strays = {names.leaf(leaf, as_at_first=True) for leaf in leaves if _is_stray(leaf)}
+    for leaf in leaves:
         if leaf.is_shard and leaf.motion is None and leaf.update is not None:
             continue  # this rank's share of it is empty
         if not (leaf.parameter or leaf.optimizers or leaf.motion):
@@ -24,12 +27,18 @@ def rows(timelines: Iterable[Timeline], names: Naming) -> tuple[ParameterRow, ..
         name = names.leaf(leaf, as_at_first=True)
         if name is None and (leaf.handle() is None or parameters.outcome(leaf) in ("frozen", "idle")):
             continue  # a passing copy, or a tensor that nobody could look up
+        if strays and (name is None or name in strays) and leaf.optimizers and not parameters.has_had_gradient(leaf):
+            continue  # it has been replaced, and the row is its successor's
         for optimizer in set(leaf.optimizers).difference(optimizers):
             optimizers[optimizer] = names.optimizer(optimizer) or optimizer.class_name
-        row = _row(leaf, name or f"<unnamed, of {leaf.values:,} values>", optimizers)
+        row = _row(leaf, name or f"<unnamed, of {counted(leaf.values, 'value')}>", optimizers)
         found[(name, row.outcome) if name else (leaf,)] = row
     known = {row.name for row in found.values() if row.outcome != "unknown"}
     return tuple(row for row in found.values() if row.outcome != "unknown" or row.name not in known)
+
+
+def _is_stray(leaf: Leaf) -> bool:
+    return leaf.parameter and not leaf.optimizers and parameters.outcome(leaf) == "not-applied"
 
 
 def _best_known(timelines: Iterable[Timeline]) -> list[Leaf]:

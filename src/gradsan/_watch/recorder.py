@@ -6,6 +6,7 @@ import gc
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import islice
+from traceback import walk_tb
 from types import FrameType
 from typing import Any
 
@@ -20,6 +21,7 @@ from gradsan._model.events import BackwardPass, Failure, Leaf, Op, OptimizerReco
 from gradsan._model.magnitudes import is_bad, largest
 from gradsan._model.sites import Site
 from gradsan._ownership import blame
+from gradsan._ownership.code import is_hidden
 from gradsan._source.files import Source
 from gradsan._torch import private
 from gradsan._watch import gradients, graph, motions, relay, replicas, tensors
@@ -261,7 +263,7 @@ class Recorder(Record):
         explained = self._failed_inside == self.timeline.pass_count
         self._failed_inside = self.timeline.pass_count if run.nested else -1
         is_torchs = type(error) is RuntimeError or error_in(text_of(error)) is not None
-        if explained or not is_torchs:
+        if explained or not (is_torchs or _comes_from_a_backward(error)):
             return
         if blame.is_below_autograd(error) or blame.was_raised_by_a_handler(error):
             return
@@ -274,7 +276,9 @@ class Recorder(Record):
                 self.read_losses()
                 _read_loss(live.view, tensors.tensors_in(outputs))
             live.failed()
-            self.tell("pass_failed", live.view, _failure(error, run.call.site))
+            failure = _failure(error, run.call.site)
+            failure.inner = self.sites.raised_at(error.__traceback__)
+            self.tell("pass_failed", live.view, failure)
         finally:
             if collecting:
                 gc.enable()
@@ -423,6 +427,13 @@ def _read_loss(view: BackwardView, losses: list[Tensor]) -> None:
     """For a pass that has not run to its end."""
     view.loss_size = largest(size for size in map(tensors.magnitude, losses) if size is not None)
     view.has_single_losses = all(loss.numel() == 1 for loss in losses)
+
+
+def _comes_from_a_backward(error: BaseException) -> bool:
+    """Whether it has passed through what may be the `backward` of a custom Function."""
+    codes = (frame.f_code for frame, _ in walk_tb(error.__traceback__))
+    shown = [code.co_name for code in codes if not is_hidden(code)]
+    return isinstance(error, Exception) and "backward" in shown
 
 
 def _failure(error: BaseException, site: Site) -> Failure:

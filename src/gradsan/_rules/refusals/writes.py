@@ -41,7 +41,7 @@ def view_written(call: RefusedCall) -> ViewWritten:
         origin=origin,
         function=_function(call, culprit),
         base=_name_of_base(call, base),
-        rewritten=_out_of_place(call),
+        rewritten=out_of_place(call),
         layer=call.operands.layer,
         by_option=call.keyword("inplace") is not None,
         base_is_leaf=base is not None and base.leaf is not None,
@@ -118,7 +118,7 @@ def _target(call: RefusedCall) -> ast.expr | None:
     return method.value if is_method else None
 
 
-def _out_of_place(call: RefusedCall) -> str | None:
+def out_of_place(call: RefusedCall) -> str | None:
     """The write, as code that makes a new tensor and gives it the same name."""
     node, target = call.node, _target(call)
     if isinstance(node, ast.AugAssign) and target is node.target and not isinstance(target, ast.Subscript):
