@@ -18,7 +18,7 @@ from gradsan._kinds.registry import KINDS
 
 LARGEST = 5 * _reading.MB  # bytes in a pyproject.toml or .gitignore: hundreds of times what a large project has
 
-_KEYS = ("select", "ignore", "exclude", "every-step")
+_KEYS = ("select", "ignore", "exclude", "every-step", "eager")
 _COMMENT = re.compile(r"#\s*gradsan:\s*ignore(?:\s*\[([^\]]*)\]|(?![\w-]))")
 # A key such as `a.b.c` costs tomllib the square of its length in memory, so one that is too deep is found beforehand.
 _KEY_PART = rb"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
@@ -31,6 +31,7 @@ class Settings:
     ignore: frozenset[str] = frozenset()
     exclude: tuple[str, ...] = ()  # .gitignore patterns, relative to `root`, that `check` passes over
     every_step: bool = False
+    eager: bool = False
     shows_parameters: bool = False
     root: Path | None = None  # the folder of the pyproject.toml that these came from
 
@@ -103,14 +104,18 @@ def _from_table(table: Mapping[str, object], path: Path) -> Settings:
             raise UsageError(f"{origin} {key} must be a list of strings")
         return value
 
-    every_step = table.get("every-step", False)
-    if not isinstance(every_step, bool):
-        raise UsageError(f"{origin} every-step must be true or false")
+    def switch(key: str) -> bool:
+        value = table.get(key, False)
+        if not isinstance(value, bool):
+            raise UsageError(f"{origin} {key} must be true or false")
+        return value
+
     return Settings(
         select=parse_kinds(strings("select", KINDS), f"{origin} select"),
         ignore=parse_kinds(strings("ignore"), f"{origin} ignore"),
         exclude=tuple(strings("exclude")),
-        every_step=every_step,
+        every_step=switch("every-step"),
+        eager=switch("eager"),
         root=path.parent,
     )
 

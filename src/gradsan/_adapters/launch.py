@@ -42,12 +42,18 @@ def launch() -> Launch | None:
     return None
 
 
-def current_rank() -> int | None:
-    """None in a process that is not one of several."""
+def current_place() -> tuple[int, int] | None:
+    """The rank, and the number of ranks. None in a process that is not one of several."""
     group = sys.modules.get("torch.distributed")
     if group is not None and group.is_available() and group.is_initialized():
-        return int(group.get_rank()) if group.get_world_size() > 1 else None
-    return job.rank if (job := launch()) else None
+        size = int(group.get_world_size())
+        return (int(group.get_rank()), size) if size > 1 else None
+    return (job.rank, job.size) if (job := launch()) else None
+
+
+def current_rank() -> int | None:
+    place = current_place()
+    return None if place is None else place[0]
 
 
 def _number(name: str) -> int | None:

@@ -58,7 +58,7 @@ def _seconds(text: str) -> float:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    program = options.program(arguments)
+    program = options.python_program(arguments)
     if not hasattr(os, "fork"):
         raise UsageError("`gradsan fix` needs fork(), which this system lacks; on Windows, use WSL")
     if not program.is_module and not os.path.exists(program.target):

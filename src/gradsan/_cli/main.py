@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import gradsan
-from gradsan._cli import output
+from gradsan._cli import output, startup
 from gradsan._errors import UsageError
 from gradsan._report import terminal
 
@@ -38,7 +38,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
         if words[:1] == [name]:  # The other commands are not imported, since some of them need torch.
             importlib.import_module(f"gradsan._cli.{name}").add_arguments(command)
-    arguments = parser.parse_args(words)
+    arguments = parser.parse_args(words, argparse.Namespace(command_line=words))
+    startup.stand_down()
     if arguments.command is None:
         parser.print_help(sys.stderr)
         return 2

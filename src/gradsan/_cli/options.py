@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gradsan import _settings
+from gradsan._cli import executables
 from gradsan._errors import UsageError
 from gradsan._report.files import FORMATS, ReportFiles
 
@@ -22,9 +25,11 @@ def add_report_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ignore", action="append", metavar="KINDS", help="do not report these kinds (a,b,c)")
 
 
-def report_files(arguments: argparse.Namespace, inputs: Iterable[str] = ()) -> ReportFiles:
+def report_files(arguments: argparse.Namespace, inputs: Iterable[str] = (), home: str | None = None) -> ReportFiles:
+    """`home` is the folder from which paths start, if that is not the working folder."""
     paths = {form: getattr(arguments, form) for form in FORMATS}
-    return ReportFiles({form: path for form, path in paths.items() if path is not None}, inputs)
+    given = {form: os.path.join(home or "", path) for form, path in paths.items() if path is not None}
+    return ReportFiles(given, inputs, home)
 
 
 def settings(arguments: argparse.Namespace, start: Path) -> _settings.Settings:
@@ -44,3 +49,16 @@ def program(arguments: argparse.Namespace) -> Program:
     if not words:
         raise UsageError(f"name the program, as in `gradsan {arguments.command} train.py`")
     return Program(words[0], arguments.is_module, tuple(words[1:]))
+
+
+def python_program(arguments: argparse.Namespace) -> Program:
+    """For the commands that must run the program themselves. A console script counts as its file."""
+    given = program(arguments)
+    if given.is_module or executables.is_script(given.target):
+        return given
+    if (script := executables.console_script(given.target)) is not None:
+        return replace(given, target=script)
+    if executables.is_other_program(given.target):
+        advice = "name the script, module or console script that it starts"
+        raise UsageError(f"{given.target} is not written in Python; for `gradsan {arguments.command}`, {advice}")
+    return given

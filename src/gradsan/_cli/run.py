@@ -1,55 +1,50 @@
-"""`gradsan run [options] SCRIPT | NOTEBOOK | -m MODULE [ARG...]`."""
+"""`gradsan run [options] SCRIPT | NOTEBOOK | -m MODULE | -- COMMAND [ARG...]`."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-import re
+import shlex
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
-from types import FrameType
 
 from gradsan import _notebook, _program
-from gradsan._adapters import launch
-from gradsan._cli import options
+from gradsan._cli import command, executables, options, startup, watching
 from gradsan._errors import UsageError
-from gradsan._report.files import ReportFiles
+from gradsan._integrations.jobs.job import new_job
 from gradsan._session.session import NOTE_MARK, Session
-from gradsan._settings import Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "gradsan run [options] (SCRIPT | NOTEBOOK | -m MODULE) [ARG ...]"
-    options.add_report_options(parser)
-    parser.add_argument("--every-step", action="store_true", help="watch every iteration closely, which is slower")
-    parser.add_argument(
-        "--steps", type=_steps, default=range(0), metavar="A:B", help="also watch iterations A to B closely"
-    )
-    parser.add_argument("--parameters", action="store_true", help="end with the table of parameters, by module")
-    parser.add_argument("--strict", action="store_true", help="turn exit status 0 into 1 on errors or warnings")
+    parser.usage = "gradsan run [options] (SCRIPT | NOTEBOOK | -m MODULE | -- COMMAND) [ARG ...]"
+    watching.add_options(parser)
     options.add_program(parser)
-
-
-def _steps(text: str) -> range:
-    match = re.fullmatch(r"(\d+)(?:[:-](\d+))?", text)
-    if match is not None:
-        first = int(match[1])
-        last = int(match[2] or match[1])
-        if first <= last:
-            return range(first, last + 1)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a range of iterations such as 200:400")
 
 
 def execute(arguments: argparse.Namespace) -> int:
     program = options.program(arguments)
-    settings = options.settings(arguments, Path.cwd() if program.is_module else Path(program.target).parent)
-    settings = replace(settings, every_step=settings.every_step or arguments.every_step)
-    settings = replace(settings, shows_parameters=arguments.parameters)
-    files = options.report_files(arguments, [program.target])
+    words = [program.target, *program.arguments]
+    own_words = arguments.command_line[1 : -len(arguments.program)]
+    own_words = [word for word in own_words if word not in ("-m", "--")]
+    if program.is_module or executables.is_script(program.target):
+        return _run_here(arguments, program, own_words)
+    if arguments.command_line[-len(words) - 1] == "--":
+        return command.execute(arguments, words, new_job("command", own_words))
+    if not executables.is_other_program(program.target):
+        return _run_here(arguments, program, own_words)
+    shell = ["bash"] if program.target.endswith(".sh") else []
+    right = shlex.join(["gradsan", "run", *own_words, "--", *shell, *words])
+    raise UsageError(f"{program.target} is not a Python file; to watch the Python that it starts, run `{right}`")
+
+
+def _run_here(arguments: argparse.Namespace, program: _program.Program, own_words: list[str]) -> int:
+    job = new_job("script", own_words)
+    start = Path.cwd() if program.is_module else Path(program.target).parent
+    session = watching.session_for(job, arguments, start, sys._getframe(), [program.target])
     program.prepare()
-    session, notebook = _session(program, settings, sys._getframe(), arguments.steps, files)
+    notebook = _notebook_runner(program, session)
+    startup.follow_children(job)
     session.start()
     error: BaseException | None = None
     try:
@@ -76,28 +71,17 @@ def execute(arguments: argparse.Namespace) -> int:
     if isinstance(error, KeyboardInterrupt):  # Python then ends by the signal, as shells expect.
         sys.excepthook = lambda *details: None
         raise KeyboardInterrupt
-    if not status and arguments.strict and report.alarming:
+    if not status and arguments.strict and report.alarming and session.in_own_process:
         return 1
     return status
 
 
-def _session(
-    program: _program.Program, settings: Settings, floor: FrameType, steps: range, files: ReportFiles
-) -> tuple[Session, Callable[[], None] | None]:
-    """The session, and for a notebook what runs it."""
-    session: Session
-    job = launch.launch()
-    if job is not None:
-        from gradsan._integrations.ranks import RankSession
-
-        session = RankSession(settings, floor, steps=steps, files=files, job=job)
-    else:
-        session = Session(settings, floor, steps=steps, files=files)
+def _notebook_runner(program: _program.Program, session: Session) -> Callable[[], None] | None:
     if program.is_module or not _notebook.is_notebook(program.target):
-        return session, None
+        return None
     from gradsan._integrations.ipynb import Notebook
 
-    return session, Notebook(program.target, session).run
+    return Notebook(program.target, session).run
 
 
 def _print_without_note(session: Session, error: BaseException) -> None:

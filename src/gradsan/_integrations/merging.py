@@ -13,6 +13,7 @@ from gradsan._report import json_format
 from gradsan._words import listed
 
 Record = dict[str, Any]  # one rank's own summary, with its `rank` and `notes`
+UNFINISHED = "killed, or still running; what had been found there by then is included"
 _SUMMED = ("backward_passes", "updates")
 _LARGEST = ("iterations", "watched_iterations")
 
@@ -94,10 +95,9 @@ def _absent(present: Iterable[int], size: int) -> list[range]:
 
 
 def _notes(ranked: Iterable[Record], absent: list[range]) -> list[str]:
-    unfinished = "killed, or still running; what had been found there by then is included"
     said: dict[str, list[int]] = {}
     for record in ranked:
-        own_notes = record["notes"] if record.get("complete") else [unfinished]
+        own_notes = record["notes"] if record.get("complete") else [UNFINISHED]
         for note in own_notes:
             said.setdefault(note, []).append(record["rank"])
     notes = [f"{named(ranks)}: {note}" for note, ranks in said.items()]

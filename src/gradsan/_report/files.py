@@ -22,10 +22,10 @@ _RETRY_PAUSE_S = 0.05
 
 
 class ReportFiles:
-    def __init__(self, paths: Mapping[str, str], inputs: Iterable[str] = ()) -> None:
+    def __init__(self, paths: Mapping[str, str], inputs: Iterable[str] = (), home: str | None = None) -> None:
         """`paths` maps formats to files. None of them may be one of `inputs`, the user's own files."""
         # The program may change its folder, and the paths in its findings still start from this one.
-        self._folder = os.getcwd()
+        self._folder = home or os.getcwd()
         self.paths = {form: os.path.abspath(path) for form, path in paths.items()}
         taken = {_identity(path): "it is an input" for path in inputs}
         for form, path in paths.items():

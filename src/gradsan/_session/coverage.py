@@ -22,6 +22,7 @@ class Coverage:
     fault: str | None  # of ours, which ended the watch
     has_broken_rules: bool
     stopped_by: str | None  # the class of the exception that ended the watched code
+    unwatched_children: str | None  # a remark on child processes, if they are not watched
     trains_nothing: bool  # whether some parameters could train, and none has got a gradient and moved
 
     def sentence(self, has_findings: bool) -> str:
@@ -34,8 +35,9 @@ class Coverage:
             stopped = f"no backward pass was seen; stopped by {self.stopped_by}"
             return stopped if has_findings else f"{stopped}, for which gradsan has no explanation"
         if not self.passes:
-            why = "torch was never imported" if "torch" not in sys.modules else "child processes are not watched"
-            return f"no backward pass was seen, so nothing is known about the gradients ({why})"
+            why = "torch was never imported" if "torch" not in sys.modules else self.unwatched_children
+            unknown = "no backward pass was seen, so nothing is known about the gradients"
+            return f"{unknown} ({why})" if why else unknown
         seen = f"saw {passes}"
         if self.schedule is not None and self.schedule.watched_iterations < self.iterations:
             seen += f", and watched {_watched_iterations(self.schedule)} of {self.iterations:,} closely"
@@ -60,7 +62,7 @@ def unseen(timelines: Sequence[Timeline]) -> list[str]:
     """What could not be seen in this run."""
     lines = []
     if any(timeline.has_compiled for timeline in timelines):
-        lines.append("operations in compiled code were not seen, so a fault there may be missed or get no line")
+        lines.append("operations in compiled code were not seen, so a fault there may be missed; `--eager` shows them")
     if any(timeline.has_foreign_nodes and not timeline.is_split for timeline in timelines):
         lines.append("operations that other threads ran for these backward passes were not seen")
     if shards := sum(leaf.is_shard for timeline in timelines for leaf in list(timeline.parameters)):

@@ -30,7 +30,7 @@ from gradsan._session import parameter_table
 from gradsan._session.coverage import Coverage, unseen
 from gradsan._source.files import Source
 from gradsan._source.naming import Naming
-from gradsan._watch import imports
+from gradsan._watch import dormant, imports
 from gradsan._words import listed
 
 if TYPE_CHECKING:
@@ -43,11 +43,14 @@ _SPLIT = (
     "so cut, reused and leaked graphs, and faults between backward and the update, were not looked for"
 )
 _LEARNING = ("trained", "unknown")  # the outcomes of a parameter that may have learnt something
+# With these, torch compiles nothing, but still passes compiled code through the compiler's door.
+_COMPILER_SWITCHES = ("TORCH_COMPILE_DISABLE", "TORCHDYNAMO_DISABLE")
 _open: list[Session] = []
 
 
 def innermost() -> Session | None:
     """The session that is watching this process now."""
+    dormant.wake()
     return _open[-1] if _open and _open[-1].in_own_process else None
 
 
@@ -62,15 +65,17 @@ class Session:
         quiet: bool = False,
         hosts: tuple[str, ...] = (),
         closer: str | None = None,
+        home: str | None = None,
     ) -> None:
         """`floor` is the frame beneath the watched program, and `hosts` are the packages that call it.
 
         `closer` is how the user asks for every step to be watched, where there is no command line.
+        `home` is the folder from which paths are shown.
         """
         self.settings, self.steps, self.files, self.quiet = settings, steps, files, quiet
         self.sites = Stacks(floor, tuple(map(_folder_of, hosts)))
-        self.source = Source(self.sites.lines)
-        self.finding_store = FindingStore(self._wanted, _note_for, self._changed)
+        self.source = Source(self.sites.lines, home)
+        self.finding_store = FindingStore(self._wanted, self._note_for, self._changed)
         self.namespaces: list[dict[str, Any]] = []
         self.monitor: Monitor | None = None
         self.listeners: list[Callable[[], None]] = []  # told whenever the findings change
@@ -84,9 +89,11 @@ class Session:
         self._process = os.getpid()
         self._undo = contextlib.ExitStack()
         self._closer = closer
+        self.unwatched_children: str | None = "child processes are not watched"  # None if they are
 
     def start(self) -> None:
         """Watch from the moment that torch is imported, so that the program can prepare for that import."""
+        dormant.wake()  # the watch over a whole process lies outside any other
         _open.append(self)
         self._undo.callback(_open.remove, self)
         self._hook_threads()
@@ -181,6 +188,7 @@ class Session:
             fault=monitor.fault if monitor else None,
             has_broken_rules=monitor is not None and bool(monitor.broken_observers),
             stopped_by=self._stopped_by,
+            unwatched_children=self.unwatched_children,
             trains_nothing=bool(outcomes) and outcomes.isdisjoint(_LEARNING),
         )
         summary: dict[str, object] = {
@@ -203,6 +211,8 @@ class Session:
         return Report(tuple(findings), (*remarks, *account, closing_line), summary, rows)
 
     def _attach(self, torch: ModuleType) -> None:
+        if not self.in_own_process:
+            return
         try:
             from gradsan._torch import private
 
@@ -218,6 +228,8 @@ class Session:
             self.monitor.namespaces = self.namespaces
             self._undo.callback(patches.detach, self.monitor)
             patches.attach(self.monitor)
+            if self.settings.eager or any(os.environ.get(name) == "1" for name in _COMPILER_SWITCHES):
+                patches.run_eagerly(self._undo)
             ddp.attach(self.monitor)
             self._undo.callback(ddp.detach, self.monitor)
         except Exception as fault:
@@ -311,6 +323,10 @@ class Session:
         table = terminal.parameter_lines(report) if self.settings.shows_parameters else []
         return [*table, *terminal.summary_lines(report)]
 
+    def _note_for(self, findings: list[Finding]) -> str:
+        """What an exception gains as a note."""
+        return NOTE_MARK + "\n" + "\n\n".join(map(terminal.render_finding, findings))
+
     def _is_news(self, finding: Finding) -> bool:
         """Whether no other process has shown it."""
         return True
@@ -345,7 +361,3 @@ def _folder_of(package: str) -> str:
 
 def _identity(finding: Finding) -> object:
     return finding.kind, finding.location and (finding.location.file, finding.location.line)
-
-
-def _note_for(findings: list[Finding]) -> str:
-    return NOTE_MARK + "\n" + "\n\n".join(map(terminal.render_finding, findings))

@@ -15,11 +15,12 @@ from gradsan._source.syntax import FUNCTIONS, LOOPS, Located, Position
 
 
 class Source:
-    def __init__(self, lines: dict[str, list[str]]) -> None:
+    def __init__(self, lines: dict[str, list[str]], home: str | None = None) -> None:
+        """Paths are shown from `home`, or else from the working folder."""
         self._lines = lines
         self._trees: dict[str, ast.Module | None] = {}
         self._chains: dict[Spot, list[ast.AST]] = {}
-        self._home = os.path.join(os.getcwd(), "")
+        self._home = os.path.join(home or os.getcwd(), "")
         self.files: dict[tuple[str, int | None], str] = {}  # from a place's file and cell back to the code's
         self.cells: dict[str, tuple[str, int]] = {}  # for code that is a notebook's cell: the notebook, and the cell
 

@@ -45,6 +45,7 @@ def absent() -> dict[str, list[str]]:
 
 ENGINE_DOOR = "_engine_run_backward"  # in torch.autograd: `backward` and `grad` both pass through it
 _find(f"autograd.{ENGINE_DOOR}", EVERYTHING)
+BEFORE_ENGINE = "_make_grads"  # there too: both call it first
 sequence_nr: Callable[[], int] = _find("autograd._get_sequence_nr", EVERYTHING)
 unobserved: Callable[[], Any] = _find("_C.DisableTorchFunction", EVERYTHING)
 AccumulateGrad: Any = _find("_C._functions.AccumulateGrad", EVERYTHING)

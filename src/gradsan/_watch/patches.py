@@ -59,14 +59,23 @@ def _tell_own_recorder(monitor: Monitor, method: Callable[[Recorder, str], None]
         monitor.guarded(method, recorder, "another watch")
 
 
-def _leave_child() -> None:
-    """A forked child, such as a DataLoader's worker, is not watched and must not touch the reports."""
+def leave_child() -> None:
+    """A forked child, such as a DataLoader's worker, must not go on with its parent's watch."""
     for monitor in list(monitors):
         detach(monitor)
 
 
 if hasattr(os, "register_at_fork"):  # Windows has no fork
-    os.register_at_fork(after_in_child=_leave_child)
+    os.register_at_fork(after_in_child=leave_child)
+
+
+def run_eagerly(undo: contextlib.ExitStack) -> None:
+    """Compiled modules stay what they are, with the same attributes and state dicts, and call the plain code."""
+
+    def force(compiler: ModuleType) -> None:
+        undo.push(compiler.set_stance("force_eager"))
+
+    undo.callback(imports.when_imported(private.COMPILER_PACKAGE, force))
 
 
 def patch(owner: object, name: str, make: Callable[[Any], Any], undo: contextlib.ExitStack = _undo) -> None:
