@@ -14,12 +14,14 @@ from gradsan._cli import options, output
 from gradsan._errors import UsageError
 from gradsan._findings import Finding, Report
 from gradsan._report import terminal
-from gradsan._static import checker, discovery, sources
+from gradsan._static import checker, discovery, flattened, indentation, sources
 from gradsan._words import counted
 
 # Each format but the first, and the module whose `render(report)` gives its text.
 _FORMATS = {"full": "", "concise": "concise", "json": "json_format", "github": "github", "sarif": "sarif"}
 _STDIN = "<stdin>"
+# Anything larger is a whole file, whose indentation no paste has lost.
+_LARGEST_PASTE = 100_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,11 +71,13 @@ def execute(arguments: argparse.Namespace) -> int:
 def _check_stdin(name: str) -> checker.Outcome:
     if sys.stdin is None:
         raise UsageError("standard input is closed")
+    path = os.path.abspath(name)
     try:
         data = _reading.read_stream(sys.stdin.buffer, sources.LARGEST_NOTEBOOK, name)  # It may be a notebook.
+        text = sources.fragment_text(path, data) if len(data) <= _LARGEST_PASTE else ""
     except UsageError as error:
         return checker.Outcome(problems=[str(error)])
-    return checker.check_text(os.path.abspath(name), data)
+    return flattened.check(path, text) if indentation.is_flat(text) else checker.check_text(path, data)
 
 
 def _coverage(outcome: checker.Outcome, found: bool) -> str:

@@ -27,9 +27,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--steps", type=_steps, default=range(0), metavar="A:B", help="also watch iterations A to B closely"
     )
-    parser.add_argument(
-        "--eager", action="store_true", help="let torch.compile do nothing, to watch its code"
-    )
+    parser.add_argument("--eager", action="store_true", help="let torch.compile do nothing, to watch its code")
     parser.add_argument("--parameters", action="store_true", help="end with the table of parameters, by module")
     parser.add_argument("--strict", action="store_true", help="turn exit status 0 into 1 on errors or warnings")
 

@@ -35,6 +35,7 @@ class BackwardView:
         self.loss_size: float | None = None  # known at the end; at the start, only if `loss_ops` is empty
         # These are known once the pass has ended.
         self.gradient_sizes: dict[int, float | None] = {}  # the magnitude of each that it delivered, by the receiver
+        self.withheld: dict[int, Leaf] = {}  # by node: those that compiled code has taken, and given no gradient
         self.flows = False  # whether each of those is known to be finite, and not all zeros
         # This is known once it has failed, or has returned None for them.
         self.unused_inputs: list[TensorId] = []

@@ -5,6 +5,7 @@ from __future__ import annotations
 from gradsan._engine.rule import Rule
 from gradsan._kinds.registry import OWN_RULES
 from gradsan._rules.aliased_snapshot import AliasedSnapshots
+from gradsan._rules.compiled_cuts import CompiledCuts
 from gradsan._rules.constant_terms import ConstantTerms
 from gradsan._rules.cut_graph import CutGraph
 from gradsan._rules.discarded_grad import DiscardedGrads
@@ -37,6 +38,7 @@ RULES: tuple[type[Rule], ...] = (
     NoneGrads,
     LateReads,
     CutGraph,
+    CompiledCuts,
     Dropouts,
     ConstantTerms,
     IdleOptimizers,

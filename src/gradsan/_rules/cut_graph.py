@@ -26,7 +26,7 @@ _FREE_READS = 8
 
 
 @dataclass(eq=False)
-class _Starved(Suspicion):
+class Starved(Suspicion):
     timeline: Timeline
     leaves: list[Leaf]
     moment: int
@@ -110,6 +110,4 @@ class CutGraph(Rule):
             # A later phase of training may add a term, or take the other branch.
             is_lasting = cause.cut is not None and not starvation.is_chosen(cause.cut)
             self._suspected.update(cause.victims)
-            self.suspect(
-                _Starved(diagnosis, self.timeline, cause.victims, self.timeline.moment, is_sure and is_lasting)
-            )
+            self.suspect(Starved(diagnosis, self.timeline, cause.victims, self.timeline.moment, is_sure and is_lasting))

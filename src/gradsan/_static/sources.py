@@ -245,12 +245,15 @@ def parse(path: str, data: bytes, *, fragment: bool = False) -> SourceFile:
     if is_notebook(path) or (fragment and data.lstrip()[:1] == b"{" and b'"nbformat"' in data):
         return _notebook(path, data)
     check_size(len(data), LARGEST, display(path))
-    text = _decoded(path, data)
-    if fragment:  # It may have been copied from a web page, with fences and no-break spaces.
-        text = _FENCE.sub("", text.replace("\xa0", " "))
+    text = fragment_text(path, data) if fragment else _decoded(path, data)
     if fragment and _is_indented(text):
         return SourceFile(path, text, ast.increment_lineno(_tree("if 1:\n" + text, path, "", 1), -1))
     return SourceFile(path, text, _tree(text, path, "", 0))
+
+
+def fragment_text(path: str, data: bytes) -> str:
+    """It may have been copied from a web page, with fences and no-break spaces."""
+    return _FENCE.sub("", _decoded(path, data).replace("\xa0", " "))
 
 
 def _decoded(path: str, data: bytes) -> str:

@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.optim import Optimizer
 
 from gradsan._model.events import BackwardPass
@@ -75,6 +75,8 @@ def engine(original: Function) -> Function:
                     raise
                 known = None
         if known is None or recorder is None:
+            if is_compiling():  # the compiler is tracing a backward pass, with made-up tensors
+                return original(outputs, *args, **kwargs)
             begun = monitor.guarded(_pass_starts, monitor, _getframe(1), outputs, args, kwargs)
             if begun is None:
                 return original(outputs, *args, **kwargs)

@@ -13,6 +13,7 @@ from gradsan._model import parameters
 from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import BackwardPass
 from gradsan._model.magnitudes import is_bad
+from gradsan._model.operations.nodes import COMPILED_NODE
 from gradsan._torch import private
 from gradsan._watch import motions, tensors
 from gradsan._watch.record import QUICK_SEARCH, Record
@@ -130,8 +131,22 @@ class LivePass:
         if returned or run.end > run.seq:
             self._tape_as_operation(returned)
 
+    def _note_withheld(self) -> None:
+        """All that compiled code takes is in the graph, whether a gradient comes back for it or not."""
+        view, graph = self.view, self.graph
+        for node, leaf in view.reached.items():
+            users = map(graph.operation, graph.parents[node])
+            if graph.tensors[node].grad is None and set(users) == {COMPILED_NODE}:
+                view.withheld[node] = leaf
+                leaf.computed_with = view.run.moment
+        if view.withheld:
+            view.reached = {node: leaf for node, leaf in view.reached.items() if node not in view.withheld}
+            view.run.leaves = tuple(view.reached.values())
+
     def _note_gradients(self) -> None:
         view = self.view
+        if self._record.timeline.has_compiled:
+            self._note_withheld()
         grads = list(map(_grad, map(self.graph.tensors.__getitem__, view.reached)))
         sizes = tensors.magnitudes(grads)
         view.gradient_sizes = dict(zip(view.reached, sizes, strict=True))

@@ -11,6 +11,7 @@ VIEW_NODES = name_set(
     """Alias AsStrided Diagonal Expand Permute ReshapeAlias Select Slice Split SplitWithSizes Squeeze T Transpose Unbind
     Unfold Unsqueeze View"""
 )
+COMPILED_NODE = "CompiledFunction"
 JOINING_NODES = name_set("Add Sub Rsub Stack Cat")
 # With a single child, these only change a term's weight, shape or type.
 SCALING_NODES = name_set("Neg Sum Mean Mul Div ToCopy Clone") | VIEW_NODES
