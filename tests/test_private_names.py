@@ -15,6 +15,7 @@ ALLOWED = "_torch/"
 OTHER_OWNERS = {"self", "cls", "super()", "sys", "os", "atexit", "threading"}
 OF_NAMED_TUPLES = {"_fields", "_asdict", "_replace"}
 OF_PYTEST = {"_excinfo"}
+OF_MULTIPROCESSING = {"_bootstrap"}
 LOOKUPS = {"getattr", "hasattr", "setattr", "delattr", "getattr_static", "attrgetter", "methodcaller"}
 PRIVATE = re.compile(r"_(?!_)\w+")
 TORCH_PATH = re.compile(r"(torch|_C)(\.\w+)+")
@@ -59,7 +60,7 @@ def paths_named(node):
 
 def private_names(source):
     tree = ast.parse(source)
-    known = {*defined_in(tree), *OF_NAMED_TUPLES, *OF_PYTEST}
+    known = {*defined_in(tree), *OF_NAMED_TUPLES, *OF_PYTEST, *OF_MULTIPROCESSING}
     found = set()
     for node in ast.walk(tree):
         found.update(name for name in attributes_used(node) if name not in known)

@@ -21,7 +21,9 @@ def check(path: str, text: str) -> checker.Outcome:
         return checker.Outcome(problems=[f"{lost}, and whether there is a fault depends on it; restore it"])
     ways = "the one sensible way" if len(readings) == 1 else f"all {counted(len(readings), 'sensible way')}"
     first = outcomes[0]
-    assumption = f"assumes that the indentation was lost in pasting; the fault is there in {ways} to restore it"
+    assumption = (
+        f"assumes that the indentation was lost, and was as shown; this line is at fault in {ways} to restore it"
+    )
     first.found = [
         (replace(finding, notes=(*finding.notes, assumption)), entry)
         for finding, entry in first.found
@@ -32,4 +34,5 @@ def check(path: str, text: str) -> checker.Outcome:
 
 
 def _identity(finding: Finding) -> object:
-    return finding.kind, finding.location and finding.location.line
+    """The kind may differ, as with whether the update is inside the loop."""
+    return finding.location and finding.location.line
