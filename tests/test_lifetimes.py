@@ -199,7 +199,7 @@ class TestErrors:
         head, note = done.out.split("gradsan:")
         assert head.startswith("<class 'RuntimeError'> ('Trying to backward through the graph a second time")
         assert head.rstrip().endswith("after calling backward.',)")
-        assert "error[shared-forward]: `loss` is backpropagated twice" in note
+        assert note.startswith(" the report explains this error (shared-forward at train.py:")
         assert [finding["severity"] for finding in done.findings] == ["advice"]
 
     def test_a_catch_all_around_the_training_does_not_excuse_it(self, diagnose):
