@@ -21,6 +21,7 @@ class Ending:
         self._conclude = conclude
         self._process: int | None = os.getpid()
         self._error: BaseException | None = None
+        self._exit: SystemExit | None = None  # the latest, which the program may have caught
         self._earlier_error = getattr(sys, "last_value", None)
         atexit.register(self._end)
         imports.when_imported("multiprocessing.process", self._follow_worker)
@@ -34,26 +35,19 @@ class Ending:
             try:
                 leave(status)
             except SystemExit as ending:
-                self._error = self._error if status else None
-                self._note(ending)
+                self._exit = ending
                 raise
 
         @functools.wraps(leave_at_once)
         def exit_at_once(status: int) -> NoReturn:
             try:
-                self._note(SystemExit(status))
+                self._error = self._error or SystemExit(status)
                 self._end()
             finally:
                 leave_at_once(status)
 
         sys.exit = exit
         os._exit = exit_at_once
-
-    def _note(self, error: BaseException) -> None:
-        """An exit may only follow from an error that came before it."""
-        error.__traceback__ = without_our_frames(error.__traceback__)
-        if self._error is None or error.__context__ is not None:
-            self._error = error
 
     def _follow_worker(self, module: ModuleType) -> None:
         """A worker of `multiprocessing` prints its own exception, and leaves no trace of it."""
@@ -70,13 +64,23 @@ class Ending:
         try:
             run()
         except BaseException as error:
-            self._note(error)
+            error.__traceback__ = without_our_frames(error.__traceback__)
+            self._error = error
             raise
 
     def _end(self) -> None:
         if self._process != os.getpid():
             return
         self._process = None
-        uncaught = getattr(sys, "last_value", None)
-        error, self._error = self._error, None
-        self._conclude(error if uncaught is self._earlier_error else uncaught)
+        error, ending = self._error, self._exit
+        self._error = self._exit = None
+        if (uncaught := getattr(sys, "last_value", None)) is not self._earlier_error:
+            error = uncaught
+        if error is None and ending is not None and _has_left_the_program(ending):
+            error = ending
+        self._conclude(error)
+
+
+def _has_left_the_program(ending: SystemExit) -> bool:
+    """A traceback starts in the outermost frame that the exception has reached."""
+    return ending.__traceback__ is not None and ending.__traceback__.tb_frame.f_back is None

@@ -60,9 +60,18 @@ class Job(NamedTuple):
 def new_job(request: Request, options: list[str]) -> Job:
     """Slurm starts a command's processes on other machines, which share the working folder, and not the temporary."""
     is_spread = request == "command" and "SLURM_JOB_ID" in os.environ
-    parent = os.getcwd() if is_spread else tempfile.gettempdir()
+    parent = os.getcwd() if is_spread else _temporary_folder()
     folder = os.path.join(parent, f".gradsan-{os.urandom(8).hex()}")
     return Job(request, options, os.getcwd(), folder, socket.gethostname(), os.getpid(), _terminal())
+
+
+def _temporary_folder() -> str:
+    """Python would remember the answer, though the program may still set `TMPDIR`."""
+    chosen = tempfile.tempdir
+    try:
+        return tempfile.gettempdir()
+    finally:
+        tempfile.tempdir = chosen
 
 
 def inherited_job() -> Job | None:
