@@ -25,6 +25,8 @@ FixKind = Literal[
     "remove",
     "manual",
 ]
+# A "chosen" repair is one that `--write` would apply. One for a "library" is for its maintainers.
+RepairStatus = Literal["written", "chosen", "offered", "library"]
 # How far a parameter has got. Those after "trained" name the link at which it has stopped, or say that it is left out.
 Outcome = Literal[
     "trained",
@@ -77,6 +79,55 @@ class Fix:
 
 
 @dataclass(frozen=True)
+class Replacement:
+    """New `text` for whole lines of a file: from the start of `line` up to `end_line` and `end_column`, exclusive."""
+
+    file: str
+    line: int
+    end_line: int
+    end_column: int
+    text: str
+    encoding: str = "utf-8"
+
+
+@dataclass(frozen=True)
+class Repair:
+    """An edit that has held in the trials of `gradsan fix`. `number` is the one that `--choose` takes.
+
+    `diff` starts from the program with the earlier repairs made. `replacements` start from the files as `fix` found
+    them, and so include the other repairs that this one was checked with.
+    """
+
+    title: str
+    status: RepairStatus
+    fix: Fix
+    diff: str
+    checks: tuple[str, ...] = ()
+    doubt: str = ""
+    number: int | None = None
+    replacements: tuple[Replacement, ...] = ()
+    includes_others: bool = False
+
+
+@dataclass(frozen=True)
+class Rejection:
+    """An edit that was tried, and why it does not hold."""
+
+    title: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Trials:
+    """What `gradsan fix` tried for one finding, whose lines are counted with so many `earlier_repairs` made."""
+
+    repairs: tuple[Repair, ...] = ()
+    rejected: tuple[Rejection, ...] = ()
+    choice: str = ""
+    earlier_repairs: int = 0
+
+
+@dataclass(frozen=True)
 class Finding:
     """One cause. `names` lists every tensor at fault, starting with `name`.
 
@@ -102,6 +153,7 @@ class Finding:
     ranks: tuple[int, ...] = ()
     picture: dict[str, Any] | None = field(default=None, compare=False, repr=False)
     former_kind: str | None = None
+    trials: Trials | None = None
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from gradsan._words import counted, listed
 
 if TYPE_CHECKING:
     from gradsan._repair.search import Outcome
+    from gradsan._repair.trial.launcher import Launcher
     from gradsan._repair.trial.record import Run
 
 _STOPS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
@@ -83,14 +84,14 @@ def _fix(arguments: argparse.Namespace, program: Program) -> int:
     if "--write" in program.arguments and not arguments.write:
         _say(f"`--write` after {program.target} goes to the program; to apply the repair, put it before")
 
-    from gradsan._repair import files, report
+    from gradsan._repair import files, report, stored, writing
     from gradsan._repair.search import Search
     from gradsan._repair.trial.launcher import Launcher
     from gradsan._repair.trial_runner import TrialRunner
 
     trials = TrialRunner(Launcher(program, settings), arguments.timeout)
     first = trials.diagnose()
-    _require_diagnosis(first.run, arguments.timeout)
+    _require_diagnosis(first.run, trials.launcher, arguments.timeout)
     outcome = Search(trials).repair(first, arguments.choose)
     lines = [terminal.Line()]
     edited = False
@@ -102,28 +103,49 @@ def _fix(arguments: argparse.Namespace, program: Program) -> int:
 
     changed = {path: data for path, data in outcome.last.sources.items() if trials.originals.get(path, data) != data}
     patch = files.patch(trials.originals, changed)
-    written = bool(changed) and arguments.write
-    if written:
+    written = False
+    failure = None
+    if changed and arguments.write:
         # Once writing has begun, it is finished and reported.
         for number in _STOPS:
             signal.signal(number, signal.SIG_IGN)
-        files.write(trials.originals, changed)
+        try:
+            writing.write(trials.originals, changed)
+            written = True
+        except UsageError as error:
+            failure = error  # The patch and the reports still go out, since the repairs were slow to find.
     _print_patch(patch)
-    notes = _conclusions(outcome, list(changed), written, trials.launcher.side_effects)
+    notes = _caveats(outcome, trials.launcher)
     for note in notes:
         _say(note)
-    findings = tuple(fault.finding for fault in outcome.faults)
-    reports.write(Report(findings, tuple(notes), {"repaired": outcome.repaired, "written": written}))
+    summary = str(failure or _summary(outcome, list(changed), written))
+    if failure is None:
+        _say(summary)
+    findings = stored.findings(outcome, trials.originals, written)
+    reports.write(Report(findings, (*notes, summary), {"repaired": outcome.repaired, "written": written}))
+    if failure is not None:
+        raise failure
     on_disk = outcome.last if written else first
     return 1 if on_disk.run.alarms else 0
 
 
-def _require_diagnosis(run: Run, seconds: float) -> None:
+def _require_diagnosis(run: Run, launcher: Launcher, seconds: float) -> None:
     """Raise unless the first run has either found a fault or really shown that there is none."""
     if run.watch_failure:
         raise UsageError(run.watch_failure)
     if run.alarms:
         return
+    if launcher.child_script and not run.passes and not run.findings and run.ending != "died":
+        ending = f"; the trial ended with {run.error}" if run.error else ""
+        raise UsageError(
+            f"no backward pass was seen, and {launcher.child_script} ran in a child process, which is not watched; "
+            f"if that is where the training is, run `gradsan fix` on it{ending}"
+        )
+    if run.error in launcher.refusals:
+        raise UsageError(
+            f"the program could not be tried with its writes contained: {run.error}; "
+            "`gradsan run` diagnoses it without containment"
+        )
     if run.ending in ("raised", "died"):
         if run.error.startswith("cannot ") or " is not valid Python" in run.error:
             raise UsageError(run.error)
@@ -139,7 +161,7 @@ def _require_diagnosis(run: Run, seconds: float) -> None:
 
 
 def _foreign_error(run: Run) -> str:
-    message = f"the program ends with an error that is not autograd's: {terminal.visible(run.error)}"
+    message = f"in a trial, the program ends with an error that is not autograd's: {terminal.visible(run.error)}"
     if run.ending == "died" and sys.platform == "darwin":
         message += "; trials are forked, which macOS's own libraries may not survive, so try `gradsan run`"
     lines = run.output.splitlines()[-_OUTPUT_LINES:]
@@ -171,16 +193,21 @@ def _print_patch(patch: bytes) -> None:
             sys.stdout.flush()
 
 
-def _conclusions(outcome: Outcome, changed: list[str], written: bool, side_effects: set[str]) -> list[str]:
+def _caveats(outcome: Outcome, launcher: Launcher) -> list[str]:
     notes = []
-    if side_effects:
-        notes.append(
-            f"during the trials the program {listed(sorted(side_effects))}, which may have had lasting effects"
-        )
+    if launcher.followed:
+        notes.append(f"the program starts {launcher.followed}; what it would do after that has ended was not tried")
+    if launcher.side_effects:
+        effects = listed(sorted(launcher.side_effects))
+        notes.append(f"during the trials the program {effects}, which may have had lasting effects")
     run = outcome.last.run
-    if run.ending == "raised" and not run.explained and changed:
-        notes.append(f"the program later ends with an error that it also has without the repair: {run.error}")
-    return [*notes, _summary(outcome, changed, written)]
+    if run.error in launcher.refusals:
+        notes.append(f"the rest of the program could not be tried with its writes contained: {run.error}")
+    elif run.ending == "raised" and not run.explained and outcome.repaired:
+        notes.append(
+            f"in a trial, the program later ends with an error that it also has without the repair: {run.error}"
+        )
+    return notes
 
 
 def _summary(outcome: Outcome, changed: list[str], written: bool) -> str:

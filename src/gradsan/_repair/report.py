@@ -54,7 +54,7 @@ def fault_lines(fault: FaultOutcome, edited: bool) -> Iterator[Line]:
         yield []
     for title, reason in fault.rejected:
         yield from paragraph("rejected: ", f"{title}: {reason}", "bold yellow")
-    verdict = _choice(fault)
+    verdict = choice(fault)
     if verdict:
         yield []
         yield from paragraph("choice: " if fault.options else "no repair: ", verdict)
@@ -66,13 +66,18 @@ def _evidence(option: Option) -> Iterator[Line]:
     for row in files.diff_lines(option.before, option.after):
         style = next((style for start, style in _DIFF_STYLES.items() if row.startswith(start)), "")
         yield [(f"    {row}", style)]
+    title = "  checked: "
+    for check in checks(option, "the repairs below"):
+        yield from paragraph(title, check, "green")
+        title = " " * len(title)
+
+
+def checks(option: Option, later: str) -> list[str]:
+    """What was checked. `later` is how the report refers to the repairs of faults that this one brings to light."""
     gone = f"the fault is gone, and no new one appears {_extent(option.end.run)}"
     if option.end is not option.version:
-        gone += " (with the repairs below)"
-    title = "  checked: "
-    yield from paragraph(title, gone, "green")
-    for check in option.verification.checks:
-        yield from paragraph(" " * len(title), check, "green")
+        gone += f" (with {later})"
+    return [gone, *option.verification.checks]
 
 
 def _extent(run: Run) -> str:
@@ -83,7 +88,7 @@ def _extent(run: Run) -> str:
     return f"up to iteration {run.iterations:,}, where the trial stopped"
 
 
-def _choice(fault: FaultOutcome) -> str:
+def choice(fault: FaultOutcome) -> str:
     """Which repair is taken and why, or why none is. It is empty where there was nothing to choose."""
     if fault.chosen is not None:
         return _why_chosen(fault, fault.chosen)
@@ -100,6 +105,9 @@ def _choice(fault: FaultOutcome) -> str:
     fix = fault.finding.fix
     if fix is None or fix.kind == "manual":
         return "only the author can know what was meant here"
+    place = fault.finding.location
+    if place is not None and place.file.startswith("<"):
+        return f"`{place.file}` is code that was run from a string; `runpy.run_path` runs a file that can be edited"
     return "gradsan has no edit for code of this form, so this needs a change by hand"
 
 

@@ -13,7 +13,19 @@ from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from gradsan import _reading
 from gradsan._errors import UsageError
-from gradsan._findings import SEVERITIES, Event, Finding, Fix, ParameterRow, Place, Report
+from gradsan._findings import (
+    SEVERITIES,
+    Event,
+    Finding,
+    Fix,
+    ParameterRow,
+    Place,
+    Rejection,
+    Repair,
+    Replacement,
+    Report,
+    Trials,
+)
 
 SCHEMA = 1
 # A finding takes 2 to 20 kB, with its picture, so this is room for 50,000 or more.
@@ -91,6 +103,8 @@ def _finding_data(finding: Finding) -> dict[str, Any]:
         del data["picture"]
     if finding.former_kind is None:
         del data["former_kind"]
+    if finding.trials is None:
+        del data["trials"]
     return data
 
 
@@ -102,8 +116,20 @@ def _finding(data: dict[str, Any]) -> Finding:
         "events": [_record(Event, {**event, "place": _record(Place, event)}) for event in data.get("events", ())],
         "fix": _record(Fix, data["fix"]) if data.get("fix") else None,
         "alternatives": [_record(Fix, fix) for fix in data.get("alternatives", ())],
+        "trials": _trials(data["trials"]) if data.get("trials") else None,
     }
     return _record(Finding, data | parts)
+
+
+def _trials(data: dict[str, Any]) -> Trials:
+    repairs = [_repair(repair) for repair in data.get("repairs", ())]
+    rejected = [_record(Rejection, rejection) for rejection in data.get("rejected", ())]
+    return _record(Trials, data | {"repairs": repairs, "rejected": rejected})
+
+
+def _repair(data: dict[str, Any]) -> Repair:
+    replacements = [_record(Replacement, replacement) for replacement in data.get("replacements", ())]
+    return _record(Repair, data | {"fix": _record(Fix, data["fix"]), "replacements": replacements})
 
 
 def _record(kind: type[Record], data: dict[str, Any]) -> Record:

@@ -11,9 +11,10 @@ from typing import Any
 from urllib.parse import quote
 
 import gradsan
-from gradsan._findings import Finding, Place, Report
+from gradsan._findings import Finding, Place, Repair, Replacement, Report
 from gradsan._kinds.registry import KINDS, page_of
 from gradsan._report.repository import Repository
+from gradsan._report.wording import line_counting
 
 _SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 _LEVELS = {"error": "error", "warning": "warning", "advice": "note"}
@@ -32,6 +33,7 @@ def render(report: Report, folder: str | None = None) -> str:
     run: dict[str, Any] = {
         "tool": {"driver": {"name": "gradsan", "version": gradsan.__version__, "rules": [*map(_rule, kinds)]}},
         "columnKind": "unicodeCodePoints",
+        "newlineSequences": ["\r\n", "\n", "\r"],
         "invocations": [
             {
                 "executionSuccessful": not problems,
@@ -40,6 +42,12 @@ def render(report: Report, folder: str | None = None) -> str:
         ],
         "results": [_result(finding, rule_numbers[finding.kind], repository) for finding in report.findings],
     }
+    edits = [edit for finding in report.findings for repair in _repairs(finding) for edit in repair.replacements]
+    if edits:  # Whoever applies a fix must write its text in the file's encoding.
+        encodings = {edit.file: edit.encoding for edit in edits}
+        run["artifacts"] = [
+            {"location": _artifact(file, repository), "encoding": encoding} for file, encoding in encodings.items()
+        ]
     if repository.root is not None:  # An editor needs this to find the files.
         run["originalUriBaseIds"] = {_ROOT: {"uri": repository.root.as_uri().removesuffix("/") + "/"}}
     return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
@@ -71,11 +79,12 @@ def _result(finding: Finding, rule: int, repository: Repository) -> dict[str, An
     fix = finding.fix
     if place is None and finding.events:  # GitHub shows only results that have a location.
         place = finding.events[-1].place
-    lines = [_in_cell(place) + finding.message, *(f"note: {note}" for note in finding.notes)]
+    notes = [*finding.notes, *line_counting(finding)]
+    lines = [_in_cell(place) + finding.message, *(f"note: {note}" for note in notes)]
     if fix:
         lines += [f"help: {fix.action or fix.kind}", f"why: {fix.why}"]
     properties = {"name": finding.name, "fix": fix.kind if fix else None, "ranks": list(finding.ranks) or None}
-    return {
+    result = {
         "ruleId": finding.kind,
         "ruleIndex": rule,
         "level": _LEVELS[finding.severity],
@@ -92,6 +101,39 @@ def _result(finding: Finding, rule: int, repository: Repository) -> dict[str, An
         "occurrenceCount": max(1, finding.count),
         "properties": {key: value for key, value in properties.items() if value is not None},
     }
+    fixes = [_fix(repair, repository) for repair in _repairs(finding)]
+    if fixes:
+        result["fixes"] = fixes
+    return result
+
+
+def _repairs(finding: Finding) -> list[Repair]:
+    """The repairs that edit the user's files. The one that `fix` takes comes first, where editors preselect."""
+    repairs = finding.trials.repairs if finding.trials else ()
+    return sorted((one for one in repairs if one.replacements), key=lambda one: one.status == "offered")
+
+
+def _fix(repair: Repair, repository: Repository) -> dict[str, Any]:
+    description = repair.title
+    if repair.includes_others:
+        description += ", with the other repairs that it was checked with"
+    if repair.status == "offered":
+        description += f" (left to the author's choice: {repair.fix.action or repair.fix.kind})"
+    elif repair.status == "written":
+        description += " (`--write` has already applied this)"
+    by_file: dict[str, list[dict[str, Any]]] = {}
+    for edit in repair.replacements:
+        by_file.setdefault(edit.file, []).append(_replacement(edit))
+    changes = [
+        {"artifactLocation": _artifact(file, repository), "replacements": replacements}
+        for file, replacements in by_file.items()
+    ]
+    return {"description": _message(description), "artifactChanges": changes}
+
+
+def _replacement(edit: Replacement) -> dict[str, Any]:
+    region = {"startLine": edit.line, "startColumn": 1, "endLine": edit.end_line, "endColumn": edit.end_column}
+    return {"deletedRegion": region, "insertedContent": {"text": edit.text}}
 
 
 def _in_cell(place: Place | None) -> str:

@@ -22,13 +22,20 @@ def severity_counts(report: Report) -> dict[Severity, str]:
 
 def notes_of(finding: Finding) -> list[str]:
     """The finding's own notes, and how often and where it was seen."""
-    notes = list(finding.notes)
+    notes = [*finding.notes, *line_counting(finding)]
     if finding.count > 1:
         notes.append(f"seen {finding.count:,} times")
     if finding.ranks:
         noun = "ranks" if len(finding.ranks) > 1 else "rank"
         notes.append(f"seen on {noun} {listed([str(rank) for rank in finding.ranks], _MOST_RANKS)}")
     return notes
+
+
+def line_counting(finding: Finding) -> list[str]:
+    """The note, if one is due, that `gradsan fix` found this fault in a program that it had already edited."""
+    if finding.trials is None or not finding.trials.earlier_repairs:
+        return []
+    return [f"lines are counted with {counted(finding.trials.earlier_repairs, 'earlier repair')} made"]
 
 
 def marked_span(place: Place, source: str) -> tuple[int, int]:

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import builtins
+import contextlib
 import errno
 import fcntl
 import functools
 import glob
+import importlib
 import io
 import os
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
-from types import ModuleType
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from types import BuiltinFunctionType, ModuleType
+from typing import Any, NamedTuple, NoReturn
 
-from gradsan._repair.trial import landlock
+from gradsan._repair.trial import commands, databases, landlock, refusals
+from gradsan._repair.trial.aliases import aliases_of
 from gradsan._repair.trial.directory_entries import Entries, Entry
 from gradsan._repair.trial.overlay import Overlay
 from gradsan._torch import private
@@ -46,8 +48,8 @@ _COMPILED = (
     _Opener("torch", "UntypedStorage.from_file", 0, "filename", writes=False),
     _Opener("safetensors", "serialize_file", 1, "filename", writes=True),
     _Opener("safetensors", "safe_open", 0, "filename", writes=False),
-    _Opener("sqlite3", "connect", 0, "database", writes=True),
 )
+_SQLITE_MODULES = ("sqlite3.dbapi2", "sqlite3")  # SQLAlchemy and Django take `connect` from the first.
 # These audit events change a file. Each is given with the positions of its paths among the event's arguments.
 _CHANGES = {"os.remove": (0,), "os.rmdir": (0,), "os.mkdir": (0,), "os.truncate": (0,), "os.rename": (0, 1)}
 # These audit events start another program.
@@ -55,43 +57,85 @@ _STARTS = frozenset({"subprocess.Popen", "os.system", "os.posix_spawn", "os.exec
 _LONGEST_MACOS_PATH = 1024  # MAXPATHLEN: the size of the buffer that F_GETPATH fills
 
 
+class _Builtin:
+    """Stands in for a compiled function. Like that, and unlike a function of Python's, no class makes it a method."""
+
+    def __init__(self, function: Function) -> None:
+        self._function = function
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return self._function.__name__
+
+
 class Containment:
     def __init__(self, scratch: str) -> None:
+        """This runs before the fork, so that one search for aliases serves all trials."""
         self._scratch = scratch
         self._overlay = Overlay(scratch)
         self._folders: dict[int, str] = {}  # what the descriptors from `os.open` stand for
         self._local = threading.local()
+        self._process = 0
+        self._refused = ""  # the last thing that was refused, which the program may have caught
+        self._replacements: dict[object, Function] = {}
+        self._aliases = aliases_of((io.open, *(getattr(os, name) for name in self._os_handlers())))
         self.side_effects: set[str] = set()  # what the program did that no overlay can hold
+        self.child_script = ""  # the last script of the user's that it gave to a child process
+
+    def _os_handlers(self) -> dict[str, Function]:
+        handlers: dict[str, Function] = {
+            "open": self._os_open,
+            "stat access listxattr getxattr chdir": functools.partial(self._read, True),
+            "lstat readlink": functools.partial(self._read, False),
+            "chmod chown utime truncate setxattr removexattr": self._change,
+            "mkdir mkfifo": self._create,
+            "remove unlink rmdir": self._remove,
+            "rename replace": self._rename,
+            "symlink link": self._link,
+            "listdir scandir": self._list,
+            "getcwd": lambda real: self._overlay.seen_as(real()),
+        }
+        return {name: handler for names, handler in handlers.items() for name in names.split() if hasattr(os, name)}
 
     def install(self) -> None:
-        temporary = os.path.join(self._scratch, "tmp")
-        os.mkdir(temporary)
-        os.environ.update(TMPDIR=temporary, TORCHINDUCTOR_CACHE_DIR=temporary, TRITON_CACHE_DIR=temporary)
-        tempfile.tempdir = None
+        self._process = os.getpid()
+        self.redirect_temporary_files()
         sys.dont_write_bytecode = True
         landlock.allow_writes_only_in([self._scratch, "/dev", "/proc"])
         self._patch(io, "open", self._open)
-        builtins.open = io.open
-        for names, handler in (
-            ("open", self._os_open),
-            ("stat access", functools.partial(self._read, True)),
-            ("lstat readlink", functools.partial(self._read, False)),
-            ("listxattr getxattr chdir", functools.partial(self._read, True)),
-            ("chmod chown utime truncate setxattr removexattr", self._change),
-            ("mkdir mkfifo", self._create),
-            ("remove unlink rmdir", self._remove),
-            ("rename replace", self._rename),
-            ("symlink link", self._link),
-            ("listdir scandir", self._list),
-            ("getcwd", lambda real: self._overlay.seen_as(real())),
-        ):
-            for name in names.split():
-                self._patch(os, name, handler)
+        for name, handler in self._os_handlers().items():
+            self._patch(os, name, handler)
+        for table, key in self._aliases:
+            if isinstance(table.get(key), BuiltinFunctionType):
+                table[key] = self._replacements.get(table[key], table[key])
+        for module in _SQLITE_MODULES:
+            imports.when_imported(module, self._patch_sqlite)
         for opener in _COMPILED:
             imports.when_imported(opener.module, functools.partial(self._patch_compiled, opener))
         _patch_glob()
         imports.when_imported("multiprocessing.spawn", self._note_spawning)
         sys.addaudithook(self._audit)
+
+    def redirect_temporary_files(self) -> None:
+        temporary = os.path.join(self._scratch, "tmp")
+        os.makedirs(temporary, exist_ok=True)
+        os.environ.update(TMPDIR=temporary, TORCHINDUCTOR_CACHE_DIR=temporary, TRITON_CACHE_DIR=temporary)
+        tempfile.tempdir = None
+
+    def is_generated(self, path: str) -> bool:
+        """Whether the file at this real path is one that the trial has written."""
+        with self._unpatched():
+            return self._overlay.is_direct(path) or self._overlay.locate(path) != path
+
+    def suspected_cause(self, error: BaseException, output: str) -> str:
+        """How containment may have led to the error that ends the program, or nothing."""
+        with self._unpatched():
+            return self._refused or refusals.suspected_cause(error, output, self._overlay)
+
+    def _patch_sqlite(self, module: ModuleType) -> None:
+        self._patch(module, "connect", functools.partial(databases.connect, self._overlay))
 
     def _note_spawning(self, spawn: ModuleType) -> None:
         """A forked worker inherits the overlay. A spawned one, as on macOS, does not, and raises no audit event."""
@@ -105,6 +149,15 @@ class Containment:
     def _is_busy(self) -> bool:
         """Whether this thread is inside a handler, whose own calls must reach the real functions."""
         return getattr(self._local, "busy", False)
+
+    @contextlib.contextmanager
+    def _unpatched(self) -> Iterator[None]:
+        was_busy = self._is_busy()
+        self._local.busy = True
+        try:
+            yield
+        finally:
+            self._local.busy = was_busy
 
     def _patch(self, owner: object, name: str, handler: Function) -> None:
         """Send the calls of a function, if it exists, to a handler that gets the real one as its first argument."""
@@ -126,20 +179,19 @@ class Containment:
                 self._local.busy = False
 
         functools.update_wrapper(contained, real, updated=())
+        replacement: Function = contained
+        if not hasattr(real, "__code__"):
+            replacement = functools.update_wrapper(_Builtin(contained), real, updated=())
         for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
             if real in supported:
-                supported.add(contained)
-        # A compiled function in a class is not bound to instances, so its replacement must not be either.
-        is_static = isinstance(owner, type) and not hasattr(real, "__code__")
-        setattr(owner, name, staticmethod(contained) if is_static else contained)
+                supported.add(replacement)
+        self._replacements[real] = replacement
+        setattr(owner, name, replacement)
 
     def _patch_compiled(self, opener: _Opener, module: ModuleType) -> None:
         def redirect(value: object) -> object:
-            # A buffer, or SQLite's name for a database in memory or for a URI, is not a path.
-            if not isinstance(value, str | os.PathLike) or os.fspath(value) in ("", ":memory:"):
-                return value
-            if os.fspath(value).startswith("file:"):
-                return value
+            if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+                return value  # It is a buffer.
             return self._place(self._path(value), opener.writes, empties=False)
 
         def handler(real: Function, *args: Any, **kwargs: Any) -> Any:
@@ -167,6 +219,8 @@ class Containment:
         return self._overlay.resolve(path, follow)
 
     def _place(self, path: str, writes: bool, empties: bool) -> str:
+        if writes and path.endswith(".py"):
+            importlib.invalidate_caches()  # Python goes by the date of the real folder, which stays as it is.
         return self._overlay.claim(path, keep=not empties) if writes else self._overlay.locate(path)
 
     def _open(self, real: Function, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
@@ -238,19 +292,31 @@ class Containment:
         """Refuse a change that no patched function sees, as by `io.FileIO`, and note what cannot be refused."""
         if event == "socket.connect" and isinstance(arguments[1], tuple):
             self.side_effects.add("used the network")
+        elif event == "os.exec" and os.getpid() == self._process:
+            self._refuse(refusals.EXEC_REFUSED, arguments[0])
         elif event in _STARTS and not self._is_busy():
             self.side_effects.add("started other programs")
+            self.child_script = commands.script_in(arguments) or self.child_script
         elif (event in _CHANGES or event == "open") and not self._is_busy():
-            if event == "open" and not arguments[2] & _WRITING:
-                return
+            if sys._getframe(1).f_code is Containment._open.__code__:
+                return  # The program gave `open` its own opener, whose call of `os.open` is redirected.
+            writes = event != "open" or bool(arguments[2] & _WRITING)
             for position in _CHANGES.get(event, (0,)):
-                path = arguments[position]
-                if isinstance(path, int) or self._overlay.is_direct(os.path.abspath(os.fsdecode(path))):
-                    continue
-                caller = sys._getframe(1)
-                if caller.f_code is Containment._open.__code__:
-                    continue  # The program gave `open` its own opener, whose call of `os.open` is redirected.
-                raise PermissionError(errno.EACCES, "gradsan cannot redirect this write to scratch space", path)
+                if not isinstance(arguments[position], int):
+                    self._check_unpatched_use(arguments[position], writes)
+
+    def _check_unpatched_use(self, given: Any, writes: bool) -> None:
+        path = os.path.abspath(os.fsdecode(given))
+        if self._overlay.is_direct(path):
+            return
+        if writes:
+            self._refuse(refusals.WRITE_REFUSED, given)
+        if self.is_generated(path):
+            self._refuse(refusals.READ_REFUSED, given)
+
+    def _refuse(self, message: str, path: Any) -> NoReturn:
+        self._refused = f"{message}: {os.fsdecode(path)}"
+        raise PermissionError(errno.EACCES, message, path)
 
 
 def _patch_glob() -> None:
@@ -260,7 +326,7 @@ def _patch_glob() -> None:
         for name in ("scandir", "lstat"):
             patched = getattr(os, name)
             if getattr(owner, name, None) is patched.__wrapped__:
-                setattr(owner, name, staticmethod(patched))
+                setattr(owner, name, patched)
 
 
 def _folder_of(descriptor: int) -> str:

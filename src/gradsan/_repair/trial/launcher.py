@@ -7,7 +7,6 @@ import importlib
 import os
 import pickle
 import select
-import signal
 import sys
 import tempfile
 import time
@@ -15,9 +14,10 @@ import warnings
 from pathlib import Path
 
 from gradsan._program import Program
-from gradsan._repair.trial import progress
-from gradsan._repair.trial.process import ERRORS, GRACE_SECONDS, RESULT, TrialProcess
+from gradsan._repair.trial import progress, refusals
+from gradsan._repair.trial.process import GRACE_SECONDS, RESULT, Result, Route, TrialProcess, last_output
 from gradsan._repair.trial.record import Plan, Run
+from gradsan._repair.trial.supervisor import STATUS, Supervisor
 from gradsan._settings import Settings
 from gradsan._torch import private
 
@@ -25,12 +25,10 @@ from gradsan._torch import private
 _SHARED = (private.COMPILER_PACKAGE, "gradsan._rules.catalogue", "gradsan._watch.patches")
 # Once its time is up, a trial gets this long to write its result before it is killed.
 _REPORTING_SECONDS = 10.0
+# A launcher may start a few scripts, as to prepare its data, before the one that trains.
+_MOST_COMMANDS = 5
 # The progress bar is redrawn this often.
 _POLL_SECONDS = 0.1
-# A process closes its pipe a moment before it can be waited for, and this pause keeps the loop from spinning meanwhile.
-_EXIT_SECONDS = 0.001
-# This much of the program's standard error is enough for the end of a traceback.
-_OUTPUT_BYTES = 2000
 
 
 class Launcher:
@@ -41,67 +39,87 @@ class Launcher:
         self._settings = settings
         self.count = 0
         self.side_effects: set[str] = set()
+        self.refusals: set[str] = set()  # the errors of runs that containment may have caused
+        self._route: Route | None = None  # The first run finds it.
+        self.followed = ""  # the script that the trials run in place of the launcher's child process
+        self.child_script = ""  # a script of the user's that ran in a child process, unwatched
 
     def run(self, plan: Plan, title: str) -> Run:
         self.count += 1
+        if self._route is not None:
+            return self._run(plan, self._route, title).run
+        self._route, result = self._find_route(plan, title)
+        if self._route.follows:
+            self.followed = result.script
+        else:
+            self.child_script = result.script
+        return result.run
+
+    def _find_route(self, plan: Plan, title: str) -> tuple[Route, Result]:
+        """Run the program itself or, if it is a launcher, the first of its scripts that trains."""
+        for passed in range(_MOST_COMMANDS):
+            result = self._run(plan, Route(passed), title)
+            if not result.at_command:
+                return Route(None), result
+            route = Route(passed, follows=True)
+            result = self._run(plan, route, title)
+            if result.run.passes or result.run.alarms or result.run.ending == "timed out":
+                return route, result
+        return Route(None), self._run(plan, Route(None), title)
+
+    def _run(self, plan: Plan, route: Route, title: str) -> Result:
         with tempfile.TemporaryDirectory(prefix="gradsan-", ignore_cleanup_errors=True) as folder:
             scratch = os.path.realpath(folder)
-            status = self._fork(plan, title, scratch)
-            run = _result(scratch, status)
-        self.side_effects |= run.side_effects
-        return run
+            self._fork(plan, route, title, scratch)
+            result = _result(scratch)
+            result.run.output = last_output(scratch)
+        self.side_effects |= result.run.side_effects
+        if result.refused:
+            self.refusals.add(result.run.error)
+        return result
 
-    def _fork(self, plan: Plan, title: str, scratch: str) -> int | None:
-        """Run a trial in a child process. Gives its exit status, or None if it had to be killed."""
+    def _fork(self, plan: Plan, route: Route, title: str, scratch: str) -> None:
+        """Run a trial under its supervisor, until both have gone."""
         counter = progress.SharedCounter()
-        trial = TrialProcess(self._program, self._settings, plan, scratch, counter)
+        trial = TrialProcess(self._program, self._settings, plan, route, scratch, counter)
         sys.stdout.flush()
         sys.stderr.flush()
-        # Nothing is written to this pipe: it becomes readable as soon as the child has gone.
-        read_end, write_end = os.pipe()
+        orders_in, orders_out = os.pipe()
+        # Nothing is written to this pipe: it becomes readable as soon as the supervisor has gone.
+        gone, present = os.pipe()
         # Python warns about forking with threads, but torch's are idle.
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            child = os.fork()
-        if child == 0:
+            supervisor = os.fork()
+            if supervisor == 0:
+                os.close(orders_out)
+                Supervisor(scratch, orders_in, present).fork_trial()
+        if supervisor == 0:
             trial.main()
-        os.close(write_end)
         deadline = time.monotonic() + plan.seconds + GRACE_SECONDS + _REPORTING_SECONDS
-        status = None
         try:
+            os.close(present)
             with progress.display(title, plan.iterations) as show:
-                while status is None and time.monotonic() < deadline:
-                    status = _poll(child, read_end)
+                while time.monotonic() < deadline and not select.select([gone], [], [], _POLL_SECONDS)[0]:
                     show(counter.get())
         finally:
-            os.close(read_end)
-            if status is None:
-                os.kill(child, signal.SIGKILL)
-            with contextlib.suppress(OSError):
-                os.killpg(child, signal.SIGKILL)  # This ends whatever the program has started.
-            if status is None:
-                os.waitpid(child, 0)
-        return status
+            os.write(orders_out, b"!")  # This process still holds the other end, so the write cannot fail.
+            for end in (orders_in, orders_out, gone):
+                os.close(end)
+            os.waitpid(supervisor, 0)
 
 
-def _poll(child: int, pipe: int) -> int | None:
-    """Wait briefly for the child. Gives its exit status, or None if it is still running."""
-    readable, _, _ = select.select([pipe], [], [], _POLL_SECONDS)
-    if readable:
-        time.sleep(_EXIT_SECONDS)
-    ended, status = os.waitpid(child, os.WNOHANG)
-    return os.waitstatus_to_exitcode(status) if ended else None
-
-
-def _result(scratch: str, status: int | None) -> Run:
+def _result(scratch: str) -> Result:
     """What the trial wrote to its scratch folder or, failing that, what its exit status tells."""
-    result = Path(scratch, RESULT)
-    if result.exists():
-        run: Run = pickle.loads(result.read_bytes())
-    elif status is None:
-        run = Run("timed out")
-    else:
-        run = Run("died", f"its process ended with {'signal' if status < 0 else 'status'} {abs(status)}")
-    errors = Path(scratch, ERRORS)
-    if errors.exists():
-        run.output = errors.read_bytes()[-_OUTPUT_BYTES:].decode(errors="replace")
-    return run
+    with contextlib.suppress(FileNotFoundError):
+        result: Result = pickle.loads(Path(scratch, RESULT).read_bytes())
+        return result
+    try:
+        ending = Path(scratch, STATUS).read_text()
+    except FileNotFoundError:
+        return Result(Run("died", "its process was killed, or could not be started"))
+    if not ending:
+        return Result(Run("timed out"))
+    status = int(ending)
+    error = f"its process ended with {'signal' if status < 0 else 'status'} {abs(status)}"
+    cause = refusals.denial_in(last_output(scratch))
+    return Result(Run("died", refusals.qualified(error, cause) if cause else error), refused=bool(cause))

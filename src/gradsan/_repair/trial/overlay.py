@@ -115,6 +115,11 @@ class Overlay:
     def is_changed(self, folder: str) -> bool:
         return os.path.lexists(self.upper + folder) or self._is_hidden(folder)
 
+    def is_only_here(self, path: str) -> bool:
+        """Whether the path or its folder is one that the program has made, and that the real file system lacks."""
+        made = [one for one in (path, os.path.dirname(path)) if os.path.lexists(self.upper + one)]
+        return not all(map(os.path.lexists, made))
+
     def names(self, folder: str) -> list[str]:
         found = os.listdir(self.locate(folder))
         if os.path.isdir(self.upper + folder):

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import ast
 import atexit
 import contextlib
-import importlib.machinery
-import importlib.util
-import io
-import linecache
 import os
 import pickle
 import signal
 import sys
 import time
 import traceback
-from types import CodeType, FrameType
+from pathlib import Path
+from types import FrameType
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -26,27 +22,41 @@ from gradsan._findings import Finding
 from gradsan._model.backward_view import BackwardView
 from gradsan._model.events import Failure, Leaf
 from gradsan._model.observer import Observer
-from gradsan._ownership.code import is_library
-from gradsan._repair.trial import seeding
+from gradsan._repair.trial import commands, refusals, seeding
 from gradsan._repair.trial.containment import Containment
 from gradsan._repair.trial.probe import Probe
 from gradsan._repair.trial.progress import SharedCounter
 from gradsan._repair.trial.record import Ending, LeafHistory, Plan, Run
-from gradsan._repair.trial.values import ValueRecorder
+from gradsan._repair.trial.sources import SourceLoader
 from gradsan._session.session import Session
 from gradsan._settings import Settings
-from gradsan._source import syntax
 from gradsan._source.naming import Naming
 from gradsan._torch import private
 from gradsan._watch.sites import Sites
 
-# These files in the scratch folder hold the pickled `Run` and the program's standard error.
+# These files in the scratch folder hold the pickled `Result` and the program's standard error.
 RESULT = "result"
 ERRORS = "errors"
 # A trial whose time is up stops at its next backward pass. If none comes within this long, an alarm stops it.
 GRACE_SECONDS = 2.0
 # A run goes on this far past its first warning, since a rule may yet withdraw that, or a graver fault may show.
 _ITERATIONS_AFTER_WARNING = 45
+# This much of the program's standard error is enough for the end of a traceback.
+_OUTPUT_BYTES = 2000
+
+
+class Result(NamedTuple):
+    run: Run
+    refused: bool = False  # whether the run's error may come from containment, as its text then says
+    at_command: bool = False  # whether the run was ended where the program, having trained nothing, starts a script
+    script: str = ""  # the script that was followed, or else one that ran in a child process
+
+
+class Route(NamedTuple):
+    """What a trial does about the user's scripts that the program starts, as a launcher does, before any training."""
+
+    passed: int | None = 0  # So many run in child processes, as the program asks. None stands for all.
+    follows: bool = False  # whether the next one then runs in the trial's own process, or else ends the run
 
 
 class _Moment(NamedTuple):
@@ -58,8 +68,20 @@ class _Moment(NamedTuple):
 
 class TrialProcess(Observer):
     def __init__(
-        self, program: _program.Program, settings: Settings, plan: Plan, scratch: str, counter: SharedCounter
+        self,
+        program: _program.Program,
+        settings: Settings,
+        plan: Plan,
+        route: Route,
+        scratch: str,
+        counter: SharedCounter,
     ) -> None:
+        self._route = route
+        self._commands = 0  # how many scripts the program has started
+        self._at_command = False
+        self._followed = ""
+        self._home = os.getcwd()
+        self._path = list(sys.path)
         self._program = program
         self._settings = settings
         self._plan = plan
@@ -68,7 +90,7 @@ class TrialProcess(Observer):
         self._run = Run()
         self._start = time.monotonic()
         self._containment = Containment(scratch)
-        self._values = ValueRecorder(plan.questions, self._run.answers) if plan.questions else None
+        self._sources = SourceLoader(plan, self._run, self._containment.is_generated)
         self._session: Session | None = None
         self._first_seen: dict[object, _Moment] = {}  # for each error or warning that still stands
         self._leaves: dict[Leaf, LeafHistory] = {}
@@ -77,7 +99,12 @@ class TrialProcess(Observer):
     def main(self) -> NoReturn:
         try:
             self._isolate()
-            self._prepare(sys._getframe())
+            seeding.fix_seeds(self._plan.seeds, self._run.seeds)
+            self._sources.install()
+            commands.intercept(self._before_command)
+            self._program.prepare()
+            if not self._route.follows:
+                self._observe(sys._getframe())
             self._execute()
         except BaseException:
             traceback.print_exc()
@@ -101,11 +128,32 @@ class TrialProcess(Observer):
         signal.setitimer(signal.ITIMER_REAL, self._plan.seconds + GRACE_SECONDS)
         self._containment.install()
 
-    def _prepare(self, floor: FrameType) -> None:
+    def _before_command(self, command: commands.Command) -> None:
+        has_trained = bool(self._run.passes or self._run.leaves)
+        if os.getpid() != self._process or has_trained or self._followed:
+            return
+        is_next = self._commands == self._route.passed
+        self._commands += 1
+        if is_next and self._route.follows:
+            self._follow(command)
+        elif is_next:
+            self._at_command = True
+            self._end("stopped")
+
+    def _follow(self, command: commands.Command) -> None:
+        """Run the script here, where it is watched and sees the launcher's files. The trial ends with it."""
+        self._program = command.program
+        self._followed = command.program.target
+        atexit._clear()
+        self._sources.forget_modules()
+        os.chdir(self._home)  # The places in findings start from the folder in which the watch begins.
+        self._observe(sys._getframe())
+        command.enter(self._path)
+        self._containment.redirect_temporary_files()
+        self._execute()
+
+    def _observe(self, floor: FrameType) -> None:
         plan = self._plan
-        seeding.fix_seeds(plan.seeds, self._run.seeds)
-        self._hook_imports()
-        self._program.prepare()
         self._probe = Probe(self._run, Sites(floor), plan.reference, self._before_pass)
         if plan.reference:
             self._hooks = torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.detach().clone(), lambda t: t)
@@ -124,7 +172,7 @@ class TrialProcess(Observer):
         try:
             code, main = self._program.load()
             if not self._program.is_module and os.path.isfile(self._program.target):
-                code = self._compile(code.co_filename)
+                code = self._sources.code_of(code.co_filename)
             if self._session is not None:
                 self._session.namespaces.append(vars(main))
             exec(code, vars(main))
@@ -136,20 +184,6 @@ class TrialProcess(Observer):
         with contextlib.suppress(Exception):
             _program.wind_down()
         self._end("finished")
-
-    def _hook_imports(self) -> None:
-        """Have the user's modules, and any edited library, imported from the trial's sources."""
-        loader = importlib.machinery.SourceFileLoader
-        original = loader.get_code
-        wanted = {*self._plan.sources, *(question.file for question in self._plan.questions)}
-
-        def get_code(instance: importlib.machinery.SourceFileLoader, name: str) -> CodeType | None:
-            path = os.fspath(instance.path)
-            if is_library(path) and os.path.realpath(path) not in wanted:
-                return original(instance, name)
-            return self._compile(path)
-
-        loader.get_code = get_code  # type: ignore[assignment,method-assign]
 
     def _hook_modes(self) -> None:
         """Keep note of which parameters belong to modules in evaluation mode."""
@@ -164,22 +198,6 @@ class TrialProcess(Observer):
             return original(module, mode)
 
         torch.nn.Module.train = train  # type: ignore[assignment,method-assign]
-
-    def _compile(self, path: str) -> CodeType:
-        """Compile the text that stands in for the file, and have tracebacks and the rules read the same."""
-        real = os.path.realpath(path)
-        data = self._plan.sources.get(real)
-        if data is None:
-            with io.open_code(path) as file:
-                data = file.read()
-        tree = syntax.quietly(lambda: ast.parse(data, path))
-        self._run.sources[real] = data
-        lines = io.StringIO(importlib.util.decode_source(data)).readlines()
-        # Without a modification time, linecache never checks this entry against the real file.
-        linecache.cache[path] = (len(data), None, lines, path)
-        if self._values is not None:
-            tree = self._values.instrument(real, tree)
-        return compile(tree, path, "exec", dont_inherit=True)
 
     def pass_starts(self, view: BackwardView) -> None:
         for leaf in view.leaves.values():
@@ -219,17 +237,26 @@ class TrialProcess(Observer):
             run.ending = ending
             run.seconds = time.monotonic() - self._start
             run.side_effects = self._containment.side_effects
+            cause = ""
             if error is not None:
                 run.error = _described(error)
+                # This needs our own frames, which printing the error takes out of its traceback.
+                cause = self._containment.suspected_cause(error, last_output(self._scratch))
                 if isinstance(error, Exception):
                     _program.print_exception(error)
                 sys.stderr.flush()
             if self._session is not None:
                 with private.unobserved():
                     self._conclude(self._session, error)
+            elif self._route.follows and not self._followed:
+                run.watch_failure = "the program did not start its script in every run"
+            refused = bool(cause) and not run.explained
+            if refused and not refusals.is_refusal(error):
+                run.error = refusals.qualified(run.error, cause)
+            script = self._followed or self._containment.child_script
             staged = os.path.join(self._scratch, f"{RESULT}.part")
             with open(staged, "wb") as file:
-                pickle.dump(run, file)
+                pickle.dump(Result(run, refused, self._at_command, script), file)
             os.replace(staged, os.path.join(self._scratch, RESULT))
         except BaseException:
             traceback.print_exc()
@@ -258,6 +285,14 @@ class TrialProcess(Observer):
         for leaf, history in self._leaves.items():
             history.used = leaf.target or leaf.grad_read >= 0 or leaf.update is not None
             history.name = names.leaf(leaf)
+
+
+def last_output(scratch: str) -> str:
+    """The end of what the program has written to its standard error."""
+    with contextlib.suppress(OSError), Path(scratch, ERRORS).open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - _OUTPUT_BYTES))
+        return file.read().decode(errors="replace")
+    return ""
 
 
 def _identity(finding: Finding) -> object:

@@ -11,6 +11,7 @@ from gradsan._kinds.registry import KINDS
 from gradsan._report import parameters
 from gradsan._report.html.drawings import drawing
 from gradsan._report.html.markup import Markup, asset, class_list, joined, prose, tag
+from gradsan._report.html.repairs import trial_blocks
 from gradsan._report.terminal import where
 from gradsan._report.wording import CONTEXT_BEFORE_MARK, marked_span, notes_of, severity_counts
 from gradsan._words import listed
@@ -86,11 +87,21 @@ def _section(number: int, finding: Finding, figure: Markup | None) -> Markup:
         *_excerpts(finding),
         figure,
         tag("ul", "notes", *(tag("li", "", prose(note)) for note in notes)) if notes else None,
-        _help("help", finding.fix) if finding.fix else None,
-        *(_help("or", fix) for fix in finding.alternatives),
+        *_advice(finding),
+        *(trial_blocks(finding.trials) if finding.trials else ()),
         tag("p", "hint", prose(lesson)) if lesson else None,
         id=f"f{number}",
     )
+
+
+def _advice(finding: Finding) -> Iterator[Markup]:
+    """Repairs of the user's files that have been tried take the place of the finding's own advice."""
+    if finding.trials and any(repair.status != "library" for repair in finding.trials.repairs):
+        return
+    if finding.fix:
+        yield _help("help", finding.fix)
+    for fix in finding.alternatives:
+        yield _help("or", fix)
 
 
 def _help(title: str, fix: Fix) -> Markup:
