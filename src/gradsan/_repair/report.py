@@ -118,9 +118,11 @@ def _why_chosen(fault: FaultOutcome, chosen: Option) -> str:
     sentence = f"repair {chosen.number}, as {why}"
     others = [option for option in fault.options if option is not chosen]
     if others:
-        sentence += f"; they train differently, and {_choose_flags(others)} takes the other"
+        which = "the other" if len(others) == 1 else "another"
+        sentence += f"; they train differently, and {_choose_flags(others)} takes {which}"
     return sentence
 
 
 def _choose_flags(options: list[Option]) -> str:
-    return " or ".join(f"`--choose {option.number}`" for option in options)
+    *others, last = (f"`--choose {option.number}`" for option in options)
+    return f"{', '.join(others)} or {last}" if others else last
