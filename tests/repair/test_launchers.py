@@ -55,6 +55,12 @@ def test_a_program_that_trains_after_running_a_helper_is_no_launcher(fix, write,
     assert "the program starts" not in done.said
 
 
+def test_the_error_of_a_script_that_fails_is_shown(fix, write):
+    write("import missing_module", "inner.py", prelude="")
+    done = fix("import subprocess, sys\nsubprocess.check_call([sys.executable, 'inner.py'])")
+    assert "not autograd's: ModuleNotFoundError: No module named 'missing_module'" in done.said
+
+
 def test_a_script_that_cannot_be_followed_is_named(fix, write):
     write("print('training')", "inner.py", prelude="")
     done = fix("import subprocess, sys\nsubprocess.Popen([sys.executable, 'inner.py']).wait()")

@@ -57,15 +57,22 @@ class Launcher:
 
     def _find_route(self, plan: Plan, title: str) -> tuple[Route, Result]:
         """Run the program itself or, if it is a launcher, the first of its scripts that trains."""
+        failures = []
         for passed in range(_MOST_COMMANDS):
             result = self._run(plan, Route(passed), title)
             if not result.at_command:
-                return Route(None), result
+                break
             route = Route(passed, follows=True)
             result = self._run(plan, route, title)
-            if result.run.passes or result.run.alarms or result.run.ending == "timed out":
+            if _has_trained(result.run) or result.run.ending == "timed out":
                 return route, result
-        return Route(None), self._run(plan, Route(None), title)
+            if result.run.ending == "raised":
+                failures.append((route, result))
+        else:
+            result = self._run(plan, Route(None), title)
+        if failures and not _has_trained(result.run):
+            return failures[0]  # The script's own error says more than its launcher's.
+        return Route(None), result
 
     def _run(self, plan: Plan, route: Route, title: str) -> Result:
         with tempfile.TemporaryDirectory(prefix="gradsan-", ignore_cleanup_errors=True) as folder:
@@ -106,6 +113,10 @@ class Launcher:
             for end in (orders_in, orders_out, gone):
                 os.close(end)
             os.waitpid(supervisor, 0)
+
+
+def _has_trained(run: Run) -> bool:
+    return bool(run.passes or run.alarms)
 
 
 def _result(scratch: str) -> Result:
