@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from gradsan._repair.trial.record import Gradient, LeafHistory, Run
@@ -29,9 +29,13 @@ class Difference:
 
 def losses_kept(first: Run, second: Run, noise: float = 0.0) -> int:
     """How many of the first run's losses, from the start, the second has too: singly, summed, or nearby."""
-    ours = [one.loss for one in first.passes]
-    theirs = [one.loss for one in second.passes]
-    matched: set[int] = set()
+    matches = match_losses([one.loss for one in first.passes], [one.loss for one in second.passes], noise)
+    return sum(map(len, matches.values()))
+
+
+def match_losses(ours: Sequence[float], theirs: Sequence[float], noise: float) -> dict[int, range]:
+    """For the index of one of their losses, the indices of ours that add up to it. It stops at the first miss."""
+    matched: dict[int, range] = {}
     kept = 0
     while kept < len(ours):
         nearby = range(max(0, len(matched) - _NEAR), min(len(theirs), len(matched) + _NEAR))
@@ -40,9 +44,9 @@ def losses_kept(first: Run, second: Run, noise: float = 0.0) -> int:
         if match is None:
             break
         count, index = match
+        matched[index] = range(kept, kept + count)
         kept += count
-        matched.add(index)
-    return kept
+    return matched
 
 
 def _match_sum(losses: Sequence[float], others: dict[int, float], noise: float) -> tuple[int, int] | None:
@@ -74,8 +78,7 @@ def _pairs(
 def gradients_differ(first: Run, second: Run, trained: Run, passes: int, noise: float = 0.0) -> Difference | None:
     """The earliest difference among the gradients that the first run had after so many passes."""
     pairs = list(_pairs(first, second, trained))
-    first_norms = [ours[0].norm for _, ours, _ in pairs if ours and math.isfinite(ours[0].norm)]
-    floor = _GRADIENT_FLOOR * max(first_norms, default=0.0)
+    floor = rounding_floor(ours[0] for _, ours, _ in pairs if ours)
     completed = second.iterations - 1 if second.ending == "raised" else second.iterations
     found = []
     for name, ours, theirs in pairs:
@@ -88,11 +91,31 @@ def gradients_differ(first: Run, second: Run, trained: Run, passes: int, noise: 
                 if was_due and gradient.norm > floor:
                     found.append(Difference(name, gradient.passes))
                 break
-            tolerance = max(_GRADIENT_TOLERANCE, _ROUNDING_EPSILONS * gradient.precision) + noise
-            if _distance(gradient, theirs[index], floor) > tolerance:
+            if _distance(gradient, theirs[index], floor) > _tolerance(gradient, noise):
                 found.append(Difference(name, gradient.passes))
                 break
     return min(found, key=lambda difference: difference.passes, default=None)
+
+
+def rounding_floor(gradients: Iterable[Gradient]) -> float:
+    """The size below which a gradient beside these is only rounding error."""
+    return _GRADIENT_FLOOR * max((one.norm for one in gradients if math.isfinite(one.norm)), default=0.0)
+
+
+def _tolerance(gradient: Gradient, noise: float) -> float:
+    return max(_GRADIENT_TOLERANCE, _ROUNDING_EPSILONS * gradient.precision) + noise
+
+
+def same_sum(ours: Sequence[Gradient], theirs: Sequence[Gradient], floor: float, noise: float) -> bool:
+    """Whether two lists of gradients add up to the same. What is not finite cannot be compared, and passes."""
+    both = [*ours, *theirs]
+    size = sum(one.norm for one in both) / 2
+    if not both or not math.isfinite(size):
+        return True
+    gap = abs(sum(one.projection for one in ours) - sum(one.projection for one in theirs))
+    if len(ours) <= 1 and len(theirs) <= 1:  # Norms do not add up.
+        gap = max(gap, abs(sum(one.norm for one in ours) - sum(one.norm for one in theirs)))
+    return gap <= floor + size * _tolerance(both[0], noise)
 
 
 def first_change(first: Run, second: Run, passes: int) -> int:
@@ -164,7 +187,9 @@ def check_training(first: Run, second: Run, fault: int, lasting: bool) -> tuple[
         if lasting and before.held and before.reached >= fault and after.stepped > fault:
             since = fault
         gradients = [one for one in after.gradients if one.passes > since]
-        if any(one.norm > 0 for one in before.gradients):
+        # A unit that has died in the original by then may be dead in the trial too.
+        meanwhile = [one for one in before.gradients if since < one.passes <= len(second.passes)]
+        if any(one.norm > 0 for one in meanwhile or before.gradients):
             gradients = [one for one in gradients if one.norm != 0]
         if gradients:
             still_training += 1

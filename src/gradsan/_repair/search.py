@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from gradsan._findings import Finding
@@ -13,12 +13,14 @@ from gradsan._ownership.code import is_library
 from gradsan._repair import compare
 from gradsan._repair.edits.catalogue import Keeps, Strategy, strategies
 from gradsan._repair.edits.context import Candidate, EditContext
+from gradsan._repair.later_use import later_use
 from gradsan._repair.layout import CannotRewrite
 from gradsan._repair.project import Project
 from gradsan._repair.rewrite import rewritten
 from gradsan._repair.trial.record import Run
 from gradsan._repair.trial_runner import Sources, TrialRunner, Version
-from gradsan._repair.verifier import Rejected, Verification, Verifier
+from gradsan._repair.verdict import Rejected, Verification
+from gradsan._repair.verifier import Verifier
 
 # Each trial runs the user's program, so these limits keep a search from taking hours.
 _MOST_CANDIDATES = 10  # for one strategy
@@ -43,6 +45,7 @@ class Option:
     end: Version  # once the faults that it brings to light are repaired too
     exact_to_end: bool  # whether this repair and those further ones all leave the gradients as they were written
     number: int | None = None  # for --choose
+    frozen: Verification = field(default_factory=Verification)  # the part of `verification` with frozen weights
 
     @property
     def doubt(self) -> str:
@@ -110,23 +113,43 @@ class Search:
             return self._searched[key]
         fault = FaultOutcome(finding)
         verifier = Verifier(self._trials, version, finding)
-        answer = functools.partial(self._trials.answer, version.sources, verifier.iterations)
-        context = EditContext(Project(version.sources), finding, version.run, answer)
+        context = self._context(verifier)
         for strategy in strategies(finding):
-            self._try_strategy(fault, verifier, context, strategy, depth)
+            self._try_edits(fault, verifier, context, strategy, _edits(context, strategy), depth)
         held = [option.candidate.title for option in fault.options]
         fault.rejected = [(title, reason) for title, reason in dict.fromkeys(fault.rejected) if title not in held]
         _favour(fault)
         self._searched[key] = fault
         return fault
 
-    def _try_strategy(
-        self, fault: FaultOutcome, verifier: Verifier, context: EditContext, strategy: Strategy, depth: int
+    def judge(
+        self, version: Version, finding: Finding, strategy: Strategy, candidate: Candidate, after: Sources
+    ) -> FaultOutcome:
+        """What would become of the fault if the edited files `after` were the only candidate."""
+        fault = FaultOutcome(finding)
+        verifier = Verifier(self._trials, version, finding)
+        self._try_edits(fault, verifier, self._context(verifier), strategy, [(candidate, after)], depth=0)
+        _favour(fault)
+        return fault
+
+    def _context(self, verifier: Verifier) -> EditContext:
+        version = verifier.version
+        answer = functools.partial(self._trials.answer, version.sources, verifier.iterations)
+        return EditContext(Project(version.sources), verifier.finding, version.run, answer)
+
+    def _try_edits(
+        self,
+        fault: FaultOutcome,
+        verifier: Verifier,
+        context: EditContext,
+        strategy: Strategy,
+        edits: Iterable[tuple[Candidate, Sources]],
+        depth: int,
     ) -> None:
         """Take the first edit that holds by itself, or else the first that does with further repairs."""
         deferred = []
         most = 1 if strategy.tempting else _MOST_CANDIDATES
-        for candidate, after in itertools.islice(_edits(context, strategy), most):
+        for candidate, after in itertools.islice(edits, most):
             upstream = any(map(is_library, after))
             if upstream and (fault.upstream or strategy.tempting):
                 continue
@@ -160,6 +183,9 @@ class Search:
         self, verifier: Verifier, context: EditContext, strategy: Strategy, candidate: Candidate, after: Sources
     ) -> Option:
         """Run the program with the edited files `after`. Raises `Rejected` if the repair does not hold."""
+        repair = strategy.fix.kind
+        if repair == "drop-retain" and (use := later_use(context)):
+            raise Rejected(f"not tried, as no trial can show that the graph is never needed, and {use}")
         sources = {**verifier.version.sources, **after}
         same_as = None
         if candidate.same_as is not None:
@@ -168,16 +194,18 @@ class Search:
         if candidate.guess:
             strategy = replace(strategy, keeps="reference")
         run = self._trials.trial(sources, verifier.iterations, candidate.title)
-        verification = verifier.verify(sources, run, strategy.keeps, same_as)
+        verification = verifier.verify(sources, run, strategy.keeps, same_as, repair)
+        frozen = Verification() if strategy.tempting else verifier.verify_frozen(sources, strategy.keeps, repair)
         if run.ending == "stopped" and not strategy.tempting and not verifier.new_faults(sources, run):
             longer = self._trials.run_longer(sources, run)
             if longer.iterations >= run.iterations:
                 run = longer
-                verification = verifier.verify(sources, run, strategy.keeps, same_as)
+                verification = verifier.verify(sources, run, strategy.keeps, same_as, repair)
+        verification.extend(frozen)
         before = {path: file.data for path in after if (file := context.project.file(path))}
         version = Version({**self._trials.originals, **sources}, run)
         exact = strategy.keeps in ("reference", "original")
-        return Option(strategy, candidate, before, after, version, verification, end=version, exact_to_end=exact)
+        return Option(strategy, candidate, before, after, version, verification, version, exact, frozen=frozen)
 
     def _accept(self, fault: FaultOutcome, verifier: Verifier, option: Option, depth: int) -> bool:
         """Record the option as a repair if it holds once the faults that it reveals are repaired, and say if it did."""
@@ -186,7 +214,8 @@ class Search:
             if end is not option.version and option.version.run.ending == "raised":
                 # The first trial was cut short by another fault, so the run that gets through is verified too.
                 keeps: Keeps = option.strategy.keeps if option.exact_to_end else "none"
-                option.verification = verifier.verify(end.sources, end.run, keeps)
+                option.verification = verifier.verify(end.sources, end.run, keeps, repair=option.strategy.fix.kind)
+                option.verification.extend(option.frozen)
         except Rejected as reason:
             fault.rejected.append((option.candidate.title, str(reason)))
             return False
@@ -206,7 +235,12 @@ class Search:
             finding = revealed[0]
             if verifier.is_made_by_edit(end.sources, end.run, finding):
                 raise _new_fault(end.run, finding)
-            further = self._search(end, finding, depth + 1).favoured
+            revealed_fault = self._search(end, finding, depth + 1)
+            further = revealed_fault.favoured
+            if further is None and revealed_fault.options and end.run.ending == "raised":
+                # Alone, this repair would leave a program that still fails, so it waits for that choice.
+                further = revealed_fault.options[0]
+                option.frozen.doubt = option.verification.doubt = "how to repair the fault that comes after this one"
             if further is not None:
                 end = further.end
                 option.exact_to_end = option.exact_to_end and further.exact_to_end
@@ -279,6 +313,8 @@ def _favour(fault: FaultOutcome) -> None:
     if preferred:
         fault.favoured = preferred[0]
         fault.why = preferred[0].candidate.preferred
+    elif advised and len(fault.options) > 1 and not _keeps_forward(advised[0]):
+        advised[0].verification.doubt = "which was meant, since the likelier repair changes the forward values"
     elif faithful:
         fault.favoured = faithful[0]
         fault.why = "it keeps the forward values and the order of updates"
@@ -290,7 +326,10 @@ def _favour(fault: FaultOutcome) -> None:
         fault.favoured = fault.options[0]
 
 
+def _keeps_forward(option: Option) -> bool:
+    return option.verification.keeps_forward or option.strategy.fix.kind == "detach"
+
+
 def _is_faithful(option: Option) -> bool:
     """Whether the repair keeps the forward values and the order of updates."""
-    kind = option.strategy.fix.kind
-    return (option.verification.keeps_forward or kind == "detach") and kind != "reorder"
+    return _keeps_forward(option) and option.strategy.fix.kind != "reorder"

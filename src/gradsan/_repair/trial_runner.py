@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gradsan._repair.trial.launcher import Launcher
-from gradsan._repair.trial.record import Answer, Plan, Question, Run
+from gradsan._repair.trial.record import Answer, Plan, Question, Reference, Run
 
 Sources = Mapping[str, bytes]  # the contents of files, by real path
 
@@ -55,7 +55,11 @@ class TrialRunner:
 
     def reference(self, sources: Sources, iterations: int, watch: bool = False) -> Run:
         """Run with every graph kept and every saved value copied, which gives the gradients as they were written."""
-        return self._run(Plan(sources, self._limit, iterations, watch, reference=True), "running the reference")
+        return self._run(Plan(sources, self._limit, iterations, watch, Reference()), "running the reference")
+
+    def frozen(self, sources: Sources, iterations: int, reference: Reference) -> Run:
+        plan = Plan(sources, self._limit, iterations, watch=False, reference=replace(reference, frozen=True))
+        return self._run(plan, "running with frozen weights")
 
     def rerun(self, version: Version) -> Run:
         plan = Plan(version.sources, self._limit, version.run.iterations, watch=False)

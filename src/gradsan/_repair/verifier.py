@@ -5,35 +5,24 @@ from __future__ import annotations
 import difflib
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from gradsan._findings import Finding, Place
+from gradsan._findings import Finding, FixKind, Place
 from gradsan._kinds.groups import MISSING_GRADIENT, OLD_GRAPH
 from gradsan._kinds.registry import KINDS
 from gradsan._repair import compare
 from gradsan._repair.edits.catalogue import Keeps
+from gradsan._repair.frozen import FrozenComparison, Horizon
+from gradsan._repair.standards import standard
 from gradsan._repair.trial.record import ITERATIONS_PAST_FAULT, LeafHistory, Run
 from gradsan._repair.trial_runner import Sources, TrialRunner, Version
+from gradsan._repair.verdict import Rejected, Verification, first_iterations
 from gradsan._words import counted, quoted
 
 # If two runs of the same program differ by more than this, a wrong repair could hide in the noise.
 _MOST_NOISE = 1e-3
 # Noise is measured from a single pair of runs, so a trial may differ by this many times as much.
 _NOISE_MARGIN = 10
-
-
-class Rejected(Exception):
-    """Its text completes a sentence about the candidate: "runs, but ..."."""
-
-
-@dataclass
-class Verification:
-    """What was checked, in words, and what the repair was seen to keep."""
-
-    checks: list[str] = field(default_factory=list)
-    doubt: str = ""  # what the trial was too short to show
-    keeps_forward: bool = False
-    exact: bool = False  # its gradients are those of the reference, or of the original
 
 
 @dataclass(frozen=True)
@@ -73,7 +62,9 @@ class Verifier:
             earlier = self.run.passes[: self._fault]
             self._onset = next((index for index, one in enumerate(earlier) if one.reaches_back), self._fault)
 
-    def verify(self, sources: Sources, trial: Run, keeps: Keeps, same_as: Run | None = None) -> Verification:
+    def verify(
+        self, sources: Sources, trial: Run, keeps: Keeps, same_as: Run | None = None, repair: FixKind = "manual"
+    ) -> Verification:
         """Raises `Rejected` unless the repair holds. A trial that another fault has ended is checked as far as it got.
 
         `same_as` is the run of a plainer edit, whose gradients the trial must have.
@@ -93,7 +84,11 @@ class Verifier:
 
         self._check_fault_is_gone(sources, trial)
         verification = Verification()
-        self._check_losses(trial, verification, keeps)
+        if repair == "remove" and self.finding.kind == "shared-forward":
+            verification.keeps_forward = True  # Its passes differ from the start, so it is compared only frozen.
+            keeps = "none"
+        else:
+            self._check_losses(trial, verification, keeps)
         if paused and _is_complete(trial):
             verification.doubt = f"whether {_names(paused)} will train again after iteration {trial.iterations:,}"
         elif training and not stopped and not paused:
@@ -101,6 +96,23 @@ class Verifier:
             verification.checks.append(f"the {counted(training, 'tensor')} being trained still {verb} a gradient")
         self._check_gradients(trial, verification, keeps, same_as)
         return verification
+
+    def verify_frozen(self, sources: Sources, keeps: Keeps, repair: FixKind) -> Verification:
+        """Compare past the fault. Raises `Rejected` unless the repair holds."""
+        wanted = standard(self.finding.kind, repair, keeps)
+        if wanted is None:
+            return Verification()
+        horizon = Horizon(self._onset, self._fault, self.iterations)
+        comparison = FrozenComparison(self.trials, self.version, sources, wanted, horizon)
+        if self.finding.kind == "shared-forward":
+            comparison.check_applied_once()
+        try:
+            return comparison.verify(noise=0.0)
+        except Rejected:
+            noise = self._noise()
+            if not noise:
+                raise
+            return comparison.verify(noise)
 
     def reference(self) -> Run:
         return self.trials.reference(self.version.sources, self.iterations)
@@ -129,10 +141,15 @@ class Verifier:
         """Only when numbers differ is the original run again, to learn how much they do so by themselves."""
         if holds(0.0):
             return True
+        noise = self._noise()
+        return noise > 0 and holds(noise)
+
+    def _noise(self) -> float:
+        """By how much a trial may differ for no other reason than that the program does not repeat itself exactly."""
         noise = compare.noise_between(self.run, self.trials.rerun(self.version))
         if noise > _MOST_NOISE:
             raise Rejected("could not be checked: the program gives other losses each time, even with the same seeds")
-        return noise > 0 and holds(_NOISE_MARGIN * noise)
+        return _NOISE_MARGIN * noise
 
     def _losses_to_keep(self, trial: Run, keeps: Keeps) -> int:
         """Losses must stay until the fault, or until the repair has changed an update, as it may be meant to."""
@@ -202,7 +219,9 @@ class Verifier:
         count = compare.gradient_count(baseline.run, trial, self.run, baseline.passes)
         if count:
             matches = counted(count, "gradient matches", "gradients match")
-            verification.checks.append(f"{matches} {baseline.name}{baseline.explanation}")
+            reached = baseline.run.passes[: baseline.passes]
+            span = first_iterations(min(trial.iterations, reached[-1].iteration if reached else 1))
+            verification.checks.append(f"{matches} {baseline.name}, in {span}{baseline.explanation}")
         verification.exact = _is_complete(trial) and keeps in ("reference", "original")
 
     def same_fault(self, sources: Sources, trial: Run, finding: Finding) -> Finding | None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import math
 import sys
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -18,7 +19,11 @@ from gradsan._model.events import BackwardPass, BackwardSite
 from gradsan._model.origins import Origins
 from gradsan._model.sites import Site
 from gradsan._model.timeline import Timeline
-from gradsan._repair.trial.record import Gradient, LeafHistory, MeasuredPass, Run, Stack
+from gradsan._repair.trial import cutting, shares
+from gradsan._repair.trial.freezing import Freezer
+from gradsan._repair.trial.lists import GrowingLists
+from gradsan._repair.trial.measuring import measure
+from gradsan._repair.trial.record import LeafHistory, MeasuredPass, MeasuredUpdate, Reference, Run, Stack
 from gradsan._source.files import Source
 from gradsan._torch import private
 from gradsan._watch import tensors
@@ -28,20 +33,19 @@ from gradsan._watch.graph import LiveGraph
 from gradsan._watch.ledger import is_internal
 from gradsan._watch.sites import Sites
 
-# At most this many values of a gradient go into its projection, which keeps large models cheap to measure.
-_SAMPLE = 4096
 # A program may make new leaves in every iteration, so only this many are followed.
 _MOST_LEAVES = 20_000
-# Types with a larger epsilon than this are half precision, in which a norm would overflow or be rounded badly.
-_HALF_PRECISION = 1e-4
 
 
 class Probe:
-    def __init__(self, run: Run, sites: Sites, retain: bool, before_pass: Callable[[int], None]) -> None:
-        """`before_pass` is told the iteration, and may end the process. `retain` makes every pass keep its graph."""
+    def __init__(self, run: Run, sites: Sites, reference: Reference | None, before_pass: Callable[[int], None]) -> None:
+        """`before_pass` is told the iteration, and may end the process."""
         self._run = run
         self._sites = sites
-        self._retain = retain
+        self._retain = reference is not None
+        self._reference = reference or Reference()
+        self._freezer = Freezer(run) if self._reference.frozen else None
+        self._lists = None if self._reference.lists_from is None else GrowingLists(run, self._reference)
         self._before_pass = before_pass
         self._known: dict[int, tuple[tensors.Ref, LeafHistory]] = {}  # by the tensor's id
         self._fingerprints: Counter[object] = Counter()
@@ -61,13 +65,17 @@ class Probe:
         def add_param_group(optimizer: Optimizer, param_group: dict[str, Any]) -> None:
             add_group(optimizer, param_group)
             with private.unobserved():
-                self._parameters(optimizer)
+                parameters = self._parameters(optimizer)
+                if self._freezer is not None:
+                    self._freezer.held(parameter for parameter, _ in parameters)
 
         Optimizer.add_param_group = add_param_group  # type: ignore[assignment,method-assign]
         register_optimizer_step_pre_hook(functools.partial(self._stepping, False))
         register_optimizer_step_post_hook(functools.partial(self._stepping, True))
         private.hide_from_compiler(Probe._stepping.__code__)
         private.hide_from_compiler(Probe._engine.__code__)
+        if self._freezer is not None:
+            self._freezer.install()
 
     def history_of(self, tensor: Tensor) -> LeafHistory | None:
         """The record of a leaf, which is begun if need be. It is None for a leaf that is not followed."""
@@ -76,7 +84,7 @@ class Probe:
             return history
         if len(self._run.leaves) >= _MOST_LEAVES or torch.nn.parameter.is_lazy(tensor):
             return None
-        values = measure(tensor, 0)
+        values = measure(tensor, 0) if self._freezer is None else self._freezer.unjittered(tensor)
         fingerprint = (tuple(tensor.shape), f"{values.norm:.5g} {values.projection:.5g}" if values else "")
         self._fingerprints[fingerprint] += 1
         rank = self._fingerprints[fingerprint]
@@ -106,7 +114,8 @@ class Probe:
             leaves = self._begin(entered, roots, graph, reaches_all=not inputs)
         self._depth += 1
         try:
-            results = engine(outputs, *args, **kwargs)
+            with self._as_reference(entered, graph, leaves):
+                results = engine(outputs, *args, **kwargs)
         finally:
             self._depth -= 1
         with private.unobserved():
@@ -119,6 +128,31 @@ class Probe:
                 self._run.derivatives += filter(None, (measure(one, len(self._run.passes)) for one in results))
         return results
 
+    def _as_reference(
+        self, entered: BackwardPass, graph: LiveGraph, leaves: list[tuple[Tensor, LeafHistory]]
+    ) -> contextlib.ExitStack:
+        """What a reference does round a pass, besides keeping its graph."""
+        run = self._run
+        around = contextlib.ExitStack()
+        if self._freezer is None:
+            return around
+        index = len(run.passes) - 1
+        with private.unobserved():
+            repeats = shares.earlier_pass(graph, index) if entered.fills_grad else None
+            run.passes[index] = run.passes[index]._replace(repeats=repeats, random_state=_random_state())
+            if self._reference.cut:
+                around.enter_context(cutting.at_boundary(graph, entered, run.iterations))
+            # A reentrant checkpoint gives gradients to parameters that the graph does not show.
+            followed = {id(leaf): (leaf, history) for leaf, history in [*leaves, *self._held()] if leaf.is_leaf}
+            if entered.fills_grad:
+                around.enter_context(shares.recorded(list(followed.values()), index))
+        around.callback(self._freezer.reached, [leaf for leaf, _ in followed.values()])
+        return around
+
+    def _held(self) -> list[tuple[Tensor, LeafHistory]]:
+        alive = ((ref.get(), history) for ref, history in self._known.values() if history.held)
+        return [(leaf, history) for leaf, history in alive if leaf is not None]
+
     def _enter_pass(self, retains: bool, creates: bool, fills_grad: bool) -> BackwardPass:
         """Count the pass on a timeline of our own, since a trial need not be watched. The trial may end here."""
         frame = sys._getframe(1)  # a frame that held itself would keep the program's loss alive
@@ -130,6 +164,8 @@ class Probe:
         if self._timeline.iteration > self._run.iterations:
             self._run.iterations = self._timeline.iteration
             self._iteration_start = len(self._run.passes)
+            if self._lists is not None and self._run.iterations >= (self._reference.lists_from or 0):
+                self._lists.measure()
         return entered
 
     def _begin(
@@ -180,7 +216,10 @@ class Probe:
             return
         run = self._run
         with private.unobserved():
-            for parameter, history in self._parameters(optimizer):
+            parameters = self._parameters(optimizer)
+            if self._freezer is not None:
+                shares.apply([(one, history) for one, history in parameters if one.is_leaf], len(run.updates))
+            for parameter, history in parameters:
                 history.stepped = len(run.passes)
                 gradient = measure(parameter.grad, len(run.passes)) if parameter.is_leaf else None
                 if gradient is not None:
@@ -188,6 +227,7 @@ class Probe:
         site = self._sites.here(sys._getframe())
         self._timeline.add_update(site, None, self._clock.now(), nested=self._depth > 0)
         run.steps.append(self._stack(site))
+        run.updates.append(MeasuredUpdate(id(optimizer), len(run.passes)))
 
     def _stack(self, site: Site) -> Stack:
         if site not in self._stacks:
@@ -198,23 +238,8 @@ class Probe:
         return self._stacks[site]
 
 
-def measure(tensor: Tensor | None, passes: int) -> Gradient | None:
-    """The norm, and the product with a fixed direction, which also tells signs and places apart."""
-    if tensor is None:
-        return None
-    values = tensors.values_of(tensor.to_dense() if tensor.is_sparse else tensor)
-    if values is None or not values.is_floating_point():
-        return Gradient(passes, math.nan, math.nan, 0.0)
-    precision = torch.finfo(values.dtype).eps
-    flat = values.reshape(-1)
-    norm = float(torch.linalg.vector_norm(flat if precision < _HALF_PRECISION else flat.float()))
-    stride = len(flat) // _SAMPLE + 1
-    sample = flat[::stride].cpu().double()
-    return Gradient(passes, norm, float(sample @ _direction(len(sample))), precision)
-
-
-@functools.lru_cache(maxsize=512)
-def _direction(length: int) -> Tensor:
-    """Numbers that look random, and are made without touching the program's random state."""
-    with torch.inference_mode(False):
-        return torch.arange(1, length + 1, dtype=torch.float64, device="cpu").square().cos()
+def _random_state() -> int:
+    states = [torch.get_rng_state()]
+    if torch.cuda.is_initialized():
+        states += torch.cuda.get_rng_state_all()
+    return zlib.crc32(bytes(torch.cat(states).tolist()))

@@ -70,6 +70,16 @@ def span_of(node: ast.AST) -> Span:
 
 
 @dataclass(frozen=True)
+class Reference:
+    """A run that keeps every graph and copies what it saves, so that nothing is freed or overwritten."""
+
+    frozen: bool = False  # whether updates are skipped, and each leaf's account is kept
+    cut: bool = False  # whether gradients stop at the graphs of earlier iterations
+    lists_from: int | None = None  # the iteration from which the growth of lists is measured
+    trimmed: frozenset[int] = frozenset()  # lists that grow by so many items lose their old ones
+
+
+@dataclass(frozen=True)
 class Plan:
     """How to run the program once."""
 
@@ -77,7 +87,7 @@ class Plan:
     seconds: float
     iterations: int | None = None  # stop after this iteration; without one, soon after the first warning
     watch: bool = True
-    reference: bool = False  # keep every graph and copy what it saves, so that nothing is freed or overwritten
+    reference: Reference | None = None
     questions: tuple[Question, ...] = ()
     seeds: tuple[object, ...] = ()  # what the first run passed to the seeding functions
     steps: range = range(0)  # iterations to watch closely, besides the usual
@@ -90,6 +100,9 @@ class MeasuredPass(NamedTuple):
     iteration: int
     loss: float
     reaches_back: bool  # whether it crossed a graph that is older than the same call's last pass
+    # These are known in a frozen run.
+    repeats: int | None = None  # the index of an earlier pass whose loss has a term in common with this one's
+    random_state: int = 0  # a checksum
 
 
 class Gradient(NamedTuple):
@@ -99,6 +112,21 @@ class Gradient(NamedTuple):
     norm: float
     projection: float
     precision: float
+
+
+@dataclass
+class Share:
+    """What one pass added to a leaf's gradient, and what became of that."""
+
+    source: int  # the index of the pass
+    gradient: Gradient
+    updates: tuple[int, ...] = ()  # the indices of those that applied it
+    cleared: bool = False
+
+
+class MeasuredUpdate(NamedTuple):
+    optimizer: int  # the same for all steps of one optimizer
+    passes: int  # how many came before it
 
 
 @dataclass
@@ -113,6 +141,7 @@ class LeafHistory:
     reached: int = -1  # the last pass whose graph held it
     stepped: int = -1  # how many passes came before its optimizer's last update
     gradients: list[Gradient] = field(default_factory=list)
+    shares: list[Share] = field(default_factory=list)  # only in a frozen run
 
 
 @dataclass
@@ -127,6 +156,9 @@ class Run:
     transformed: bool = False  # whether some passes ran inside `torch.func`, where nothing can be measured
     passes: list[MeasuredPass] = field(default_factory=list)
     steps: list[Stack] = field(default_factory=list)  # where each optimizer step was called
+    updates: list[MeasuredUpdate] = field(default_factory=list)  # one for each of the steps
+    jittered: bool = False  # whether a frozen run has moved weights off their first values
+    growths: list[int] = field(default_factory=list)  # for each list that grew in every iteration, by how many items
     leaves: dict[Key, LeafHistory] = field(default_factory=dict)
     derivatives: list[Gradient] = field(default_factory=list)  # what `autograd.grad` returned
     findings: list[Finding] = field(default_factory=list)

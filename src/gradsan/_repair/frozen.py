@@ -1,0 +1,191 @@
+"""Compare a repair with the original past the fault, which is possible once the weights are frozen in both.
+
+Both run as a reference does, so that neither this fault nor another ends them.
+"""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from dataclasses import replace
+from typing import NamedTuple
+
+from gradsan._repair import compare
+from gradsan._repair.accounts import Account, Audit, Discrepancy, Match, same_loss
+from gradsan._repair.standards import Standard
+from gradsan._repair.trial.record import Key, Reference, Run
+from gradsan._repair.trial_runner import Sources, TrialRunner, Version
+from gradsan._repair.verdict import Rejected, Verification, first_iterations
+from gradsan._words import counted
+
+
+class Horizon(NamedTuple):
+    onset: int  # the index of the first pass that the fault may have affected
+    fault: int  # the index of the pass that met it
+    iterations: int  # how many are compared
+
+
+class FrozenComparison:
+    """One edit against one standard."""
+
+    def __init__(
+        self, trials: TrialRunner, version: Version, sources: Sources, standard: Standard, horizon: Horizon
+    ) -> None:
+        self._trials = trials
+        self._watched = version.run
+        self._sources = sources
+        self._standard = standard
+        self._onset, self._fault, self._iterations = horizon
+        self._reference = Reference(cut=standard.cut)
+        if standard.only_before_fault:
+            passes = self._watched.passes
+            self._reference = Reference(lists_from=max(1, passes[self._fault].iteration - 1) if passes else 1)
+        self._original = trials.frozen(version.sources, self._iterations, self._reference)
+        self._trial = trials.frozen(sources, self._iterations, self._reference)
+
+    def verify(self, noise: float) -> Verification:
+        """Raises `Rejected` unless the repair holds."""
+        passes = list(range(_completed(self._original)))
+        if self._standard.only_before_fault:
+            passes = passes[: self._onset]
+        if not self._standard.drops_repeats:
+            return self._compare(passes, noise)
+        try:
+            return self._compare([one for one in passes if one == same_loss(self._original, one)[0]], noise)
+        except Rejected:
+            return self._compare([one for one in passes if one == same_loss(self._original, one)[-1]], noise)
+
+    def _compare(self, passes: list[int], noise: float) -> Verification:
+        """`passes` are the indices of those of the original that the trial must have."""
+        original, trial = self._original, self._trial
+        losses = [original.passes[index].loss for index in passes]
+        found = compare.match_losses(losses, [one.loss for one in trial.passes[: _completed(trial)]], noise)
+        matches = [Match(tuple(passes[at] for at in ours), theirs) for theirs, ours in found.items()]
+        kept = sum(len(match.ours) for match in matches)
+        verification = Verification()
+        if kept < len(passes):
+            verification.doubt = self._explain_missing(passes[kept], matches)
+        elif self._is_short():
+            verification.doubt = f"whether it holds past the fault, as the original cannot run on ({_end(original)})"
+        if not matches:
+            return verification
+        self._check_no_pass_is_added(matches)
+        audit = self._audit(matches, noise)
+        self._check_updates(passes[kept - 1] + 1, noise)
+        verification.checks = self._checks(audit, kept, original.passes[passes[kept - 1]].iteration)
+        if self._standard.only_before_fault:
+            self._check_lists(noise)
+        return verification
+
+    def _is_short(self) -> bool:
+        """Whether the original ends before it has shown what a standard that is about the fault's own pass needs."""
+        standard = self._standard
+        needs_fault = not (standard.only_before_fault or standard.other_gradients or standard.trains_more)
+        return needs_fault and self._original.ending != "finished" and _completed(self._original) <= self._fault
+
+    def _explain_missing(self, index: int, matches: list[Match]) -> str:
+        """The trial lacks the loss of this pass. That rejects it, unless the comparison itself has failed."""
+        original, trial = self._original, self._trial
+        iteration = original.passes[index].iteration
+        taken = {match.theirs for match in matches}
+        rest = [one for at, one in enumerate(trial.passes[: _completed(trial)]) if at not in taken]
+        if not rest and trial.ending != "finished":
+            if trial.ending == "stopped" or index > self._fault:
+                return ""
+            return f"whether it holds past the fault, as it cannot run on with frozen weights ({_end(trial)})"
+        if rest and all(one.random_state != original.passes[index].random_state for one in rest):
+            return "whether other random numbers may be drawn, which leaves the edit's losses unchecked"
+        raise Rejected(f"runs, but with frozen weights it changes the loss in iteration {iteration:,}")
+
+    def _check_no_pass_is_added(self, matches: list[Match]) -> None:
+        taken = {match.theirs for match in matches}
+        last = self._trial.passes[max(taken)].iteration
+        for index, one in enumerate(self._trial.passes):
+            if index not in taken and one.iteration < last:
+                raise Rejected(f"runs, but adds a backward pass in iteration {one.iteration:,}")
+
+    def check_applied_once(self) -> None:
+        """With every graph kept, the original itself may add a gradient twice, and then it is no standard."""
+        run = self._trial if self._standard.drops_repeats else self._original
+        if self._fault >= len(run.passes):
+            return
+        key = Account(run, self._watched).applied_twice(self._fault)
+        if key is not None:
+            raise Rejected(f"runs, but {self._name(key)} gets the gradient of one loss twice")
+
+    def _audit(self, matches: list[Match], noise: float) -> Audit:
+        original, trial = Account(self._original, self._watched), Account(self._trial, self._watched)
+        if self._standard.only_where_stale:
+            passes = self._original.passes
+            matches = [match for match in matches if any(passes[index].reaches_back for index in match.ours)]
+        audit = Audit(original, trial, self._standard, noise)
+        discrepancy = audit.first_discrepancy(matches)
+        if discrepancy is not None:
+            raise Rejected(f"runs, but {self._worded(discrepancy)}")
+        return audit
+
+    def _worded(self, discrepancy: Discrepancy) -> str:
+        one = self._original.passes[discrepancy.match.ours[0]]
+        loss = "a loss"
+        if one.stack:
+            file, (line, *_) = one.stack[0]
+            loss = f"the backward in line {line} of {os.path.basename(file)}"
+        name = self._name(discrepancy.key)
+        return {
+            "lost": f"{loss} no longer trains {name}",
+            "gained": f"{loss} now also trains {name}",
+            "repeated": f"the gradient that {loss} gives {name} is applied more than once",
+            "differs": self._differs(name, one.iteration),
+        }[discrepancy.change]
+
+    def _differs(self, name: str, iteration: int) -> str:
+        return f"with frozen weights, the gradient of {name} in iteration {iteration:,} differs from {self._model}"
+
+    @property
+    def _model(self) -> str:
+        return "that of the original, cut between iterations" if self._standard.cut else "the original's"
+
+    def _check_updates(self, passes: int, noise: float) -> None:
+        """This also covers a program that puts its gradients together by hand, and what `autograd.grad` returns."""
+        if not self._standard.same_updates:
+            return
+        found = compare.gradients_differ(self._original, self._trial, self._watched, passes, noise)
+        if found is not None:
+            iteration = self._original.passes[found.passes - 1].iteration if found.passes else 1
+            raise Rejected(f"runs, but {self._differs(f'`{found.name}`' if found.name else 'a tensor', iteration)}")
+
+    def _check_lists(self, noise: float) -> None:
+        """A list that grew in step with one that is now emptied may be a log, or it may be that one's partner."""
+        emptied = Counter(self._original.growths) - Counter(self._trial.growths)
+        suspects = frozenset(emptied) & frozenset(self._trial.growths)
+        if not suspects:
+            return
+        trimmed = self._trials.frozen(self._sources, self._iterations, replace(self._reference, trimmed=suspects))
+        kept = compare.losses_kept(self._trial, trimmed, noise)
+        if kept < len(self._trial.passes):
+            raise Rejected("runs, but a list that grew in step with it still grows, and its old items reach the loss")
+
+    def _checks(self, audit: Audit, losses: int, iteration: int) -> list[str]:
+        weights = "frozen and jittered" if self._original.jittered else "frozen"
+        found = [f"{counted(losses, 'loss is', 'losses are')} unchanged"]
+        if audit.compared:
+            model = "those of the original, cut between iterations" if self._standard.cut else "the original's"
+            found.append(f"{counted(audit.compared, 'gradient matches', 'gradients match')} {model}")
+        checks = [f"with {weights} weights, in {first_iterations(iteration)}: {', and '.join(found)}"]
+        if audit.original.trained and not self._standard.only_where_stale:
+            rest = ", apart from those of other optimizers" if audit.strays else ""
+            checks.append(f"there, each loss still trains the tensors that it did{rest}")
+        return checks
+
+    def _name(self, key: Key) -> str:
+        history = self._watched.leaves.get(key)
+        return f"`{history.name}`" if history is not None and history.name else "a tensor"
+
+
+def _completed(run: Run) -> int:
+    """How many passes are sure to have run to their end."""
+    return len(run.passes) if run.ending in ("finished", "stopped") else max(0, len(run.passes) - 1)
+
+
+def _end(run: Run) -> str:
+    return run.error or f"it {run.ending}"
