@@ -26,10 +26,7 @@ from collections import Counter
 from pathlib import Path
 
 from gradsan._program import Program
-from gradsan._repair.edit import Edit
 from gradsan._repair.edits.catalogue import strategies
-from gradsan._repair.edits.context import Candidate
-from gradsan._repair.project import Project
 from gradsan._repair.search import Search
 from gradsan._repair.trial.launcher import Launcher
 from gradsan._repair.trial_runner import TrialRunner
@@ -197,9 +194,8 @@ class Case:
 
     def judge(self, strategy, source):
         self.launcher.count = 0  # The limit on the runs of one search is not meant for a sweep.
-        candidate = Candidate("the edit", Edit(Project(self.version.sources)))
         finding = self.version.run.findings[0]
-        return self.search.judge(self.version, finding, strategy, candidate, {self.path: source.encode()})
+        return self.search.judge(self.version, finding, strategy, {self.path: source.encode()})
 
     def verdict(self, strategy, source):
         options = self.judge(strategy, source).options

@@ -11,7 +11,7 @@ from gradsan._repair import compare
 from gradsan._repair.standards import Standard
 from gradsan._repair.trial.record import Gradient, Key, LeafHistory, Run, Share, Stack
 
-Change = Literal["lost", "gained", "repeated", "differs"]
+Change = Literal["lost", "gained", "repeated", "differs", "strays"]
 # A gradient that is never cleared is applied more often the longer a run lasts, so counting stops here.
 _REPEATEDLY = 2
 
@@ -122,6 +122,7 @@ class Audit:
     noise: float
     compared: int = 0  # how many gradients were found equal
     strays: int = 0  # and how many that strayed have gone or changed
+    kept_stray: Discrepancy | None = None  # the first that is still applied
 
     def __post_init__(self) -> None:
         shares = (share for history in self.original.run.leaves.values() for share in history.shares)
@@ -138,7 +139,7 @@ class Audit:
                 twins = [twin for twin in self._twins[key[:-1]] if twin != key]
                 if change and all(self._change(key, match, twin) for twin in twins):
                     return Discrepancy(change, key, match)
-        return None
+        return self.kept_stray if self.standard.must_drop_strays and not self.strays else None
 
     def _change(self, key: Key, match: Match, counterpart: Key | None = None) -> Change | None:
         standard = self.standard
@@ -165,6 +166,8 @@ class Audit:
             return None
         if self._same(ours, theirs):
             self.compared += 1
+            if len(wanted) < len(ours) and not self._is_negligible(ours):
+                self.kept_stray = self.kept_stray or Discrepancy("strays", key, match)
             return None
         if len(wanted) < len(ours) and (not wanted or self._same(wanted, theirs)):
             self.strays += 1

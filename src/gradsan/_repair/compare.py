@@ -181,7 +181,8 @@ def check_training(first: Run, second: Run, fault: int, lasting: bool) -> tuple[
         if not _was_training(before, fault):
             continue
         after = second.leaves.get(key, LeafHistory(born=0))
-        if before.held and after.stepped < 0:
+        never_steps = before.stepped >= 0 and second.ending == "finished"
+        if before.held and after.stepped < 0 and not never_steps:
             continue  # Its optimizer made no step in the second run, so nothing is known.
         since = 0
         if lasting and before.held and before.reached >= fault and after.stepped > fault:

@@ -48,6 +48,10 @@ class FrozenComparison:
         passes = list(range(_completed(self._original)))
         if self._standard.only_before_fault:
             passes = passes[: self._onset]
+        if self._standard.same_steps:
+            self._check_steps()
+        if self._standard.fills_reads and 0 < self._original.empty_reads <= self._trial.empty_reads:
+            raise Rejected("runs, but `.grad` is still None where it is read")
         if not self._standard.drops_repeats:
             return self._compare(passes, noise)
         try:
@@ -97,6 +101,14 @@ class FrozenComparison:
             return "whether other random numbers may be drawn, which leaves the edit's losses unchecked"
         raise Rejected(f"runs, but with frozen weights it changes the loss in iteration {iteration:,}")
 
+    def _check_steps(self) -> None:
+        passes = min(_completed(self._original), _completed(self._trial))
+        ours, theirs = (
+            [one.passes for one in run.updates if one.passes < passes] for run in (self._original, self._trial)
+        )
+        if ours != theirs:
+            raise Rejected("runs, but changes when the optimizers step")
+
     def _check_no_pass_is_added(self, matches: list[Match]) -> None:
         taken = {match.theirs for match in matches}
         last = self._trial.passes[max(taken)].iteration
@@ -127,14 +139,18 @@ class FrozenComparison:
     def _worded(self, discrepancy: Discrepancy) -> str:
         one = self._original.passes[discrepancy.match.ours[0]]
         loss = "a loss"
-        if one.stack:
-            file, (line, *_) = one.stack[0]
-            loss = f"the backward in line {line} of {os.path.basename(file)}"
+        own = [frame for frame in one.stack if os.path.realpath(frame[0]) in self._watched.sources]
+        if own:
+            file, (line, *_) = own[0]
+            loss = f"the backward in line {line}"
+            if len(self._watched.sources) > 1:
+                loss += f" of {os.path.basename(file)}"
         name = self._name(discrepancy.key)
         return {
             "lost": f"{loss} no longer trains {name}",
             "gained": f"{loss} now also trains {name}",
             "repeated": f"the gradient that {loss} gives {name} is applied more than once",
+            "strays": f"{loss} still trains {name}, which another optimizer holds",
             "differs": self._differs(name, one.iteration),
         }[discrepancy.change]
 
@@ -174,7 +190,7 @@ class FrozenComparison:
         checks = [f"with {weights} weights, in {first_iterations(iteration)}: {', and '.join(found)}"]
         if audit.original.trained and not self._standard.only_where_stale:
             rest = ", apart from those of other optimizers" if audit.strays else ""
-            checks.append(f"there, each loss still trains the tensors that it did{rest}")
+            checks.append(f"each of those losses still trains the tensors that it did{rest}")
         return checks
 
     def _name(self, key: Key) -> str:

@@ -122,13 +122,14 @@ class Search:
         self._searched[key] = fault
         return fault
 
-    def judge(
-        self, version: Version, finding: Finding, strategy: Strategy, candidate: Candidate, after: Sources
-    ) -> FaultOutcome:
-        """What would become of the fault if the edited files `after` were the only candidate."""
+    def judge(self, version: Version, finding: Finding, strategy: Strategy, after: Sources) -> FaultOutcome:
+        """What would become of the fault if the strategy had written only these files. This tests the verdict."""
         fault = FaultOutcome(finding)
         verifier = Verifier(self._trials, version, finding)
-        self._try_edits(fault, verifier, self._context(verifier), strategy, [(candidate, after)], depth=0)
+        context = self._context(verifier)
+        same_as = next((candidate.same_as for candidate, _ in _edits(context, strategy)), None)
+        candidate = Candidate("the edit", context.edit(), same_as)
+        self._try_edits(fault, verifier, context, strategy, [(candidate, after)], depth=0)
         _favour(fault)
         return fault
 

@@ -22,10 +22,13 @@ class Standard:
     only_before_fault: bool = False  # from the fault on, the losses change on purpose
     other_gradients: bool = False  # gradients may change and be gained, and none may be lost
     drops_strays: bool = False  # a loss may cease to train what another optimizer holds
+    must_drop_strays: bool = False  # and if any is applied, that is what the repair is for
     drops_repeats: bool = False  # of two passes from one loss, one may go
     applies_once: bool = False  # what was applied several times is applied once
     applies_discarded: bool = False  # a loss that trained nothing may now train
     trains_more: bool = False  # a leaf that nothing trained may now train
+    fills_reads: bool = False  # a `.grad` that was found empty no longer is
+    same_steps: bool = False  # the optimizers step in the same iterations
     same_updates: bool = False  # each update is also given the same gradient, after clipping and the like
 
 
@@ -39,18 +42,19 @@ def standard(fault: str, repair: FixKind, keeps: Keeps) -> Standard | None:
         return Standard(same_updates=True)
     if fault == "carried-state":
         if repair == "reset":
-            return Standard(only_before_fault=True)
-        if keeps == "none":
-            return Standard(cut=True, other_gradients=True)  # A statistic passes on no gradient at all.
-        return Standard(cut=True, same_updates=True)
+            return Standard(only_before_fault=True, same_steps=True)
+        if keeps == "none":  # A statistic passes on no gradient at all.
+            return Standard(cut=True, other_gradients=True, same_steps=True)
+        return Standard(cut=True, same_steps=True, same_updates=True)
     if fault == "stale-graph":
         if repair == "detach":
-            return Standard(cut=True, only_where_stale=True)
-        return Standard(trains_more=repair == "make-leaf")
+            return Standard(cut=True, only_where_stale=True, same_steps=True)
+        return Standard(trains_more=repair == "make-leaf", same_steps=True)
     if fault in _STRAYING and repair != "reconnect":
-        return Standard(drops_strays=True, applies_once=fault == "uncleared-grad")
+        must = repair == "detach" or fault == "stray-grad"
+        return Standard(drops_strays=True, must_drop_strays=must, applies_once=fault == "uncleared-grad")
     if fault in _AFTER_BACKWARD:
         return Standard(applies_discarded=fault == "discarded-grad", trains_more=fault == "remade-optimizer")
     if fault == "untrained-parameter":
         return Standard(trains_more=True)
-    return Standard(other_gradients=True)
+    return Standard(other_gradients=True, fills_reads=repair == "retain-grad")

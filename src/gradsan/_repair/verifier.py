@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from gradsan._kinds.registry import KINDS
 from gradsan._repair import compare
 from gradsan._repair.edits.catalogue import Keeps
 from gradsan._repair.frozen import FrozenComparison, Horizon
+from gradsan._repair.placement import stays_in_place
 from gradsan._repair.standards import standard
 from gradsan._repair.trial.record import ITERATIONS_PAST_FAULT, LeafHistory, Run
 from gradsan._repair.trial_runner import Sources, TrialRunner, Version
@@ -23,6 +25,8 @@ from gradsan._words import counted, quoted
 _MOST_NOISE = 1e-3
 # Noise is measured from a single pair of runs, so a trial may differ by this many times as much.
 _NOISE_MARGIN = 10
+# The statement at fault takes a snapshot or makes an update. A repair changes how it does so, and never when.
+_TIED_TO_A_PLACE = ("aliased-snapshot", "rebound-leaf")
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,7 @@ class Verifier:
             paused, _ = compare.check_training(self.run, trial, self._fault, lasting=True)
 
         self._check_fault_is_gone(sources, trial)
+        self._check_placement(sources)
         verification = Verification()
         if repair == "remove" and self.finding.kind == "shared-forward":
             verification.keeps_forward = True  # Its passes differ from the start, so it is compared only frozen.
@@ -127,6 +132,17 @@ class Verifier:
         ends_early = trial.iterations < self._fault_iteration and len(trial.steps) < len(self.run.steps)
         if _is_complete(trial) and ends_early:
             raise Rejected("runs, but ends before the iteration that had the fault")
+
+    def _check_placement(self, sources: Sources) -> None:
+        place = self.finding.location
+        if place is None or self.finding.kind not in _TIED_TO_A_PLACE:
+            return
+        path = os.path.realpath(place.file)
+        if path not in self.version.sources:
+            return
+        words = [word for name in self.finding.names for word in re.findall(r"\w+", name)]
+        if not stays_in_place(self.version.sources[path], sources[path], place.line, words):
+            raise Rejected(f"runs, but line {place.line} no longer runs where it did")
 
     def _fails_anyway(self, trial: Run) -> bool:
         """Whether the program raises this error without the edit too, once it gets that far."""

@@ -27,7 +27,9 @@ def stray_pass(view: BackwardView, first: BackwardPass, shared: list[Leaf], fork
     owners = optimizers_of(shared)
     if not owners or first.leaves is None or not first.fills_grad:
         return None
-    first_own = optimizers_of(set(first.leaves).difference(shared)) - owners
+    # A gradient that lands on one which an update has already applied is there to be cleared, and trains nothing.
+    first_own = optimizers_of(leaf for leaf in first.leaves if leaf not in shared and not _is_spent(leaf, first))
+    first_own -= owners
     second_own = optimizers_of(set(view.leaves.values()).difference(shared)) - owners
     updates = [update for update in view.timeline.updates if update.moment > first.moment]
     if any(update.nested for update in updates):
@@ -43,6 +45,10 @@ def stray_pass(view: BackwardView, first: BackwardPass, shared: list[Leaf], fork
     if first_own and (discarded or stepped & first_own or not second_own):
         return "first"
     return "second" if second_own and not first_own else None
+
+
+def _is_spent(leaf: Leaf, run: BackwardPass) -> bool:
+    return leaf.applied is not None and leaf.applied.moment < run.moment
 
 
 class Sharing:

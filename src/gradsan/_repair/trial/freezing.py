@@ -78,6 +78,9 @@ class Freezer(TorchFunctionMode):
                 self._jitter(weight)
         count = private.sequence_nr()
         result = func(*args, **kwargs)
+        if name == "get grad" and result is None:
+            with private.unobserved():
+                self._run.empty_reads += not args[0].is_leaf
         if weights and private.sequence_nr() > count:
             with private.unobserved():  # A graph has been built from them, so their values must stay.
                 self._settled.update({tensors.address(weight): tensors.Ref(weight) for weight in weights})

@@ -158,6 +158,7 @@ class Run:
     steps: list[Stack] = field(default_factory=list)  # where each optimizer step was called
     updates: list[MeasuredUpdate] = field(default_factory=list)  # one for each of the steps
     jittered: bool = False  # whether a frozen run has moved weights off their first values
+    empty_reads: int = 0  # how often a frozen run found nothing in `.grad` of a tensor that is no leaf
     growths: list[int] = field(default_factory=list)  # for each list that grew in every iteration, by how many items
     leaves: dict[Key, LeafHistory] = field(default_factory=dict)
     derivatives: list[Gradient] = field(default_factory=list)  # what `autograd.grad` returned

@@ -1,0 +1,48 @@
+"""Whether an edit leaves a statement where it was. When a snapshot is taken, or an update made, no loss need show."""
+
+from __future__ import annotations
+
+import ast
+import difflib
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from gradsan._source.syntax import parse
+
+
+class _Step(NamedTuple):
+    """A simple statement, with the headers of the functions, loops and branches that decide when it runs."""
+
+    headers: tuple[str, ...]
+    code: str
+
+
+def stays_in_place(before: bytes, after: bytes, line: int, words: Sequence[str]) -> bool:
+    """Whether the statement in this line, or one that takes its place and has one of the words, runs when it did."""
+    old = list(_steps(parse(before).body, ()))
+    new = [step for step, _ in _steps(parse(after).body, ())]
+    index = next((at for at, (_, one) in enumerate(old) if one.lineno <= line <= (one.end_lineno or line)), None)
+    if index is None:
+        return True
+    step = old[index][0]
+    opcodes = difflib.SequenceMatcher(None, [one for one, _ in old], new, autojunk=False).get_opcodes()
+    start, end = next((start, end) for _, first, last, start, end in opcodes if first <= index < last)
+    names = set(words) & _words(step) or _words(step)
+    return any(one.headers[: len(step.headers)] == step.headers and names & _words(one) for one in new[start:end])
+
+
+def _words(step: _Step) -> set[str]:
+    return set(re.findall(r"\w+", step.code))
+
+
+def _steps(block: Sequence[ast.stmt], headers: tuple[str, ...]) -> Iterator[tuple[_Step, ast.stmt]]:
+    for statement in block:
+        if isinstance(statement, ast.With):
+            yield from _steps(statement.body, headers)
+        elif isinstance(statement, ast.If | ast.For | ast.While | ast.FunctionDef | ast.ClassDef):
+            header = ast.unparse(statement).split("\n")[0]
+            yield from _steps(statement.body, (*headers, header))
+            yield from _steps(getattr(statement, "orelse", ()), (*headers, f"else of {header}"))
+        else:
+            yield _Step(headers, ast.unparse(statement)), statement
