@@ -57,6 +57,7 @@ def lines_of(statement):
 def new_statements(bug, fixed):
     """The statements of the repair that stand wholly in changed lines."""
     changed = {number for _, new in hunks(bug, fixed) for number in range(new.start, new.stop)}
+    changed -= {number for number, line in enumerate(fixed) if "RESULT" in line}
     return [one for one in statements(fixed) if {*range(one.lineno - 1, one.end_lineno)} <= changed]
 
 

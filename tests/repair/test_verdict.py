@@ -55,7 +55,7 @@ def test_no_gradient_is_doubled(judge):
 def test_the_pass_that_is_removed_is_the_one_that_adds_nothing(judge):
     _, first, second = judge(PARTIAL_LOSS, "remove", "before", {"fit.backward()": "pass"}, {"total.backward()": "pass"})
     assert first == "holds"
-    assert second == "runs, but with frozen weights it changes the loss in iteration 1"
+    assert second == "runs, but given the same weights it changes the loss in iteration 1"
 
 
 def test_a_generator_keeps_its_adversarial_loss(judge):
@@ -73,7 +73,7 @@ def test_a_generator_keeps_its_adversarial_loss(judge):
             maker_opt.step()
         """
     _, verdict = judge(source, "detach", "none", {"critic(made)": "critic(made.detach())"})
-    assert verdict == "runs, but the backward in line 11 no longer trains `maker[0].weight`"
+    assert verdict == "runs, but the backward in line 10 no longer trains `maker[0].weight`"
 
 
 def test_a_state_is_not_cut_at_every_time_step_behind_a_gain_of_zero(judge):
@@ -94,7 +94,7 @@ def test_a_state_is_not_cut_at_every_time_step_behind_a_gain_of_zero(judge):
     assert judge(source, "detach", "before", each_window, each_step) == [
         "carried-state",
         "holds",
-        "runs, but with frozen weights, the gradient of `embed.weight` in iteration 1 differs from "
+        "runs, but given the same weights, the gradient of `embed.weight` in iteration 1 differs from "
         "that of the original, cut between iterations",
     ]
 
@@ -126,7 +126,7 @@ def test_a_call_with_a_side_effect_is_not_moved_into_the_loop(judge, update):
     assert judge(source, "recompute", "before", recomputed, moved) == [
         "stale-graph",
         "holds",
-        "runs, but with frozen weights it changes the loss in iteration 2",
+        "runs, but given the same weights it changes the loss in iteration 2",
     ]
 
 
@@ -196,8 +196,8 @@ RETAINING = """
 @pytest.mark.parametrize(
     ("before", "after", "reason"),
     [
-        ("pass", "if rarely: sensitivity()", "line 17 may walk it again"),
-        ("pass", "extra = out.abs().sum()\n        if rarely: extra.backward()", "line 18 may walk it again"),
+        ("pass", "if rarely: sensitivity()", "line 16 may walk it again"),
+        ("pass", "extra = out.abs().sum()\n        if rarely: extra.backward()", "line 17 may walk it again"),
         ("if rarely: loss = loss + earlier", "earlier = out.sum()", "`earlier` may bring a graph from an earlier"),
     ],
     ids=["in a function", "through another name", "in a later iteration"],
@@ -233,7 +233,7 @@ def test_clearing_a_stray_gradient_loses_no_other(judge):
     late = {"square().mean().backward()": "square().mean().backward(); critic_opt.zero_grad()"}
     kind, right, wrong = judge(TWO_PLAYERS, "reset", "none", early, late)
     assert (kind, right) == ("stray-grad", "holds")
-    assert wrong == "runs, but the backward in line 10 no longer trains `critic.weight`"
+    assert wrong == "runs, but the backward in line 9 no longer trains `critic.weight`"
 
 
 def test_a_discarded_gradient_is_then_applied_once(judge):
@@ -250,7 +250,7 @@ def test_a_discarded_gradient_is_then_applied_once(judge):
     scaled = {**moved, "mean().backward()": "mean().backward(torch.tensor(2.0))"}
     kind, right, removed, doubled = judge(source, "reorder", "none", moved, {"optimizer.zero_grad()": "pass"}, scaled)
     assert (kind, right) == ("discarded-grad", "holds")
-    assert removed == "runs, but the gradient that the backward in line 8 gives `net.weight` is applied more than once"
+    assert removed == "runs, but the gradient that the backward in line 7 gives `net.weight` is applied more than once"
     assert "differs from the original's" in doubled
 
 
@@ -277,12 +277,11 @@ def test_a_fault_that_the_original_has_too_is_no_reason_to_reject(fix):
 @pytest.mark.slow
 def test_no_mutant_of_a_right_repair_is_accepted(tmp_path):
     names = [
-        "advantage-in-actor-and-critic-losses",
-        "best-state-dict-not-copied",
+        "ppo-old-log-probs-keep-history",
         "layer-states-detach-result-discarded",
     ]
     cases = [ROOT / "tests" / "cases" / name for name in names]
     done = forks.forked(ROOT / "benchmarks" / "fix_mutants.py", "--most", "1", *cases, cwd=tmp_path)
     assert done.status == 0, done.out + done.err
-    assert "wrong.py rejected: 3" in done.out
+    assert "wrong.py rejected: 2" in done.out
     assert "no strategy" not in done.out

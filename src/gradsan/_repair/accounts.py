@@ -100,9 +100,9 @@ class Account:
 
     def applied_twice(self, index: int) -> Key | None:
         """A leaf whose update applies the loss of this pass, and the same term again from an earlier pass."""
-        earlier = self.run.passes[index].repeats
+        earlier = same_loss(self.run, index)[0]
         for key, entries in self.entries.items():
-            if earlier is None or earlier not in entries or index not in entries:
+            if earlier == index or earlier not in entries or index not in entries:
                 continue
             if not entries[earlier].times or not entries[index].times:
                 continue
@@ -200,6 +200,5 @@ def _gradients(entries: list[_Entry]) -> list[Gradient]:
 
 def same_loss(run: Run, index: int) -> list[int]:
     """The passes, this one included, whose losses have a term in common with its own."""
-    earlier = run.passes[index].repeats
-    first = index if earlier is None else earlier
-    return [first, *(other for other, one in enumerate(run.passes) if one.repeats == first)]
+    terms = run.passes[index].terms
+    return [other for other, one in enumerate(run.passes) if other == index or one.terms & terms]

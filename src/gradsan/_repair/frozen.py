@@ -36,7 +36,7 @@ class FrozenComparison:
         self._sources = sources
         self._standard = standard
         self._onset, self._fault, self._iterations = horizon
-        self._reference = Reference(cut=standard.cut)
+        self._reference = Reference(drifts=standard.cut, cut=standard.cut)
         if standard.only_before_fault:
             passes = self._watched.passes
             self._reference = Reference(lists_from=max(1, passes[self._fault].iteration - 1) if passes else 1)
@@ -55,9 +55,14 @@ class FrozenComparison:
         if not self._standard.drops_repeats:
             return self._compare(passes, noise)
         try:
-            return self._compare([one for one in passes if one == same_loss(self._original, one)[0]], noise)
+            return self._compare([one for one in passes if not self._is_covered(one, by=0)], noise)
         except Rejected:
-            return self._compare([one for one in passes if one == same_loss(self._original, one)[-1]], noise)
+            return self._compare([one for one in passes if not self._is_covered(one, by=-1)], noise)
+
+    def _is_covered(self, index: int, by: int) -> bool:
+        """Whether all that this pass differentiates is also in another: the first or the last of the same loss."""
+        other = same_loss(self._original, index)[by]
+        return other != index and self._original.passes[index].terms <= self._original.passes[other].terms
 
     def _compare(self, passes: list[int], noise: float) -> Verification:
         """`passes` are the indices of those of the original that the trial must have."""
@@ -99,7 +104,7 @@ class FrozenComparison:
             return f"whether it holds past the fault, as it cannot run on with frozen weights ({_end(trial)})"
         if rest and all(one.random_state != original.passes[index].random_state for one in rest):
             return "whether other random numbers may be drawn, which leaves the edit's losses unchecked"
-        raise Rejected(f"runs, but with frozen weights it changes the loss in iteration {iteration:,}")
+        raise Rejected(f"runs, but given the same weights it changes the loss in iteration {iteration:,}")
 
     def _check_steps(self) -> None:
         passes = min(_completed(self._original), _completed(self._trial))
@@ -155,7 +160,7 @@ class FrozenComparison:
         }[discrepancy.change]
 
     def _differs(self, name: str, iteration: int) -> str:
-        return f"with frozen weights, the gradient of {name} in iteration {iteration:,} differs from {self._model}"
+        return f"given the same weights, the gradient of {name} in iteration {iteration:,} differs from {self._model}"
 
     @property
     def _model(self) -> str:
@@ -182,12 +187,14 @@ class FrozenComparison:
             raise Rejected("runs, but a list that grew in step with it still grows, and its old items reach the loss")
 
     def _checks(self, audit: Audit, losses: int, iteration: int) -> list[str]:
-        weights = "frozen and jittered" if self._original.jittered else "frozen"
+        weights = "frozen and jittered weights" if self._original.jittered else "frozen weights"
+        if self._reference.drifts:
+            weights = "the same jitter in place of each update"
         found = [f"{counted(losses, 'loss is', 'losses are')} unchanged"]
         if audit.compared:
             model = "those of the original, cut between iterations" if self._standard.cut else "the original's"
             found.append(f"{counted(audit.compared, 'gradient matches', 'gradients match')} {model}")
-        checks = [f"with {weights} weights, in {first_iterations(iteration)}: {', and '.join(found)}"]
+        checks = [f"with {weights}, in {first_iterations(iteration)}: {', and '.join(found)}"]
         if audit.original.trained and not self._standard.only_where_stale:
             rest = ", apart from those of other optimizers" if audit.strays else ""
             checks.append(f"each of those losses still trains the tensors that it did{rest}")

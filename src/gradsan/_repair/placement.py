@@ -6,9 +6,11 @@ import ast
 import difflib
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from gradsan._source.syntax import parse
+
+Fate = Literal["unchanged", "rewritten", "gone", "unknown"]
 
 
 class _Step(NamedTuple):
@@ -18,18 +20,21 @@ class _Step(NamedTuple):
     code: str
 
 
-def stays_in_place(before: bytes, after: bytes, line: int, words: Sequence[str]) -> bool:
-    """Whether the statement in this line, or one that takes its place and has one of the words, runs when it did."""
+def fate(before: bytes, after: bytes, line: int, words: Sequence[str]) -> Fate:
+    """What an edit does to the statement in this line. One that takes its place must have one of the words."""
     old = list(_steps(parse(before).body, ()))
     new = [step for step, _ in _steps(parse(after).body, ())]
     index = next((at for at, (_, one) in enumerate(old) if one.lineno <= line <= (one.end_lineno or line)), None)
     if index is None:
-        return True
+        return "unknown"
     step = old[index][0]
     opcodes = difflib.SequenceMatcher(None, [one for one, _ in old], new, autojunk=False).get_opcodes()
-    start, end = next((start, end) for _, first, last, start, end in opcodes if first <= index < last)
+    tag, _, _, start, end = next(opcode for opcode in opcodes if opcode[1] <= index < opcode[2])
+    if tag == "equal":
+        return "unchanged"
     names = set(words) & _words(step) or _words(step)
-    return any(one.headers[: len(step.headers)] == step.headers and names & _words(one) for one in new[start:end])
+    in_its_place = [one for one in new[start:end] if one.headers[: len(step.headers)] == step.headers]
+    return "rewritten" if any(names & _words(one) for one in in_its_place) else "gone"
 
 
 def _words(step: _Step) -> set[str]:

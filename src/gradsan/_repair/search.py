@@ -127,8 +127,11 @@ class Search:
         fault = FaultOutcome(finding)
         verifier = Verifier(self._trials, version, finding)
         context = self._context(verifier)
-        same_as = next((candidate.same_as for candidate, _ in _edits(context, strategy)), None)
-        candidate = Candidate("the edit", context.edit(), same_as)
+        written = (
+            candidate for one in strategies(finding) if not one.tempting for candidate, _ in _edits(context, one)
+        )
+        plainer = (one.same_as for one in written if one.same_as is not None)
+        candidate = Candidate("the edit", context.edit(), next(plainer, None))
         self._try_edits(fault, verifier, context, strategy, [(candidate, after)], depth=0)
         _favour(fault)
         return fault

@@ -11,10 +11,9 @@ from dataclasses import dataclass
 from gradsan._findings import Finding, FixKind, Place
 from gradsan._kinds.groups import MISSING_GRADIENT, OLD_GRAPH
 from gradsan._kinds.registry import KINDS
-from gradsan._repair import compare
+from gradsan._repair import compare, placement
 from gradsan._repair.edits.catalogue import Keeps
 from gradsan._repair.frozen import FrozenComparison, Horizon
-from gradsan._repair.placement import stays_in_place
 from gradsan._repair.standards import standard
 from gradsan._repair.trial.record import ITERATIONS_PAST_FAULT, LeafHistory, Run
 from gradsan._repair.trial_runner import Sources, TrialRunner, Version
@@ -88,6 +87,8 @@ class Verifier:
 
         self._check_fault_is_gone(sources, trial)
         self._check_placement(sources)
+        if repair == "make-leaf":
+            self._check_leaf_trains(trial)
         verification = Verification()
         if repair == "remove" and self.finding.kind == "shared-forward":
             verification.keeps_forward = True  # Its passes differ from the start, so it is compared only frozen.
@@ -133,6 +134,14 @@ class Verifier:
         if _is_complete(trial) and ends_early:
             raise Rejected("runs, but ends before the iteration that had the fault")
 
+    def _check_leaf_trains(self, trial: Run) -> None:
+        """An optimizer also accepts a tensor that requires no gradient, and then leaves it alone."""
+        leaves = trial.leaves.values()
+        is_trained = any(leaf.gradients and leaf.name in self.finding.names for leaf in leaves)
+        new = [leaf for key, leaf in trial.leaves.items() if key not in self.run.leaves]
+        if not is_trained and any(leaf.stepped >= 0 and not leaf.gradients for leaf in new):
+            raise Rejected("runs, but an optimizer now holds a tensor that gets no gradient")
+
     def _check_placement(self, sources: Sources) -> None:
         place = self.finding.location
         if place is None or self.finding.kind not in _TIED_TO_A_PLACE:
@@ -141,8 +150,11 @@ class Verifier:
         if path not in self.version.sources:
             return
         words = [word for name in self.finding.names for word in re.findall(r"\w+", name)]
-        if not stays_in_place(self.version.sources[path], sources[path], place.line, words):
+        fate = placement.fate(self.version.sources[path], sources[path], place.line, words)
+        if fate == "gone":
             raise Rejected(f"runs, but line {place.line} no longer runs where it did")
+        if fate == "unchanged" and self.finding.kind == "aliased-snapshot":
+            raise Rejected(f"runs, but line {place.line} still takes no copy")
 
     def _fails_anyway(self, trial: Run) -> bool:
         """Whether the program raises this error without the edit too, once it gets that far."""

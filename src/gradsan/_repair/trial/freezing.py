@@ -23,6 +23,7 @@ from gradsan._watch import tensors
 # A gradient that passes through weights smaller than this could be lost within the tolerance of a comparison.
 _FAINT = 1e-2
 _JITTER = 0.1
+_DRIFT = 0.2  # as a share of the jitter, so that a jittered weight stays positive
 _WRITING_OPERATORS = ("__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__setitem__")
 _NOT_WRITES = ("requires_grad_", "detach_", "share_memory_")
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
@@ -116,6 +117,14 @@ class Freezer(TorchFunctionMode):
             return now
         self._run.jittered = True
         return before
+
+
+def drift(weights: Iterable[Tensor], step: int) -> None:
+    """Move the weights to and fro. While they stand still, a value from earlier weights looks like a fresh one."""
+    with private.unobserved():
+        for weight in weights:
+            if weight.is_floating_point() and tensors.is_readable(weight):
+                weight.data.add_(_offsets(weight), alpha=_DRIFT * (math.sin(step + 1) - math.sin(step)))
 
 
 def _offsets(values: Tensor) -> Tensor:

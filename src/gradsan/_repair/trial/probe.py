@@ -20,7 +20,7 @@ from gradsan._model.origins import Origins
 from gradsan._model.sites import Site
 from gradsan._model.timeline import Timeline
 from gradsan._repair.trial import cutting, shares
-from gradsan._repair.trial.freezing import Freezer
+from gradsan._repair.trial.freezing import Freezer, drift
 from gradsan._repair.trial.lists import GrowingLists
 from gradsan._repair.trial.measuring import measure
 from gradsan._repair.trial.record import LeafHistory, MeasuredPass, MeasuredUpdate, Reference, Run, Stack
@@ -138,14 +138,16 @@ class Probe:
             return around
         index = len(run.passes) - 1
         with private.unobserved():
-            repeats = shares.earlier_pass(graph, index) if entered.fills_grad else None
-            run.passes[index] = run.passes[index]._replace(repeats=repeats, random_state=_random_state())
+            terms = shares.terms(graph, index) if entered.fills_grad else frozenset()
+            run.passes[index] = run.passes[index]._replace(terms=terms, random_state=_random_state())
             if self._reference.cut:
                 around.enter_context(cutting.at_boundary(graph, entered, run.iterations))
             # A reentrant checkpoint gives gradients to parameters that the graph does not show.
             followed = {id(leaf): (leaf, history) for leaf, history in [*leaves, *self._held()] if leaf.is_leaf}
             if entered.fills_grad:
                 around.enter_context(shares.recorded(list(followed.values()), index))
+        if self._reference.drifts:
+            around.callback(drift, [leaf for leaf, history in followed.values() if history.held], index)
         around.callback(self._freezer.reached, [leaf for leaf, _ in followed.values()])
         return around
 

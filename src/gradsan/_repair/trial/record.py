@@ -12,6 +12,7 @@ from gradsan._findings import Finding
 Span = tuple[int, int, int, int]  # line, column, end line and end column, as in `ast`
 # A leaf is recognised in every trial by its shape, its first values, and its rank among leaves that share both.
 Key = tuple[object, ...]
+Term = tuple[int, int]  # a summand of a loss: the first pass that had it, and its node in that pass's graph
 Stack = tuple[tuple[str, Span], ...]  # the innermost frame first
 Ending = Literal["finished", "stopped", "timed out", "raised", "died"]
 
@@ -74,6 +75,7 @@ class Reference:
     """A run that keeps every graph and copies what it saves, so that nothing is freed or overwritten."""
 
     frozen: bool = False  # whether updates are skipped, and each leaf's account is kept
+    drifts: bool = False  # whether frozen weights are moved a little after each pass, alike in every run
     cut: bool = False  # whether gradients stop at the graphs of earlier iterations
     lists_from: int | None = None  # the iteration from which the growth of lists is measured
     trimmed: frozenset[int] = frozenset()  # lists that grow by so many items lose their old ones
@@ -101,7 +103,7 @@ class MeasuredPass(NamedTuple):
     loss: float
     reaches_back: bool  # whether it crossed a graph that is older than the same call's last pass
     # These are known in a frozen run.
-    repeats: int | None = None  # the index of an earlier pass whose loss has a term in common with this one's
+    terms: frozenset[Term] = frozenset()  # what its loss is the sum of
     random_state: int = 0  # a checksum
 
 

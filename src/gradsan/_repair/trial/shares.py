@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from gradsan._repair.trial.measuring import measure
-from gradsan._repair.trial.record import LeafHistory, Share
+from gradsan._repair.trial.record import LeafHistory, Share, Term
 from gradsan._torch import private
 from gradsan._watch.graph import LiveGraph
 
@@ -56,18 +56,20 @@ def _standing(history: LeafHistory) -> list[Share]:
     return [share for share in history.shares if not share.cleared]
 
 
-def earlier_pass(graph: LiveGraph, index: int) -> int | None:
-    """An earlier pass whose loss has a term in common with this one's, which has that index."""
+def terms(graph: LiveGraph, index: int) -> frozenset[Term]:
+    """The summands of the loss of the pass with this index, whatever their weights. A later pass knows them again."""
     stack = [root for root in graph.roots if graph.shapes(root) in ([()], [(1,)])]
-    terms = set()
+    seen = set(graph.leaves)
+    found = set()
     while stack:
         node = stack.pop()
-        if node in terms or node in graph.leaves:
+        if node in seen:
             continue
-        terms.add(node)
+        seen.add(node)
         children = graph.children[node]
         operation = graph.operation(node)
         if operation in ("Add", "Sub") or (operation in ("Mul", "Div", "Neg") and len(children) == 1):
             stack += children
-    first = min((graph.raw[node].metadata.setdefault(_TERM, index) for node in terms), default=index)
-    return first if first < index else None
+        else:
+            found.add(graph.raw[node].metadata.setdefault(_TERM, (index, node)))
+    return frozenset(found)
