@@ -10,7 +10,8 @@ from typing import Literal, NamedTuple
 
 from gradsan._source.syntax import parse
 
-Fate = Literal["unchanged", "rewritten", "gone", "unknown"]
+Fate = Literal["unchanged", "copies", "rewritten", "gone", "unknown"]
+_COPYING = ("clone", "copy", "deepcopy", "array", "tensor", "tolist")
 
 
 class _Step(NamedTuple):
@@ -34,7 +35,14 @@ def fate(before: bytes, after: bytes, line: int, words: Sequence[str]) -> Fate:
         return "unchanged"
     names = set(words) & _words(step) or _words(step)
     in_its_place = [one for one in new[start:end] if one.headers[: len(step.headers)] == step.headers]
-    return "rewritten" if any(names & _words(one) for one in in_its_place) else "gone"
+    successors = [one for one in in_its_place if names & _words(one)]
+    if not successors:
+        return "gone"
+    return "copies" if any(_copying(one) - _copying(step) for one in successors) else "rewritten"
+
+
+def _copying(step: _Step) -> set[str]:
+    return _words(step).intersection(_COPYING)
 
 
 def _words(step: _Step) -> set[str]:

@@ -153,7 +153,7 @@ class Verifier:
         fate = placement.fate(self.version.sources[path], sources[path], place.line, words)
         if fate == "gone":
             raise Rejected(f"runs, but line {place.line} no longer runs where it did")
-        if fate == "unchanged" and self.finding.kind == "aliased-snapshot":
+        if fate in ("unchanged", "rewritten") and self.finding.kind == "aliased-snapshot":
             raise Rejected(f"runs, but line {place.line} still takes no copy")
 
     def _fails_anyway(self, trial: Run) -> bool:
