@@ -81,10 +81,17 @@ class SharedForward(Facts):
                 event(role, self.first, iteration or self.first_in, label),
                 event("overwritten", self.update, iteration, "an update between the passes"),
                 event("needed", self.second, self.second_in, "needed again by the second"),
+                event("surplus", self._surplus_call, None, "one call too many"),
             ],
             notes=notes,
             fixes=fixes,
         )
+
+    @property
+    def _surplus_call(self) -> Place | None:
+        if self.surplus is None or self.repeated:
+            return None
+        return self.first if self.surplus == "first" else self.second
 
     def _repair(self) -> tuple[list[str], list[Fix]]:
         """A warning against the tempting wrong repair, and the right ones."""

@@ -35,6 +35,7 @@ class Edit:
         self.project = project
         self.replaced: dict[ast.AST, str] = {}
         self.removed: set[ast.AST] = set()  # statements, decorators and imported names
+        self.deleted: set[ast.stmt] = set()  # removed statements that go with the comments in their lines
         self.absorbed: set[ast.stmt] = set()  # statements that go on in the same place, inside a new block
         self.preceded: dict[ast.stmt, list[str]] = {}
         self.followed: dict[ast.stmt, list[str]] = {}
@@ -51,6 +52,14 @@ class Edit:
     def remove(self, *nodes: ast.AST) -> Self:
         self.removed.update(nodes)
         return self
+
+    def delete(self, statement: ast.stmt) -> Self:
+        """Remove a statement for good, with the comments in its lines and any `with` or `if` that it leaves empty."""
+        while _is_only_around(outer := self.project.parent(statement), statement):
+            assert isinstance(outer, ast.stmt)
+            statement = outer
+        self.deleted.add(statement)
+        return self.remove(statement)
 
     def before(self, statement: ast.stmt, code: str) -> Self:
         self.preceded.setdefault(statement, []).append(code)
@@ -94,6 +103,17 @@ class Edit:
             above.insert(0, f"import {name}")
         return name
 
+    def nn(self, beside: ast.AST) -> str:
+        """The name that `torch.nn` has in the file of the node `beside`."""
+        for statement in self.project.file_of(beside).tree.body:
+            if not isinstance(statement, ast.Import | ast.ImportFrom):
+                continue
+            package = f"{statement.module}." if isinstance(statement, ast.ImportFrom) else ""
+            for alias in statement.names:
+                if package + alias.name == "torch.nn":
+                    return alias.asname or alias.name
+        return f"{self.module(beside, 'torch')}.nn"
+
     def drop_import(self, use: ast.AST) -> Self:
         """Remove the import of a name whose only use goes with this edit."""
         tree = self.project.file_of(use).tree
@@ -108,6 +128,15 @@ class Edit:
                 if (alias.asname or alias.name) == name:
                     self.remove(statement if len(statement.names) == 1 else alias)
         return self
+
+
+def _is_only_around(outer: ast.AST | None, statement: ast.stmt) -> bool:
+    """Whether `outer` is a `with` or an `if` that does nothing but run the statement."""
+    if isinstance(outer, ast.With):
+        return outer.body == [statement]
+    if isinstance(outer, ast.If):
+        return outer.body == [statement] and not outer.orelse and not nodes_in(outer.test, ast.Call)
+    return False
 
 
 def _turns_gradients_off(node: ast.AST) -> bool:

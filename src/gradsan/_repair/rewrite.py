@@ -8,7 +8,7 @@ import importlib.util
 import io
 import itertools
 import tokenize
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import libcst as cst
@@ -16,6 +16,7 @@ import libcst as cst
 from gradsan._repair.edit import QUOTE, Edit, quote
 from gradsan._repair.layout import CannotRewrite, Layout, own_line
 from gradsan._repair.punctuation import BRACKETED, LOOSE, code_of, in_brackets, needs_brackets, with_keyword
+from gradsan._repair.trial.record import span_of
 from gradsan._source.syntax import quietly
 
 # Inside these expressions, new code that binds loosely needs parentheses.
@@ -43,16 +44,18 @@ def rewritten(edit: Edit) -> dict[str, bytes]:
             quietly(functools.partial(compile, data, file.path, "exec", dont_inherit=True))
         except (cst.ParserSyntaxError, cst.CSTValidationError, SyntaxError, UnicodeError) as error:
             raise CannotRewrite(str(error).split("\n")[0]) from error
-        if _comments_in(file.data) - _comments_in(data):
+        deleted = [span_of(one) for one in edit.deleted if edit.project.file_of(one) is file]
+        lines = {line for first, _, last, _ in deleted for line in range(first, last + 1)}
+        if _comments_in(file.data, lines) - _comments_in(data):
             raise CannotRewrite("a comment would be lost")
         if data != file.data:
             changed[file.path] = data
     return changed
 
 
-def _comments_in(data: bytes) -> set[str]:
+def _comments_in(data: bytes, except_lines: Collection[int] = ()) -> set[str]:
     tokens = tokenize.generate_tokens(io.StringIO(importlib.util.decode_source(data)).readline)
-    return {token.string for token in tokens if token.type == tokenize.COMMENT}
+    return {token.string for token in tokens if token.type == tokenize.COMMENT and token.start[0] not in except_lines}
 
 
 class _Rewriter(cst.CSTTransformer):

@@ -61,6 +61,13 @@ def method(node: ast.AST | None, *names: str) -> ast.expr | None:
     return None
 
 
+def statement_call(statement: ast.AST | None) -> ast.Call | None:
+    """The call that is all there is to the statement, if there is one."""
+    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
+        return statement.value
+    return None
+
+
 def calls_in(node: ast.AST, *names: str) -> list[ast.Call]:
     return in_order(call for call in nodes_in(node, ast.Call) if last_word(call.func) in names)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from gradsan._repair.edit import under
-from gradsan._repair.edits import detach, holders
+from gradsan._repair.edits import closures, detach, holders
 from gradsan._repair.edits.context import Candidate, EditContext, When, word_of
 from gradsan._repair.edits.nests import DETACH, NEW_LEAF, NestEditor
 from gradsan._repair.syntax import is_path, is_target, method
@@ -26,6 +26,7 @@ def state(context: EditContext) -> Iterator[Candidate]:
     needs_gradient = any(f"{name}.grad" in read for name in context.names)
     suffix = NEW_LEAF if needs_gradient else DETACH
     yield from _keep_discarded_result(context)
+    yield from closures.detach(context)
     yield from detach.at_store(context, suffix)
     yield from detach.at_points(context, _points_between_iterations(context, statement), suffix)
     yield from _through_holders(context, suffix)

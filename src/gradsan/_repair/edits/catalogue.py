@@ -9,15 +9,22 @@ from gradsan._findings import Finding, Fix, FixKind
 from gradsan._repair.edits import (
     backward_calls,
     carried,
+    checkpoints,
+    clearing,
     detach,
     freeze,
     inplace,
     leaves,
     one_loss,
+    optimizers,
     order,
     recompute,
     reconnect,
+    refusals,
     reset,
+    scaler,
+    stray,
+    surplus,
 )
 from gradsan._repair.edits.context import Writer
 
@@ -42,6 +49,7 @@ _WRITERS: dict[tuple[str, FixKind], tuple[Writer, Keeps]] = {
     ("shared-forward", "retain"): (backward_calls.retain, "reference"),
     ("shared-forward", "reconnect"): (backward_calls.create_graph, "none"),
     ("shared-forward", "recompute"): (order.after_update, "before"),
+    ("shared-forward", "remove"): (surplus.remove, "before"),
     ("stepped-weights", "recompute"): (order.after_update, "before"),
     ("stepped-weights", "reorder"): (order.reorder, "reference"),
     ("stepped-weights", "detach"): (one_loss.stepped, "before"),
@@ -57,6 +65,23 @@ _WRITERS: dict[tuple[str, FixKind], tuple[Writer, Keeps]] = {
     ("cut-graph", "reconnect"): (reconnect.cut, "none"),
     ("aliased-snapshot", "copy"): (leaves.copy_snapshot, "none"),
     ("uncleared-grad", "reset"): (reset.gradients, "none"),
+    ("discarded-grad", "reorder"): (clearing.once_for_each_update, "none"),
+    ("stray-grad", "reset"): (stray.clear_before_own_pass, "none"),
+    ("scaled-grad", "reorder"): (scaler.unscale_before_clipping, "none"),
+    ("untrained-parameter", "reconnect"): (optimizers.register, "none"),
+    ("untrained-parameter", "update-in-place"): (optimizers.keep_parameter, "none"),
+    ("untrained-parameter", "reorder"): (optimizers.after_replacement, "none"),
+    ("forbidden-write", "out-of-place"): (refusals.out_of_place, "before"),
+}
+# A repair of the kind "manual" has no name of its own, but some are mechanical all the same.
+# These writers know such a fault by its syntax, and write nothing for the other faults of the kind.
+_UNNAMED: dict[str, tuple[Writer, Keeps]] = {
+    "shared-forward": (checkpoints.not_reentrant, "reference"),
+    "unsupported-combination": (checkpoints.not_reentrant_here, "before"),
+    "stray-grad": (stray.limit_pass, "none"),
+    "scaled-grad": (scaler.step_through_scaler, "none"),
+    "untrained-parameter": (optimizers.call_method, "none"),
+    "inference-tensor": (refusals.no_grad_instead, "before"),
 }
 # These edits are often advised, and wrong here. They are tried only so that the report can say what is wrong with them.
 _TEMPTING: dict[tuple[str, FixKind], tuple[Writer, Keeps]] = {
@@ -80,8 +105,10 @@ class Strategy:
 
 def strategies(finding: Finding) -> list[Strategy]:
     """The diagnosis's own repair first, then its alternatives, and last the tempting wrong repairs."""
-    if finding.fix is None or finding.fix.kind == "manual":
+    if finding.fix is None:
         return []
+    if finding.fix.kind == "manual":
+        return [Strategy(finding.fix, *_UNNAMED[finding.kind])] if finding.kind in _UNNAMED else []
     found: list[Strategy] = []
     for fix in (finding.fix, *finding.alternatives):
         key = (finding.kind, fix.kind)

@@ -87,6 +87,16 @@ class EditContext:
         """The syntax of the finding's first event that has one of these roles."""
         return next((self.project.at(event.place) for event in self.finding.events if event.role in roles), None)
 
+    def events(self, role: str) -> list[ast.AST]:
+        """The syntax of each of the finding's events that has this role."""
+        nodes = [self.project.at(event.place) for event in self.finding.events if event.role == role]
+        return [node for node in nodes if node is not None]
+
+    def holds(self, at: ast.stmt, when: When, conditions: Sequence[str]) -> list[bool]:
+        """For each condition, whether it was true every time that the program passed the statement."""
+        answers = self.values_at((at, when, f"({condition}) or None") for condition in conditions)
+        return [answer.kinds == {"other"} for answer in answers]
+
     def value(self, node: ast.AST) -> Answer:
         """What the expression gave in the run."""
         question = self._about(node)

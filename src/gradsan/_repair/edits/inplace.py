@@ -6,6 +6,7 @@ import ast
 from collections.abc import Iterator
 
 from gradsan._repair.edit import quote
+from gradsan._repair.edits import buffers
 from gradsan._repair.edits.context import Candidate, EditContext
 from gradsan._repair.syntax import brief, in_order, is_path, keyword, nodes_in
 from gradsan._repair.trial.record import TENSORS
@@ -34,8 +35,9 @@ _MOST_ARGUMENTS = 2
 
 
 def out_of_place(context: EditContext) -> Iterator[Candidate]:
-    yield from _rewrite_write(context)
-    yield from _without_flag(context)
+    yield from rewrite_write(context)
+    yield from without_flag(context)
+    yield from buffers.one_copy(context)
     yield from _copy_saved(context)
     yield from _copy_written(context)
 
@@ -51,14 +53,14 @@ def _is_tensor(context: EditContext, node: ast.expr) -> bool:
     return bool(kinds) and kinds <= TENSORS
 
 
-def _rewrite_write(context: EditContext) -> Iterator[Candidate]:
+def rewrite_write(context: EditContext) -> Iterator[Candidate]:
     """Turn `x += y` into `x = x + y`, and `x.relu_()` into `x = x.relu()`."""
     statement = context.statement
     if statement is None:
         return
     edit = context.edit()
     title = f"make {context.line(statement)} out of place"
-    if isinstance(statement, ast.AugAssign) and isinstance(statement.target, ast.Name | ast.Attribute):
+    if isinstance(statement, ast.AugAssign) and _can_be_rebound(context, statement.target):
         name = text(statement.target)
         operator = OPERATORS.get(type(statement.op))
         if operator:
@@ -81,6 +83,14 @@ def _rewrite_write(context: EditContext) -> Iterator[Candidate]:
     yield Candidate(title, edit)
 
 
+def _can_be_rebound(context: EditContext, target: ast.expr) -> bool:
+    """An item of a list or dict can be given a new tensor. To assign to a row of a tensor is a write again."""
+    if not isinstance(target, ast.Subscript):
+        return True
+    kinds = context.value(target.value).kinds
+    return bool(kinds) and kinds <= {"list", "dict"} and not nodes_in(target, ast.Call)
+
+
 def _written_by(call: ast.Call) -> ast.expr | None:
     """The `x` of both `x.relu_()` and `torch.relu_(x)`."""
     owner: ast.expr | None = getattr(call.func, "value", None)
@@ -89,7 +99,7 @@ def _written_by(call: ast.Call) -> ast.expr | None:
     return owner
 
 
-def _without_flag(context: EditContext) -> Iterator[Candidate]:
+def without_flag(context: EditContext) -> Iterator[Candidate]:
     """Remove `inplace=True`: from each likely call in turn, and then from all of them."""
     if not isinstance(context.location, ast.Call):
         return

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gradsan._repair.edit import quote, quotes
+from gradsan._repair.edits import apart
 from gradsan._repair.edits.backward_calls import plain_loss
 from gradsan._repair.edits.context import Candidate, EditContext
 from gradsan._repair.syntax import calls_in, in_order, is_read_later, nodes_in
@@ -160,6 +161,7 @@ def reorder(context: EditContext) -> Iterator[Candidate]:
     block, update, backward = conflict
     if isinstance(update, Loop) and context.finding.kind != "stepped-weights":
         return
+    yield from apart.updates_later(context, block, backward)
     title = f"move the update in {context.line(update)} after the backward in {context.line(backward)}"
     yield Candidate(title, context.edit().remove(update).after(backward, quote(update)))
     own_update = next(iter(context.steps_in(block[block.index(backward) :])), backward)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Iterator, Sequence
 
 from gradsan._repair.edit import quote, quotes, under
@@ -31,6 +32,7 @@ def stale(context: EditContext) -> Iterator[Candidate]:
             yield from _into_loop(context, statement, loop)
         yield from _call_before_use(context, statement)
         yield from constructors.as_properties(context, statement)
+    yield from _empty_cache(context)
 
 
 def _into_loop(context: EditContext, inner: ast.stmt, loop: Loop) -> Iterator[Candidate]:
@@ -136,6 +138,17 @@ def _cache_per_iteration(context: EditContext) -> Iterator[Candidate]:
             edit = context.edit().replace(outer, quotes(outer.body))
             edit.replace_all(loop.body, under(header, quotes(loop.body)))
             yield Candidate(f"move the cache in {context.line(outer)} inside the loop", edit)
+
+
+def _empty_cache(context: EditContext) -> Iterator[Candidate]:
+    """Empty the dict in which the graph is kept between iterations. This also works for a library's cache."""
+    # The help is the only part of a finding that names the dict. The run must show that it is one.
+    action = context.finding.fix.action if context.finding.fix else ""
+    paths = [code for code in re.findall(r"`([\w.\[\]\"']+)`", action) if code not in context.names]
+    for at in context.iteration_ends:
+        for path, answer in zip(paths, context.values_at((at, "after", path) for path in paths), strict=True):
+            if answer.kinds == {"dict"}:
+                yield Candidate(f"empty `{path}` after {context.line(at)}", context.edit().after(at, f"{path}.clear()"))
 
 
 def _call_before_use(context: EditContext, statement: ast.stmt) -> Iterator[Candidate]:

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterator
 
 from gradsan._repair.edit import Edit, quote, quotes, under
-from gradsan._repair.edits import backward_calls
+from gradsan._repair.edits import backward_calls, checkpoints, optimizers
 from gradsan._repair.edits.context import Candidate, EditContext
 from gradsan._repair.syntax import brief, calls_in, keyword, method
 from gradsan._source.syntax import last_word, text
@@ -23,6 +23,8 @@ def cut(context: EditContext) -> Iterator[Candidate]:
     if node is None:
         return
     yield from backward_calls.create_graph(context)
+    yield from checkpoints.not_reentrant_here(context)
+    yield from optimizers.after_final_model(context)
     yield from _grad_mode(context, node)
     yield from _swapped_method(context, node)
     yield from _unwrapped(context, node)
@@ -97,8 +99,8 @@ def _unwrapped(context: EditContext, node: ast.AST) -> Iterator[Candidate]:
     if parent is not None and _cut_tensor(parent) is node and _cut_tensor(node) is None:
         node = parent
     tensor = _cut_tensor(node)
-    if tensor is None or context.statement is None:
-        return
+    if tensor is None or context.statement is None or not reads(tensor):
+        return  # What is made of literals alone has no graph to keep.
     edit = context.edit()
     if isinstance(tensor, ast.List | ast.Tuple | ast.ListComp) or context.value(tensor).kinds == {"list"}:
         title = f"build the tensor in {context.line(node)} with `torch.stack`"

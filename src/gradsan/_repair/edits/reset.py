@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 
-from gradsan._repair.edit import quote, quotes, under
-from gradsan._repair.edits import holders
+from gradsan._repair.edit import Edit, quote, quotes, under
+from gradsan._repair.edits import closures, holders, own_reset, partners
 from gradsan._repair.edits.context import Candidate, EditContext, holder_of
-from gradsan._repair.project import Project
 from gradsan._repair.syntax import calls_in, method, nodes_in
 from gradsan._repair.trial.record import Shape
-from gradsan._source.syntax import Loop, last_word, text
+from gradsan._source.syntax import Loop, text
 from gradsan._source.variables import all_writes, reads, writes
 from gradsan._words import quoted
 
@@ -21,7 +21,6 @@ def state(context: EditContext) -> Iterator[Candidate]:
     statement = context.statement
     if statement is None or not context.stores:
         return
-    doubt = _doubt(context, statement)
     names = {holder_of(store) for store in context.stores}
     for loop in context.project.loops(statement):
         if loop not in context.loops:
@@ -29,27 +28,45 @@ def state(context: EditContext) -> Iterator[Candidate]:
         earlier = [one for one in context.project.statements(context.project.scope(loop)) if one.lineno < loop.lineno]
         assignments = [one for one in earlier if isinstance(one, ast.Assign) and writes(one) & names]
         if assignments:
-            yield from _repeat_start(context, loop, assignments[-len(names) :], names, doubt)
+            yield from _repeat_start(context, loop, assignments[-len(names) :], names)
             break
-    yield from _through_holders(context, doubt)
+    yield from _through_method(context)
+    yield from _through_holders(context)
+    yield from closures.reset(context)
 
 
-def _repeat_start(
-    context: EditContext, loop: Loop, starts: list[ast.Assign], names: set[str], doubt: str
-) -> Iterator[Candidate]:
+def _candidate(context: EditContext, title: str, edit: Edit, at: ast.stmt, started: Collection[str]) -> Candidate:
+    """The edit starts these names afresh. Lists that keep in step with them are emptied too, after `at`."""
+    zipped = partners.zipped_with(context)
+    others = [name for name in zipped if name not in started]
+    answers = context.values_at((at, "after", name) for name in others)
+    reached = [name for name, answer in zip(others, answers, strict=True) if answer.kinds in ({"list"}, {"deque"})]
+    for name in reached:
+        edit.after(at, f"{name}.clear()")
+    if reached:
+        title += f", and empty {quoted(reached)} with it"
+    # From here a list may go by another name than in the `zip`, so they are counted by their last words.
+    emptied = Counter(name.split(".")[-1] for name in [*started, *reached])
+    if Counter(name.split(".")[-1] for name in zipped) - emptied:
+        return Candidate(title, edit, doubt=f"whether {quoted(zipped)} must be emptied together")
+    return Candidate(title, edit, doubt=_doubt(context, set(emptied)))
+
+
+def _repeat_start(context: EditContext, loop: Loop, starts: list[ast.Assign], names: set[str]) -> Iterator[Candidate]:
     """`starts` give the names their first values before the loop. Move them into it, or repeat them there."""
     ends = context.project.in_scope_of(loop, context.iteration_ends)
-    if all_writes(starts) <= names and any(at in loop.body for at in ends):
+    last = [at for at in ends if at in loop.body]
+    if all_writes(starts) <= names and last:
         edit = context.edit().remove(*starts).before(loop.body[0], quotes(starts))
         title = f"move {context.line(starts[0])} into the loop, to start {context.subject} afresh"
-        yield Candidate(title, edit, doubt=doubt)
+        yield _candidate(context, title, edit, last[-1], names)
     values = {name: value for one in starts for name, value in _first_values(one).items() if name in names}
     if values.keys() != names:
         return
     code = "\n".join(f"{name} = {quote(value)}" for name, value in values.items())
     for at in ends:
         title = f"start {context.subject} afresh after {context.line(at)}"
-        yield Candidate(title, context.edit().after(at, code), doubt=doubt)
+        yield _candidate(context, title, context.edit().after(at, code), at, names)
 
 
 def _first_values(statement: ast.Assign | ast.AnnAssign) -> dict[str, ast.expr]:
@@ -64,18 +81,42 @@ def _first_values(statement: ast.Assign | ast.AnnAssign) -> dict[str, ast.expr]:
     return found
 
 
-def _through_holders(context: EditContext, doubt: str) -> Iterator[Candidate]:
+def _through_method(context: EditContext) -> Iterator[Candidate]:
+    """Call the method that the state's own class has for starting it afresh."""
+    methods = [own_reset.reset_method(context, word) for word in context.words]
+    function = methods[0] if methods else None
+    call = own_reset.reset_call(context, function) if function else None
+    if function is None or call is None:
+        return
+    attributes = [name.removeprefix("self") for name in own_reset.started_by(function)]
+    for at, paths in holders.at_iteration_ends(context):
+        owners = {
+            (header, path.rpartition(".")[0]): None for header, path, _ in holders.join_into_loops(context, at, paths)
+        }
+        edit = context.edit()
+        for header, owner in owners:
+            code = own_reset.from_outside(context, call, owner, at) if owner else None
+            if code is None:
+                break
+            edit.after(at, under(header, code) if header else code)
+        else:
+            started = {path.rpartition(".")[0] + attribute for path in paths for attribute in attributes}
+            title = f"call `{function.name}` after {context.line(at)}, to start {context.subject} afresh"
+            yield _candidate(context, title, edit, at, started)
+
+
+def _through_holders(context: EditContext) -> Iterator[Candidate]:
     """Reach the state from the training loop, and give it the value that its constructor gave it."""
     first_values = _constructor_values(context)
     for at, paths in holders.at_iteration_ends(context):
         edit = context.edit()
         for header, path, shapes in holders.join_into_loops(context, at, paths):
-            code = _reset_code(context, path, shapes, first_values)
+            code = _reset_code(context, at, path, shapes, first_values)
             if code is None:
                 break
             edit.after(at, under(header, code) if header else code)
         else:
-            yield Candidate(f"start {quoted(list(paths))} afresh after {context.line(at)}", edit, doubt=doubt)
+            yield _candidate(context, f"start {quoted(list(paths))} afresh after {context.line(at)}", edit, at, paths)
 
 
 def _constructor_values(context: EditContext) -> dict[str, ast.expr]:
@@ -92,7 +133,9 @@ def _constructor_values(context: EditContext) -> dict[str, ast.expr]:
     return found
 
 
-def _reset_code(context: EditContext, path: str, shapes: set[Shape], first_values: dict[str, ast.expr]) -> str | None:
+def _reset_code(
+    context: EditContext, at: ast.stmt, path: str, shapes: set[Shape], first_values: dict[str, ast.expr]
+) -> str | None:
     """A statement that gives an attribute its first value again from outside its class, if one can be written."""
     owner, _, attribute = path.rpartition(".")
     value = first_values.get(f"self.{attribute}")
@@ -100,40 +143,27 @@ def _reset_code(context: EditContext, path: str, shapes: set[Shape], first_value
     starts_empty = not getattr(value, "elts", ())
     if is_container and starts_empty and all(store.mutates for store in context.stores):
         return f"{path}.clear()"
-    # Any other name in the first value would mean nothing in the training loop.
-    if value is not None and {name.id for name in nodes_in(value, ast.Name)} <= {"self", "torch"}:
-        return f"{path} = {text(value).replace('self.', f'{owner}.')}"
-    return None
+    if value is None or not owner:
+        return None
+    code = own_reset.from_outside(context, value, owner, at)
+    return None if code is None else f"{path} = {code}"
 
 
-def _doubt(context: EditContext, statement: ast.stmt) -> str:
-    """What only the author can know about starting the state afresh, if anything."""
+def _doubt(context: EditContext, started: set[str]) -> str:
+    """What only the author can know about starting the state afresh, if anything. `started` holds last words."""
     project = context.project
+    statement = context.statement
     backward = project.statement(context.backward[0]) if context.backward else None
     is_running_sum = any(store.feeds_itself() for store in context.stores)
-    if backward in project.block(statement) and is_running_sum and context.mentions(backward):
+    if statement and backward in project.block(statement) and is_running_sum and context.mentions(backward):
         return f"whether one update should follow each term of {context.subject}, or only the whole sum"
     # Lists that are read together with this one and never emptied would fall out of step with it.
     use = context.event("used")
     if use is None or not any(store.mutates for store in context.stores):
         return ""
     read = {name.split(".")[-1] for name in reads(project.scope(use))}
-    others = sorted((_ever_growing(project) & read) - set(context.words))
+    others = sorted((partners.ever_growing(project) & read) - set(context.words) - started)
     return f"whether {quoted(others)} must be emptied too" if others else ""
-
-
-def _ever_growing(project: Project) -> set[str]:
-    """The last words of the names of lists that the program adds to and never empties."""
-    calls = project.everything(ast.Call)
-    growing = {last_word(method(call, "append", "extend")) for call in calls}
-    emptied = {last_word(method(call, "clear", "pop", "popleft")) for call in calls}
-    emptied |= {last_word(target) for one in project.everything(ast.Delete) for target in one.targets}
-    for assignment in project.everything(ast.Assign):
-        scope = project.scope(assignment)
-        is_setup = isinstance(scope, ast.Module) or scope.name == "__init__"
-        if project.loops(assignment) or not is_setup:
-            emptied |= {name.split(".")[-1] for name in writes(assignment)}
-    return growing - emptied
 
 
 def gradients(context: EditContext) -> Iterator[Candidate]:
