@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from gradsan._repair.edit import quote
 from gradsan._repair.edits.context import Candidate, EditContext
-from gradsan._repair.syntax import keyword, method
+from gradsan._repair.syntax import keyword, method, nodes_in
 from gradsan._source.syntax import last_word, text
 from gradsan._source.variables import all_writes, reads
 
@@ -18,9 +18,22 @@ def _pass_call(context: EditContext, *roles: str) -> ast.Call | None:
     if node is None:
         return None
     for call in [node, *context.passes_at(node)]:
-        if isinstance(call, ast.Call) and last_word(call.func).endswith(("backward", "grad")):
+        if not isinstance(call, ast.Call) or not last_word(call.func).endswith(("backward", "grad")):
+            continue
+        if not _is_helper_without_options(context, call):
             return call
     return None
+
+
+def _is_helper_without_options(context: EditContext, call: ast.Call) -> bool:
+    """Whether the call runs a function of the program's that would not take `retain_graph`."""
+    calls = context.passes_at(call)
+    if call not in calls[1:]:
+        return False
+    helper = context.project.scope(calls[calls.index(call) - 1])
+    if isinstance(helper, ast.Module):
+        return False
+    return helper.args.kwarg is None and all(one.arg != "retain_graph" for one in nodes_in(helper.args, ast.arg))
 
 
 def retain(context: EditContext) -> Iterator[Candidate]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from gradsan._repair.edits.context import Candidate, EditContext, When, holder_of
 from gradsan._repair.edits.nests import DETACH, NestEditor, detach_each
-from gradsan._repair.syntax import arguments_of, brief, calls_in, is_path, is_target, nodes_in
+from gradsan._repair.syntax import arguments_of, brief, calls_in, in_order, is_path, is_target, nodes_in
 from gradsan._source.stores import Store
 from gradsan._source.syntax import Loop, text
 from gradsan._words import quoted
@@ -22,7 +22,9 @@ def stale(context: EditContext) -> Iterator[Candidate]:
     statement = context.statement
     if statement is not None and context.stores:
         loops = [loop for loop in context.project.loops(statement) if loop not in context.loops]
-        yield from at_points(context, [(one, "after") for one in (*reversed(loops), statement)], DETACH)
+        stores = reversed(in_order(store.node for store in context.stores))
+        last = context.project.first_within(context.project.following(statement), stores) or statement
+        yield from at_points(context, [(one, "after") for one in (*reversed(loops), last)], DETACH)
     if isinstance(statement, ast.Assign | ast.Expr | ast.Return):
         yield Candidate(f"run {context.line(statement)} under `no_grad`", context.edit().without_gradients([statement]))
     yield from at_use(context)

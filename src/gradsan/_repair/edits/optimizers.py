@@ -118,7 +118,7 @@ def after_replacement(context: EditContext) -> Iterator[Candidate]:
     if made is None or replaced is None:
         return
     replacement = project.first_within(project.following(made), project.with_callers(replaced))
-    if replacement is not None:
+    if replacement is not None and project.first_within([replacement], context.backward) is None:
         yield from _made_after(context, made, replacement)
 
 

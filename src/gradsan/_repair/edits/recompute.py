@@ -11,11 +11,20 @@ from gradsan._repair.edits import constructors
 from gradsan._repair.edits.context import Candidate, EditContext
 from gradsan._repair.edits.graph_statements import assigns_graph, can_repeat, sharing_graph
 from gradsan._repair.project import Project
-from gradsan._repair.syntax import calls_in, in_order, nodes_in, without_call, without_docstring
+from gradsan._repair.syntax import calls_in, in_order, method, nodes_in, without_call, without_docstring
 from gradsan._source.syntax import Loop, last_word
 from gradsan._source.variables import all_reads, all_writes, reads, writes
 
 _CACHES = ("lru_cache", "cache", "cached_property")
+_PRUNERS = (
+    "l1_unstructured",
+    "random_unstructured",
+    "global_unstructured",
+    "ln_structured",
+    "random_structured",
+    "custom_from_mask",
+    "identity",
+)
 
 
 def stale(context: EditContext) -> Iterator[Candidate]:
@@ -27,6 +36,7 @@ def stale(context: EditContext) -> Iterator[Candidate]:
         yield from _without_cache_decorator(context, statement)
         yield from _without_cache_test(context, statement)
     yield from _cache_per_iteration(context)
+    yield from _mask_again(context)
     for statement in statements:
         for loop in context.loops:
             yield from _into_loop(context, statement, loop)
@@ -138,6 +148,18 @@ def _cache_per_iteration(context: EditContext) -> Iterator[Candidate]:
             edit = context.edit().replace(outer, quotes(outer.body))
             edit.replace_all(loop.body, under(header, quotes(loop.body)))
             yield Candidate(f"move the cache in {context.line(outer)} inside the loop", edit)
+
+
+def _mask_again(context: EditContext) -> Iterator[Candidate]:
+    """`torch.nn.utils.prune` masks a weight when its module is called, which a parent that reads the weight skips."""
+    if not context.loops or method(context.location, *_PRUNERS) is None:
+        return
+    first = context.loops[0].body[0]
+    products = {name: f"{name}_orig * {name}_mask" for name in context.names}
+    answers = context.values_at((first, "before", product) for product in products.values())
+    if answers and all(answer.kinds == {"graph"} for answer in answers):
+        code = "\n".join(f"{name} = {product}" for name, product in products.items())
+        yield Candidate(f"mask {context.subject} anew before {context.line(first)}", context.edit().before(first, code))
 
 
 def _empty_cache(context: EditContext) -> Iterator[Candidate]:

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from gradsan._repair.edit import Edit, quote, quotes, under
 from gradsan._repair.edits import backward_calls, checkpoints, optimizers
 from gradsan._repair.edits.context import Candidate, EditContext
-from gradsan._repair.syntax import brief, calls_in, keyword, method
+from gradsan._repair.syntax import brief, calls_in, is_path, keyword, method, nodes_in
 from gradsan._source.syntax import last_word, text
-from gradsan._source.variables import reads, writes
+from gradsan._source.variables import all_writes, reads, writes
 
 # These functions have the same name in math, NumPy and torch.
 _MATH = ("exp", "log", "log1p", "sqrt", "sin", "cos", "tan", "tanh")
@@ -28,6 +28,7 @@ def cut(context: EditContext) -> Iterator[Candidate]:
     yield from _grad_mode(context, node)
     yield from _swapped_method(context, node)
     yield from _unwrapped(context, node)
+    yield from _functional_call(context)
 
 
 def _grad_mode(context: EditContext, node: ast.AST) -> Iterator[Candidate]:
@@ -73,6 +74,28 @@ def _swapped_method(context: EditContext, node: ast.AST) -> Iterator[Candidate]:
         else:
             edit.replace(node, f"dict({quote(module)}.named_parameters())")
         yield Candidate(f"use the parameters themselves in {context.line(node)}, not `state_dict()`", edit)
+
+
+def _functional_call(context: EditContext) -> Iterator[Candidate]:
+    """After `layer.weight.data = computed`, run the layer with the computed tensor itself."""
+    statement = context.statement
+    if not isinstance(statement, ast.Assign) or not is_path(statement.value):
+        return
+    target = statement.targets[0]
+    if not isinstance(target, ast.Attribute) or target.attr != "data" or not isinstance(target.value, ast.Attribute):
+        return
+    module, attribute = target.value.value, target.value.attr
+    following = context.project.following(statement)
+    calls = [call for one in following for call in nodes_in(one, ast.Call) if text(call.func) == text(module)]
+    if not calls or any(call.keywords for call in calls) or all_writes(following) & reads(statement.value):
+        return
+    edit = context.edit()
+    function = f"{edit.module(statement, 'torch')}.func.functional_call"
+    weights = f'{{"{attribute}": {text(statement.value)}}}'
+    for call in calls:
+        arguments = " ".join(f"{quote(given)}," for given in call.args)
+        edit.replace(call, f"{function}({text(module)}, {weights}, ({arguments}))")
+    yield Candidate(f"run `{text(module)}` with `{text(statement.value)}` itself in {context.line(calls[0])}", edit)
 
 
 def _use_torch(edit: Edit, node: ast.AST, *libraries: str) -> bool:
