@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import ast
+import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from gradsan._repair.edit import quotes
-from gradsan._repair.edits.context import Candidate, EditContext
-from gradsan._repair.edits.steps import cleared_by, held_by, optimizers_stepped, stepped_by, until_next_pass
+from gradsan._repair.edits.context import Candidate, EditContext, Writer
+from gradsan._repair.edits.steps import (
+    cleared_by,
+    held_by,
+    holding_gradients,
+    optimizers_stepped,
+    stepped_by,
+    until_next_pass,
+)
 from gradsan._repair.edits.stray import takes_inputs
 from gradsan._repair.syntax import statement_call
+from gradsan._words import quoted
 
 
 def updates_later(context: EditContext, block: list[ast.stmt], backward: ast.stmt) -> Iterator[Candidate]:
@@ -41,9 +51,49 @@ def updates_later(context: EditContext, block: list[ast.stmt], backward: ast.stm
     edit.keyword(call, "inputs", held_by(context, statement, served))
     lines = " and ".join(map(context.line, updates))
     what = "update" if len(updates) == 1 else "updates"
-    yield Candidate(
-        f"move the {what} in {lines} after the backward in {context.line(call)}, and give that `inputs=`", edit
-    )
+    title = f"move the {what} in {lines} after the backward in {context.line(call)}, and give that `inputs=`"
+    yield Candidate(title, edit)
+
+
+def as_written(write: Writer) -> Writer:
+    """The writer's edits. Where the earlier loss also trains the second model, the author is asked about that."""
+
+    def written(context: EditContext) -> Iterator[Candidate]:
+        for candidate in write(context):
+            yield replace(candidate, doubt=candidate.doubt or _doubt(context))
+
+    return written
+
+
+def unmixed(write: Writer) -> Writer:
+    """The writer's edits, with a clearing of what the earlier loss has left. There are none if it has left nothing."""
+
+    def written(context: EditContext) -> Iterator[Candidate]:
+        statement = context.project.statement(context.event("needed"))
+        mixed = _mixed(context)
+        if statement is None or not mixed:
+            return
+        for candidate in itertools.islice(write(context), 1):
+            candidate.edit.before(statement, "\n".join(f"{name}.zero_grad()" for name in mixed))
+            title = f"{candidate.title}; clear {quoted(mixed)} before {context.line(statement)}"
+            yield replace(candidate, title=title, doubt=_doubt(context))
+
+    return written
+
+
+def _mixed(context: EditContext) -> list[str]:
+    """The optimizers that wait for the failing pass, and already hold a gradient from the pass of another."""
+    statement = context.project.statement(context.event("needed"))
+    if statement is None:
+        return []
+    served = optimizers_stepped(context, statement, until_next_pass(context, statement))
+    stepped = set(map(stepped_by, context.events("overwritten")))
+    return holding_gradients(context, statement, [name for name in served if name not in stepped])
+
+
+def _doubt(context: EditContext) -> str:
+    mixed = _mixed(context)
+    return f"whether {quoted(mixed)} should apply the gradient of the earlier loss too" if mixed else ""
 
 
 def _stepped_in(statements: list[ast.stmt]) -> list[str]:

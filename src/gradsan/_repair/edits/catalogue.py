@@ -7,6 +7,7 @@ from typing import Literal
 
 from gradsan._findings import Finding, Fix, FixKind
 from gradsan._repair.edits import (
+    apart,
     backward_calls,
     carried,
     checkpoints,
@@ -50,8 +51,8 @@ _WRITERS: dict[tuple[str, FixKind], tuple[Writer, Keeps]] = {
     ("shared-forward", "reconnect"): (backward_calls.create_graph, "none"),
     ("shared-forward", "recompute"): (order.after_update, "before"),
     ("shared-forward", "remove"): (surplus.remove, "before"),
-    ("stepped-weights", "recompute"): (order.after_update, "before"),
-    ("stepped-weights", "reorder"): (order.reorder, "reference"),
+    ("stepped-weights", "recompute"): (apart.as_written(order.after_update), "before"),
+    ("stepped-weights", "reorder"): (apart.as_written(order.reorder), "reference"),
     ("stepped-weights", "detach"): (one_loss.stepped, "before"),
     ("inplace-overwrite", "out-of-place"): (inplace.out_of_place, "reference"),
     ("inplace-overwrite", "copy"): (inplace.out_of_place, "reference"),
@@ -91,6 +92,12 @@ _TEMPTING: dict[tuple[str, FixKind], tuple[Writer, Keeps]] = {
     ("shared-forward", "retain"): (backward_calls.retain, "none"),
 }
 _STATISTIC = Fix("detach", "", "if it is a statistic that no gradient should pass through, detach what goes into it")
+# Where the earlier of two losses leaves a gradient in the other's optimizer, each repair has a twin that clears it.
+_UNMIXED: dict[tuple[str, FixKind], Writer] = {
+    ("stepped-weights", "recompute"): apart.unmixed(order.after_update),
+    ("stepped-weights", "reorder"): apart.unmixed(order.reorder),
+}
+_OWN_LOSS_ONLY = "if each optimizer should apply its own loss only, also clear what the other loss has left in it"
 
 
 @dataclass(frozen=True)
@@ -118,6 +125,8 @@ def strategies(finding: Finding) -> list[Strategy]:
                 found.append(Strategy(fix, write, keeps))
         if key == ("carried-state", "detach"):
             found.append(Strategy(_STATISTIC, carried.statistic, "none"))
+        if key in _UNMIXED:
+            found.append(Strategy(Fix(fix.kind, "", _OWN_LOSS_ONLY), _UNMIXED[key], "before"))
     advised = {strategy.fix.kind for strategy in found}
     for (fault_kind, fix_kind), (write, keeps) in _TEMPTING.items():
         if fault_kind == finding.kind and fix_kind not in advised:

@@ -109,7 +109,7 @@ def _forward_later(context: EditContext, conflict: _Conflict) -> Iterator[Candid
     moved = [one for one in forward if one not in repeated]
     edit = context.edit().remove(*moved).before(project.following(update)[0], quotes(forward))
     verb = "repeat" if repeated else "move"
-    lines = context.line(first)
+    lines = context.line(forward[0])
     if len(forward) > 1:
         lines += " and what follows from it"
     # Where a hook updates the weights during backward, the two losses may as well be meant for one update.
@@ -132,20 +132,18 @@ def _feeding(block: list[ast.stmt], last: ast.stmt) -> list[ast.stmt]:
 
 def _forward_pass(context: EditContext, first: ast.stmt, feeding: list[ast.stmt]) -> list[ast.stmt] | None:
     """`first`, and those of the feeding statements that must move with it. None if one of them is no assignment."""
+    # Other calls of the networks that the update has changed may serve the same loss in statements of their own.
+    stepped = {name.split("[")[0] for name in context.names}
     group = [first]
     for one in feeding:
-        if one.lineno > first.lineno and all_writes(group) & reads(one):
+        if one is first:
+            continue
+        follows = any(other.lineno < one.lineno and writes(other) & reads(one) for other in group)
+        calls_stepped = any(f"{name}.".startswith(f"{network}.") for network in _called_in(one) for name in stepped)
+        if follows or (calls_stepped and isinstance(one, ast.Assign)):
             group.append(one)
     if not all(isinstance(one, ast.Assign | ast.AnnAssign | ast.AugAssign) for one in group):
         return None
-    # Other networks that the update has changed may serve the same loss in statements of their own.
-    stepped = {name.split("[")[0] for name in context.names}
-    for one in feeding:
-        if one in group or not isinstance(one, ast.Assign):
-            continue
-        networks = _called_in(one) - _called_in(first)
-        if any(name == network or name.startswith(f"{network}.") for network in networks for name in stepped):
-            group.append(one)
     return in_order(group)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import itertools
 from collections.abc import Sequence
 
 from gradsan._repair.edits.context import EditContext
@@ -11,6 +12,7 @@ from gradsan._source.syntax import text
 
 _IS_OPTIMIZER = "hasattr({0}, 'param_groups')"
 _IS_ONE_LIST = "len({0}.param_groups) == 1 and all(p.requires_grad for p in {0}.param_groups[0]['params'])"
+_HOLDS_GRADIENT = "any(p.grad is not None and p.grad.any() for group in {0}.param_groups for p in group['params'])"
 
 
 def stepped_by(call: ast.AST | None) -> str | None:
@@ -30,16 +32,22 @@ def optimizers_stepped(context: EditContext, at: ast.stmt, statements: Sequence[
     return [name for name in known if name in names]
 
 
-def _optimizers(context: EditContext, at: ast.stmt) -> dict[str, bool]:
-    """The optimizers of the statement's function, each with whether it has one group and nothing frozen in that."""
+def _optimizers(context: EditContext, at: ast.stmt) -> dict[str, set[str]]:
+    """The optimizers of the statement's function, each with the conditions that it meets before the statement."""
     calls = calls_in(context.project.scope(at), "step")
-    names = list(dict.fromkeys(name for name in map(stepped_by, calls) if name is not None))
-    # Both questions are asked at once, which saves a run.
-    answers = context.holds(
-        at, "before", [form.format(name) for form in (_IS_OPTIMIZER, _IS_ONE_LIST) for name in names]
-    )
-    facts = zip(names, answers[: len(names)], answers[len(names) :], strict=True)
-    return {name: is_one_list for name, is_optimizer, is_one_list in facts if is_optimizer}
+    names = dict.fromkeys(name for name in map(stepped_by, calls) if name is not None)
+    # All the questions are asked at once, which saves runs.
+    questions = [(name, form) for name in names for form in (_IS_OPTIMIZER, _IS_ONE_LIST, _HOLDS_GRADIENT)]
+    answers = context.holds(at, "before", [form.format(name) for name, form in questions])
+    met: dict[str, set[str]] = {name: set() for name in names}
+    for name, form in itertools.compress(questions, answers):
+        met[name].add(form)
+    return {name: forms for name, forms in met.items() if _IS_OPTIMIZER in forms}
+
+
+def holding_gradients(context: EditContext, at: ast.stmt, optimizers: Sequence[str]) -> list[str]:
+    """Those of the optimizers whose tensors have a gradient whenever the statement is about to run."""
+    return [name for name in optimizers if _HOLDS_GRADIENT in _optimizers(context, at)[name]]
 
 
 def cleared_by(statement: ast.stmt) -> str | None:
@@ -64,10 +72,9 @@ def until_next_pass(context: EditContext, backward: ast.stmt) -> list[ast.stmt]:
 
 def held_by(context: EditContext, at: ast.stmt, optimizers: Sequence[str]) -> str:
     """Code for the tensors that these optimizers train, as `inputs=` takes them."""
-    is_one_list = _optimizers(context, at)
     lists = []
     for name in optimizers:
-        if is_one_list[name]:
+        if _IS_ONE_LIST in _optimizers(context, at)[name]:
             lists.append(f'{name}.param_groups[0]["params"]')
         else:
             lists.append(f'[p for group in {name}.param_groups for p in group["params"] if p.requires_grad]')
