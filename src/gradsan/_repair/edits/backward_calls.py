@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from gradsan._repair.edit import quote
 from gradsan._repair.edits.context import Candidate, EditContext
-from gradsan._repair.syntax import keyword, method, nodes_in
+from gradsan._repair.syntax import keyword, method
 from gradsan._source.syntax import last_word, text
 from gradsan._source.variables import all_writes, reads
 
@@ -33,7 +33,8 @@ def _is_helper_without_options(context: EditContext, call: ast.Call) -> bool:
     helper = context.project.scope(calls[calls.index(call) - 1])
     if isinstance(helper, ast.Module):
         return False
-    return helper.args.kwarg is None and all(one.arg != "retain_graph" for one in nodes_in(helper.args, ast.arg))
+    options = [one.arg for one in [*helper.args.args, *helper.args.kwonlyargs]]
+    return helper.args.kwarg is None and "retain_graph" not in options
 
 
 def retain(context: EditContext) -> Iterator[Candidate]:
