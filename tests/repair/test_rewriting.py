@@ -142,3 +142,23 @@ def test_an_import_goes_below_the_docstring_and_future_imports():
         source, lambda edit, find: edit.replace(find("a", ast.expr), f"{edit.module(find('y = a'), 'copy')}.copy(a)")
     )
     assert after == source.replace("import os", "import copy\nimport os").replace("= a", "= copy.copy(a)")
+
+
+def test_a_deleted_statement_takes_its_own_comment_and_the_blocks_that_it_leaves_empty():
+    source = "a()\nif on:\n    with timer():\n        b()  # again\nc()  # stays\n"
+    assert edited(source, lambda edit, find: edit.delete(find("b()"))) == "a()\nc()  # stays\n"
+
+
+def test_a_test_that_calls_something_outlives_the_statement_under_it():
+    assert edited("if ready():\n    b()\n", lambda edit, find: edit.delete(find("b()"))) == "if ready():\n    pass\n"
+
+
+@pytest.mark.parametrize(
+    ("imports", "name"),
+    [("from torch import nn", "nn"), ("import torch.nn as layers", "layers"), ("import torch as th", "th.nn")],
+)
+def test_torch_nn_is_called_what_the_file_calls_it(imports, name):
+    def change(edit, find):
+        edit.after(find("a()"), f"{edit.nn(find('a()'))}.ModuleList()")
+
+    assert edited(f"{imports}\na()\n", change) == f"{imports}\na()\n{name}.ModuleList()\n"

@@ -24,6 +24,7 @@ _REGISTERING = {
 def register(context: EditContext) -> Iterator[Candidate]:
     """The tensors are in no optimizer: `parameters()` passes them over, or the optimizer is given others."""
     if context.location is context.event("optimizer"):
+        yield from after_replacement(context)
         yield from _give_to_optimizer(context)
     else:
         yield from _in_container(context)
@@ -112,7 +113,7 @@ def keep_parameter(context: EditContext) -> Iterator[Candidate]:
 
 
 def after_replacement(context: EditContext) -> Iterator[Candidate]:
-    """The finding says where the tensors were replaced."""
+    """The finding says where the tensors were made, and that is after the optimizer."""
     project = context.project
     made, replaced = project.statement(context.event("optimizer")), context.event("defined")
     if made is None or replaced is None:
