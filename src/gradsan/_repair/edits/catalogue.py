@@ -125,6 +125,8 @@ def strategies(finding: Finding) -> list[Strategy]:
                 found.append(Strategy(fix, write, keeps))
         if key == ("carried-state", "detach"):
             found.append(Strategy(_STATISTIC, carried.statistic, "none"))
+        if key == ("stepped-weights", "reorder"):
+            found.append(Strategy(fix, order.one_update, "none"))
         if key in _UNMIXED:
             found.append(Strategy(Fix(fix.kind, "", _OWN_LOSS_ONLY), _UNMIXED[key], "before"))
     advised = {strategy.fix.kind for strategy in found}

@@ -10,7 +10,8 @@ from gradsan._repair.edit import quote, quotes
 from gradsan._repair.edits import apart
 from gradsan._repair.edits.backward_calls import plain_loss
 from gradsan._repair.edits.context import Candidate, EditContext
-from gradsan._repair.syntax import calls_in, in_order, is_read_later, nodes_in
+from gradsan._repair.edits.steps import cleared_by, stepped_by, until_next_pass
+from gradsan._repair.syntax import calls_in, in_order, is_read_later, nodes_in, statement_call
 from gradsan._source.syntax import Loop, text
 from gradsan._source.variables import all_writes, reads, writes
 
@@ -159,6 +160,8 @@ def reorder(context: EditContext) -> Iterator[Candidate]:
     block, update, backward = conflict
     if isinstance(update, Loop) and context.finding.kind != "stepped-weights":
         return
+    if _is_made_again(context, conflict):
+        return  # Moved down, it would apply the same gradients twice.
     yield from apart.updates_later(context, block, backward)
     title = f"move the update in {context.line(update)} after the backward in {context.line(backward)}"
     yield Candidate(title, context.edit().remove(update).after(backward, quote(update)))
@@ -167,6 +170,29 @@ def reorder(context: EditContext) -> Iterator[Candidate]:
         title = f"move the update in {context.line(update)} after the one in {context.line(own_update)}"
         yield Candidate(title, context.edit().remove(update).after(own_update, quote(update)))
     yield from _backward_earlier(context, conflict, own_update)
+
+
+def one_update(context: EditContext) -> Iterator[Candidate]:
+    """One optimizer steps after each of two passes. Let its second step apply the gradients of both."""
+    conflict = _conflict(context)
+    if conflict is None or not _is_made_again(context, conflict):
+        return
+    block, update, backward = conflict
+    between = block[block.index(update) : block.index(backward)]
+    optimizer = stepped_by(statement_call(update))
+    edit = context.edit().delete(update)
+    for one in between:
+        if cleared_by(one) == optimizer:
+            edit.delete(one)
+    title = f"remove the update in {context.line(update)}, and let the next apply the gradients of both losses"
+    yield Candidate(title, edit, doubt="whether each loss should have an update of its own")
+
+
+def _is_made_again(context: EditContext, conflict: _Conflict) -> bool:
+    """Whether the update is the step of an optimizer that steps again for the failing pass."""
+    if stepped_by(statement_call(conflict.update)) is None:
+        return False
+    return any(text(one) == text(conflict.update) for one in until_next_pass(context, conflict.backward))
 
 
 def _backward_earlier(context: EditContext, conflict: _Conflict, own_update: ast.stmt) -> Iterator[Candidate]:

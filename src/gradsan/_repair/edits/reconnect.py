@@ -27,7 +27,11 @@ def cut(context: EditContext) -> Iterator[Candidate]:
     yield from optimizers.after_final_model(context)
     yield from _grad_mode(context, node)
     yield from _swapped_method(context, node)
-    yield from _unwrapped(context, node)
+    array = _as_array(context, node)
+    if array is None:
+        yield from _unwrapped(context, node)
+    else:
+        yield from _without_numpy(context, array)
     yield from _functional_call(context)
 
 
@@ -139,6 +143,39 @@ def _unwrapped(context: EditContext, node: ast.AST) -> Iterator[Candidate]:
     converts = keyword(node, "dtype") or keyword(node, "device")
     if not converts or isinstance(tensor, ast.List):
         yield Candidate(title, edit)
+
+
+def _as_array(context: EditContext, node: ast.AST) -> ast.Call | None:
+    """The whole of `x.detach().cpu().numpy()`, if the node is a part of such a chain."""
+    for outer in context.project.outwards(node):
+        if isinstance(outer, ast.Call) and method(outer, "numpy"):
+            return outer
+        if not isinstance(outer, ast.Attribute) and not method(outer, "detach", "cpu"):
+            break
+    return None
+
+
+def _without_numpy(context: EditContext, array: ast.Call) -> Iterator[Candidate]:
+    """Call torch's functions of the same names. The losses tell whether they compute the same."""
+    first = context.statement
+    if first is None:
+        return
+    tensor: ast.expr = array
+    while inner := method(tensor, "numpy", "cpu") or _cut_tensor(tensor):
+        tensor = inner
+    edit = context.edit().replace(array, quote(tensor))
+    arrays: set[str] = set()
+    for statement in [first, *context.project.following(first)]:
+        calls = [call for call in nodes_in(statement, ast.Call) if array in ast.walk(call) or reads(call) & arrays]
+        for call in calls:
+            library = nodes_in(call.func, ast.Name)[:1] if is_path(call.func) else []
+            if library and library[0].id in ("np", "numpy"):
+                edit.replace(library[0], edit.module(call, "torch"))
+            elif last_word(call.func) in ("from_numpy", "tensor", "Tensor", "FloatTensor") and call.args:
+                edit.replace(call, quote(call.args[0]))
+        if calls and isinstance(statement, ast.Assign) and context.value(statement.value).kinds == {"array"}:
+            arrays |= writes(statement)
+    yield Candidate(f"compute with torch in place of NumPy, from {context.line(array)} on", edit)
 
 
 def _mend_later_uses(context: EditContext, edit: Edit, node: ast.AST, first: ast.stmt) -> None:
