@@ -18,9 +18,23 @@ def _pass_call(context: EditContext, *roles: str) -> ast.Call | None:
     if node is None:
         return None
     for call in [node, *context.passes_at(node)]:
-        if isinstance(call, ast.Call) and last_word(call.func).endswith(("backward", "grad")):
+        if not isinstance(call, ast.Call) or not last_word(call.func).endswith(("backward", "grad")):
+            continue
+        if not _is_helper_without_options(context, call):
             return call
     return None
+
+
+def _is_helper_without_options(context: EditContext, call: ast.Call) -> bool:
+    """Whether the call runs a function of the program's that would not take `retain_graph`."""
+    calls = context.passes_at(call)
+    if call not in calls[1:]:
+        return False
+    helper = context.project.scope(calls[calls.index(call) - 1])
+    if isinstance(helper, ast.Module):
+        return False
+    options = [one.arg for one in [*helper.args.args, *helper.args.kwonlyargs]]
+    return helper.args.kwarg is None and "retain_graph" not in options
 
 
 def retain(context: EditContext) -> Iterator[Candidate]:

@@ -7,18 +7,26 @@ from typing import Literal
 
 from gradsan._findings import Finding, Fix, FixKind
 from gradsan._repair.edits import (
+    apart,
     backward_calls,
     carried,
+    checkpoints,
+    clearing,
     detach,
     drop_retain,
     freeze,
     inplace,
     leaves,
     one_loss,
+    optimizers,
     order,
     recompute,
     reconnect,
+    refusals,
     reset,
+    scaler,
+    stray,
+    surplus,
 )
 from gradsan._repair.edits.context import Writer
 
@@ -43,8 +51,9 @@ _WRITERS: dict[tuple[str, FixKind], tuple[Writer, Keeps]] = {
     ("shared-forward", "retain"): (backward_calls.retain, "reference"),
     ("shared-forward", "reconnect"): (backward_calls.create_graph, "none"),
     ("shared-forward", "recompute"): (order.after_update, "before"),
-    ("stepped-weights", "recompute"): (order.after_update, "before"),
-    ("stepped-weights", "reorder"): (order.reorder, "reference"),
+    ("shared-forward", "remove"): (surplus.remove, "before"),
+    ("stepped-weights", "recompute"): (apart.as_written(order.after_update), "before"),
+    ("stepped-weights", "reorder"): (apart.as_written(order.reorder), "reference"),
     ("stepped-weights", "detach"): (one_loss.stepped, "before"),
     ("inplace-overwrite", "out-of-place"): (inplace.out_of_place, "reference"),
     ("inplace-overwrite", "copy"): (inplace.out_of_place, "reference"),
@@ -58,6 +67,23 @@ _WRITERS: dict[tuple[str, FixKind], tuple[Writer, Keeps]] = {
     ("cut-graph", "reconnect"): (reconnect.cut, "none"),
     ("aliased-snapshot", "copy"): (leaves.copy_snapshot, "none"),
     ("uncleared-grad", "reset"): (reset.gradients, "none"),
+    ("discarded-grad", "reorder"): (clearing.once_for_each_update, "none"),
+    ("stray-grad", "reset"): (stray.clear_before_own_pass, "none"),
+    ("scaled-grad", "reorder"): (scaler.unscale_before_clipping, "none"),
+    ("untrained-parameter", "reconnect"): (optimizers.register, "none"),
+    ("untrained-parameter", "update-in-place"): (optimizers.keep_parameter, "none"),
+    ("untrained-parameter", "reorder"): (optimizers.after_replacement, "none"),
+    ("forbidden-write", "out-of-place"): (refusals.out_of_place, "before"),
+}
+# A repair of the kind "manual" has no name of its own, but some are mechanical all the same.
+# These writers know such a fault by its syntax, and write nothing for the other faults of the kind.
+_UNNAMED: dict[str, tuple[Writer, Keeps]] = {
+    "shared-forward": (checkpoints.not_reentrant, "reference"),
+    "unsupported-combination": (checkpoints.not_reentrant_here, "before"),
+    "stray-grad": (stray.limit_pass, "none"),
+    "scaled-grad": (scaler.step_through_scaler, "none"),
+    "untrained-parameter": (optimizers.call_method, "none"),
+    "inference-tensor": (refusals.no_grad_instead, "before"),
 }
 # These edits are often advised, and wrong here. They are tried only so that the report can say what is wrong with them.
 _TEMPTING: dict[tuple[str, FixKind], tuple[Writer, Keeps]] = {
@@ -67,6 +93,12 @@ _TEMPTING: dict[tuple[str, FixKind], tuple[Writer, Keeps]] = {
     ("shared-forward", "retain"): (backward_calls.retain, "none"),
 }
 _STATISTIC = Fix("detach", "", "if it is a statistic that no gradient should pass through, detach what goes into it")
+# Where the earlier of two losses leaves a gradient in the other's optimizer, each repair has a twin that clears it.
+_UNMIXED: dict[tuple[str, FixKind], Writer] = {
+    ("stepped-weights", "recompute"): apart.unmixed(order.after_update),
+    ("stepped-weights", "reorder"): apart.unmixed(order.reorder),
+}
+_OWN_LOSS_ONLY = "if each optimizer should apply its own loss only, also clear what the other loss has left in it"
 
 
 @dataclass(frozen=True)
@@ -81,8 +113,10 @@ class Strategy:
 
 def strategies(finding: Finding) -> list[Strategy]:
     """The diagnosis's own repair first, then its alternatives, and last the tempting wrong repairs."""
-    if finding.fix is None or finding.fix.kind == "manual":
+    if finding.fix is None:
         return []
+    if finding.fix.kind == "manual":
+        return [Strategy(finding.fix, *_UNNAMED[finding.kind])] if finding.kind in _UNNAMED else []
     found: list[Strategy] = []
     for fix in (finding.fix, *finding.alternatives):
         key = (finding.kind, fix.kind)
@@ -92,6 +126,10 @@ def strategies(finding: Finding) -> list[Strategy]:
                 found.append(Strategy(fix, write, keeps))
         if key == ("carried-state", "detach"):
             found.append(Strategy(_STATISTIC, carried.statistic, "none"))
+        if key == ("stepped-weights", "reorder"):
+            found.append(Strategy(fix, order.one_update, "none"))
+        if key in _UNMIXED:
+            found.append(Strategy(Fix(fix.kind, "", _OWN_LOSS_ONLY), _UNMIXED[key], "before"))
     advised = {strategy.fix.kind for strategy in found}
     for (fault_kind, fix_kind), (write, keeps) in _TEMPTING.items():
         if fault_kind == finding.kind and fix_kind not in advised:

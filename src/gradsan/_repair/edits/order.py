@@ -7,9 +7,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gradsan._repair.edit import quote, quotes
+from gradsan._repair.edits import apart
 from gradsan._repair.edits.backward_calls import plain_loss
 from gradsan._repair.edits.context import Candidate, EditContext
-from gradsan._repair.syntax import calls_in, in_order, is_read_later, nodes_in
+from gradsan._repair.edits.steps import cleared_by, stepped_by, until_next_pass
+from gradsan._repair.syntax import calls_in, in_order, is_read_later, nodes_in, statement_call
 from gradsan._source.syntax import Loop, text
 from gradsan._source.variables import all_writes, reads, writes
 
@@ -108,7 +110,7 @@ def _forward_later(context: EditContext, conflict: _Conflict) -> Iterator[Candid
     moved = [one for one in forward if one not in repeated]
     edit = context.edit().remove(*moved).before(project.following(update)[0], quotes(forward))
     verb = "repeat" if repeated else "move"
-    lines = context.line(first)
+    lines = context.line(forward[0])
     if len(forward) > 1:
         lines += " and what follows from it"
     # Where a hook updates the weights during backward, the two losses may as well be meant for one update.
@@ -131,20 +133,18 @@ def _feeding(block: list[ast.stmt], last: ast.stmt) -> list[ast.stmt]:
 
 def _forward_pass(context: EditContext, first: ast.stmt, feeding: list[ast.stmt]) -> list[ast.stmt] | None:
     """`first`, and those of the feeding statements that must move with it. None if one of them is no assignment."""
+    # Other calls of the networks that the update has changed may serve the same loss in statements of their own.
+    stepped = {name.split("[")[0] for name in context.names}
     group = [first]
     for one in feeding:
-        if one.lineno > first.lineno and all_writes(group) & reads(one):
+        if one is first:
+            continue
+        follows = any(other.lineno < one.lineno and writes(other) & reads(one) for other in group)
+        calls_stepped = any(f"{name}.".startswith(f"{network}.") for network in _called_in(one) for name in stepped)
+        if follows or (calls_stepped and isinstance(one, ast.Assign)):
             group.append(one)
     if not all(isinstance(one, ast.Assign | ast.AnnAssign | ast.AugAssign) for one in group):
         return None
-    # Other networks that the update has changed may serve the same loss in statements of their own.
-    stepped = {name.split("[")[0] for name in context.names}
-    for one in feeding:
-        if one in group or not isinstance(one, ast.Assign):
-            continue
-        networks = _called_in(one) - _called_in(first)
-        if any(name == network or name.startswith(f"{network}.") for network in networks for name in stepped):
-            group.append(one)
     return in_order(group)
 
 
@@ -160,6 +160,9 @@ def reorder(context: EditContext) -> Iterator[Candidate]:
     block, update, backward = conflict
     if isinstance(update, Loop) and context.finding.kind != "stepped-weights":
         return
+    if _is_made_again(context, conflict):
+        return  # Moved down, it would apply the same gradients twice.
+    yield from apart.updates_later(context, block, backward)
     title = f"move the update in {context.line(update)} after the backward in {context.line(backward)}"
     yield Candidate(title, context.edit().remove(update).after(backward, quote(update)))
     own_update = next(iter(context.steps_in(block[block.index(backward) :])), backward)
@@ -167,6 +170,29 @@ def reorder(context: EditContext) -> Iterator[Candidate]:
         title = f"move the update in {context.line(update)} after the one in {context.line(own_update)}"
         yield Candidate(title, context.edit().remove(update).after(own_update, quote(update)))
     yield from _backward_earlier(context, conflict, own_update)
+
+
+def one_update(context: EditContext) -> Iterator[Candidate]:
+    """One optimizer steps after each of two passes. Let its second step apply the gradients of both."""
+    conflict = _conflict(context)
+    if conflict is None or not _is_made_again(context, conflict):
+        return
+    block, update, backward = conflict
+    between = block[block.index(update) : block.index(backward)]
+    optimizer = stepped_by(statement_call(update))
+    edit = context.edit().delete(update)
+    for one in between:
+        if cleared_by(one) == optimizer:
+            edit.delete(one)
+    title = f"remove the update in {context.line(update)}, and let the next apply the gradients of both losses"
+    yield Candidate(title, edit, doubt="whether each loss should have an update of its own")
+
+
+def _is_made_again(context: EditContext, conflict: _Conflict) -> bool:
+    """Whether the update is the step of an optimizer that steps again for the failing pass."""
+    if stepped_by(statement_call(conflict.update)) is None:
+        return False
+    return any(text(one) == text(conflict.update) for one in until_next_pass(context, conflict.backward))
 
 
 def _backward_earlier(context: EditContext, conflict: _Conflict, own_update: ast.stmt) -> Iterator[Candidate]:

@@ -6,11 +6,11 @@ import ast
 from collections.abc import Iterator
 
 from gradsan._repair.edit import Edit, quote, quotes, under
-from gradsan._repair.edits import backward_calls
+from gradsan._repair.edits import backward_calls, checkpoints, optimizers
 from gradsan._repair.edits.context import Candidate, EditContext
-from gradsan._repair.syntax import brief, calls_in, keyword, method
+from gradsan._repair.syntax import brief, calls_in, is_path, keyword, method, nodes_in
 from gradsan._source.syntax import last_word, text
-from gradsan._source.variables import reads, writes
+from gradsan._source.variables import all_writes, reads, writes
 
 # These functions have the same name in math, NumPy and torch.
 _MATH = ("exp", "log", "log1p", "sqrt", "sin", "cos", "tan", "tanh")
@@ -23,9 +23,16 @@ def cut(context: EditContext) -> Iterator[Candidate]:
     if node is None:
         return
     yield from backward_calls.create_graph(context)
+    yield from checkpoints.not_reentrant_here(context)
+    yield from optimizers.after_final_model(context)
     yield from _grad_mode(context, node)
     yield from _swapped_method(context, node)
-    yield from _unwrapped(context, node)
+    array = _as_array(context, node)
+    if array is None:
+        yield from _unwrapped(context, node)
+    else:
+        yield from _without_numpy(context, array)
+    yield from _functional_call(context)
 
 
 def _grad_mode(context: EditContext, node: ast.AST) -> Iterator[Candidate]:
@@ -73,6 +80,28 @@ def _swapped_method(context: EditContext, node: ast.AST) -> Iterator[Candidate]:
         yield Candidate(f"use the parameters themselves in {context.line(node)}, not `state_dict()`", edit)
 
 
+def _functional_call(context: EditContext) -> Iterator[Candidate]:
+    """After `layer.weight.data = computed`, run the layer with the computed tensor itself."""
+    statement = context.statement
+    if not isinstance(statement, ast.Assign) or not is_path(statement.value):
+        return
+    target = statement.targets[0]
+    if not isinstance(target, ast.Attribute) or target.attr != "data" or not isinstance(target.value, ast.Attribute):
+        return
+    module, attribute = target.value.value, target.value.attr
+    following = context.project.following(statement)
+    calls = [call for one in following for call in nodes_in(one, ast.Call) if text(call.func) == text(module)]
+    if not calls or any(call.keywords for call in calls) or all_writes(following) & reads(statement.value):
+        return
+    edit = context.edit()
+    function = f"{edit.module(statement, 'torch')}.func.functional_call"
+    weights = f'{{"{attribute}": {text(statement.value)}}}'
+    for call in calls:
+        arguments = " ".join(f"{quote(given)}," for given in call.args)
+        edit.replace(call, f"{function}({text(module)}, {weights}, ({arguments}))")
+    yield Candidate(f"run `{text(module)}` with `{text(statement.value)}` itself in {context.line(calls[0])}", edit)
+
+
 def _use_torch(edit: Edit, node: ast.AST, *libraries: str) -> bool:
     """If the node calls a function of one of these libraries that torch has too, call torch's."""
     library = method(node, *_MATH)
@@ -97,8 +126,8 @@ def _unwrapped(context: EditContext, node: ast.AST) -> Iterator[Candidate]:
     if parent is not None and _cut_tensor(parent) is node and _cut_tensor(node) is None:
         node = parent
     tensor = _cut_tensor(node)
-    if tensor is None or context.statement is None:
-        return
+    if tensor is None or context.statement is None or not reads(tensor):
+        return  # What is made of literals alone has no graph to keep.
     edit = context.edit()
     if isinstance(tensor, ast.List | ast.Tuple | ast.ListComp) or context.value(tensor).kinds == {"list"}:
         title = f"build the tensor in {context.line(node)} with `torch.stack`"
@@ -114,6 +143,39 @@ def _unwrapped(context: EditContext, node: ast.AST) -> Iterator[Candidate]:
     converts = keyword(node, "dtype") or keyword(node, "device")
     if not converts or isinstance(tensor, ast.List):
         yield Candidate(title, edit)
+
+
+def _as_array(context: EditContext, node: ast.AST) -> ast.Call | None:
+    """The whole of `x.detach().cpu().numpy()`, if the node is a part of such a chain."""
+    for outer in context.project.outwards(node):
+        if isinstance(outer, ast.Call) and method(outer, "numpy"):
+            return outer
+        if not isinstance(outer, ast.Attribute) and not method(outer, "detach", "cpu"):
+            break
+    return None
+
+
+def _without_numpy(context: EditContext, array: ast.Call) -> Iterator[Candidate]:
+    """Call torch's functions of the same names. The losses tell whether they compute the same."""
+    first = context.statement
+    if first is None:
+        return
+    tensor: ast.expr = array
+    while inner := method(tensor, "numpy", "cpu") or _cut_tensor(tensor):
+        tensor = inner
+    edit = context.edit().replace(array, quote(tensor))
+    arrays: set[str] = set()
+    for statement in [first, *context.project.following(first)]:
+        calls = [call for call in nodes_in(statement, ast.Call) if array in ast.walk(call) or reads(call) & arrays]
+        for call in calls:
+            library = nodes_in(call.func, ast.Name)[:1] if is_path(call.func) else []
+            if library and library[0].id in ("np", "numpy"):
+                edit.replace(library[0], edit.module(call, "torch"))
+            elif last_word(call.func) in ("from_numpy", "tensor", "Tensor", "FloatTensor") and call.args:
+                edit.replace(call, quote(call.args[0]))
+        if calls and isinstance(statement, ast.Assign) and context.value(statement.value).kinds == {"array"}:
+            arrays |= writes(statement)
+    yield Candidate(f"compute with torch in place of NumPy, from {context.line(array)} on", edit)
 
 
 def _mend_later_uses(context: EditContext, edit: Edit, node: ast.AST, first: ast.stmt) -> None:
