@@ -149,18 +149,17 @@ def _before_broadcast(monitor: Monitor, ddp: DistributedDataParallel, frame: Fra
     if not (reads_values or is_second_forward):
         return None
     site = recorder.sites.here(frame)
-    before = [
-        (name, buffer, private.version(buffer), _checksum(buffer) if reads_values else None)
-        for name, buffer in module.named_buffers()
-        if tensors.address(buffer)
-    ]
+    buffers = {name: buffer for name, buffer in module.named_buffers() if tensors.address(buffer)}
+    versions = {name: private.version(buffer) for name, buffer in buffers.items()}
+    checksums = _checksums(buffers) if reads_values else {}
 
     def after() -> None:
         op = recorder.tape.new_op("broadcast", site)
+        new_checksums = _checksums(buffers) if reads_values else {}
         changed = []
-        for name, buffer, version, checksum in before:
-            counted = private.version(buffer) != version
-            if counted or (reads_values and checksum != _checksum(buffer)):
+        for name, buffer in buffers.items():
+            counted = private.version(buffer) != versions[name]
+            if counted or checksums.get(name) != new_checksums.get(name):
                 write = Write(op, tensors.address(buffer), private.version(buffer), tuple(buffer.shape))
                 changed.append(Broadcast(name, write, counted))
         recorder.timeline.writes.extend(one.write for one in changed if one.counted)
@@ -169,7 +168,10 @@ def _before_broadcast(monitor: Monitor, ddp: DistributedDataParallel, frame: Fra
     return after
 
 
-def _checksum(buffer: Tensor) -> int | None:
-    if not tensors.is_readable(buffer) or buffer.is_complex() or buffer.is_quantized:
-        return None
-    return tensors.checksum(buffer.detach())
+def _checksums(buffers: dict[str, Tensor]) -> dict[str, int | None]:
+    plain = {
+        name: buffer.detach()
+        for name, buffer in buffers.items()
+        if tensors.is_readable(buffer) and not (buffer.is_complex() or buffer.is_quantized)
+    }
+    return dict(zip(plain, tensors.checksums(list(plain.values())), strict=True))

@@ -5,7 +5,7 @@ The rules follow a leaf from its use to its update, so here the two become one l
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
@@ -16,13 +16,13 @@ from gradsan._model.magnitudes import is_bad
 from gradsan._model.observer import Observer
 from gradsan._torch import distributed
 from gradsan._torch.private import local_shard, version
-from gradsan._watch import tensors
 from gradsan._watch.recorder import Recorder
 
 
 class Shards(Observer):
     def __init__(self, recorder: Recorder) -> None:
         self._tape = recorder.tape
+        self._readings = recorder.readings
         self._listed = recorder.timeline.parameters
         self._wholes: dict[Leaf, Leaf] = {}  # by the shard's; its weak reference ends the alias when the whole dies
         self._applied: dict[Leaf, Update] = {}  # shards whose gradient an update has used, and nothing has cleared
@@ -37,7 +37,7 @@ class Shards(Observer):
             for leaf in self._applied
             if (grad := _grad(leaf)) is not None and leaf.grad_mark == (id(grad), version(grad))
         }
-        held = {leaf for leaf, grad in untouched.items() if _size(grad)}
+        held = {leaf for leaf, size in zip(untouched, self._sizes(untouched.values()), strict=True) if size}
         if held:  # this rank's part of a small parameter may be empty
             held |= {leaf for leaf, grad in untouched.items() if _is_empty(grad)}
         for leaf in self._applied.keys() - held:
@@ -49,13 +49,19 @@ class Shards(Observer):
     def pass_ended(self, view: BackwardView) -> None:
         if not (self._wholes and view.run.fills_grad) or view.run.nested:
             return
-        for node, leaf in view.reached.items():
-            if leaf in self._wholes and (grad := _grad(leaf)) is not None:
-                leaf.grad_mark = id(grad), version(grad)
-                if is_bad(size := _size(grad)):  # that a shard is small or zero says nothing of the whole
-                    view.gradient_sizes[node], view.flows = size, False
-                if size:
-                    parameters.note_gradient(leaf, size)
+        shards = {node: _grad(leaf) for node, leaf in view.reached.items() if leaf in self._wholes}
+        grads = {node: grad for node, grad in shards.items() if grad is not None}
+        for (node, grad), size in zip(grads.items(), self._sizes(grads.values()), strict=True):
+            leaf = view.reached[node]
+            leaf.grad_mark = id(grad), version(grad)
+            if is_bad(size):  # that a shard is small or zero says nothing of the whole
+                view.gradient_sizes[node], view.flows = size, False
+            if size:
+                parameters.note_gradient(leaf, size)
+
+    def _sizes(self, grads: Iterable[Tensor]) -> list[float | None]:
+        """Of this rank's parts alone: asking a DTensor for its values would be a collective."""
+        return self._readings.magnitudes(map(local_shard, grads))
 
     def pass_failed(self, view: BackwardView, failure: Failure) -> None:
         self._join(view)
@@ -91,11 +97,6 @@ class Shards(Observer):
 def _grad(leaf: Leaf) -> Tensor | None:
     shard: Tensor | None = leaf.handle.get()
     return None if shard is None else shard.grad
-
-
-def _size(grad: Tensor) -> float | None:
-    """Of this rank's part alone: asking a DTensor for its values would be a collective."""
-    return tensors.magnitude(local_shard(grad))
 
 
 def _is_empty(grad: Tensor) -> bool:

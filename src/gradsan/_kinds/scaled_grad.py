@@ -125,7 +125,7 @@ class ScaledGrads(Rule):
             names = self.names.leaves(leaves)
             return AppliedWhileScaled(names=names, optimizer=optimizer, scale=scale, scaled=scaled, step=step)
         true_size = math.hypot(*(leaf.gradient or 0.0 for leaf in clipped)) / scale
-        applied_size = math.hypot(*(self.inspector.gradient_size(leaf) or 0.0 for leaf in clipped))
+        applied_size = math.hypot(*(size or 0.0 for size in self.inspector.gradient_sizes(clipped).values()))
         # A threshold that is multiplied by the scale leaves a gradient of ordinary size. One that is not leaves about
         # 1 / scale of that. The square root lies halfway between the two.
         halfway = 1 / math.sqrt(scale)

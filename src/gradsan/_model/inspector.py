@@ -157,6 +157,10 @@ class Inspector(ABC):
     def magnitude(self, tensor: TensorId) -> float | None: ...
 
     @abstractmethod
+    def magnitudes(self, tensors: list[TensorId]) -> list[float | None]:
+        """Each question about values waits for the device, so ask about many tensors at once."""
+
+    @abstractmethod
     def precision(self, tensor: TensorId) -> float | None:
         """The epsilon of its type, or None if its values cannot be read."""
 
@@ -165,7 +169,7 @@ class Inspector(ABC):
         """The present scale of the GradScaler that has scaled a loss by this operation."""
 
     @abstractmethod
-    def checksum(self, tensor: TensorId) -> int | None: ...
+    def checksums(self, given: list[TensorId]) -> list[int | None]: ...
 
     @abstractmethod
     def equal(self, first: TensorId, second: TensorId) -> bool: ...
@@ -175,7 +179,7 @@ class Inspector(ABC):
         """Whether its `.grad` is a tensor. No value is read."""
 
     @abstractmethod
-    def gradient_size(self, leaf: Leaf) -> float | None:
+    def gradient_sizes(self, leaves: list[Leaf]) -> dict[Leaf, float | None]:
         """0 where `.grad` is None. None if the tensor is gone, is no longer a leaf or cannot be read."""
 
     # Graphs

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 # In 16 bits, rounding spares the few values that lie near zero, so a tensor has moved only if this share of it has.
@@ -12,7 +13,7 @@ _MOVED_SHARE = 0.05
 
 @dataclass(eq=False, slots=True)
 class Motion:
-    """Sets of positions in the sample are kept as the bits of a number."""
+    """Sets of positions in the sample are kept as numbers, with a byte for each position that is 0 or 1."""
 
     first: Sequence[float]
     latest: Sequence[float]
@@ -28,7 +29,7 @@ class Motion:
     change: float | None = None  # of the latest of them: the norm of the step over the norm of the values
 
     def note_gradient(self, sample: Sequence[float]) -> None:
-        self.driven |= _positions([value != 0 for value in sample])
+        self.driven |= _positions(map(bool, sample))
 
     def note_values(self, sample: Sequence[float], after_update: bool) -> None:
         if len(sample) != len(self.first):  # the tensor was given other values, of another size
@@ -48,7 +49,7 @@ class Motion:
             )
         self.latest = sample
         if not self.has_moved:
-            self.changed |= _positions([now != then for now, then in zip(sample, self.first, strict=True)])
+            self.changed |= _positions(map(operator.ne, sample, self.first))
             needed = _MOVED_SHARE * self.could_change if self.is_coarse else 1
             self.has_moved = self.changed.bit_count() >= needed
 
@@ -80,5 +81,5 @@ class Motion:
         return sorted(map(abs, self.latest))[len(self.latest) // 2]
 
 
-def _positions(flags: list[bool]) -> int:
-    return sum(1 << position for position, flag in enumerate(flags) if flag)
+def _positions(flags: Iterable[bool]) -> int:
+    return int.from_bytes(bytes(flags), "little")

@@ -63,7 +63,8 @@ class CutGraph(Rule):
         unreached = [leaf for leaf in leaves if leaf.used >= since > leaf.reached]
         if not unreached and not self._starving:
             return
-        starved = [leaf for leaf in unreached if self._is_starved(leaf, since)]
+        sizes = self.inspector.gradient_sizes([leaf for leaf in unreached if self._needs_gradient(leaf, since)])
+        starved = [leaf for leaf, size in sizes.items() if size == 0]
         self._starving.end(set(leaves).difference(starved))
         confirmed = [leaf for leaf in starved if self._starving.add(leaf, follow=False)]
         is_open = not all(map(self._starving.is_confirmed, starved))
@@ -73,14 +74,12 @@ class CutGraph(Rule):
             used = [leaf for leaf in leaves if leaf.used >= since]
             self._look_for_causes(confirmed, since, all_starved=len(unreached) == len(used), is_sure=True)
 
-    def _is_starved(self, leaf: Leaf, since: int) -> bool:
+    def _needs_gradient(self, leaf: Leaf, since: int) -> bool:
         """The program may train it in a way of its own: by writing into it, or by filling its `.grad`."""
         if leaf in self._suspected or leaf.written >= max(since, 1) or parameters.own_edits(leaf):
             return False
         tensor = self.inspector.tensor_of(leaf)
-        if tensor is None or not self.inspector.describe(tensor).requires_grad:
-            return False
-        return self.inspector.gradient_size(leaf) == 0
+        return tensor is not None and self.inspector.describe(tensor).requires_grad
 
     def grad_missing(self, op: Op, tensor: TensorId) -> None:
         """A hand-written update finds no gradient."""

@@ -55,22 +55,32 @@ class FaintGradients(Rule):
         rate = min(rates, default=0.0)
         if rate <= 0:
             return
+        steps = {}
         for leaf in leaves:
             size = self._sizes.pop(leaf, None)
             # In 16 bits the rounding is the fault, and not the gradient.
             if size is not None and leaf not in self._moved and leaf.dtype not in HALF_TYPES:
-                self._check_update(leaf, size * rate)
+                steps[leaf] = size * rate
+        if steps:
+            self._check_updates(steps)
 
-    def _check_update(self, leaf: Leaf, step: float) -> None:
-        """`step` is about the most by which the update can have changed a value."""
+    def _check_updates(self, steps: dict[Leaf, float]) -> None:
+        """A step is about the most by which the update can have changed a value."""
         inspector = self.inspector
-        tensor = inspector.tensor_of(leaf)
-        precision = None if tensor is None else inspector.precision(tensor)
-        if tensor is None or precision is None:
-            return
-        is_rounded_away = step <= precision * (inspector.magnitude(tensor) or 0)
-        # A bias in front of a normalisation has no gradient but for rounding errors, and that is harmless.
-        checksum = inspector.checksum(tensor) if is_rounded_away and inspector.describe(tensor).dim > 1 else None
+        tensors = {leaf: tensor for leaf in steps if (tensor := inspector.tensor_of(leaf))}
+        precisions = {leaf: precision for leaf in tensors if (precision := inspector.precision(tensors[leaf]))}
+        magnitudes = inspector.magnitudes([tensors[leaf] for leaf in precisions])
+        rounded_away = []
+        for (leaf, precision), magnitude in zip(precisions.items(), magnitudes, strict=True):
+            # A bias in front of a normalisation has no gradient but for rounding errors, and that is harmless.
+            if steps[leaf] <= precision * (magnitude or 0) and inspector.describe(tensors[leaf]).dim > 1:
+                rounded_away.append(leaf)
+        checksums = dict(zip(rounded_away, inspector.checksums([tensors[leaf] for leaf in rounded_away]), strict=True))
+        for leaf in precisions:
+            self._note_checksum(leaf, checksums.get(leaf))
+
+    def _note_checksum(self, leaf: Leaf, checksum: int | None) -> None:
+        """There is none where the step was large enough to count."""
         if checksum is not None and leaf not in self._checksums:
             self._checksums[leaf] = checksum
         elif checksum is not None and checksum == self._checksums[leaf]:

@@ -54,7 +54,8 @@ class IdleOptimizers(Rule):
         run = delivery.run
         lately = run.moment - _IDLE_MOMENTS
         idle = [leaf for leaf in leaves if leaf.reached < 0 or (leaf.reached < lately and leaf.used < lately)]
-        unused = [leaf for leaf in idle if leaf.grad_read < run.moment and self.inspector.gradient_size(leaf) == 0]
+        sizes = self.inspector.gradient_sizes([leaf for leaf in idle if leaf.grad_read < run.moment])
+        unused = [leaf for leaf, size in sizes.items() if size == 0]
         if not unused or self._any_was_used(unused, run):
             self._unused.end([optimizer])
         elif self._unused.add(optimizer) and self.engine.affords((optimizer.made, len(unused)), 1):

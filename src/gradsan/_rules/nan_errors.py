@@ -46,7 +46,7 @@ def _named_nodes(view: BackwardView, text: str) -> list[int]:
 
 def norm(evidence: Evidence, failure: Failure) -> RefusedNorm:
     timeline, inspector = evidence.timeline, evidence.inspector
-    spoiled = [leaf for leaf in list(timeline.leaves.values()) if is_bad(inspector.gradient_size(leaf))]
+    spoiled = [leaf for leaf, size in inspector.gradient_sizes(list(timeline.leaves.values())).items() if is_bad(size)]
     last = timeline.passes[-1] if timeline.passes else None
     is_watched = last is None or last.leaves is not None
     return RefusedNorm(

@@ -93,7 +93,8 @@ class NanGradients(Rule):
         if view.loss_ops or view.loss_size is None or not is_bad(view.loss_size) or self._episode is not None:
             return
         trained = [node for node, leaf in view.reached.items() if leaf.update]
-        spoiled = [node for node in trained if self._is_spoiled(view.leaves[node])]
+        weights = set(self._spoiled(view.leaves_among(trained)))
+        spoiled = [node for node in trained if view.leaves[node] in weights]
         if spoiled:
             among = nan_in_graph.able_to_spoil(view.graph, spoiled, [node for node in trained if node not in spoiled])
             self._suspects = nan_in_graph.suspects(self.evidence, view.graph, among, view.origin)
@@ -154,7 +155,7 @@ class NanGradients(Rule):
         self, view: BackwardView, flow: Flow, occasion: Occasion, in_loss: bool, earlier: list[LateLoss]
     ) -> Diagnosis:
         """`earlier` are the losses of unwatched passes that lead up to this one."""
-        weights = [leaf for leaf in view.leaves.values() if leaf.update and self._is_spoiled(leaf)]
+        weights = self._spoiled([leaf for leaf in view.leaves.values() if leaf.update])
         if weights and earlier:
             diagnosis = self._late_diagnosis(earlier)
         elif weights:
@@ -177,10 +178,8 @@ class NanGradients(Rule):
         episode = self._episode
         if episode is None or (update.optimizer and self.inspector.is_skipped_by_scaler(update.optimizer)):
             return
-        given = set(leaves).intersection(episode.leaves)
-        if episode.in_loss or any(
-            is_bad(self.inspector.gradient_size(leaf)) or self._holds_nan(leaf) for leaf in given
-        ):
+        given = list(filter(set(episode.leaves).__contains__, leaves))
+        if episode.in_loss or self._with_bad_gradient(given) or self._holding_nan(given):
             self._report(episode.diagnosis)
         elif given:
             self._has_recovered = True
@@ -215,7 +214,7 @@ class NanGradients(Rule):
         if keeps_happening or any(loss.is_applied for loss in series):
             return True
         is_recent = bool(series) and series[-1].iteration >= self.timeline.iteration - 1
-        return is_recent and any(map(self._is_spoiled, self._leaves_of(series)))
+        return is_recent and bool(self._spoiled(self._leaves_of(series)))
 
     def _leaves_of(self, series: list[LateLoss]) -> list[Leaf]:
         calls = dict.fromkeys(loss.run.call for loss in series)
@@ -231,7 +230,7 @@ class NanGradients(Rule):
             iteration=first.run.iteration,
             is_nan=math.isnan(first.size),
             later=sum(loss.run.call is first.run.call for loss in series) - 1,
-            weights=self.names.leaves([leaf for leaf in self._leaves_of(series) if self._is_spoiled(leaf)]),
+            weights=self.names.leaves(self._spoiled(self._leaves_of(series))),
             # The gradient of the iteration before may have spoiled the weights.
             rerun=range(max(1, first.iteration - 1), first.iteration + 1),
         )
@@ -330,7 +329,7 @@ class NanGradients(Rule):
         if last is None or last.leaves is not None or self._reported or self._episode or not self._has_stopped():
             return
         leaves = self._leaves.get(last.call, [])
-        if spoiled := [leaf for leaf in leaves if is_bad(self.inspector.gradient_size(leaf))]:
+        if spoiled := self._with_bad_gradient(leaves):
             facts = SpoiledLastGradient(
                 names=self.names.leaves(spoiled),
                 location=self.names.place(last.call.site),
@@ -349,7 +348,7 @@ class NanGradients(Rule):
             return  # the thread that runs backward knows more
         if optimizer.last is None or not self._reported.isdisjoint(optimizer.leaves):
             return
-        if spoiled := list(filter(self._is_spoiled, optimizer.leaves)):
+        if spoiled := self._spoiled(optimizer.leaves):
             facts = self._spoiled_weights(spoiled, optimizer.last.site, last_loss.suspects(self.evidence, spoiled))
             self._report(Diagnosis(facts, optimizer.leaves))
 
@@ -361,13 +360,18 @@ class NanGradients(Rule):
 
     # Weights
 
-    def _holds_nan(self, leaf: Leaf) -> bool:
-        tensor = self.inspector.tensor_of(leaf)
-        return tensor is not None and is_nan(self.inspector.magnitude(tensor))
+    def _with_bad_gradient(self, leaves: list[Leaf]) -> list[Leaf]:
+        return [leaf for leaf, size in self.inspector.gradient_sizes(leaves).items() if is_bad(size)]
 
-    def _is_spoiled(self, leaf: Leaf) -> bool:
+    def _holding_nan(self, leaves: list[Leaf]) -> set[Leaf]:
+        tensors = {leaf: tensor for leaf in leaves if (tensor := self.inspector.tensor_of(leaf))}
+        sizes = self.inspector.magnitudes(list(tensors.values()))
+        return {leaf for leaf, size in zip(tensors, sizes, strict=True) if is_nan(size)}
+
+    def _spoiled(self, leaves: list[Leaf]) -> list[Leaf]:
         """A parameter may hold infinities from the start, as a mask. Those that an update has made show in a sample."""
-        return (leaf.motion is not None and leaf.motion.is_spoiled) or self._holds_nan(leaf)
+        with_nan = self._holding_nan(leaves)
+        return [leaf for leaf in leaves if leaf in with_nan or (leaf.motion is not None and leaf.motion.is_spoiled)]
 
     def _spoiled_weights(
         self, leaves: list[Leaf], site: Site, suspects: list[Suspect], is_in_pass: bool = False

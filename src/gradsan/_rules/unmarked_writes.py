@@ -37,7 +37,8 @@ class UnmarkedWrites(Rule):
         extent = self.inspector.extent(tensor)
         if extent is None or extent.numel > _MOST_ELEMENTS or extent in self._exposures:
             return
-        if (checksum := self.inspector.checksum(tensor)) is not None:
+        (checksum,) = self.inspector.checksums([tensor])
+        if checksum is not None:
             self._exposures[extent] = _Exposure(op, checksum)
 
     def _is_update(self, op: Op) -> bool:
@@ -69,7 +70,7 @@ class UnmarkedWrites(Rule):
             # Changing an activation behind autograd's back is how straight-through estimators were once written.
             is_activation = inspector.describe(tensor).requires_grad and inspector.leaf_sharing(tensor) is None
             is_exposed = saved_on < op.seq and not is_activation
-        return is_exposed and inspector.checksum(tensor) not in (None, exposure.checksum)
+        return is_exposed and inspector.checksums([tensor])[0] not in (None, exposure.checksum)
 
     def window_closed(self) -> None:
         self._exposures.clear()

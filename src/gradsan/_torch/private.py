@@ -118,9 +118,11 @@ def anyone_intercepts() -> bool:
     return bool(mode_count() or dispatch_modes() or tracing() or transforming())
 
 
-def norms(tensors: list[Tensor]) -> list[float]:
-    parts = _foreach_norm(tensors) if _foreach_norm else [torch.linalg.vector_norm(tensor) for tensor in tensors]
-    return list(map(Tensor.item, parts)) if parts[0].is_cpu else torch.stack(parts).tolist()
+def norms(tensors: list[Tensor], order: float) -> Sequence[Tensor]:
+    if _foreach_norm is None:
+        return [torch.linalg.vector_norm(tensor, order) for tensor in tensors]
+    found: Sequence[Tensor] = _foreach_norm(tensors, order)
+    return found
 
 
 def cuda_sync_debug_mode() -> int:

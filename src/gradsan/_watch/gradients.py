@@ -11,6 +11,7 @@ from gradsan._model.events import Clearing, Edit, Leaf, Op
 from gradsan._ownership.code import is_hidden
 from gradsan._watch import tensors
 from gradsan._watch.mode_stack import caller_of_modes
+from gradsan._watch.readings import Readings
 from gradsan._watch.record import Record
 
 _ZEROING = ("zero_", "_foreach_zero_")
@@ -34,7 +35,7 @@ class GradientEdits:
         if value is not None:
             source = tape.op_of(value)
             op = tape.new_op("set grad", self._record.sites.here(frame), (source,) if source else ())
-            parameters.note_edit(leaf, Edit("assign", op, _is_zeroed_again(leaf, value)))
+            self._note_edit(leaf, Edit("assign", op), value)
             self._owners[_memory(value)] = leaf
         elif leaf.pending or leaf.applied or leaf.edits:
             parameters.note_clearing(leaf, Clearing(self._record.sites.here(frame), self._timeline.moment))
@@ -51,7 +52,19 @@ class GradientEdits:
             if op.name in _ZEROING:
                 parameters.note_clearing(leaf, Clearing(op.site, op.moment))
             else:
-                parameters.note_edit(leaf, _edit(op, frame, leaf, gradient))
+                self._note_edit(leaf, _edit(op, frame), gradient)
+
+    def _note_edit(self, leaf: Leaf, edit: Edit, gradient: Tensor) -> None:
+        parameters.note_edit(leaf, edit)
+        if leaf.applied_size != 0 or edit.how not in ("write", "assign"):
+            return
+        reading = self._record.readings.extremes(gradient)
+
+        def note_zeros() -> None:
+            if reading.magnitude == 0:
+                leaf.edits = [one._replace(leaves_zeros=True) if one is edit else one for one in leaf.edits]
+
+        self._record.readings.then(note_zeros)
 
     def _list_owners(self) -> None:
         self._listed_at = self._timeline.moment
@@ -59,7 +72,7 @@ class GradientEdits:
         self._owners = {_memory(grad): leaf for leaf in waiting if (grad := leaf.handle.grad()) is not None}
 
 
-def offer(leaves: list[Leaf]) -> None:
+def offer(readings: Readings, leaves: list[Leaf]) -> None:
     """An update is about to apply these gradients. Only one that the program has changed needs to be read again."""
     changed = []
     for leaf in leaves:
@@ -68,21 +81,18 @@ def offer(leaves: list[Leaf]) -> None:
         elif leaf.pending:
             parameters.note_offered(leaf, leaf.gradient)
     if changed:
-        for leaf, size in zip(changed, tensors.magnitudes([leaf.handle.grad() for leaf in changed]), strict=True):
+        sizes = readings.gradient_sizes([leaf.handle.grad() for leaf in changed])
+        for leaf, size in zip(changed, sizes, strict=True):
             parameters.note_offered(leaf, size)
 
 
-def _edit(op: Op, frame: FrameType, leaf: Leaf, gradient: Tensor) -> Edit:
+def _edit(op: Op, frame: FrameType) -> Edit:
     if op.name == _UNSCALING:
         return Edit("unscale", op)
     caller = caller_of_modes(frame)
     if is_hidden(caller.f_code) and caller.f_globals.get("__name__") == _CLIPPING_MODULE:
         return Edit("clip", op)
-    return Edit("write", op, _is_zeroed_again(leaf, gradient))
-
-
-def _is_zeroed_again(leaf: Leaf, gradient: Tensor) -> bool:
-    return leaf.applied_size == 0 and tensors.is_zero(gradient)
+    return Edit("write", op)
 
 
 def _memory(gradient: Tensor) -> object:

@@ -6,7 +6,7 @@ import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, compress
 from typing import Any
 
 from torch import Tensor
@@ -20,7 +20,7 @@ from gradsan._model.paths import Holders, Path, paths_of
 from gradsan._torch import private
 from gradsan._torch.private import RawNode
 from gradsan._torch.walk import walk
-from gradsan._watch import tensors
+from gradsan._watch.readings import Reading, Readings
 
 # Our keys in a node's `metadata`.
 _STAMP = "gradsan.stamp"
@@ -175,11 +175,16 @@ class LiveGraph(Graph):
         _armed[wire] = [self.raw[node].register_prehook(trip) for node in nodes]
         return wire
 
-    def add_probes(self, nodes: Iterable[int], flow: Flow, guarded: Callable[..., object]) -> None:
+    def add_probes(self, nodes: Iterable[int], flow: Flow, readings: Readings, guarded: Callable[..., object]) -> None:
+        """The flow is complete once the readings have been settled."""
+
+        def note(node: int, leaving: list[Reading], entering: list[Reading]) -> None:
+            flow.entering[node] = largest([reading.magnitude or 0.0 for reading in entering])
+            flow.leaving[node] = [reading.magnitude or 0.0 for reading in leaving]
+
         def measure(node: int, wired: list[bool], leaving: Sequence[Any], entering: Sequence[Any]) -> None:
-            used = [grad for grad, is_wired in zip(leaving, wired, strict=False) if is_wired]
-            flow.entering[node] = largest(tensors.magnitude(grad) or 0.0 for grad in entering)
-            flow.leaving[node] = [tensors.magnitude(grad) or 0.0 for grad in used]
+            used = list(map(readings.extremes, compress(leaving, wired)))
+            readings.then(partial(note, node, used, list(map(readings.extremes, entering))))
 
         for node in nodes:
             raw = self.raw[node]

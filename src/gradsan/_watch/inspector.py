@@ -124,6 +124,9 @@ class LiveInspector(Inspector):
     def magnitude(self, tensor: TensorId) -> float | None:
         return tensors.magnitude(self._lent[tensor])
 
+    def magnitudes(self, tensors: list[TensorId]) -> list[float | None]:
+        return self._record.readings.magnitudes(map(self._lent.__getitem__, tensors))
+
     def precision(self, tensor: TensorId) -> float | None:
         values = tensors.values_of(self._lent[tensor])
         return None if values is None else torch.finfo(values.dtype).eps
@@ -131,9 +134,8 @@ class LiveInspector(Inspector):
     def loss_scale(self, op: Op) -> float | None:
         return tensors.magnitude(op.scale.get())
 
-    def checksum(self, tensor: TensorId) -> int | None:
-        values = tensors.values_of(self._lent[tensor])
-        return None if values is None else tensors.checksum(values)
+    def checksums(self, given: list[TensorId]) -> list[int | None]:
+        return tensors.checksums([tensors.values_of(self._lent[tensor]) for tensor in given])
 
     def equal(self, first: TensorId, second: TensorId) -> bool:
         return tensors.equal(self._lent[first], self._lent[second])
@@ -141,11 +143,18 @@ class LiveInspector(Inspector):
     def has_grad(self, leaf: Leaf) -> bool:
         return leaf.handle.grad() is not None
 
-    def gradient_size(self, leaf: Leaf) -> float | None:
-        tensor = leaf.handle.get()
-        if tensor is None or not tensors.is_leaf(tensor):
-            return None
-        return 0.0 if tensor.grad is None else tensors.magnitudes([tensor.grad])[0]
+    def gradient_sizes(self, leaves: list[Leaf]) -> dict[Leaf, float | None]:
+        sizes: dict[Leaf, float | None] = dict.fromkeys(leaves)
+        filled = {}
+        for leaf in leaves:
+            tensor = leaf.handle.get()
+            if tensor is not None and tensors.is_leaf(tensor):
+                if tensor.grad is None:
+                    sizes[leaf] = 0.0
+                else:
+                    filled[leaf] = tensor.grad
+        sizes.update(zip(filled, self._record.readings.gradient_sizes(list(filled.values())), strict=True))
+        return sizes
 
     def graph_of(self, tensors: list[TensorId]) -> Graph:
         return self._tape.dates.graph(self._tape.node_of(self._lent[tensor]) for tensor in tensors)
@@ -205,7 +214,7 @@ class LiveInspector(Inspector):
     def probe(self, graph: Graph, nodes: list[int]) -> Flow:
         flow = Flow()
         if not private.compiles_backward():
-            _live(graph).add_probes(nodes, flow, self._record.guarded)
+            _live(graph).add_probes(nodes, flow, self._record.readings, self._record.guarded)
         return flow
 
     def tripwire(self, graph: Graph, nodes: list[int]) -> Tripwire:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from torch import Tensor
 
@@ -11,62 +12,95 @@ from gradsan._model.events import Leaf, OptimizerRecord
 from gradsan._model.magnitudes import HALF_TYPES
 from gradsan._model.motion import Motion
 from gradsan._watch import tensors
+from gradsan._watch.readings import Reading, Readings
 
 # Values of each tensor. That gives the size of a step to about a tenth, and costs some microseconds.
 _SAMPLE = 128
 
 
-def before_step(optimizer: OptimizerRecord) -> list[Leaf]:
+def before_step(readings: Readings, optimizer: OptimizerRecord) -> list[Leaf]:
     """Returns the leaves to `look` at after the step: all in ever fewer steps, and always those yet to move."""
     optimizer.watched_steps += 1
     if optimizer.watched_steps.bit_count() == 1:
-        look(optimizer.leaves)
+        look(readings, optimizer.leaves, before_update=True)
         chosen = [leaf for leaf in optimizer.leaves if leaf.handle.grad() is not None]
     else:
         unmoved = [leaf for leaf in optimizer.leaves if not parameters.has_moved(leaf)]
         if not unmoved:
             return []
         chosen = [leaf for leaf in unmoved if leaf.handle.grad() is not None]
-        look(chosen)
-    look_at_gradients([leaf for leaf in chosen if leaf.motion and leaf.motion.measured and not leaf.motion.has_moved])
+        look(readings, chosen, before_update=True)
+    stuck = [leaf for leaf in chosen if leaf.motion and leaf.motion.measured and not leaf.motion.has_moved]
+    look_at_gradients(readings, stuck)
     return chosen
 
 
-def look_at_gradients(leaves: list[Leaf]) -> None:
+def look_at_gradients(readings: Readings, leaves: list[Leaf]) -> None:
     """Learn which of the sampled values have reason to move."""
-    sampled = tensors.samples((leaf.handle.grad() for leaf in leaves), _SAMPLE)
-    for leaf, sample in zip(leaves, sampled, strict=True):
-        if sample is not None and leaf.motion is not None:
-            leaf.motion.note_gradient(sample)
+    for leaf in leaves:
+        if leaf.motion is not None:
+            _sample_for(readings, leaf.handle.grad(), leaf.motion.note_gradient)
 
 
-def look(leaves: list[Leaf], after_update: bool = False) -> None:
+def look(readings: Readings, leaves: list[Leaf], after_update: bool = False, before_update: bool = False) -> None:
     live = [(leaf, tensor) for leaf in leaves if (tensor := leaf.handle.get()) is not None]
-    sampled = tensors.samples((tensor for _, tensor in live), _SAMPLE)
-    for (leaf, tensor), sample in zip(live, sampled, strict=True):
+    sampled = [_ask(readings, tensor) for _, tensor in live]
+    readings.settle()
+    doubtful = []
+    for (leaf, tensor), reading in zip(live, sampled, strict=True):
         describe(leaf, tensor)
+        sample = reading.numbers
         if sample is None:
             continue
         if leaf.motion is None:
             leaf.motion = Motion(
-                sample, sample, is_whole=len(sample) >= tensor.numel(), is_coarse=leaf.dtype in HALF_TYPES
+                sample, sample, is_whole=len(sample) >= leaf.values, is_coarse=leaf.dtype in HALF_TYPES
             )
             continue
         leaf.motion.note_values(sample, after_update)
-        if leaf.motion.needs_checksum and (leaf.motion.measured or not leaf.pending):
-            values = tensors.values_of(tensors.local_part(tensor))
-            leaf.motion.note_checksum(None if values is None else tensors.checksum(values))
+        awaits_update = leaf.pending and (before_update or not leaf.motion.measured)
+        if leaf.motion.needs_checksum and not awaits_update:
+            doubtful.append((leaf.motion, tensors.values_of(tensors.local_part(tensor))))
+    checksums = tensors.checksums([values for _, values in doubtful])
+    for (motion, _), checksum in zip(doubtful, checksums, strict=True):
+        motion.note_checksum(checksum)
 
 
-def look_again(leaves: Iterable[Leaf]) -> None:
+def look_at_written(readings: Readings, leaf: Leaf, after_update: bool) -> None:
+    """An update by hand goes round the leaves one by one, so a device's samples are left for its next wait."""
+    tensor, motion = leaf.handle.get(), leaf.motion
+    if tensor is None or motion is None:
+        return
+    if tensor.is_cpu or (motion.measured and motion.needs_checksum):
+        look(readings, [leaf], after_update)
+    else:
+        describe(leaf, tensor)
+        _sample_for(readings, tensor, partial(motion.note_values, after_update=after_update))
+
+
+def _sample_for(readings: Readings, tensor: Tensor | None, use: Callable[[list[float]], None]) -> None:
+    """With no wait of its own. The sample is copied, since the tensor may change or die before the next one."""
+    values = tensors.sample(tensor, _SAMPLE)
+    if values is not None:
+        reading = readings.ask([values.clone()])
+        readings.then(lambda: use(reading.numbers) if reading.numbers else None)
+
+
+def _ask(readings: Readings, tensor: Tensor | None) -> Reading:
+    values = tensors.sample(tensor, _SAMPLE)
+    return Reading() if values is None else readings.ask([values])
+
+
+def look_again(readings: Readings, leaves: Iterable[Leaf]) -> None:
     """At those that have not moved so far. Unwatched iterations may have changed that."""
+    readings.settle()
     unmoved = []
     for leaf in leaves:
         if leaf.motion is not None and not leaf.motion.has_moved:
             unmoved.append(leaf)
         elif (tensor := leaf.handle.get()) is not None:
             leaf.frozen = not tensor.requires_grad
-    look(unmoved)
+    look(readings, unmoved)
 
 
 def describe(leaf: Leaf, tensor: Tensor) -> None:

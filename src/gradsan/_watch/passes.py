@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -80,16 +81,24 @@ class LivePass:
                 graph.mark_target(target)
         view.freed_before = self._freed_unwatched()
         if not view.loss_ops and run.is_the_programs:
-            self._read_loss()
+            self._ask_for_loss()
+            record.readings.settle()
 
     def _notice_cleared_gradients(self) -> None:
+        kept = {}
         for node, leaf in self.view.reached.items():
             if leaf.pending or leaf.applied:
                 grad = self.graph.tensors[node].grad
-                if grad is None or tensors.is_zero(grad):
+                if grad is None:
                     parameters.note_cleared(leaf)
-                elif leaf.grad_mark != (id(grad), private.version(grad)):
-                    leaf.applied = None  # the program has done something of its own with the gradient
+                else:
+                    kept[leaf] = grad
+        sizes = self._record.readings.gradient_sizes(list(kept.values()))
+        for (leaf, grad), size in zip(kept.items(), sizes, strict=True):
+            if size == 0:
+                parameters.note_cleared(leaf)
+            elif leaf.grad_mark != (id(grad), private.version(grad)):
+                leaf.applied = None  # the program has done something of its own with the gradient
 
     def _freed_unwatched(self) -> set[int]:
         """The nodes that earlier passes have freed without leaving a stamp."""
@@ -101,15 +110,21 @@ class LivePass:
             return set()
         return graph.freed([node for node in graph.older_than(last_chance) if node not in graph.stamps])
 
-    def _read_loss(self) -> None:
-        view, outputs = self.view, self._outputs
-        if len(outputs) == 1:
-            view.loss_size = tensors.result_size(outputs[0])
-            view.has_single_losses = outputs[0].numel() == 1
+    def _ask_for_loss(self) -> None:
+        view, readings = self.view, self._record.readings
+        view.has_single_losses = all(output.numel() == 1 for output in self._outputs)
+        if len(self._outputs) == 1 and (number := tensors.free_number(self._outputs[0])) is not None:
+            view.loss_size = abs(number)
             return
-        sizes = [size for size in map(tensors.magnitude, outputs) if size is not None]
-        view.loss_size = next(filter(is_bad, sizes), max(sizes, default=None))
-        view.has_single_losses = all(output.numel() == 1 for output in outputs)
+        asked = list(map(readings.extremes, self._outputs))
+        known = weakref.ref(view)  # a reading that is put off must not keep the graph alive
+
+        def note() -> None:
+            sizes = [size for reading in asked if (size := reading.magnitude) is not None]
+            if (view := known()) is not None:
+                view.loss_size = next(filter(is_bad, sizes), max(sizes, default=None))
+
+        readings.then(note)
 
     def ended(self, results: object) -> None:
         view, graph = self.view, self.graph
@@ -117,14 +132,14 @@ class LivePass:
         graph.remove_probes()
         graph.stamp(view.ran, run)
         if view.loss_ops and run.is_the_programs:
-            self._read_loss()
+            self._ask_for_loss()
         returned: Sequence[Tensor | None] = ()
         if run.fills_grad:
             self._note_gradients()
         elif isinstance(results, tuple):
             returned = results
-            pairs = zip(view.targets, results, strict=False)
-            view.gradient_sizes = {node: tensors.magnitude(result) for node, result in pairs if node is not None}
+            pairs = zip(view.targets, self._record.readings.magnitudes(results), strict=False)
+            view.gradient_sizes = {node: size for node, size in pairs if node is not None}
             self._note_unused_inputs()
         self._note_sizes()
         self._record.tape.pass_ended()
@@ -148,7 +163,7 @@ class LivePass:
         if self._record.timeline.has_compiled:
             self._note_withheld()
         grads = list(map(_grad, map(self.graph.tensors.__getitem__, view.reached)))
-        sizes = tensors.magnitudes(grads)
+        sizes = self._record.readings.gradient_sizes(grads)
         view.gradient_sizes = dict(zip(view.reached, sizes, strict=True))
         view.flows = all(sizes) and math.isfinite(sum(sizes))  # type: ignore[arg-type]
         parameters.note_reached(view.reached.values(), view.run)
@@ -167,8 +182,8 @@ class LivePass:
                 if leaf.motion is None and (leaf.parameter or leaf.optimizers or view.run.iteration == 1):
                     unsampled.append(leaf)
         if unsampled:
-            motions.look(unsampled)
-            motions.look_at_gradients([leaf for leaf in unsampled if not leaf.optimizers])
+            motions.look(self._record.readings, unsampled)
+            motions.look_at_gradients(self._record.readings, [leaf for leaf in unsampled if not leaf.optimizers])
 
     def _tape_as_operation(self, returned: Sequence[Tensor | None]) -> None:
         """A pass that has returned gradients, or built nodes, is also an operation that made them."""

@@ -25,6 +25,7 @@ from gradsan._source.files import Source
 from gradsan._watch import graph, motions, tensors
 from gradsan._watch.heap_search import HeapSearch
 from gradsan._watch.ledger import Ledger
+from gradsan._watch.readings import Readings
 from gradsan._watch.sites import Sites
 from gradsan._watch.tape import Tape
 
@@ -48,6 +49,7 @@ class Record(Ledger, ABC):
         """`namespaces` are globals to search even when no frame runs in them."""
         super().__init__(sites, Timeline(source.in_separate_loops), schedule)
         self.tape = Tape(self)
+        self.readings = Readings()
         self.final_frames: list[FrameType] | None = None  # stand in for the running ones once the program has ended
         self.lent: dict[TensorId, Any] = {}  # what the ids of the current event stand for
         self.copied_error: CopiedError | None = None  # the latest

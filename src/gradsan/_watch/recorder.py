@@ -90,6 +90,7 @@ class Recorder(Record):
 
     def read_losses(self) -> None:
         """Call this only where a device is waited for anyway."""
+        self.readings.settle()
         spoiled = self.spoiled_losses()
         self.schedule.unread_losses = self.late_losses.unread()
         for loss in spoiled:
@@ -132,7 +133,7 @@ class Recorder(Record):
         self.tell("window_closed")
 
     def look_at_parameters(self) -> None:
-        motions.look_again(list(self.timeline.parameters))
+        motions.look_again(self.readings, list(self.timeline.parameters))
 
     def notice(self, occasion: object, free: int, iterations: int, stretch_ops: int = schedule.STRETCH_OPS) -> None:
         """Something new is starting: watch it, unless the program does this all the time."""
@@ -292,8 +293,8 @@ class Recorder(Record):
             self.mode.wanted = False
         self.pause("step")
         optimizer_record = self.optimizer_record(optimizer, refresh=False)
-        gradients.offer(optimizer_record.leaves)
-        self._measured = motions.before_step(optimizer_record)
+        gradients.offer(self.readings, optimizer_record.leaves)
+        self._measured = motions.before_step(self.readings, optimizer_record)
         self.tell("update_starts", optimizer_record)
 
     def closure_step_starts(self, optimizer: Optimizer) -> None:
@@ -332,10 +333,10 @@ class Recorder(Record):
             # The optimizer reads the gradient of each of its closure's passes, as L-BFGS does.
             for run in islice(reversed(self.timeline.passes), self.timeline.pass_count - passes_before):
                 run.is_applied = True
-            gradients.offer(optimizer_record.leaves)
+            gradients.offer(self.readings, optimizer_record.leaves)
             measured = [leaf for leaf in optimizer_record.leaves if leaf.pending and not parameters.has_moved(leaf)]
         if measured:
-            motions.look(measured, after_update=True)
+            motions.look(self.readings, measured, after_update=True)
         self._apply(update, optimizer_record.leaves)
         iteration_is_over = self.timeline.calls_seen >= self.timeline.calls_expected
         if iteration_is_over and not self.schedule.wants(self.timeline.iteration + 1):
@@ -352,7 +353,7 @@ class Recorder(Record):
             self.threads.check_update(self, [leaf])
         is_update = self._has_gradient_in_hand(leaf)
         if leaf.motion is not None and not leaf.motion.has_moved:
-            motions.look([leaf], after_update=is_update)
+            motions.look_at_written(self.readings, leaf, after_update=is_update)
         if not is_update:
             leaf.written = self.timeline.moment
             return
@@ -364,7 +365,7 @@ class Recorder(Record):
             update = replace(latest, site=op.site)  # one update goes round the leaves
         else:
             update = self.note_update(op.site, None)
-        gradients.offer([leaf])
+        gradients.offer(self.readings, [leaf])
         self._apply(update, [leaf])
         leaf.update = update
 
@@ -403,7 +404,7 @@ class Recorder(Record):
 
     def _optimizer_ended(self, optimizer_record: OptimizerRecord) -> None:
         self.read_losses()
-        motions.look_again(optimizer_record.leaves)
+        motions.look_again(self.readings, optimizer_record.leaves)
         self.tell("optimizer_ended", optimizer_record)
 
     # Compiled code

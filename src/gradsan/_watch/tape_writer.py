@@ -37,6 +37,7 @@ class TapeWriter:
         self._in_sample = False  # whether a distribution did that
         self._function: Op | None = None  # the latest call of a custom Function
         self._gradients = GradientEdits(record)
+        self._examiner = trouble.Examiner(record.timeline, record.readings)
 
     def gradients_turned_off(self, frame: FrameType) -> None:
         self._grad_switch = self._record.sites.here(frame)
@@ -208,8 +209,8 @@ class TapeWriter:
             op.node_kind = type(_deep.seen(result.grad_fn))
             tape.last_end = op.end
             tape.origins.add(op)
-            if role.risky or self._timeline.troubled == op.moment:
-                self._examine(op, result, given, args)
+            if role.risky or self._examiner.wary_at == op.moment:
+                self._examiner.examine(op, role.risky, result, given, args)
             tape.name_result(result, op)
             tape.note_maker(result, op)
         elif role.name == "grad":
@@ -238,8 +239,8 @@ class TapeWriter:
         self, op: Op, role: Role, given: list[Tensor], args: Any, written: list[Tensor], result: Any, frame: FrameType
     ) -> None:
         self._classify(op, role, given, written, result, frame)
-        if op.live and (role.risky or self._timeline.troubled == op.moment):
-            self._examine(op, written[0], [], args)  # the values that it was given are gone
+        if op.live and (role.risky or self._examiner.wary_at == op.moment):
+            self._examiner.examine(op, role.risky, written[0], [], args)  # the values that it was given are gone
         for tensor in written:
             self._wrote(op, tensor)
         if not op.live:
@@ -256,19 +257,13 @@ class TapeWriter:
             arguments = set(map(id, given))
             made = [tensor for tensor in made if id(tensor) not in arguments]
         self._classify(op, role, given, made, result, frame)
-        if made and (role.risky or self._timeline.troubled == op.moment):
-            self._examine(op, made[0], given, args)
+        if made and (role.risky or self._examiner.wary_at == op.moment):
+            self._examiner.examine(op, role.risky, made[0], given, args)
         for tensor in made:
             if not _is_left_out(op, tensor):
                 self._tape.name_result(tensor, op)
         if len(made) == 1 and op.cut != "detach":
             self._tape.note_maker(made[0], op)
-
-    def _examine(self, op: Op, result: Tensor, given: list[Tensor], args: Any) -> None:
-        op.checked = True
-        op.trouble = trouble.examine(op.name, result, given, args)
-        if op.trouble is not None:
-            self._timeline.troubled = op.moment
 
     def _classify(
         self, op: Op, role: Role, given: list[Tensor], made: list[Tensor], result: Any, frame: FrameType

@@ -6,8 +6,8 @@ import gc
 import math
 import operator
 import weakref
-from collections.abc import Iterable
-from itertools import chain, compress, islice, repeat, tee
+from collections.abc import Iterable, Sequence
+from itertools import chain, compress, repeat, tee
 
 import torch
 from torch import Tensor, strided
@@ -20,10 +20,8 @@ from gradsan._torch import private
 from gradsan._torch.private import RawNode
 
 PLAIN = (Tensor, Parameter)
-_SUMMABLE = (torch.float32, torch.float64)
 EAGER_DEVICES = ("cuda", "mps", "xpu")  # on a lazy device, such as XLA's, a read would change what is compiled
 _LONG_LIST = 64  # one of this length that starts with a number is data, such as that for `torch.tensor`
-_CHECKSUM_PIECE = 1 << 22  # values; their copy takes 32 MB
 requires_grad = operator.attrgetter("requires_grad")
 
 
@@ -176,35 +174,19 @@ def magnitude(tensor: Tensor | None) -> float | None:
         return 0.0
     if not values.dim():
         return abs(values.item())
-    low, high = torch.aminmax(values)
+    low, high = extremes(values)
     return max(abs(low.item()), abs(high.item()))
+
+
+def extremes(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The least and the greatest. `aminmax` would first copy values that are not contiguous."""
+    return torch.aminmax(values) if values.is_contiguous() else (values.amin(), values.amax())
 
 
 def result_size(tensor: Tensor) -> float | None:
     """`magnitude`, for a tensor that has just been computed and is often a loss."""
     number = free_number(tensor)
     return magnitude(tensor) if number is None else abs(number)
-
-
-def magnitudes(gradients: list[Tensor | None]) -> list[float | None]:
-    """Like `magnitude` for each, in one operation where it can be; an ordinary result may be the 2-norm instead."""
-    first = gradients[0] if gradients else None
-    if first is None or (not first.is_cpu and values_of(first) is None) or private.intercepted(first):
-        return list(map(magnitude, gradients))
-    dtype, device = first.dtype, first.get_device()
-    alike = [
-        gradient
-        for gradient in gradients
-        if type(gradient) is Tensor
-        and gradient.dtype is dtype
-        and gradient.layout is strided
-        and not (gradient.requires_grad or gradient.is_nested or gradient.is_meta)
-        and gradient.get_device() == device
-        and gradient.data_ptr()  # FSDP frees the memory of tensors that live on
-    ]
-    if len(alike) < len(gradients) or dtype not in _SUMMABLE:
-        return list(map(magnitude, gradients))
-    return [norm if 0 < norm < math.inf else magnitude(g) for norm, g in zip(private.norms(alike), alike, strict=True)]
 
 
 def is_plain_number(tensor: object) -> bool:
@@ -224,38 +206,36 @@ def free_number(tensor: object) -> float | None:
     return number if type(number) is float else None
 
 
-def is_zero(gradient: Tensor | None) -> bool:
-    """Whether there is no gradient, or one of zeros."""
-    return gradient is None or magnitudes([gradient])[0] == 0
-
-
 def equal(first: Tensor, second: Tensor) -> bool:
     left, right = values_of(first), values_of(second)
     return left is not None and right is not None and left.device == right.device and torch.equal(left, right)
 
 
-def checksum(values: Tensor) -> int:
-    """Changes when any bit of the values does, but for a rare coincidence."""
-    whole = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[values.element_size()]
-    # A sum in a wider type first copies its argument, so it is taken piece by piece.
-    pieces = values.reshape(-1).contiguous().view(whole).split(_CHECKSUM_PIECE)
-    return int(torch.stack([piece.sum(dtype=torch.int64) for piece in pieces]).sum())
+def checksums(given: Sequence[Tensor | None]) -> list[int | None]:
+    """For values that can be read, a number that changes when any bit does, but for a rare coincidence.
 
-
-def samples(given: Iterable[Tensor | None], most: int) -> list[list[float] | None]:
-    """Evenly spread values of each tensor, or of this rank's shard of it. Each device is waited for once."""
-    picked = [_pick(tensor, most) for tensor in given]
-    groups: dict[object, list[int]] = {}
-    for index, values in enumerate(picked):
+    Each device is waited for once.
+    """
+    by_device: dict[torch.device, dict[int, Tensor]] = {}
+    for index, values in enumerate(given):
         if values is not None:
-            groups.setdefault((values.device, values.dtype), []).append(index)
-    found: list[list[float] | None] = [None] * len(picked)
-    for indices in groups.values():
-        parts = [values for index in indices if (values := picked[index]) is not None]
-        numbers = iter(torch.cat(parts).tolist())
-        for index, part in zip(indices, parts, strict=True):
-            found[index] = list(islice(numbers, len(part)))
-    return found
+            by_device.setdefault(values.device, {})[index] = _sum_of_bits(values)
+    found: dict[int, int] = {}
+    for sums in by_device.values():
+        found.update(zip(sums, torch.stack(list(sums.values())).tolist(), strict=True))
+    return list(map(found.get, range(len(given))))
+
+
+def _sum_of_bits(values: Tensor) -> Tensor:
+    """A sum in a wider type would first copy the values, so their bytes are read as whole words."""
+    as_stored = values.permute(sorted(range(values.dim()), key=values.stride, reverse=True)).contiguous()
+    octets = as_stored.as_strided([as_stored.numel()], [1]).view(torch.uint8)
+    word = torch.int64.itemsize
+    start = -int(octets.storage_offset()) % word
+    if len(octets) < start + word:
+        return octets.sum()
+    stop = len(octets) - (len(octets) - start) % word
+    return octets[:start].sum() + octets[start:stop].view(torch.int64).sum() + octets[stop:].sum()
 
 
 def local_part(tensor: Tensor) -> Tensor:
@@ -263,11 +243,18 @@ def local_part(tensor: Tensor) -> Tensor:
     return tensor if shard is None else shard
 
 
-def _pick(tensor: Tensor | None, most: int) -> Tensor | None:
+def sample(tensor: Tensor | None, most: int) -> Tensor | None:
+    """Evenly spread values of the tensor, or of this rank's shard of it. They may share its memory."""
     values = None if tensor is None or tensor.is_sparse else values_of(local_part(tensor))
-    if values is None or not values.numel():
+    count = 0 if values is None else values.numel()
+    if values is None or not count:
         return None
-    if values.numel() <= most:
-        return values.reshape(-1)
-    odd_stride = math.ceil(values.numel() / most) | 1  # an even one would often meet a single column
-    return values.reshape(-1)[::odd_stride]
+    if count <= most:
+        return values.flatten()
+    odd_stride = math.ceil(count / most) | 1  # an even one would often meet a single column
+    if values.is_contiguous():
+        return values.as_strided([math.ceil(count / odd_stride)], [odd_stride])
+    # `flatten` would copy them all, and `unravel_index` waits for the device.
+    positions = torch.arange(0, count, odd_stride, device=values.device)
+    indices = [positions // math.prod(values.shape[dim + 1 :]) % size for dim, size in enumerate(values.shape)]
+    return values[tuple(indices)]

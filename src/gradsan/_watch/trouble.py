@@ -6,69 +6,127 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from torch import Tensor
+from torch import Tensor, strided
 
-from gradsan._model.events import Reason, Trouble
+from gradsan._model.events import Op, Reason, Trouble
 from gradsan._model.magnitudes import is_bad
 from gradsan._model.operations.losses import CLASS_LOSSES
 from gradsan._model.operations.ranges import DIVISIONS, FILLS, NEED_POSITIVE, NEED_UNIT_RANGE, SOFTMAXES, SPREADS
+from gradsan._model.timeline import Timeline
 from gradsan._watch import tensors
+from gradsan._watch.readings import Reading, Readings
 
 # No function overflows on smaller arguments than this: `exp` does from 11 on, in float16.
 _LEAST_TO_OVERFLOW = 10
 
 
+class Examiner:
+    """Tests the results of taped operations: the risky ones, and all that follow one which is not finite.
+
+    On a device the verdicts come late, at the next wait. So the harmless operations of a forward pass are tested there
+    if the last watched one had trouble, or if there has been none yet.
+    """
+
+    def __init__(self, timeline: Timeline, readings: Readings) -> None:
+        self._timeline = timeline
+        self._readings = readings
+        self._asked_at = -1  # the last moment at which a verdict had to wait
+        self._expects_trouble = True
+        self.wary_at = -1  # the moment in which harmless operations are tested too
+
+    def examine(self, op: Op, is_risky: bool, result: Tensor, given: Sequence[Tensor], args: Sequence[object]) -> None:
+        has_trouble = self._timeline.troubled == op.moment
+        if not (is_risky or has_trouble or (op.live and not result.is_cpu)):
+            return
+        op.checked = True
+        if result.is_cpu:
+            self._note(op, examine(op.name, result, given, args))
+            return
+        if op.live and self._asked_at != op.moment:
+            self._expects_trouble = self._timeline.troubled >= self._asked_at or self._asked_at < 0
+            self._asked_at = op.moment
+            if self._expects_trouble:
+                self.wary_at = op.moment
+        if tensors.is_readable(tensors.local_part(result)):
+            outcome = _Outcome(self._readings, op.name, result, given, args)
+            self._readings.then(lambda: self._note(op, outcome.trouble()))
+
+    def _note(self, op: Op, trouble: Trouble | None) -> None:
+        op.trouble = trouble
+        if trouble is not None:
+            self._timeline.troubled = max(self._timeline.troubled, op.moment)
+            self.wary_at = max(self.wary_at, op.moment)
+
+
 def examine(name: str, result: Tensor, arguments: Sequence[Tensor], numbers: Sequence[object]) -> Trouble | None:
-    size = tensors.result_size(result)
-    if size is None or math.isfinite(size):
+    """At once, which waits for a device."""
+    if not is_bad(tensors.result_size(result)):
         return None
-    nan, name = math.isnan(size), name.strip("_")
-    sizes = [size for size in map(tensors.magnitude, arguments) if size is not None]
-    as_bad = math.isnan if nan else is_bad
-    if any(map(as_bad, sizes)):
-        return Trouble(nan, inherited=True)
-    if any(map(math.isinf, sizes)):
-        if name in SOFTMAXES:
-            return Trouble(nan, reason=Reason.MASKED_ROW)
-        return Trouble(nan, reason=Reason.INFINITY_TIMES_ZERO if "mul" in name else Reason.INFINITIES)
-    if name in FILLS:
-        return Trouble(nan, inherited=not nan)
-    dtype = str(result.dtype).removeprefix("torch.")
-    return replace(_from_finite_arguments(name, nan, arguments, numbers), dtype=dtype)
+    readings = Readings()
+    outcome = _Outcome(readings, name, result, arguments, numbers)
+    readings.settle()
+    return outcome.trouble()
 
 
-def _has_zero(divisor: Tensor | None, numbers: Sequence[object]) -> bool:
-    """Without a tensor for a divisor, that is one of the plain numbers among the arguments."""
-    if divisor is None:
-        return any(type(number) in (int, float) and number == 0 for number in numbers)
-    return tensors.is_readable(divisor) and bool((divisor.detach() == 0).any())
+class _Outcome:
+    """All that a verdict needs of one operation. It holds none of the tensors."""
 
+    def __init__(
+        self, readings: Readings, name: str, result: Tensor, arguments: Sequence[Tensor], numbers: Sequence[object]
+    ) -> None:
+        self._name = name.strip("_")
+        self._dtype = result.dtype
+        self._result = readings.extremes(result)
+        self._arguments = list(map(readings.extremes, arguments))
+        self._empty_shape = next((tuple(tensor.shape) for tensor in arguments if not tensor.numel()), None)
+        self._divisor = Reading()  # it holds a zero if the divisor does
+        if self._name in DIVISIONS and arguments:
+            if not self._name.startswith("r") and len(arguments) == 1:
+                self._divisor = Reading([number for number in numbers if type(number) in (int, float)])  # type: ignore[misc]
+            elif tensors.is_readable(arguments[-1]) and arguments[-1].layout is strided:
+                self._divisor = readings.ask([arguments[-1].detach().all()])
 
-def _from_finite_arguments(name: str, nan: bool, arguments: Sequence[Tensor], numbers: Sequence[object]) -> Trouble:
-    if (empty := next((tensor for tensor in arguments if not tensor.numel()), None)) is not None:
-        return Trouble(nan, reason=Reason.EMPTY, shape=tuple(empty.shape))
-    if name in DIVISIONS and arguments:
-        divisor = arguments[-1] if name.startswith("r") or len(arguments) > 1 else None
-        if _has_zero(divisor, numbers):
+    def trouble(self) -> Trouble | None:
+        size = self._result.magnitude
+        if size is None or math.isfinite(size):
+            return None
+        nan, name = math.isnan(size), self._name
+        sizes = [size for argument in self._arguments if (size := argument.magnitude) is not None]
+        as_bad = math.isnan if nan else is_bad
+        if any(map(as_bad, sizes)):
+            return Trouble(nan, inherited=True)
+        if any(map(math.isinf, sizes)):
+            if name in SOFTMAXES:
+                return Trouble(nan, reason=Reason.MASKED_ROW)
+            return Trouble(nan, reason=Reason.INFINITY_TIMES_ZERO if "mul" in name else Reason.INFINITIES)
+        if name in FILLS:
+            return Trouble(nan, inherited=not nan)
+        return replace(self._from_finite_arguments(nan, sizes), dtype=str(self._dtype).removeprefix("torch."))
+
+    def _from_finite_arguments(self, nan: bool, sizes: list[float]) -> Trouble:
+        name = self._name
+        if self._empty_shape is not None:
+            return Trouble(nan, reason=Reason.EMPTY, shape=self._empty_shape)
+        if 0 in (self._divisor.numbers or ()):
             return Trouble(nan, reason=Reason.ZERO_DIVISOR)
-    values = tensors.values_of(arguments[0]) if arguments else None
-    if values is None:
-        return Trouble(nan)
-    low, high = float(values.min()), float(values.max())
-    extreme = max(low, high, key=abs)
-    if name in NEED_POSITIVE and low <= 0:
-        return Trouble(nan, reason=Reason.NOT_POSITIVE, value=low)
-    if name in NEED_UNIT_RANGE and abs(extreme) >= 1:
-        return Trouble(nan, reason=Reason.OUTSIDE_UNIT_RANGE, value=extreme)
-    if name == "pow" and low <= 0 and (nan or low == 0):
-        return Trouble(nan, reason=Reason.POWER)
-    if not nan:
-        extreme = max(extreme, *(tensors.magnitude(other) or 0.0 for other in arguments), key=abs)
-        if abs(extreme) < _LEAST_TO_OVERFLOW:
+        first = self._arguments[0] if self._arguments else Reading()
+        if not first.numbers or first.is_shard:
             return Trouble(nan)
-        return Trouble(nan, reason=Reason.OVERFLOW, value=extreme)
-    if name in SPREADS:
-        return Trouble(nan, reason=Reason.SINGLE_VALUE)
-    if name in CLASS_LOSSES:
-        return Trouble(nan, reason=Reason.NO_TARGET)
-    return Trouble(nan)
+        low, high = first.numbers
+        extreme = max(low, high, key=abs)
+        if name in NEED_POSITIVE and low <= 0:
+            return Trouble(nan, reason=Reason.NOT_POSITIVE, value=low)
+        if name in NEED_UNIT_RANGE and abs(extreme) >= 1:
+            return Trouble(nan, reason=Reason.OUTSIDE_UNIT_RANGE, value=extreme)
+        if name == "pow" and low <= 0 and (nan or low == 0):
+            return Trouble(nan, reason=Reason.POWER)
+        if not nan:
+            extreme = max(extreme, *sizes, key=abs)
+            if abs(extreme) < _LEAST_TO_OVERFLOW:
+                return Trouble(nan)
+            return Trouble(nan, reason=Reason.OVERFLOW, value=extreme)
+        if name in SPREADS:
+            return Trouble(nan, reason=Reason.SINGLE_VALUE)
+        if name in CLASS_LOSSES:
+            return Trouble(nan, reason=Reason.NO_TARGET)
+        return Trouble(nan)
