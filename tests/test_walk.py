@@ -15,7 +15,7 @@ def diamond():
 def test_each_node_is_numbered_once_and_each_edge_is_kept():
     x, shared, total = diamond()
     graph = walk([total.grad_fn])
-    assert graph.children == [[1, 2], [3, 3], [3], [4], []]
+    assert graph.children == [(1, 2), (3, 3), (3,), (4,), ()]
     assert graph.inner == [0, 1, 2, 3]
     assert list(graph.leaves) == [4] and graph.leaves[4] is x
     assert graph.nodes[3] is shared.grad_fn

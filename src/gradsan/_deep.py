@@ -54,9 +54,12 @@ def seen(node: Any) -> Any:
     return node
 
 
-def walked(nodes: Collection[Any]) -> None:
-    """Due after a walk, with all the nodes that it met."""
-    if len(nodes) > _SHALLOW:
+def walked(nodes: Collection[Any], is_whole: bool = True) -> None:
+    """Due after a walk, with all the nodes that it met. Few may be a part of a deep graph, unless it `is_whole`."""
+    if not is_whole:
+        for node in nodes:
+            seen(node)
+    elif len(nodes) > _SHALLOW:
         for node in _random.choices(list(nodes), k=len(nodes) // _SPACING):
             _place_stop(node)
 

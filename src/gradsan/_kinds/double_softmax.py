@@ -71,7 +71,7 @@ class DoubleSoftmax(Rule):
     def _check(self, view: BackwardView, second: int) -> None:
         graph = view.graph
         argument = first = graph.children[second][0]
-        while graph.operation(first) in _PASSING:
+        while graph.operation(first) in _PASSING and graph.children[first]:
             first = graph.children[first][0]
         if graph.operation(first) != _APPLIES_AGAIN[graph.operation(second)]:
             return

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 
-def parents_of(children: list[list[int]]) -> list[list[int]]:
+def parents_of(children: Sequence[Sequence[int]]) -> list[list[int]]:
     """For each node, the nodes that were given one of its results."""
     parents: list[list[int]] = [[] for _ in children]
     for node, own in enumerate(children):
@@ -14,7 +14,7 @@ def parents_of(children: list[list[int]]) -> list[list[int]]:
     return parents
 
 
-def reachable(starts: Iterable[int], edges: list[list[int]], stop: Collection[int] = ()) -> set[int]:
+def reachable(starts: Iterable[int], edges: Sequence[Sequence[int]], stop: Collection[int] = ()) -> set[int]:
     """The nodes to which `edges` lead from `starts`, and `starts` themselves, never entering `stop`."""
     found = {node for node in starts if node not in stop}
     queue = list(found)

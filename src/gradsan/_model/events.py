@@ -5,9 +5,11 @@ Times are those of timeline.py: `seq` and `end` are dates, and the other whole n
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import deque
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from operator import attrgetter
 from types import CodeType
 from typing import Any, Literal, NamedTuple
 
@@ -33,6 +35,7 @@ Cut = Literal[
 ]
 # So many passes of each call, and of all calls together, are kept: enough to date a graph from before the last window.
 PASSES_KEPT = 512
+_iteration = attrgetter("iteration")
 
 
 @dataclass(eq=False, slots=True)
@@ -271,10 +274,9 @@ class BackwardPass:
     @property
     def previous(self) -> BackwardPass | None:
         """The same call's last pass in an earlier iteration."""
-        for earlier in reversed(self.call.history):
-            if earlier.iteration < self.iteration:
-                return earlier
-        return None
+        history = self.call.history
+        position = bisect_left(history, self.iteration, key=_iteration)
+        return history[position - 1] if position else None
 
     @property
     def is_the_programs(self) -> bool:

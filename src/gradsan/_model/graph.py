@@ -33,7 +33,7 @@ class Graph(ABC):
     """
 
     roots: list[int]
-    children: list[list[int]]  # the nodes that made each one's arguments
+    children: list[Sequence[int]]  # the nodes that made each one's arguments
     leaves: Set[int]
     inner: list[int]  # the nodes of operations: all but the leaves'
     seq: list[int]  # the date of each; a leaf's node has none, and counts as the newest

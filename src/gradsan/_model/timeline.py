@@ -49,6 +49,7 @@ class Timeline:
         self.iteration = 0
         self.moment = 0
         self.boundary = 0  # nodes dated before this were there when a pass last closed
+        self.last_freeing = 0  # the date of the last pass that did not retain its graph, before the latest pass
         self.calls_seen = 0  # calls of backward in this iteration
         self.calls_expected = 0  # and in the one before
         self.finite_loss_in = 0  # the last unwatched iteration whose loss is known to be finite
@@ -73,6 +74,8 @@ class Timeline:
     def add_pass(self, call: BackwardSite, seq: int, retains: bool, creates: bool, fills_grad: bool) -> BackwardPass:
         self.moment += 1
         self.pass_count += 1
+        if self.passes and not self.passes[-1].retains:
+            self.last_freeing = max(self.last_freeing, self.passes[-1].seq)
         # Derivatives taken one after another for one loss belong to one iteration.
         closes = not ((creates and not fills_grad) or (retains and call.internal))
         if closes or call.closings != self._closings:
@@ -112,6 +115,8 @@ class Timeline:
         """A pass inside the running one. It is counted, and not listed."""
         self.moment += 1
         self.pass_count += 1
+        if not retains:
+            self.last_freeing = seq
         call, moment, updates = self.passes[-1].call, self.moment, self.update_count
         run = BackwardPass(call, call.iteration, seq, seq, moment, updates, retains, creates, fills_grad, False, True)
         run.inner_call = inner_call

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
@@ -17,17 +17,20 @@ class Walked(NamedTuple):
     roots: list[int]
     nodes: list[RawNode]  # PyTorch's own nodes
     numbers: dict[RawNode, int]  # the index into `nodes`; a tuple already has a method called `index`
-    children: list[list[int]]  # the nodes that made each one's arguments
+    children: list[Sequence[int]]  # the nodes that made each one's arguments
     leaves: dict[int, Tensor]
     inner: list[int]  # the nodes of operations: all but the leaves'
 
 
-def walk(roots: Iterable[RawNode | None]) -> Walked:
-    """Everything that the roots were made from. This runs in each watched pass, so its loop calls no helper."""
+def walk(roots: Iterable[RawNode | None], ends_at: Callable[[RawNode], bool] | None = None) -> Walked:
+    """Everything that the roots were made from. A node at which the walk `ends_at` is given no children.
+
+    This runs in each watched pass, so its loop calls no helper of its own.
+    """
     numbers: dict[RawNode, int] = {}
     root_numbers = [numbers.setdefault(root, len(numbers)) for root in roots if root is not None]
     nodes = list(numbers)
-    children: list[list[int]] = []
+    children: list[Sequence[int]] = []
     leaves: dict[int, Tensor] = {}
     inner: list[int] = []
     for node in nodes:  # The list grows as it is read.
@@ -36,12 +39,12 @@ def walk(roots: Iterable[RawNode | None]) -> Walked:
             leaves[len(children)] = node.variable
         else:
             inner.append(len(children))
-            for child, _ in node.next_functions:
+            for child, _ in () if ends_at is not None and ends_at(node) else node.next_functions:
                 if child is not None:
                     number = numbers.setdefault(child, len(nodes))
                     if number == len(nodes):
                         nodes.append(child)
                     found.append(number)
-        children.append(found)
-    _deep.walked(nodes)
+        children.append(tuple(found))  # unlike a list, the garbage collector soon stops tracking it
+    _deep.walked(nodes, is_whole=ends_at is None)
     return Walked(root_numbers, nodes, numbers, children, leaves, inner)

@@ -62,9 +62,14 @@ class Dates:
         """Whether any node may bear a mark. Until then every date is simply the node's number."""
         return self._clock.offset > 0 or self._has_met_others
 
-    def graph(self, roots: Iterable[RawNode | None]) -> LiveGraph:
-        """The graph beneath the roots, with dates in place of numbers."""
-        graph = LiveGraph(roots)
+    @property
+    def are_in_order(self) -> bool:
+        """Whether no node can be dated before those that it was made from."""
+        return not self._has_met_others
+
+    def graph(self, roots: Iterable[RawNode | None], since: int | None = None) -> LiveGraph:
+        """The graph beneath the roots, with dates in place of numbers. It ends at the nodes from before `since`."""
+        graph = LiveGraph(roots, None if since is None else lambda node: self.of(node) < since)
         if self._marked:
             self._apply_marks(graph)
         return graph

@@ -79,8 +79,8 @@ def remove_tripwires() -> None:
 
 
 class LiveGraph(Graph):
-    def __init__(self, roots: Iterable[RawNode | None]) -> None:
-        walked = walk(roots)
+    def __init__(self, roots: Iterable[RawNode | None], ends_at: Callable[[RawNode], bool] | None = None) -> None:
+        walked = walk(roots, ends_at)
         self.raw = raw = walked.nodes  # PyTorch's own nodes
         self.index = walked.numbers
         self.roots = walked.roots

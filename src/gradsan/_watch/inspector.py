@@ -44,18 +44,14 @@ class LiveInspector(Inspector):
 
     def live_results(self) -> list[tuple[TensorId, Op]]:
         results = []
-        for value in list(self._tape.values.values()):
-            if value.op.live:
-                tensor = value.get()
-                if tensor is not None and tensor.requires_grad:
-                    results.append((self._record.lend(tensor), value.op))
+        for value in self._tape.values_with_graph():
+            tensor = value.get()
+            if tensor is not None and tensor.requires_grad:
+                results.append((self._record.lend(tensor), value.op))
         return results
 
     def holds_graph_from_before(self, tick: int) -> bool:
-        for value in list(self._tape.values.values()):  # noqa: SIM110  a generator costs more than the loop
-            if value.op.live and value.op.since < tick:
-                return True
-        return False
+        return any(value.op.since < tick for value in self._tape.values_with_graph())
 
     def has_seen_line(self, file: str, line: int) -> bool:
         return self._record.sites.has_seen(file, line)

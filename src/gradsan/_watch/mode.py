@@ -13,6 +13,7 @@ from torch.compiler import is_compiling
 from gradsan._ownership.code import is_hidden
 from gradsan._torch.private import transforming, unobserved
 from gradsan._watch import relay
+from gradsan._watch.data_lines import DataLines
 from gradsan._watch.guard import Guard
 from gradsan._watch.mode_stack import BottomMode, caller_of_modes
 from gradsan._watch.operands import OperandReader
@@ -32,6 +33,7 @@ class Mode(BottomMode):
         super().__init__()
         self._record = record
         self._writer = TapeWriter(record)
+        self._data_lines = DataLines()
         self._guard = guard
         self._close_window = close_window
         self._operands = operands
@@ -47,7 +49,7 @@ class Mode(BottomMode):
         frame = sys._getframe(1)
         op = None
         transformed_from = None  # the date before an operation inside `torch.func`, which is not taped by itself
-        silent = False
+        silent = is_data = False
         try:
             role = ROLES[func]
             silent = role.silent
@@ -55,6 +57,8 @@ class Mode(BottomMode):
                 frame = frame.f_back.f_back or frame  # type: ignore[union-attr]
             if not self.wanted:
                 self.sync()
+            elif role.from_numbers and self._data_lines.is_routine(role, args, kwargs, frame):
+                is_data = True
             elif role.ordinary or self._is_taped(role, args, frame):
                 if transforming():
                     transformed_from = record.clock.now()
@@ -87,6 +91,15 @@ class Mode(BottomMode):
                     plan.stretch_ops -= 1
                     if plan.stretch_ops <= 0 and not plan.every_step:
                         self._close_window()
+            except BaseException as error:
+                if not self._guard.absorbs(error):
+                    raise
+        elif is_data:
+            try:
+                record.tape.forget_maker(result)
+                record.schedule.stretch_ops -= 1
+                if record.schedule.stretch_ops <= 0 and not record.schedule.every_step:
+                    self._guard.guarded(self._close_window)
             except BaseException as error:
                 if not self._guard.absorbs(error):
                     raise

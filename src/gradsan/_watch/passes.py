@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradsan._model import parameters
 from gradsan._model.backward_view import BackwardView
-from gradsan._model.events import BackwardPass
+from gradsan._model.events import BackwardPass, Leaf
 from gradsan._model.magnitudes import is_bad
 from gradsan._model.operations.nodes import COMPILED_NODE
 from gradsan._torch import private
@@ -22,6 +22,8 @@ from gradsan._watch.record import QUICK_SEARCH, Record
 # A loop has shown all its usual operations and tensors after so many iterations, so later ones are spared the work.
 _NAMING_ITERATIONS = 3
 _CROSSING_ITERATIONS = 4
+# So many derivatives of one call in one iteration have their whole graph walked. No rule needs more to be sure.
+_WHOLE_DERIVATIVES = 16
 # Recursion makes sites without end.
 _MOST_CROSSED = 50_000
 _grad = operator.attrgetter("grad")
@@ -45,9 +47,12 @@ class LivePass:
                 elif (root := _node(output)) is not None:
                     tape.met_unknown(output, root)
             roots.append(_node(output))
-        self.graph = graph = tape.dates.graph(roots)
-        leaves = dict(zip(graph.leaves, tape.leaves_of(graph.tensors.values()), strict=True))
-        self.view = view = BackwardView(record.timeline, run, graph, leaves, loss_ops)
+        since = self._oldest_needed(run)
+        self.graph = graph = tape.dates.graph(roots, since)
+        self._is_partial = since is not None and all(_node(wanted) in graph.index for wanted in inputs)
+        if since is not None and not self._is_partial:
+            self.graph = graph = tape.dates.graph(roots)
+        self.view = view = BackwardView(record.timeline, run, graph, self._leaves(), loss_ops)
         if inputs:
             by_id = {id(tensor): node for node, tensor in graph.tensors.items()}
             view.keep_to([by_id.get(id(wanted), graph.index.get(_node(wanted))) for wanted in inputs])
@@ -56,6 +61,36 @@ class LivePass:
         elif graph.oldest < view.previous.end:
             opened_late = record.watching and record.timeline.seen_from > view.previous.end
             tape.dates.mend(graph, view.previous.end if opened_late else 0)
+
+    def _leaves(self) -> dict[int, Leaf]:
+        return dict(zip(self.graph.leaves, self._record.tape.leaves_of(self.graph.tensors.values()), strict=True))
+
+    def _oldest_needed(self, run: BackwardPass) -> int | None:
+        """In a long series of derivatives: the date of the oldest node that this pass can run.
+
+        Each has all the earlier ones beneath it, so walking them whole would take quadratic time.
+        """
+        history, record = run.call.history, self._record
+        if run.closes or run.nested or len(history) <= _WHOLE_DERIVATIVES or not self._inputs:
+            return None
+        earlier = history[-_WHOLE_DERIVATIVES - 1]
+        if earlier.iteration != run.iteration or earlier.leaves is None or not record.tape.dates.are_in_order:
+            return None
+        dates = []
+        for wanted in self._inputs:
+            if not tensors.is_tensor(wanted) or wanted.is_leaf:
+                return None  # a leaf has no date
+            if private.base(wanted) is not None and private.version(wanted):
+                return None  # a view's node may have been rebuilt, after that of its user
+            dates.append(record.tape.dates.of(wanted.grad_fn))
+        return min(dates) if min(dates) >= record.timeline.boundary else None
+
+    def _walk_the_rest(self) -> None:
+        """There is something to explain. The nodes that are known keep their numbers."""
+        part, self._is_partial = self.graph, False
+        self.graph = self.view.graph = self._record.tape.dates.graph(part.raw)
+        self.graph.roots = part.roots
+        self.view.leaves = self._leaves()
 
     def starts(self) -> None:
         view, graph, record = self.view, self.graph, self._record
@@ -104,6 +139,8 @@ class LivePass:
         """The nodes that earlier passes have freed without leaving a stamp."""
         graph, timeline = self.graph, self._record.timeline
         last_chance = timeline.passes[-2].seq if len(timeline.passes) > 1 else 0
+        if not timeline.is_split:
+            last_chance = min(last_chance, max(timeline.last_freeing, timeline.seen_from))
         if timeline.cell_runs:  # an earlier cell may have run before the watch began
             last_chance = max(last_chance, timeline.cell_runs[-1].seq)
         if graph.oldest >= last_chance:
@@ -127,10 +164,9 @@ class LivePass:
         readings.then(note)
 
     def ended(self, results: object) -> None:
-        view, graph = self.view, self.graph
+        view = self.view
         run = view.run
-        graph.remove_probes()
-        graph.stamp(view.ran, run)
+        self.graph.remove_probes()
         if view.loss_ops and run.is_the_programs:
             self._ask_for_loss()
         returned: Sequence[Tensor | None] = ()
@@ -141,10 +177,17 @@ class LivePass:
             pairs = zip(view.targets, self._record.readings.magnitudes(results), strict=False)
             view.gradient_sizes = {node: size for node, size in pairs if node is not None}
             self._note_unused_inputs()
+        if self._is_partial and self._has_symptom() and self._record.schedule.is_rare(run.call, _WHOLE_DERIVATIVES):
+            self._walk_the_rest()
+        self.graph.stamp(view.ran, run)
         self._note_sizes()
         self._record.tape.pass_ended()
         if returned or run.end > run.seq:
             self._tape_as_operation(returned)
+
+    def _has_symptom(self) -> bool:
+        view = self.view
+        return is_bad(view.loss_size) or any(size == 0 or is_bad(size) for size in view.gradient_sizes.values())
 
     def _note_withheld(self) -> None:
         """All that compiled code takes is in the graph, whether a gradient comes back for it or not."""
@@ -201,6 +244,8 @@ class LivePass:
 
     def failed(self) -> None:
         view, record = self.view, self._record
+        if self._is_partial:
+            self._walk_the_rest()
         record.tape.locate(self.graph.tensors.values(), view.leaves.values())
         self._note_unused_inputs()
 

@@ -14,12 +14,13 @@ Relay = Callable[[Callable[..., Any], tuple[Any, ...], Mapping[str, Any]], Any]
 
 direct: Relay = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731  one line, so one line number
 _DEBUGGERS = ("bdb", "pdb", "_pydev", "pydevd", "debugpy", "IPython", "ipdb", "pudb", "_pytest.debugging")
+_HAS_MONITORING = sys.version_info >= (3, 12)
 _relays: dict[tuple[int, int], tuple[Relay, CodeType]] = {}
 
 
 def relay(frame: FrameType) -> Relay:
     """A forwarder that bears the frame's file, line and globals, which is where a warning then points."""
-    if _is_debugging():
+    if (_HAS_MONITORING or sys.gettrace() is not None) and _is_debugging():
         return direct  # a breakpoint on the caller's line would stop twice
     code = frame.f_code
     known = _relays.get((id(code), frame.f_lasti))

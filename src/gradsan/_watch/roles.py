@@ -8,7 +8,7 @@ from gradsan._model.events import Cut
 from gradsan._model.operations.losses import COMPARISONS
 from gradsan._model.operations.queries import PASSIVE, SILENT, TENSOR_PROPERTIES
 from gradsan._model.operations.ranges import HARMLESS
-from gradsan._model.operations.values import CUTS, IN_PLACE_OPERATORS, LIKE_ANOTHER
+from gradsan._model.operations.values import CUTS, FROM_NUMBERS, IN_PLACE_OPERATORS, LIKE_ANOTHER
 
 _MOST_ROLES = 10_000  # torch has fewer functions; a program that makes new ones all the time must not fill the memory
 _VALUED = {**dict.fromkeys(LIKE_ANOTHER, slice(1)), "new_tensor": slice(1, None)}
@@ -24,6 +24,7 @@ class Role:
     valued: slice | None  # the tensors whose values it uses, if others give only a shape, a type or a device
     compares: bool
     risky: bool
+    from_numbers: bool
     ordinary: bool  # it computes a new tensor from the values of its arguments
 
 
@@ -57,5 +58,6 @@ def _judge(function: object) -> Role:
         valued=slice(0) if shape_only else _VALUED.get(name),
         compares=name in COMPARISONS,
         risky=name.strip("_") not in HARMLESS and name != "set data",
+        from_numbers=name in FROM_NUMBERS,
         ordinary=not (passive or writes or shape_only or name in CUTS or name == "_set_grad_enabled"),
     )

@@ -43,6 +43,7 @@ class Tape:
         self.origins = timeline.origins
         self.dates = Dates(self._clock, self.origins)
         self.values: dict[int, Value] = {}  # the live tensors that taped operations have returned, by id
+        self._with_graph: dict[int, Value] = {}  # those of them that got a graph, and some that are outdated
         self.leaves = timeline.leaves  # by id
         self._frozen: dict[int, Leaf] = {}  # the parameters that have never been seen to require a gradient, by id
         self.last_end = 0  # the date at the end of the last operation or pass
@@ -121,6 +122,8 @@ class Tape:
         value.op = op
         value.version = private.version(tensor) if op.live else _NO_VERSION
         self.values[key] = value
+        if op.live:
+            self._with_graph[key] = value
         if op.handle is None:
             op.handle = value
 
@@ -130,6 +133,10 @@ class Tape:
             self._makers.clear()
         if address := tensors.address(tensor):
             self._makers[address] = op
+
+    def forget_maker(self, tensor: Tensor) -> None:
+        """The tensor is not on the tape, and its memory may lie where that of a dead one did."""
+        self._makers.pop(tensors.address(tensor), None)
 
     def locate(self, given: Iterable[Tensor], leaves: Iterable[Leaf]) -> None:
         """Note where the memory of these leaves now is."""
@@ -146,6 +153,13 @@ class Tape:
     def op_of(self, tensor: Tensor) -> Op | None:
         value = self.values.get(id(tensor))
         return value.op if value else None
+
+    def values_with_graph(self) -> list[Value]:
+        """A data set may put far more values on the tape than these."""
+        for key, value in list(self._with_graph.items()):
+            if self.values.get(key) is not value:
+                self._with_graph.pop(key, None)
+        return list(self._with_graph.values())
 
     def maker_of_memory(self, tensor: Tensor) -> Op | None:
         return self._makers.get(tensors.address(tensor))

@@ -58,6 +58,8 @@ CUTS: dict[str, Cut] = {
 FACTORIES = name_set("""zeros ones empty full rand randn randint randperm arange linspace logspace eye zeros_like
     ones_like empty_like full_like rand_like randn_like randint_like from_numpy new_zeros new_ones new_empty new_full
     new triu_indices tril_indices""")
+# These need no tensor to make one, and its values are as finite as the numbers that they are given.
+FROM_NUMBERS = name_set("tensor zeros ones empty full rand randn randint randperm arange eye")
 # The result is a number that the program has written down, or is filled with one.
 CONSTANTS = name_set("""tensor as_tensor scalar_tensor new_tensor zeros ones full zeros_like ones_like full_like
     new_zeros new_ones new_full""")
