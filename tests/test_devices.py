@@ -122,7 +122,9 @@ def test_fix_repairs_a_stale_derivative_without_float64(write, tmp_path):
     path = write(
         "    import simcuda; simcuda.refuse_float64()" + program(FAULTS["a derivative that is taken once"], "cuda")
     )
-    done = forks.forked("-m", "gradsan", "fix", "--write", path.name, cwd=tmp_path, device="simulated")
+    # Moved into the loop, the line draws new points each time, so the repair is only offered.
+    arguments = ("fix", "--write", "--choose", "1", path.name)
+    done = forks.forked("-m", "gradsan", *arguments, cwd=tmp_path, device="simulated")
     assert "float64" not in done.err
     assert "range(20):\n    forces = slope(points())\n" in path.read_text(), done.err
     assert forks.forked(path.name, cwd=tmp_path, device="simulated").status == 0

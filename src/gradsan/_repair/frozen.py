@@ -5,6 +5,7 @@ Both run as a reference does, so that neither this fault nor another ends them.
 
 from __future__ import annotations
 
+import bisect
 import os
 from collections import Counter
 from dataclasses import replace
@@ -45,7 +46,7 @@ class FrozenComparison:
 
     def verify(self, noise: float) -> Verification:
         """Raises `Rejected` unless the repair holds."""
-        passes = list(range(_completed(self._original)))
+        passes = self._losses(self._original)
         if self._standard.only_before_fault:
             passes = passes[: self._onset]
         if self._standard.same_steps:
@@ -59,6 +60,11 @@ class FrozenComparison:
         except Rejected:
             return self._compare([one for one in passes if not self._is_covered(one, by=-1)], noise)
 
+    def _losses(self, run: Run) -> list[int]:
+        """The indices of the passes that are compared."""
+        skips_forward = self._standard.repeats_forward and not all(one.is_forward for one in self._original.passes)
+        return [index for index in range(_completed(run)) if not (skips_forward and run.passes[index].is_forward)]
+
     def _is_covered(self, index: int, by: int) -> bool:
         """Whether all that this pass differentiates is also in another: the first or the last of the same loss."""
         other = same_loss(self._original, index)[by]
@@ -68,8 +74,9 @@ class FrozenComparison:
         """`passes` are the indices of those of the original that the trial must have."""
         original, trial = self._original, self._trial
         losses = [original.passes[index].loss for index in passes]
-        found = compare.match_losses(losses, [one.loss for one in trial.passes[: _completed(trial)]], noise)
-        matches = [Match(tuple(passes[at] for at in ours), theirs) for theirs, ours in found.items()]
+        tried = self._losses(trial)
+        found = compare.match_losses(losses, [trial.passes[index].loss for index in tried], noise)
+        matches = [Match(tuple(passes[at] for at in ours), tried[theirs]) for theirs, ours in found.items()]
         kept = sum(len(match.ours) for match in matches)
         verification = Verification()
         if kept < len(passes):
@@ -97,7 +104,7 @@ class FrozenComparison:
         original, trial = self._original, self._trial
         iteration = original.passes[index].iteration
         taken = {match.theirs for match in matches}
-        rest = [one for at, one in enumerate(trial.passes[: _completed(trial)]) if at not in taken]
+        rest = [trial.passes[at] for at in self._losses(trial) if at not in taken]
         if not rest and trial.ending != "finished":
             if trial.ending == "stopped" or index > self._fault:
                 return ""
@@ -107,17 +114,21 @@ class FrozenComparison:
         raise Rejected(f"runs, but given the same weights it changes the loss in iteration {iteration:,}")
 
     def _check_steps(self) -> None:
-        passes = min(_completed(self._original), _completed(self._trial))
-        ours, theirs = (
-            [one.passes for one in run.updates if one.passes < passes] for run in (self._original, self._trial)
-        )
-        if ours != theirs:
+        count = min(len(self._losses(self._original)), len(self._losses(self._trial)))
+        if self._steps(self._original, count) != self._steps(self._trial, count):
             raise Rejected("runs, but changes when the optimizers step")
+
+    def _steps(self, run: Run, count: int) -> list[int]:
+        """For each update that comes before the loss with this number, how many losses came before it."""
+        losses = self._losses(run)
+        before = [bisect.bisect_left(losses, update.passes) for update in run.updates]
+        return [one for one in before if one < count]
 
     def _check_no_pass_is_added(self, matches: list[Match]) -> None:
         taken = {match.theirs for match in matches}
         last = self._trial.passes[max(taken)].iteration
-        for index, one in enumerate(self._trial.passes):
+        for index in self._losses(self._trial):
+            one = self._trial.passes[index]
             if index not in taken and one.iteration < last:
                 raise Rejected(f"runs, but adds a backward pass in iteration {one.iteration:,}")
 

@@ -28,6 +28,7 @@ class Standard:
     applies_discarded: bool = False  # a loss that trained nothing may now train
     trains_more: bool = False  # a leaf that nothing trained may now train
     fills_reads: bool = False  # a `.grad` that was found empty no longer is
+    repeats_forward: bool = False  # a derivative that is part of the forward pass may be taken more often
     same_steps: bool = False  # the optimizers step in the same iterations
     same_updates: bool = False  # each update is also given the same gradient, after clipping and the like
 
@@ -49,7 +50,7 @@ def standard(fault: str, repair: FixKind, keeps: Keeps) -> Standard | None:
     if fault == "stale-graph":
         if repair == "detach":
             return Standard(cut=True, only_where_stale=True, same_steps=True)
-        return Standard(trains_more=repair == "make-leaf", same_steps=True)
+        return Standard(trains_more=repair == "make-leaf", repeats_forward=True, same_steps=True)
     if fault in _STRAYING and repair != "reconnect":
         must = repair == "detach" or fault == "stray-grad"
         return Standard(drops_strays=True, must_drop_strays=must, applies_once=fault == "uncleared-grad")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from gradsan._findings import Finding, Fix, FixKind
@@ -99,6 +99,11 @@ _UNMIXED: dict[tuple[str, FixKind], Writer] = {
     ("stepped-weights", "reorder"): apart.unmixed(order.reorder),
 }
 _OWN_LOSS_ONLY = "if each optimizer should apply its own loss only, also clear what the other loss has left in it"
+_ONE_UPDATE = "if one update should apply both losses, step only after the second"
+# The finding's help spells out one edit. Where several serve its intent, this is said in its place.
+_INTENTS: dict[tuple[str, FixKind], str] = {
+    ("stepped-weights", "reorder"): "if the loss should see the old weights, let its backward run before the update",
+}
 
 
 @dataclass(frozen=True)
@@ -123,11 +128,11 @@ def strategies(finding: Finding) -> list[Strategy]:
         if key in _WRITERS:
             write, keeps = _WRITERS[key]
             if all(write is not other.write for other in found):
-                found.append(Strategy(fix, write, keeps))
+                found.append(Strategy(replace(fix, action=_INTENTS.get(key, fix.action)), write, keeps))
         if key == ("carried-state", "detach"):
             found.append(Strategy(_STATISTIC, carried.statistic, "none"))
         if key == ("stepped-weights", "reorder"):
-            found.append(Strategy(fix, order.one_update, "none"))
+            found.append(Strategy(replace(fix, action=_ONE_UPDATE), order.one_update, "none"))
         if key in _UNMIXED:
             found.append(Strategy(Fix(fix.kind, "", _OWN_LOSS_ONLY), _UNMIXED[key], "before"))
     advised = {strategy.fix.kind for strategy in found}

@@ -183,7 +183,8 @@ class Probe:
         if reaches_all:
             for _, history in leaves:
                 history.reached = len(run.passes)
-        run.passes.append(MeasuredPass(self._stack(entered.call.site), run.iterations, loss, reaches_back))
+        is_forward = entered.creates and not entered.fills_grad
+        run.passes.append(MeasuredPass(self._stack(entered.call.site), run.iterations, loss, reaches_back, is_forward))
         return leaves
 
     def _with_histories(self, leaves: Iterable[Tensor]) -> list[tuple[Tensor, LeafHistory]]:

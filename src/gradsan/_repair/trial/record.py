@@ -102,6 +102,7 @@ class MeasuredPass(NamedTuple):
     iteration: int
     loss: float
     reaches_back: bool  # whether it crossed a graph that is older than the same call's last pass
+    is_forward: bool = False  # whether it returns a derivative with a graph, from which a loss is then built
     # These are known in a frozen run.
     terms: frozenset[Term] = frozenset()  # what its loss is the sum of
     random_state: int = 0  # a checksum
