@@ -181,7 +181,7 @@ class Leaf:
     target: bool = False  # whether a pass has differentiated for it by name
     optimizers: list[OptimizerRecord] = field(default_factory=list)
     update: Update | None = None  # the latest watched one that changed it
-    pending: list[BackwardPass] = field(default_factory=list)  # the watched passes whose gradients .grad holds
+    pending: tuple[BackwardPass, ...] = ()  # the watched passes whose gradients .grad holds
     applied: Update | None = None  # an update that has already used some of what .grad holds
     grad_mark: tuple[int, int] = (0, 0)  # the id and version of .grad at that update
     # What it is.
@@ -198,7 +198,7 @@ class Leaf:
     has_flowed: bool = False  # whether one has been finite and not zero
     applied_size: float | None = None  # of the one that the latest watched update was given
     has_applied_flow: bool = False  # whether such a one has been finite and not zero
-    edits: list[Edit] = field(default_factory=list)  # since the last update or clearing
+    edits: tuple[Edit, ...] = ()  # since the last update or clearing
     cleared: Clearing | None = None  # the latest that was watched, until a pass fills .grad again
     replicas: Replicas | None = None
     unreduced: Unreduced | None = None  # what holds for the last watched pass that reached it

@@ -33,10 +33,11 @@ def note_held(optimizer: OptimizerRecord, leaves: list[Leaf]) -> None:
 
 def note_reached(leaves: Iterable[Leaf], run: BackwardPass) -> None:
     """The pass has added to the `.grad` of each."""
+    alone = (run,)  # shared, to spare the garbage collector an object for each parameter
     for leaf in leaves:
         leaf.reached = run.moment
         leaf.cleared = None
-        leaf.pending = [*leaf.pending[1 - _MOST_PENDING :], run]
+        leaf.pending = leaf.pending[1 - _MOST_PENDING :] + alone if leaf.pending else alone
 
 
 def note_gradient(leaf: Leaf, size: float | None) -> None:
@@ -46,7 +47,7 @@ def note_gradient(leaf: Leaf, size: float | None) -> None:
 
 def note_edit(leaf: Leaf, edit: Edit) -> None:
     if len(leaf.edits) < _MOST_EDITS:
-        leaf.edits = [*leaf.edits, edit]
+        leaf.edits = (*leaf.edits, edit)
 
 
 def note_offered(leaf: Leaf, size: float | None) -> None:
@@ -60,8 +61,8 @@ def note_applied(leaves: Iterable[Leaf], update: Update) -> None:
     used: list[BackwardPass] = []
     for leaf in leaves:
         used += leaf.pending
-        leaf.pending = []
-        leaf.edits = []
+        leaf.pending = ()
+        leaf.edits = ()
         leaf.update = leaf.applied = update
     for run in set(used):
         run.is_applied = True
@@ -74,8 +75,8 @@ def note_applied(leaves: Iterable[Leaf], update: Update) -> None:
 
 def note_cleared(leaf: Leaf) -> None:
     """Its `.grad` holds nothing that is known to come from a pass."""
-    leaf.pending = []
-    leaf.edits = []
+    leaf.pending = ()
+    leaf.edits = ()
     leaf.applied = None
 
 

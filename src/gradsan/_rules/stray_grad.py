@@ -128,7 +128,7 @@ class StrayGrads(Rule):
         stray: BackwardPass,
     ) -> None:
         first, last = sorted((own, stray), key=lambda run: run.moment)
-        are_alone = all(leaf.pending == [first, last] for leaf in victims)
+        are_alone = all(leaf.pending == (first, last) for leaf in victims)
         # Where one function runs both passes, its name for an optimizer means nothing at its callers.
         is_one_function = bool(own.call.site.spots) and own.call.site.spots[:1] == stray.call.site.spots[:1]
         helper = own.call.site.spots[0].code if is_one_function else None

@@ -62,7 +62,7 @@ class GradientEdits:
 
         def note_zeros() -> None:
             if reading.magnitude == 0:
-                leaf.edits = [one._replace(leaves_zeros=True) if one is edit else one for one in leaf.edits]
+                leaf.edits = tuple(one._replace(leaves_zeros=True) if one is edit else one for one in leaf.edits)
 
         self._record.readings.then(note_zeros)
 

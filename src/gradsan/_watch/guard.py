@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import traceback
@@ -18,6 +19,7 @@ Result = TypeVar("Result")
 class Guard(ABC):
     def __init__(self) -> None:
         self.active = True
+        self.holds_collector = False  # whether some thread is in `guarded`, and has turned the collector off
         self.fault: str | None = None  # what ended the watch early
         self.broken_observers: dict[type, str] = {}  # what the report says of each that has raised
 
@@ -34,11 +36,19 @@ class Guard(ABC):
         """An exception of the program's has cut our code short on this thread, at any point."""
 
     def guarded(self, function: Callable[..., Result], *args: Any) -> Result | None:
-        """Run our own code where neither the compiler nor a mode sees it, and where its faults stop."""
+        """Run our own code where neither the compiler nor a mode sees it, and where its faults stop.
+
+        The garbage collector waits meanwhile. A look at a large graph makes thousands of objects that soon die. If
+        they met several collections they would count as old, and set off collections of the program's whole heap.
+        """
         if not self.active:
             return None
+        collecting = gc.isenabled()
         compiler = private.set_frame_compiler(None)
         try:
+            if collecting:
+                self.holds_collector = True
+                gc.disable()
             with private.unobserved():
                 return function(*args)
         except BaseException as error:
@@ -46,7 +56,12 @@ class Guard(ABC):
                 raise
             return None
         finally:
-            private.set_frame_compiler(compiler)
+            try:
+                if collecting:
+                    self.holds_collector = False
+                    gc.enable()
+            finally:
+                private.set_frame_compiler(compiler)
 
     def absorbs(self, error: BaseException) -> bool:
         """An exception has cut our code short. One of ours ends the watch; the program's must be raised on."""

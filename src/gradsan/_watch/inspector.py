@@ -32,7 +32,10 @@ class LiveInspector(Inspector):
         self._lent: dict[TensorId, Tensor] = record.lent
 
     def search(self, quick: bool = False) -> Heap:
-        heap = self._record.search(QUICK_SEARCH if quick else FULL_SEARCH)
+        budget, searches = QUICK_SEARCH if quick else FULL_SEARCH, self._record.searches
+        if budget not in searches:
+            searches[budget] = self._record.search(budget)
+        heap = searches[budget]
         return Heap(self._record.lend_all(heap.tensors), heap.holders)
 
     def unnamed_results(self, since: int) -> list[TensorId]:

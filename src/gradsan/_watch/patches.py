@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import os
 import sys
 import weakref
@@ -62,6 +63,8 @@ def _tell_own_recorder(monitor: Monitor, method: Callable[[Recorder, str], None]
 def leave_child() -> None:
     """A forked child, such as a DataLoader's worker, must not go on with its parent's watch."""
     for monitor in list(monitors):
+        if monitor.holds_collector:  # the thread that would turn it on again has not been forked
+            gc.enable()
         detach(monitor)
 
 

@@ -52,6 +52,7 @@ class Record(Ledger, ABC):
         self.readings = Readings()
         self.final_frames: list[FrameType] | None = None  # stand in for the running ones once the program has ended
         self.lent: dict[TensorId, Any] = {}  # what the ids of the current event stand for
+        self.searches: dict[int, HeapSearch] = {}  # those of the current event, by budget; the program stands still
         self.copied_error: CopiedError | None = None  # the latest
         self._namespaces = namespaces
         self._searched_at = -1
@@ -84,6 +85,10 @@ class Record(Ledger, ABC):
 
     def lend_all(self, given: Iterable[Tensor]) -> list[TensorId]:
         return list(map(self.lend, given))
+
+    def end_loans(self) -> None:
+        self.lent.clear()
+        self.searches.clear()
 
     def optimizer_record(self, optimizer: Optimizer, refresh: bool = True) -> OptimizerRecord:
         """The record of an optimizer. With `refresh`, its parameters are read again."""

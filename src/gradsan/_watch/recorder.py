@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import islice
@@ -81,7 +80,7 @@ class Recorder(Record):
         finally:
             if is_outermost:
                 self._telling = False
-                self.lent.clear()
+                self.end_loans()
 
     def tell_failure(self, event: str, error: BaseException, site: Site, *details: object) -> None:
         if self.copied_error is not None and self.copied_error.key == (id(error), text_of(error)):
@@ -165,7 +164,7 @@ class Recorder(Record):
         """An exception of the program's has cut our code short, at any point."""
         self.forget_known_calls()
         self.tape.forget_gradients()
-        self.lent.clear()
+        self.end_loans()
         self.mode.overdue = True
         self.resume("step")
 
@@ -268,21 +267,14 @@ class Recorder(Record):
             return
         if blame.is_below_autograd(error) or blame.was_raised_by_a_handler(error):
             return
-        # Walking a large graph makes enough objects to set off several collections of the program's whole heap.
-        collecting = gc.isenabled()
-        try:
-            gc.disable()
-            live = live or self._look_at(run, outputs, inputs)
-            if error_in(text_of(error)) is Error.ANOMALY:
-                self.read_losses()
-                _read_loss(live.view, tensors.tensors_in(outputs))
-            live.failed()
-            failure = _failure(error, run.call.site)
-            failure.inner = self.sites.raised_at(error.__traceback__)
-            self.tell("pass_failed", live.view, failure)
-        finally:
-            if collecting:
-                gc.enable()
+        live = live or self._look_at(run, outputs, inputs)
+        if error_in(text_of(error)) is Error.ANOMALY:
+            self.read_losses()
+            _read_loss(live.view, tensors.tensors_in(outputs))
+        live.failed()
+        failure = _failure(error, run.call.site)
+        failure.inner = self.sites.raised_at(error.__traceback__)
+        self.tell("pass_failed", live.view, failure)
         self.notice((run.call.site, "failed"), _FREE_FAILURES, _SHORT_WINDOW)
 
     # Updates
