@@ -33,6 +33,10 @@ class ConstantTerms(Rule):
         super().__init__(engine)
         self._sightings = self.streaks(_SIGHTINGS)
         self._derivative_passes_left = 0
+        self._summands: dict[tuple[Site, Site], bool] = {}  # by where a number is read, and where one is added
+
+    def window_closed(self) -> None:
+        self._summands.clear()
 
     def pass_ended(self, view: BackwardView) -> None:
         run = view.run
@@ -95,7 +99,10 @@ class ConstantTerms(Rule):
                 return
             if op.name != "item" or not op.cuts_history or not op.site.spots:
                 continue
-            if self._is_summand(op, sum_node) and ancestors(view.loss_ops).isdisjoint(op.inputs):
+            key = op.site, adding.site
+            if key not in self._summands:
+                self._summands[key] = self._is_summand(op, sum_node)
+            if self._summands[key] and ancestors(view.loss_ops).isdisjoint(op.inputs):
                 name = self.names.assigned(op.inputs[0].site).name if op.inputs else None
                 self._sighted(view, op, adding.site, name)
                 return

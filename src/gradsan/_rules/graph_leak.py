@@ -54,6 +54,7 @@ class _Growth:
     newest: Op | None = None
     idle: bool = False
     setbacks: int = 0
+    has_let_go: bool = False  # whether a graph that was measured has died
 
     def set_back(self) -> None:
         self.samples = []
@@ -83,6 +84,7 @@ class GraphLeaks(Rule):
         self._growing: dict[Site, _Growth] = {}
         self._spans: dict[Site, int] = {}  # the most ticks that a site's live tensors have covered in this window
         self._judged: set[Site] = set()
+        self._passed_in = -1  # the last tick that a backward pass has ended
         self._idle: dict[Diagnosis, Site] = {}  # the leaks in loops without backward, and what builds their graphs
 
     def pass_ended(self, view: BackwardView) -> None:
@@ -94,8 +96,12 @@ class GraphLeaks(Rule):
 
     def ticked(self, idle: bool) -> None:
         tick = self.timeline.tick
-        if not self.inspector.holds_graph_from_before(tick):
-            return
+        if self.inspector.holds_graph_from_before(tick):
+            self._measure(tick, idle)
+        if not idle:
+            self._passed_in = tick
+
+    def _measure(self, tick: int, idle: bool) -> None:
         growing = {}
         for site, results in self._results_by_site().items():
             newest = max((op for _, op in results), key=lambda op: op.seq)
@@ -142,11 +148,16 @@ class GraphLeaks(Rule):
         growth = self._growing.setdefault(site, _Growth())
         if growth.newest is newest or growth.setbacks > _MOST_SETBACKS or (idle and site in self.timeline.crossed):
             return False
+        since = min(op.since for _, op in results)
+        if growth.samples and since > growth.samples[0].tick:
+            growth.samples = []
+            growth.has_let_go = True
+        if growth.has_let_go and not idle and since > self._passed_in:
+            return False  # its ticks are the rounds of a loop inside one forward pass
         tensors = [tensor for tensor, _ in results]
         graph = self.inspector.graph_of(tensors)
         if growth.samples:
-            has_let_go = min(op.since for _, op in results) > growth.samples[0].tick
-            if has_let_go or growth.idle != idle:
+            if growth.idle != idle:
                 growth.samples = []
             elif len(graph.inner) <= growth.samples[-1].nodes:
                 growth.set_back()

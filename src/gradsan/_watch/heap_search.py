@@ -7,7 +7,7 @@ import functools
 import gc
 import inspect
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from types import (
@@ -237,6 +237,8 @@ def _layout(kind: type) -> _Layout:
 def _attributes(holder: object, layout: _Layout) -> Iterator[tuple[Step, object]]:
     if layout.has_dict:
         for name, value in list(dict.items(object.__getattribute__(holder, "__dict__"))):
+            if type(value) is OrderedDict and not value:
+                continue  # each module has a dozen of these, for its hooks
             if type(name) is str and _matters(value):
                 yield Step("attribute", name), value
     for name, member in layout.slots:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+from itertools import islice
 from threading import get_ident
 from types import CodeType, FrameType, TracebackType
 
@@ -116,7 +117,7 @@ class Sites:
         if (code_id, offset) not in self._by_offset:
             code = self._codes[code_id]
             line, end_line, column, end_column = next(
-                (position for index, position in enumerate(code.co_positions()) if index == offset // 2), (None,) * 4
+                islice(code.co_positions(), max(offset, 0) // 2, None), (None,) * 4
             )
             library = is_library(code.co_filename)
             spot = Spot(

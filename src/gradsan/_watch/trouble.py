@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import torch
 from torch import Tensor, strided
 
 from gradsan._model.events import Op, Reason, Trouble
@@ -18,6 +19,7 @@ from gradsan._watch.readings import Reading, Readings
 
 # No function overflows on smaller arguments than this: `exp` does from 11 on, in float16.
 _LEAST_TO_OVERFLOW = 10
+_WHOLE_TYPES = (torch.bool, torch.int64)  # the usual ones, which are spared any look
 
 
 class Examiner:
@@ -39,6 +41,8 @@ class Examiner:
         if not (is_risky or has_trouble or (op.live and not result.is_cpu)):
             return
         op.checked = True
+        if result.dtype in _WHOLE_TYPES:
+            return
         if result.is_cpu:
             self._note(op, examine(op.name, result, given, args))
             return
