@@ -31,6 +31,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy --strict src
 
 bench: $(VENV)/.dev
+	$(BIN)/python benchmarks/jobs.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/footprint.py
 	$(BIN)/python benchmarks/fix_cost.py

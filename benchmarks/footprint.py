@@ -30,7 +30,7 @@ def start_up():
         return float(subprocess.check_output([sys.executable, "-c", program]))
 
     statements = ["import gradsan; assert 'torch' not in sys.modules", "import json", "import torch"]
-    rounds = [[cpu_time(statement) for statement in statements] for _ in range(5)]
+    rounds = [[cpu_time(statement) for statement in statements] for _ in range(3)]
     ours, json, torch = (statistics.median(times) * 1000 for times in zip(*rounds, strict=True))
     print(f"import gradsan: {ours:.1f} ms, {ours / json:.2f} of import json, {ours / torch:.4f} of import torch")
 
@@ -43,11 +43,11 @@ def _watching(watched):
 
 def _long_run(watched):
     """Python's allocated blocks, and resident megabytes, after each tenth of the run."""
-    from workloads import mlp
+    from workloads import one_layer
 
     samples = []
     with _watching(watched):
-        train = mlp()
+        train = one_layer()
         for _ in range(10):
             train(ITERATIONS // 10)
             gc.collect()
@@ -113,12 +113,12 @@ def _failure(nodes, watched, last):
 def diagnosis():
     for last, when in ((2, "a watched"), (102, "an unwatched")):
         times = {}
-        for nodes in (100_000, 1_000_000):
+        for nodes in (10_000, 100_000):
             plain, watched = (apart(_failure, nodes, watched, last) for watched in (False, True))
             times[nodes] = watched - plain
             size = f"{nodes:,} nodes and {nodes * 10:,} objects"
             print(f"diagnosis in {when} iteration, {size}: {times[nodes]:.2f} s, {times[nodes] / plain:.1f} backwards")
-        print(f"ten times the size takes {times[1_000_000] / times[100_000]:.1f} times as long")
+        print(f"ten times the size takes {times[100_000] / times[10_000]:.1f} times as long")
 
 
 if __name__ == "__main__":

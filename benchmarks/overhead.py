@@ -7,7 +7,7 @@ processes then take turns, a few iterations at a time, so that drift in the mach
 
 A round is 199 iterations: one whole period of the sampled watch, and long enough to hold its share of garbage
 collection. The layout of its memory can make a process a few percent slower than its twin all its life, so new ones
-are started every few rounds. --every-step and detect_anomaly cost far more than the noise, and get fewer rounds.
+are started every few rounds. --every-step and detect_anomaly cost far more than the noise, and get shorter rounds.
 """
 
 import argparse
@@ -20,7 +20,8 @@ from pathlib import Path
 import torch
 from workloads import WORKLOADS
 
-WARM_UP, PERIOD, SLICE, ROUNDS_PER_PROCESS = 50, 199, 5, 2
+WARM_UP, PERIOD, SLICE, ROUNDS_PER_PROCESS = 50, 199, 5, 3
+CLOSE_ROUND = 20  # iterations
 STEPPER = str(Path(__file__).with_name("stepper.py"))
 WAYS = {
     "plain": lambda name: [STEPPER, name],
@@ -39,7 +40,7 @@ def _start(way, name):
     return process
 
 
-def _rounds(name, ways, rounds):
+def _rounds(name, ways, rounds, length):
     """The seconds of each round, by way of running, from one set of processes."""
     processes = {way: _start(way, name) for way in ways}
     try:
@@ -49,9 +50,9 @@ def _rounds(name, ways, rounds):
                 os.sched_setaffinity(process.pid, {max(os.sched_getaffinity(0))})
         for _ in range(rounds):
             seconds = dict.fromkeys(ways, 0.0)
-            for turn, done in enumerate(range(0, PERIOD, SLICE)):
+            for turn, done in enumerate(range(0, length, SLICE)):
                 for way in ways[turn % len(ways) :] + ways[: turn % len(ways)]:
-                    print(min(SLICE, PERIOD - done), file=processes[way].stdin)
+                    print(min(SLICE, length - done), file=processes[way].stdin)
                     seconds[way] += float(processes[way].stdout.readline())
             yield seconds
     finally:
@@ -60,9 +61,9 @@ def _rounds(name, ways, rounds):
             process.wait()
 
 
-def measure(name, ways, rounds):
+def measure(name, ways, rounds, length):
     sets = (min(ROUNDS_PER_PROCESS, rounds - done) for done in range(0, rounds, ROUNDS_PER_PROCESS))
-    return [seconds for count in sets for seconds in _rounds(name, ways, count)]
+    return [seconds for count in sets for seconds in _rounds(name, ways, count, length)]
 
 
 def _ratio(rounds, way, base, digits=2):
@@ -73,24 +74,23 @@ def _ratio(rounds, way, base, digits=2):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="*", help="parts of the names of the workloads to run")
-    parser.add_argument("--rounds", type=int, default=20, help="of the sampled watch; the others get a fifth as many")
+    parser.add_argument("--rounds", type=int, default=6, help="of the sampled watch")
     arguments = parser.parse_args()
     if arguments.rounds < 2:
         parser.error("--rounds must be at least 2")
     print(f"torch {torch.__version__}; the median of the rounds, and the range of their middle half\n")
-    print("| workload | plain step | gradsan | --every-step | detect_anomaly | --every-step / detect_anomaly |")
-    print("| --- | --- | --- | --- | --- | --- |")
+    print("| workload | plain step | gradsan | --every-step | detect_anomaly |")
+    print("| --- | --- | --- | --- | --- |")
     for name in WORKLOADS:
         if not arguments.workloads or any(part in name for part in arguments.workloads):
-            sampled = measure(name, ["plain", "gradsan"], arguments.rounds)
-            close = measure(name, ["plain", "every step", "detect_anomaly"], max(2, arguments.rounds // 5))
+            sampled = measure(name, ["plain", "gradsan"], arguments.rounds, PERIOD)
+            close = measure(name, ["plain", "every step", "detect_anomaly"], ROUNDS_PER_PROCESS, CLOSE_ROUND)
             row = [
                 name,
                 f"{statistics.median(seconds['plain'] for seconds in sampled) / PERIOD * 1000:.2f} ms",
                 _ratio(sampled, "gradsan", "plain", digits=3),
                 _ratio(close, "every step", "plain"),
                 _ratio(close, "detect_anomaly", "plain"),
-                _ratio(close, "every step", "detect_anomaly"),
             ]
             print("|", " | ".join(row), "|", flush=True)
 

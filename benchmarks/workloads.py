@@ -29,6 +29,11 @@ def mlp():
     return _loop(model.parameters(), lambda: F.cross_entropy(model(x), y))
 
 
+def one_layer():
+    model, x = nn.Linear(8, 8), torch.randn(4, 8)
+    return _loop(model.parameters(), lambda: model(x).square().mean(), torch.optim.SGD)
+
+
 def _recurrent(lengths):
     cell, x = nn.LSTMCell(16, 32), torch.randn(50, 8, 16)
 

@@ -82,24 +82,19 @@ class Mode(BottomMode):
             if not transforming():
                 self._guard.guarded(self._operands.note_refusal, error, (*args, *kwargs.values()))
             raise
-        if op is not None:
+        if op is not None or is_data:
             try:
-                with unobserved():
-                    self._writer.finish(op, role, given, args, kwargs, result, frame)
-                    plan = record.schedule
-                    plan.window_ops -= 1
-                    plan.stretch_ops -= 1
-                    if plan.stretch_ops <= 0 and not plan.every_step:
+                if op is None:
+                    record.tape.forget_maker(result)
+                else:
+                    with unobserved():
+                        self._writer.finish(op, role, given, args, kwargs, result, frame)
+                plan = record.schedule
+                plan.window_ops -= 1
+                plan.stretch_ops -= 1
+                if plan.stretch_ops <= 0 and not plan.every_step:
+                    with unobserved():
                         self._close_window()
-            except BaseException as error:
-                if not self._guard.absorbs(error):
-                    raise
-        elif is_data:
-            try:
-                record.tape.forget_maker(result)
-                record.schedule.stretch_ops -= 1
-                if record.schedule.stretch_ops <= 0 and not record.schedule.every_step:
-                    self._guard.guarded(self._close_window)
             except BaseException as error:
                 if not self._guard.absorbs(error):
                     raise

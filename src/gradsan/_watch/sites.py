@@ -116,9 +116,8 @@ class Sites:
         """One call has several offsets as the interpreter specialises it, but only one position."""
         if (code_id, offset) not in self._by_offset:
             code = self._codes[code_id]
-            line, end_line, column, end_column = next(
-                islice(code.co_positions(), max(offset, 0) // 2, None), (None,) * 4
-            )
+            positions = islice(code.co_positions(), max(offset, 0) // 2, None)
+            line, end_line, column, end_column = next(positions, (None,) * 4)
             library = is_library(code.co_filename)
             spot = Spot(
                 code,
