@@ -1,4 +1,4 @@
-"""The README's report is a real one, and the links between pages hold."""
+"""The README's reports are real ones, and the links between pages hold."""
 
 import os
 import re
@@ -11,31 +11,32 @@ from gradsan._kinds.registry import KINDS
 from gradsan._model.errors import Error
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def test_the_readme_shows_what_the_demo_prints():
-    (report,) = re.findall(r"```text\n(.*?)```", PAGES[0].read_text("utf-8"), re.S)
-    assert report in forks.forked("-m", "gradsan", "run", "examples/forecaster.py", cwd=ROOT).err
+def test_the_readme_shows_what_the_examples_print():
+    reports = re.findall(r"```text\n(.*?)```", PAGES[0].read_text("utf-8"), re.S)
+    for report, example in zip(reports, ["examples/forecaster.py", "examples/new_head.py"], strict=True):
+        assert report in forks.forked("-m", "gradsan", "run", example, cwd=ROOT).err
 
 
 def link_to(kind):
     return f"[`{kind}`](../src/gradsan/_kinds/{kind.replace('-', '_')}.md)"
 
 
-def assert_rows(page, first_character, rows):
-    """To renew them, run with UPDATE_SNAPSHOTS=1."""
-    text = page.read_text("utf-8")
-    whole = re.sub(rf"(^\| {re.escape(first_character)}.*\n)+", lambda _: "".join(rows), text, count=1, flags=re.M)
+def assert_rows(page, header, rows):
+    """To renew the rows of the table with this header, run with UPDATE_SNAPSHOTS=1."""
+    head = f"{header}\n| --- | --- |\n"
+    before, after = page.read_text("utf-8").split(head)
+    whole = before + head + "".join(rows) + re.sub(r"\A(\|.*\n)*", "", after)
     if os.environ.get("UPDATE_SNAPSHOTS"):
         page.write_text(whole, "utf-8")
     assert page.read_text("utf-8") == whole
 
 
 def test_the_index_of_kinds_is_whole():
-    assert_rows(
-        ROOT / "docs/kinds.md", "[", [f"| {link_to(name)} | {kind.summary} |\n" for name, kind in KINDS.items()]
-    )
+    rows = [f"| {link_to(name)} | {kind.summary} |\n" for name, kind in KINDS.items()]
+    assert_rows(ROOT / "docs/kinds.md", "| Kind | Cause |", rows)
 
 
 def test_the_index_of_messages_is_whole():
@@ -43,7 +44,7 @@ def test_the_index_of_messages_is_whole():
     for error in Error:
         marks = " or ".join(f"`` {mark.strip()} ``" for mark in error.value.marks)
         rows.append(f"| {marks} | {', '.join(map(link_to, error.value.kinds))} |\n")
-    assert_rows(ROOT / "docs/errors.md", "`", rows)
+    assert_rows(ROOT / "docs/errors.md", "| The message contains | Kinds |", rows)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from gradsan._primitives.nests import detach
     from gradsan._primitives.tbptt import tbptt
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Description",
