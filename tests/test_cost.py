@@ -64,6 +64,20 @@ def test_a_verdict_that_comes_late_still_has_its_reason(diagnose, start):
     assert (on_device["message"], on_device["notes"]) == (on_cpu["message"], on_cpu["notes"])
 
 
+def test_a_harmless_operation_that_meets_a_late_infinity_is_named(diagnose):
+    source = """
+        w = torch.ones(3, device="cuda", requires_grad=True)
+        optimizer = torch.optim.SGD([w], lr=0.01)
+        for step in range(8):
+            logits = w.masked_fill(torch.tensor([step > 4, False, False], device="cuda"), -torch.inf).log_softmax(0)
+            entropy = -(logits.exp() * logits).sum()
+            optimizer.zero_grad()
+            entropy.backward()
+            optimizer.step()
+    """
+    diagnose(source, device="cuda").only("nan-gradient", at="logits.exp() * logits")
+
+
 def test_no_weight_is_copied(diagnose):
     source = """
         import simcuda

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, strided
@@ -13,53 +15,81 @@ from gradsan._model.events import Op, Reason, Trouble
 from gradsan._model.magnitudes import is_bad
 from gradsan._model.operations.losses import CLASS_LOSSES
 from gradsan._model.operations.ranges import DIVISIONS, FILLS, NEED_POSITIVE, NEED_UNIT_RANGE, SOFTMAXES, SPREADS
+from gradsan._model.operations.values import RESHAPES, VIEWS
 from gradsan._model.timeline import Timeline
+from gradsan._torch import private
 from gradsan._watch import tensors
 from gradsan._watch.readings import Reading, Readings
 
 # No function overflows on smaller arguments than this: `exp` does from 11 on, in float16.
 _LEAST_TO_OVERFLOW = 10
+# If the result of one of these has as many values as its first argument, they are the same values.
+_REARRANGING = (RESHAPES | VIEWS) - {"unfold"}
 _WHOLE_TYPES = (torch.bool, torch.int64)  # the usual ones, which are spared any look
+
+
+class _Measured(NamedTuple):
+    ref: tensors.Ref
+    version: int
+    extremes: Reading
 
 
 class Examiner:
     """Tests the results of taped operations: the risky ones, and all that follow one which is not finite.
 
-    On a device the verdicts come late, at the next wait. So the harmless operations of a forward pass are tested there
-    if the last watched one had trouble, or if there has been none yet.
+    On a device the verdicts come late, at the next wait. So all that follow a risky one are measured there, and a
+    verdict that the CPU would not have asked for is left out.
     """
 
     def __init__(self, timeline: Timeline, readings: Readings) -> None:
         self._timeline = timeline
         self._readings = readings
-        self._asked_at = -1  # the last moment at which a verdict had to wait
-        self._expects_trouble = True
-        self.wary_at = -1  # the moment in which harmless operations are tested too
+        self._measured: dict[int, _Measured] = {}  # by the tensor's id, until the next wait
+        self.wary_at = -1  # the moment in which harmless operations are to be examined too
 
     def examine(self, op: Op, is_risky: bool, result: Tensor, given: Sequence[Tensor], args: Sequence[object]) -> None:
-        has_trouble = self._timeline.troubled == op.moment
-        if not (is_risky or has_trouble or (op.live and not result.is_cpu)):
-            return
-        op.checked = True
         if result.dtype in _WHOLE_TYPES:
-            return
-        if result.is_cpu:
-            self._note(op, examine(op.name, result, given, args))
-            return
-        if op.live and self._asked_at != op.moment:
-            self._expects_trouble = self._timeline.troubled >= self._asked_at or self._asked_at < 0
-            self._asked_at = op.moment
-            if self._expects_trouble:
-                self.wary_at = op.moment
-        if tensors.is_readable(tensors.local_part(result)):
-            outcome = _Outcome(self._readings, op.name, result, given, args)
-            self._readings.then(lambda: self._note(op, outcome.trouble()))
+            self._readings.then(partial(self._judge, op, is_risky, lambda: None))
+        elif not result.is_cpu:
+            self._measure(op, is_risky, result, given, args)
+        elif self._measured:  # verdicts are given in order
+            trouble = examine(op.name, result, given, args)
+            self._readings.then(partial(self._judge, op, is_risky, lambda: trouble))
+        else:
+            self._judge(op, is_risky, partial(examine, op.name, result, given, args))
 
-    def _note(self, op: Op, trouble: Trouble | None) -> None:
-        op.trouble = trouble
-        if trouble is not None:
-            self._timeline.troubled = max(self._timeline.troubled, op.moment)
-            self.wary_at = max(self.wary_at, op.moment)
+    def _judge(self, op: Op, is_risky: bool, verdict: Callable[[], Trouble | None]) -> None:
+        if is_risky or self._timeline.troubled == op.moment:
+            op.checked = True
+            op.trouble = verdict()
+            if op.trouble is not None:
+                self._timeline.troubled = op.moment
+                self.wary_at = max(self.wary_at, op.moment)
+
+    def _measure(self, op: Op, is_risky: bool, result: Tensor, given: Sequence[Tensor], args: Sequence[object]) -> None:
+        if not tensors.is_readable(tensors.local_part(result)):
+            op.checked = is_risky
+            return
+        if self.wary_at != op.moment:  # a fused update changes weights, and not their versions
+            self._measured.clear()
+        self.wary_at = op.moment
+        arguments = list(map(self._extremes, given))
+        if op.name in _REARRANGING and given and (result.numel(), result.dtype) == (given[0].numel(), given[0].dtype):
+            reading = arguments[0]
+        else:
+            reading = self._readings.extremes(result)
+        self._measured[id(result)] = _Measured(tensors.Ref(result), private.version(result), reading)
+        outcome = _Outcome(self._readings, op.name, result, reading, given, arguments, args)
+        self._readings.then(partial(self._judge, op, is_risky, outcome.trouble))
+        self._readings.then(self._measured.clear)
+
+    def _extremes(self, tensor: Tensor) -> Reading:
+        """Most arguments are earlier results, or weights that have been measured before."""
+        known, version = self._measured.get(id(tensor)), private.version(tensor)
+        if known is None or known.ref.get() is not tensor or known.version != version:
+            known = _Measured(tensors.Ref(tensor), version, self._readings.extremes(tensor))
+            self._measured[id(tensor)] = known
+        return known.extremes
 
 
 def examine(name: str, result: Tensor, arguments: Sequence[Tensor], numbers: Sequence[object]) -> Trouble | None:
@@ -67,7 +97,8 @@ def examine(name: str, result: Tensor, arguments: Sequence[Tensor], numbers: Seq
     if not is_bad(tensors.result_size(result)):
         return None
     readings = Readings()
-    outcome = _Outcome(readings, name, result, arguments, numbers)
+    extremes = list(map(readings.extremes, arguments))
+    outcome = _Outcome(readings, name, result, readings.extremes(result), arguments, extremes, numbers)
     readings.settle()
     return outcome.trouble()
 
@@ -76,12 +107,19 @@ class _Outcome:
     """All that a verdict needs of one operation. It holds none of the tensors."""
 
     def __init__(
-        self, readings: Readings, name: str, result: Tensor, arguments: Sequence[Tensor], numbers: Sequence[object]
+        self,
+        readings: Readings,
+        name: str,
+        result: Tensor,
+        of_result: Reading,
+        arguments: Sequence[Tensor],
+        of_arguments: list[Reading],
+        numbers: Sequence[object],
     ) -> None:
         self._name = name.strip("_")
         self._dtype = result.dtype
-        self._result = readings.extremes(result)
-        self._arguments = list(map(readings.extremes, arguments))
+        self._result = of_result
+        self._arguments = of_arguments
         self._empty_shape = next((tuple(tensor.shape) for tensor in arguments if not tensor.numel()), None)
         self._divisor = Reading()  # it holds a zero if the divisor does
         if self._name in DIVISIONS and arguments:
