@@ -41,6 +41,8 @@ CANNOT_RUN_ON_DEVICE = {
     ("spectrum-computed-in-numpy", "bug.py"): NO_NUMPY,
     ("classifier-lstm-stores-hidden-on-self", "bug.py"): "not at the same device",
     ("environment-reuses-numpy-observation", "bug.py"): MIXED_DEVICES,
+    ("curve-gan-steps-critic-before-generator-backward", "bug.py"): MIXED_DEVICES,
+    ("sac-steps-q-networks-before-actor-backward", "bug.py"): MIXED_DEVICES,
     ("predictions-collected-with-their-graphs", "bug.py"): MIXED_DEVICES,
     ("bf16-norm-weight-stays-at-one", "bug.py"): "must have the same dtype",  # it asks for the CPU's autocast
     ("ok-sparse-embedding-and-layer-drop", "ok.py"): "with arguments from the 'SparseCUDA' backend",
@@ -56,6 +58,7 @@ NO_BACKWARD_ON_DEVICE = {
     # These raise before their first backward pass.
     ("argmax-before-dice-loss", "bug.py"),
     ("optimizer-given-transformed-tensor", "bug.py"),
+    ("padding-hook-runs-in-inference-mode", "bug.py"),
     ("temperature-scaled-after-requires-grad", "bug.py"),
     # This only predicts.
     ("forecast-rollout-without-no-grad", "bug.py"),

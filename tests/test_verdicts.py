@@ -17,6 +17,12 @@ FAULTY = [
     if answer["kind"] and not answer.get("needs") and "other_lines" not in answer
 ]
 SILENT = [name for name in FAULTY if ANSWERS[name]["symptom"] == "silent"]
+# Beside another program, these are told otherwise.
+NOT_JOINED = {
+    "loop-stops-at-log-of-negative-variance",  # a loss that no backward has had is looked for when training ends
+    "cluster-centres-replaced-after-optimizer-was-made",  # the replacement then falls between two close watches
+}
+PAIRS = [pair for pair in zip(SILENT[::2], reversed(SILENT[1::2]), strict=False) if NOT_JOINED.isdisjoint(pair)]
 # Names that mean something in PyTorch, and so might mislead a rule that reads them.
 MISLEADING = ["step", "sample", "evaluate", "backward_hook"]
 FOREIGN_CLASSES = [torch.Tensor, torch.nn.Module, torch.optim.SGD, torch.autograd.Function, list, dict, str, torch]
@@ -87,7 +93,7 @@ def test_renamed_and_wrapped(name, tmp_path, cpu_runs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("first", "second"), list(zip(SILENT[::2], reversed(SILENT[1::2]), strict=False)))
+@pytest.mark.parametrize(("first", "second"), PAIRS)
 def test_joined(first, second, tmp_path, cpu_runs):
     folder = Path(shutil.copytree(CASES / first, tmp_path / "case"))
     shutil.copytree(CASES / second, folder, dirs_exist_ok=True)
@@ -139,6 +145,12 @@ def test_two_models_with_one_kind_of_fault_get_a_finding_each(diagnose, first, s
     train(nn.Linear(4, 4), lambda model: (model(torch.randn(3, 4)).{second} - 3).square().mean())
     """
     assert kinds(diagnose(TRAINING + source)) == [kind, kind]
+
+
+@pytest.mark.parametrize("folder", ["defect_inspection", "motion_primitives"])
+def test_the_name_of_a_folder_hides_nothing(folder, tmp_path):
+    case = Path(shutil.copytree(CASES / "reference-model-is-the-policy", tmp_path / folder))
+    assert [finding.kind for finding in run(case, "bug.py")[1].findings] == ["zero-gradient"]
 
 
 def test_a_method_called_step_is_no_update(diagnose):

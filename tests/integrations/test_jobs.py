@@ -244,9 +244,10 @@ def test_the_variable_and_its_options(write, tmp_path):
 @slow
 def test_hydra_as_a_console_script(write, tmp_path):
     pytest.importorskip("hydra")
-    write(TRAIN + "import hydra\nmain = hydra.main(config_path=None, version_base=None)(train)", "project.py")
+    write(TRAIN + "import hydra\nmain = hydra.main(config_path=None, version_base=None)(train)", "project/cli.py")
+    (tmp_path / "project" / "__init__.py").touch()
     script = tmp_path / "train-it"
-    script.write_text(f"#!{sys.executable}\nimport sys\nfrom project import main\nsys.exit(main())\n")
+    script.write_text(f"#!{sys.executable}\nimport sys\nfrom project.cli import main\nsys.exit(main())\n")
     script.chmod(0o755)
     done = shell("gradsan run --json report.json -- train-it +rate=1", tmp_path)
     assert "Error executing job with overrides" in done.err

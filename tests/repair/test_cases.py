@@ -25,7 +25,6 @@ REPAIRED = [
     "features-computed-before-force-loop",
     "forces-taken-without-create-graph",
     "gan-fake-batch-in-both-losses",
-    "gan-losses-computed-before-either-step",
     "grad-mode-left-off-after-validation",
     "grad-read-from-hidden-activation",
     "hand-written-descent-rebinds-weights",
@@ -59,6 +58,8 @@ REPAIRED = [
     "value-vector-rebound-by-its-update",
     "variance-reduction-anchor-is-the-iterate",
 ]
+# The likelier repair changes the forward values, and another one holds too.
+OFFERED = ["gan-losses-computed-before-either-step"]
 LEFT_TO_THE_AUTHOR = ["running-total-backpropagated-every-batch", "rounded-distances-give-zero-forces"]
 # Each has a wrong.py, and a fault whose repair must give the reference's gradients.
 WITH_REFERENCE = [
@@ -83,17 +84,18 @@ def result(script):
     return [float(word) for word in done.out.split("RESULT")[-1].split()]
 
 
-@pytest.mark.parametrize("name", REPAIRED)
+@pytest.mark.parametrize("name", [*REPAIRED, *OFFERED])
 def test_the_repair_trains_as_the_author_meant(name, tmp_path):
     case = copied(name, tmp_path)
-    done = forks.forked("-m", "gradsan", "fix", "--write", "bug.py", cwd=case)
+    choice = ("--choose", "1") if name in OFFERED else ()
+    done = forks.forked("-m", "gradsan", "fix", "--write", *choice, "bug.py", cwd=case)
     assert done.status == 0, done.err
     assert "gradsan" not in done.out
     repaired = pytest.approx(result(case / "bug.py"), rel=1e-4, abs=1e-5)
     assert any(result(answer) == repaired for answer in sorted((CASES / name).glob("fixed*.py"))), done.err
 
 
-@pytest.mark.parametrize("name", LEFT_TO_THE_AUTHOR)
+@pytest.mark.parametrize("name", [*LEFT_TO_THE_AUTHOR, *OFFERED])
 def test_nothing_is_written_where_only_the_author_can_know(name, tmp_path):
     case = copied(name, tmp_path)
     done = forks.forked("-m", "gradsan", "fix", "--write", "bug.py", cwd=case)

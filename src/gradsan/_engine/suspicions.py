@@ -59,6 +59,11 @@ class Streaks(Generic[Key]):
             self._watch_on()
         return count == self._needed
 
+    def follow(self) -> None:
+        """Let the watch go on, if a streak is still too short."""
+        if any(count < self._needed for count in self._counts.values()):
+            self._watch_on()
+
     def count(self, key: Key) -> int:
         return self._counts.get(key, 0)
 

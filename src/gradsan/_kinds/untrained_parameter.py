@@ -17,6 +17,7 @@ KIND = Kind(
     "a parameter that is plainly meant to train is updated by nothing, or nothing trainable is left",
     rank=111,
     follows_from=(*SPENT_GRAPH, *MISSING_GRADIENT),
+    shows_late=True,
 )
 
 

@@ -20,6 +20,11 @@ def is_ours(code: CodeType) -> bool:
     return code.co_filename.startswith(_OURS) or code.co_qualname == RELAY_MARK
 
 
+def is_in_package(code: CodeType, package: str) -> bool:
+    """Whether the code is in this subpackage of ours."""
+    return code.co_filename.startswith(_OURS + package + os.sep)
+
+
 def is_torch(file: str) -> bool:
     home = getattr(sys.modules.get("torch"), "__file__", None)
     return home is not None and file.startswith(os.path.dirname(home) + os.sep)

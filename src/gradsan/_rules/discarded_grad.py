@@ -62,6 +62,8 @@ class DiscardedGrads(Rule):
         self._losses: dict[BackwardSite, str | None] = {}
 
     def pass_ended(self, view: BackwardView) -> None:
+        for streaks in self._losing.values():
+            streaks.follow()  # The next update may be several passes away.
         call, previous = view.run.call, view.previous
         if previous is None or previous.discarded is None or previous.is_applied:
             if self._in_a_row:

@@ -16,7 +16,7 @@ from gradsan._model.schedule import NEW_ITERATIONS, Schedule
 from gradsan._model.sites import Site
 from gradsan._model.spoilage import LateLoss
 from gradsan._model.timeline import Timeline
-from gradsan._ownership.code import is_hidden, is_ours
+from gradsan._ownership.code import is_hidden, is_in_package, is_ours
 from gradsan._watch import tensors
 from gradsan._watch.clock import Clock
 from gradsan._watch.known_calls import KnownCall, KnownStep, marks_of
@@ -197,7 +197,7 @@ def is_internal(frame: FrameType | None) -> bool:
     while frame is not None:
         code = frame.f_code
         if is_ours(code):
-            if "_primitives" in code.co_filename or "_inspect" in code.co_filename:
+            if is_in_package(code, "_primitives") or is_in_package(code, "_inspect"):
                 return True
         elif code.co_name not in _ENTRY_POINTS or not is_hidden(code):
             return is_hidden(code)

@@ -8,7 +8,7 @@ from traceback import walk_tb
 from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any
 
-from gradsan._ownership.code import RELAY_MARK, is_ours
+from gradsan._ownership.code import RELAY_MARK, is_in_package, is_ours
 
 Relay = Callable[[Callable[..., Any], tuple[Any, ...], Mapping[str, Any]], Any]
 
@@ -67,7 +67,7 @@ def without_our_frames(traceback: TracebackType | None) -> TracebackType | None:
     kept: list[TracebackType] = []
     while traceback is not None:
         code = traceback.tb_frame.f_code
-        if not is_ours(code) or "_primitives" in code.co_filename:
+        if not is_ours(code) or is_in_package(code, "_primitives"):
             # A function that is written in Python calls `handle_torch_function`, and is then entered a second time.
             detour = len(kept) > 1 and kept[-1].tb_frame.f_code.co_name == "handle_torch_function"
             if detour and kept[-2].tb_frame.f_code is code:
