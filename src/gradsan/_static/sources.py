@@ -38,8 +38,8 @@ _PASSES = (
     re.compile(r"grad\((?<!\wgrad\()(?<!def grad\()(?<!func\.grad\()"),
 )
 _PASS_ALIASES = (re.compile(r"backward as (?<!\wbackward as )(\w+)"), re.compile(r"grad as (?<!\wgrad as )(\w+)"))
-# A backward on a line that starts with one of these is in a comment or in an example of a docstring.
-_NOT_CODE = ("#", ">>>", "...", "`")
+# A line that starts with one of these is a comment, or an example in a docstring.
+_NOT_CODE = ("#", ">>>", "...")
 # The dotted name of a module is looked for within this many characters before the call of its method.
 _LONGEST_DOTTED_NAME = 80
 # A line that names the encoding is one of the first two, and so within about this many bytes.
@@ -84,6 +84,11 @@ class SourceFile:
     def line_before(self, match: re.Match[str]) -> str:
         """The text from the start of the match's line up to the match."""
         return self.text[self.text.rfind("\n", 0, match.start()) + 1 : match.start()]
+
+    def is_code(self, match: re.Match[str]) -> bool:
+        """Whether the match seems to be code, and not part of a comment, an example or a quotation in prose."""
+        before = self.line_before(match)
+        return not before.lstrip().startswith(_NOT_CODE) and "`" not in before
 
     def place(self, node: ast.AST) -> Place:
         line = getattr(node, "lineno", 1)
@@ -144,10 +149,7 @@ class SourceFile:
         """The lines that seem to call backward or autograd.grad."""
         found = []
         for pattern in _pass_patterns(self.text):
-            for line, match in self.lines_matching(pattern):
-                before = self.line_before(match)
-                if not before.lstrip().startswith(_NOT_CODE) and "`" not in before:
-                    found.append(line)
+            found += [line for line, match in self.lines_matching(pattern) if self.is_code(match)]
         return sorted(found)
 
     def has_pass(self, function: ast.stmt | ast.expr) -> bool:

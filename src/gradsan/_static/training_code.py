@@ -117,7 +117,7 @@ def _mentions(source: SourceFile, names: set[str]) -> Iterator[int]:
         patterns = [_ANY_MENTION]
     for pattern in patterns:
         for line, match in source.lines_matching(pattern):
-            if match[1] in names and _is_use(source.text, match):
+            if match[1] in names and _is_use(source.text, match) and source.is_code(match):
                 yield line
 
 
