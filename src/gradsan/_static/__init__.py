@@ -7,7 +7,7 @@
     moments, graph                where and when something happens, and the modelled autograd graph
     record                        what the interpreter saw happen
     rules/                        the record in, diagnoses out; `_kinds` words them
-    checker, timer                all of that for many files, each within a limit on time
+    checker, timer, tuning        all of that for many files, each within a limit on time
     syntax, scopes                small questions about syntax nodes, and which variable a name means
 
 Throughout, `interp` is the interpreter, and `at` is the syntax node that a finding would point to.

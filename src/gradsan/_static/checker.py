@@ -3,35 +3,31 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import gc
 import os
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from gradsan import _settings
 from gradsan._errors import UsageError
 from gradsan._findings import Finding, Place
 from gradsan._reading import MB
-from gradsan._static import entries, sources, timer
+from gradsan._static import entries, sources, timer, tuning
 from gradsan._static.project import ProjectFiles
 from gradsan._static.rules import selection
 from gradsan._static.sources import SourceFile
 
 # Checking less than this takes no longer than starting a process.
 _BYTES_PER_WORKER = 1_000_000
-# The interpreter recurses as the source nests. This allows for 1,000 levels of operators.
-_RECURSION_LIMIT = 5000
-# The processor time for one file is over five times what the slowest files of torch and transformers take.
-_SECONDS = 30
-
-FunctionId = tuple[str, int]  # This is a file, and the line of a def in it.
 # Files differ much in cost, so each worker gets several batches and takes the next when it is free.
 _BATCHES_PER_WORKER = 4
 # This stays well below the 61 processes that a pool can have on Windows.
 _MOST_WORKERS = 32
+# The processor time for one file is over five times what the slowest files of torch and transformers take.
+_SECONDS = 30
 _SECONDS_PER_MB = 20
+
+FunctionId = tuple[str, int]  # This is a file, and the line of a def in it.
 
 
 @dataclass
@@ -103,8 +99,7 @@ def _batches(paths: Sequence[str], sizes: list[int], workers: int) -> list[list[
 def check_text(path: str, data: bytes) -> Outcome:
     """Check standard input, as if it were the file at `path`."""
     outcome = Outcome()
-    with _tuned():
-        _check(ProjectFiles(), path, data, outcome)
+    tuning.run(lambda: _check(ProjectFiles(), path, data, outcome))
     return outcome
 
 
@@ -119,30 +114,18 @@ def _size(path: str) -> int:
         return 0
 
 
-@contextlib.contextmanager
-def _tuned() -> Iterator[None]:
-    """Collect garbage at times of our choosing: left to itself, the collector rescans every tree that is kept."""
-    enabled = gc.isenabled()
-    limit = sys.getrecursionlimit()
-    gc.disable()
-    sys.setrecursionlimit(_RECURSION_LIMIT)
-    try:
-        yield
-    finally:
-        sys.setrecursionlimit(limit)
-        if enabled:
-            gc.enable()
-
-
 def _check_batch(paths: Sequence[str]) -> Outcome:
+    return tuning.run(lambda: _check_each(paths))
+
+
+def _check_each(paths: Sequence[str]) -> Outcome:
     project = ProjectFiles()
     outcome = Outcome()
-    with _tuned():
-        for path in paths:
-            followed = _check(project, path, None, outcome)
-            project.release(path)
-            if followed:  # A graph is full of cycles. Collecting generation 0 looks only at what is new.
-                gc.collect(0)
+    for path in paths:
+        followed = _check(project, path, None, outcome)
+        project.release(path)
+        if followed:  # A graph is full of cycles. Collecting generation 0 looks only at what is new.
+            gc.collect(0)
     return outcome
 
 

@@ -28,6 +28,8 @@ class ProjectFiles:
         self._imported: set[str] = set()
         self._listings: dict[str, frozenset[str]] = {}
         self._roots: dict[str, list[str]] = {}
+        self._files: dict[str, str] = {}
+        self._located: dict[tuple[str, str, str, int], str | None] = {}
 
     def source(self, path: str) -> SourceFile:
         """Raises UsageError if the file cannot be read."""
@@ -65,11 +67,11 @@ class ProjectFiles:
 
     def file_of(self, path: str) -> str:
         """The file that has the code of a module or a package. It is empty if there is none."""
-        if not path.endswith(".py"):
-            if not self.is_package(path):
-                return ""
-            path = os.path.join(path, "__init__.py")
-        return path if os.path.isfile(path) else ""  # Opening a pipe would wait for ever.
+        if path not in self._files:
+            file = path if path.endswith(".py") else os.path.join(path, "__init__.py")
+            is_module = file == path or self.is_package(path)
+            self._files[path] = file if is_module and os.path.isfile(file) else ""  # Opening a pipe would wait.
+        return self._files[path]
 
     def listing(self, folder: str) -> frozenset[str]:
         if folder not in self._listings:
@@ -96,6 +98,12 @@ class ProjectFiles:
 
     def locate(self, importer: SourceFile, name: str, level: int) -> str | None:
         """The file or folder that an import names, if it is part of the project."""
+        key = (self.start, importer.path, name, level)
+        if key not in self._located:
+            self._located[key] = self._search(importer, name, level)
+        return self._located[key]
+
+    def _search(self, importer: SourceFile, name: str, level: int) -> str | None:
         parts = name.split(".") if name else []
         folder = os.path.dirname(importer.path)
         if level:

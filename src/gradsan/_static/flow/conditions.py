@@ -98,9 +98,10 @@ def _decided(interp: Interpreter, literal: Literal) -> Truth:
 
 def _unknown(interp: Interpreter, key: tuple[Value, ...], at: ast.AST, *, once: bool = False) -> Truth:
     """The result of a test that cannot be decided. Tests with equal keys share one condition."""
-    if key not in interp.memo:
-        interp.memo[key] = Condition(at, once=once)
-    return _decided(interp, (interp.memo[key], True))
+    cond = interp.memo.get(key)
+    if cond is None:
+        cond = interp.memo[key] = Condition(at, once=once)
+    return interp.guard.facts.get(cond, (cond, True))
 
 
 def _by_arms(
@@ -155,7 +156,7 @@ def compare(interp: Interpreter, op: type, left: Value, right: Value, at: ast.AS
             return answer
     if left is right and op in (ast.Is, ast.Eq):
         return True
-    periodic = any(type(side) is Unknown and side.periodic for side in (left, right))
+    periodic = (type(left) is Unknown and left.periodic) or (type(right) is Unknown and right.periodic)
     result = _unknown(interp, key, at, once=op is ast.Eq and not periodic)
     interp.memo[key].seldom = op is ast.Eq and type(left) is Unknown and left.period >= _LONG_PERIOD
     return result

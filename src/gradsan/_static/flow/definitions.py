@@ -53,7 +53,7 @@ def _decorator_name(interp: Interpreter, decorator: ast.expr) -> str:
 def _base(interp: Interpreter, written: ast.expr) -> Value:
     value = interp.eval(written.value if isinstance(written, ast.Subscript) else written)
     # Where a condition chooses between libraries, as between two names of Lightning, the first stands for all.
-    alternatives = list(arms(value))
+    alternatives = arms(value)
     return alternatives[0] if {type(arm) for arm in alternatives} == {Library} else value
 
 

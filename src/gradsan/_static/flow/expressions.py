@@ -170,12 +170,13 @@ def _boolean(interp: Interpreter, node: ast.BoolOp) -> Value:
 
 def _compare(interp: Interpreter, node: ast.Compare) -> Value:
     left = interp.eval(node.left)
-    right, *further = [interp.eval(comparator) for comparator in node.comparators]
-    if further:
+    for comparator in node.comparators:
+        right = interp.eval(comparator)
+    if len(node.comparators) > 1:
         return number()
     op = type(node.ops[0])
-    elementwise = op not in (ast.Is, ast.IsNot, ast.In, ast.NotIn) and right is not None
-    if elementwise and Tensor in (type(left), type(right)):
+    has_tensor = type(left) is Tensor or type(right) is Tensor
+    if has_tensor and right is not None and op not in (ast.Is, ast.IsNot, ast.In, ast.NotIn):
         return Tensor(tensors.cut(interp, node, "comparison", [left, right]))
     return conditions.as_value(conditions.compare(interp, op, left, right, node))
 

@@ -8,7 +8,7 @@ A read resolves whatever the current guard decides. So no state is ever copied o
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from gradsan._static.flow.limits import CONDITIONS, LimitReached
@@ -55,20 +55,27 @@ class Guard:
         """The guard under which the literal holds too. Writes do not depend on a literal that is only `assumed`."""
         if len(self.facts) > CONDITIONS:
             raise LimitReached("depends on too many unknown conditions", CONDITIONS, "at once")
-        facts = dict(self.facts)
-        pending = [literal]
-        expanded = set()  # Conditions share their parts, so there may be very many ways to one of them.
-        while pending:
-            cond, outcome = pending.pop()
-            facts[cond] = outcome
-            if cond.implies and cond.implies[0] == outcome and cond not in expanded:
-                expanded.add(cond)
-                pending += cond.implies[1]
+        cond, outcome = literal
+        facts = self.facts.copy()
+        facts[cond] = outcome
+        if cond.implies:
+            _add_implied(facts, literal)
         return Guard(facts, self.chain if assumed else (*self.chain, literal))
 
     def since(self, other: Guard) -> list[Literal]:
         """The branches that have been entered here, and whose outcome the other guard does not know."""
         return [literal for literal in self.chain if literal[0] not in other.facts]
+
+
+def _add_implied(facts: Facts, literal: Literal) -> None:
+    pending = [literal]
+    expanded = set()  # Conditions share their parts, so there may be very many ways to one of them.
+    while pending:
+        cond, outcome = pending.pop()
+        facts[cond] = outcome
+        if cond.implies and cond.implies[0] == outcome and cond not in expanded:
+            expanded.add(cond)
+            pending += cond.implies[1]
 
 
 ALWAYS = Guard({}, ())
@@ -77,19 +84,16 @@ ALWAYS = Guard({}, ())
 class Phi:
     """`yes` if `cond` holds, else `no`. These two are its arms, and each may be a Phi again."""
 
-    __slots__ = ("cond", "merged", "no", "size", "yes")
+    __slots__ = ("arms", "cond", "merged", "no", "size", "yes")
 
     def __init__(self, cond: Condition, yes: Value, no: Value) -> None:
         self.cond = cond
         self.yes = yes
         self.no = no
-        self.size: int = _count_alternatives(yes) + _count_alternatives(no)
+        self.size: int = (yes.size if type(yes) is Phi else 1) + (no.size if type(no) is Phi else 1)
+        self.arms: tuple[Value, ...] | None = None  # This is what `arms` gives, once that has been asked for.
         # A cache: the nodes that the arms had, and the one tensor that was made to stand for all of them.
         self.merged: Value = None
-
-
-def _count_alternatives(value: Value) -> int:
-    return value.size if type(value) is Phi else 1
 
 
 def opposite(literal: Literal) -> Literal:
@@ -113,12 +117,9 @@ def either(literal: Literal, then: Value, otherwise: Value) -> Value:
 
 def resolved(value: Value, facts: Facts) -> Value:
     """The value, without the alternatives that the facts rule out."""
-    if type(value) is not Phi or not facts:
-        return value
-    outcome = facts.get(value.cond)
-    if outcome is not None:
-        return resolved(value.yes if outcome else value.no, facts)
-    if value.size == 2:  # Neither arm is a Phi, so there is nothing more to resolve.
+    while type(value) is Phi and value.cond in facts:
+        value = value.yes if facts[value.cond] else value.no
+    if type(value) is not Phi or value.size == 2 or not facts:  # With two alternatives, neither arm is a Phi.
         return value
     yes, no = resolved(value.yes, facts), resolved(value.no, facts)
     return value if yes is value.yes and no is value.no else either((value.cond, True), yes, no)
@@ -126,6 +127,10 @@ def resolved(value: Value, facts: Facts) -> Value:
 
 def where_all(literals: Sequence[Literal], new: Value, old: Value) -> Value:
     """`new` where all the literals hold, else `old`."""
+    if type(old) is not Phi:
+        for literal in reversed(literals):
+            new = either(literal, new, old)
+        return new
     others = []
     for cond, outcome in literals:
         others.append(resolved(old, {cond: not outcome}))
@@ -135,13 +140,13 @@ def where_all(literals: Sequence[Literal], new: Value, old: Value) -> Value:
     return new
 
 
-def arms(value: Value) -> Iterator[Value]:
+def arms(value: Value) -> tuple[Value, ...]:
     """Every value that this one may be."""
-    if type(value) is Phi:
-        yield from arms(value.yes)
-        yield from arms(value.no)
-    elif value is not ABSENT:
-        yield value
+    if type(value) is not Phi:
+        return () if value is ABSENT else (value,)
+    if value.arms is None:
+        value.arms = arms(value.yes) + arms(value.no)
+    return value.arms
 
 
 def can_both_run(first: Guard, second: Guard) -> bool:

@@ -27,7 +27,7 @@ from gradsan._static.flow.guards import (
     resolved,
     where_all,
 )
-from gradsan._static.flow.values import Call, Seq, Tensor, Unknown, all_tensors_or_constants, histories, is_constant
+from gradsan._static.flow.values import Call, Seq, Tensor, Unknown, all_tensors_or_constants, histories
 from gradsan._static.graph import CHOICE, MAYBE, OPAQUE, OUTSIDE, Node, choice_requires_grad
 from gradsan._static.moments import Iteration, Moment
 from gradsan._static.project import ProjectFiles
@@ -209,7 +209,9 @@ class Interpreter(abc.ABC):
 
     def opaque(self, at: ast.AST, values: list[Value]) -> Unknown:
         """Something unknown, which may hold the history of these values."""
-        nodes = [node for value in values if not is_constant(value) for node in histories(value)]
+        nodes = []
+        for value in values:
+            nodes += histories(value)
         return Unknown(Node(self, at, OPAQUE, "", nodes, MAYBE) if nodes else OUTSIDE)
 
 

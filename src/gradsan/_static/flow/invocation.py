@@ -159,4 +159,7 @@ def resume(interp: Interpreter, generator: Special, deliver: Callable[[Value], b
     function, node, frame = generator.parts
     if not frame.finished and frame.on_yield is None and interp.active.count(node) < _DEEPEST_RECURSION:
         frame.on_yield = deliver
-        _enter(interp, function, frame)
+        try:
+            _enter(interp, function, frame)
+        finally:
+            frame.on_yield = None  # It refers to the interpreter, which is freed much faster if it is in no cycle.

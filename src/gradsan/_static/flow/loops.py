@@ -11,6 +11,8 @@ from gradsan._static.flow.interpreter import Interpreter
 from gradsan._static.flow.loop_runner import LoopRunner
 from gradsan._static.flow.values import Map
 
+_Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
+
 
 def for_loop(interp: Interpreter, node: ast.For) -> bool:
     def body(item: Value) -> bool:
@@ -42,44 +44,43 @@ def _after(interp: Interpreter, runner: LoopRunner, node: ast.For | ast.While) -
     return interp.run(node.orelse)
 
 
-def comprehension(interp: Interpreter, node: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp) -> Value:
+def comprehension(interp: Interpreter, node: _Comprehension) -> Value:
     outer = interp.frame
-    result = interp.new_sequence([])
-    table = Map({}, True, interp.guard)
-
-    def level(depth: int) -> None:
-        clause = node.generators[depth]
-
-        def body(item: Value) -> bool:
-            before = interp.guard
-            assignment.assign(interp, clause.target, item, clause.target)
-            for test in clause.ifs:
-                truth = conditions.truth(interp, interp.eval(test), test)
-                if truth is False:
-                    interp.guard = before
-                    return False
-                if truth is not True:
-                    interp.guard = interp.guard.also(truth)
-            if depth + 1 < len(node.generators):
-                level(depth + 1)
-            elif isinstance(node, ast.DictComp):
-                mappings.put(interp, table, interp.eval(node.key), interp.eval(node.value), node.key)
-            else:
-                result.items.append(interp.after_write(result.guard, interp.eval(node.elt), ABSENT))
-                result.exact &= interp.guard is result.guard
-            interp.guard = before
-            return False
-
-        runner, exact = iterables.iterate(interp, node, interp.eval(clause.iter), body)
-        runner.finish()
-        result.exact &= exact
-        table.exact &= exact
-
+    result = Map({}, True, interp.guard) if isinstance(node, ast.DictComp) else interp.new_sequence([])
     inner = Frame(outer.source, outer, interp.guard, outer.caller, outer.call)
     inner.owner = outer.owner
     inner.receiver = outer.receiver
     interp.frame = inner
-    level(0)
+    _follow_clause(interp, node, 0, result)
     inner.finished = True
     interp.frame = outer
-    return table if isinstance(node, ast.DictComp) else result
+    return result
+
+
+def _follow_clause(interp: Interpreter, node: _Comprehension, depth: int, result: Value) -> None:
+    """Follow one `for` of a comprehension, with those within it, and add the items to the result."""
+    clause = node.generators[depth]
+
+    def body(item: Value) -> bool:
+        before = interp.guard
+        assignment.assign(interp, clause.target, item, clause.target)
+        for test in clause.ifs:
+            truth = conditions.truth(interp, interp.eval(test), test)
+            if truth is False:
+                interp.guard = before
+                return False
+            if truth is not True:
+                interp.guard = interp.guard.also(truth)
+        if depth + 1 < len(node.generators):
+            _follow_clause(interp, node, depth + 1, result)
+        elif isinstance(node, ast.DictComp):
+            mappings.put(interp, result, interp.eval(node.key), interp.eval(node.value), node.key)
+        else:
+            result.items.append(interp.after_write(result.guard, interp.eval(node.elt), ABSENT))
+            result.exact &= interp.guard is result.guard
+        interp.guard = before
+        return False
+
+    runner, exact = iterables.iterate(interp, node, interp.eval(clause.iter), body)
+    runner.finish()
+    result.exact &= exact

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 
 from gradsan._static.flow.frames import Function
-from gradsan._static.flow.guards import Value, arms, resolved
+from gradsan._static.flow.guards import Phi, Value, arms, resolved
 from gradsan._static.flow.interpreter import Interpreter
 from gradsan._static.flow.values import (
     Call,
@@ -22,10 +22,11 @@ from gradsan._static.flow.values import (
     is_constant,
     is_module,
 )
-from gradsan._static.graph import OUTSIDE
 from gradsan._static.moments import Moment
 from gradsan._static.pytorch import tensors, updates
 from gradsan._static.record import Unfollowed
+
+_MAY_HAVE_GRAPH = frozenset([Tensor, Unknown, Phi])
 
 
 def call_unseen_code(interp: Interpreter, call_: Call, receiver: Value = None) -> Value:
@@ -44,10 +45,10 @@ def lend(interp: Interpreter, values: list[Value], at: ast.AST) -> None:
     for value in values:
         if is_constant(value) or isinstance(value, Tensor):
             continue
-        for item in contents(value, objects=True):
+        for item in contents(value, objects=True, tensors=False):
             if type(item) is Instance:
                 interp.record.lent.append((moment, item.attributes))
-        for item in contents(value):
+        for item in contents(value, tensors=False):
             may_call(interp, item, moment, is_kept=True)
 
 
@@ -75,33 +76,39 @@ def forget(interp: Interpreter, values: list[Value], at: ast.AST) -> None:
 
 def _forget_one(interp: Interpreter, item: Value, at: ast.AST) -> None:
     kind = type(item)
-    tensor = _parameters_or_self(item)
-    if type(tensor) is Tensor and tensor.weight:
-        tensor.weight.escaped = True
-    elif kind is Optimizer:
-        updates.clear(interp, None)
-        interp.record.unseen_update = True
+    if kind is Unknown:
+        if item.parameters:
+            _forget_one(interp, item.parameters, at)
     elif kind is Instance or kind is Map:
         table = item.attributes if kind is Instance else item.entries
-        table.update({key: _made_unknown(interp, held, at) for key, held in table.items()})
+        for key, held in table.items():
+            if type(held) in _MAY_HAVE_GRAPH:
+                table[key] = _made_unknown(interp, held, at)
     elif kind is Seq and item.kind != "modules":
         item.items = [_made_unknown(interp, held, at) for held in item.items]
         if item.kind != "tuple" and not item.items:  # An empty list is probably handed over to be filled.
             item.exact = False
-
-
-def _parameters_or_self(value: Value) -> Value:
-    if type(value) is Layer:
-        return value.weight
-    return value.parameters if type(value) is Unknown else value
+    elif kind is Layer:
+        _forget_one(interp, item.weight, at)
+    elif kind is Tensor and item.weight:
+        item.weight.escaped = True
+    elif kind is Optimizer:
+        updates.clear(interp, None)
+        interp.record.unseen_update = True
 
 
 def _made_unknown(interp: Interpreter, value: Value, at: ast.AST) -> Value:
     """A held value after unseen code has had its holder. If it had a graph, that may now be used, cut or replaced."""
-    held = [arm.node for arm in arms(value) if isinstance(arm, Tensor) and not arm.weight and not arm.members]
-    nodes = [node for node in held if node and node.requires_grad and node is not OUTSIDE and node.inputs]
+    nodes = []
+    for arm in arms(value):
+        if isinstance(arm, Tensor) and arm.node and arm.node.inputs:
+            is_weight = arm.weight or arm.members
+            if arm.node.requires_grad and not is_weight:
+                nodes.append(arm.node)
+    if not nodes:
+        return value
     interp.record.escaped += nodes
-    return interp.opaque(at, [value]) if nodes else value
+    return interp.opaque(at, [value])
 
 
 def unseen_member(interp: Interpreter, value: Unknown, key: Value, at: ast.AST) -> Value:

@@ -12,6 +12,8 @@ from gradsan._static.flow.limits import LONGEST_TEXT
 from gradsan._static.graph import OP, OUTSIDE, VIEW, YES, Node, Storage, Weight
 from gradsan._static.moments import Iteration, Moment
 
+_CONSTANT_TYPES = frozenset([type(None), bool, int, float, str])
+
 
 class Tensor:
     """`node` is its history. That is None if it certainly has none, and never had."""
@@ -238,7 +240,7 @@ class Call:
 
 
 def is_constant(value: Value) -> bool:
-    return value is None or type(value) in (bool, int, float, str)
+    return type(value) in _CONSTANT_TYPES
 
 
 def is_module(value: Value) -> bool:
@@ -269,20 +271,23 @@ def _is_plain_data(value: Instance) -> bool:
     return value.cls is None or (value.cls.is_record and not value.cls.is_module)
 
 
-def contents(value: Value, *, objects: bool = False) -> Iterator[Value]:
-    """The value and all that it may hold, each once. With `objects`, that includes what modules and other objects
-    hold.
+def contents(value: Value, *, objects: bool = False, tensors: bool = True) -> Iterator[Value]:
+    """The value and all that it may hold, each once, without constants.
+
+    With `objects`, that includes what modules and other objects hold. Without `tensors`, it leaves out whatever may be
+    one, which is most of it.
     """
+    left_out = _CONSTANT_TYPES if tensors else _CONSTANT_TYPES | {Tensor, Unknown}
     stack = [value]
     seen = set()
     while stack:
         value = stack.pop()
-        if id(value) in seen:
+        kind = type(value)
+        if kind in left_out or id(value) in seen:
             continue
         seen.add(id(value))
-        kind = type(value)
         if kind is Phi:
-            stack += (value.no, value.yes)
+            stack += reversed(arms(value))
             continue
         yield value
         if kind is Seq:
@@ -299,7 +304,11 @@ def contents(value: Value, *, objects: bool = False) -> Iterator[Value]:
 
 def histories(value: Value, *, objects: bool = False) -> list[Node]:
     """The history of every tensor that the value may hold."""
-    found = [value] if isinstance(value, Tensor) else contents(value, objects=objects)
+    if isinstance(value, Tensor):
+        return [value.node] if value.node and value.node is not OUTSIDE else []
+    if type(value) in _CONSTANT_TYPES:
+        return []
+    found = contents(value, objects=objects)
     return [item.node for item in found if isinstance(item, Tensor) and item.node and item.node is not OUTSIDE]
 
 
