@@ -68,6 +68,13 @@ def test_a_batch_serves_again_and_may_repeat_a_sample(data):
     trains_exactly(batch)
 
 
+def test_a_repeated_sample_gets_a_gradient_of_its_own(data):
+    batch = data.collate([data[1], data[1]])
+    weights = torch.randn_like(batch.features)
+    expected = torch.cat([describe(x) for x in batch.x.chunk(2)])
+    same(grad(batch.features, batch.x, weights), grad(expected, batch.x, weights))
+
+
 def test_samples_join_with_plain_cat(data):
     inputs = [sample.x for sample in data]
     found, expected = torch.cat([sample.features for sample in data]), torch.cat([describe(x) for x in inputs])

@@ -1,5 +1,6 @@
 import contextlib
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -364,3 +365,29 @@ def test_only_long_work_shows_progress(terminal, monkeypatch, capsys):
     gradsan.LinearizedDataset([x, x], lambda x: (x, gradsan.linearize(torch.sin, x)))
     out, err = capsys.readouterr()
     assert not out and "samples" in err and "passes" not in err
+
+
+def test_a_pass_leaves_nothing_behind_for_the_next():
+    (x,) = leaves(1, 4, 3)
+    features = gradsan.linearize(torch.sin, x)
+    (first,) = grad(features.sum(), x)
+    grad(features, x, torch.full_like(x, torch.nan))
+    same([first, *grad(features, x, 2 * torch.ones_like(x))], [x.cos(), 2 * x.cos()])
+
+
+def test_a_first_pass_in_inference_mode_does_not_spoil_later_ones():
+    (x,) = leaves(1, 4, 3)
+    dataset = gradsan.LinearizedDataset([(x, gradsan.linearize(torch.sin, x))]).to("cpu")
+    (x, features), ones = dataset[0], torch.ones(4, 3)
+    with torch.inference_mode():
+        same(grad(features, x, ones), [x.cos()])
+    same(grad(features, x, ones), [x.cos()])
+
+
+def test_threads_may_share_features():
+    (x,) = leaves(1, 200, 30)
+    features = gradsan.linearize(torch.sin, x)
+    scales = range(200)
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda scale: grad(scale * features.sum(), x)[0], scales))
+    same(found, [scale * x.cos() for scale in scales])

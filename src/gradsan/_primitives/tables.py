@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-import warnings
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from gradsan._primitives import sparse_dots
 from gradsan._torch import engine
 
 _INDEX_BYTES = 12  # A block has a column in 64 bits, and its own number in 32 for the kernels.
@@ -81,23 +81,16 @@ class Table:
     @functools.cached_property
     def _indices(self) -> tuple[Tensor, Tensor]:
         dtype = torch.int32 if self.values.numel() < 2**31 else torch.int64
-        return self.offsets.to(dtype), torch.arange(len(self.values), dtype=dtype, device=self.values.device)
+        with torch.inference_mode(False):  # A workspace is built on these, and is written outside that mode too.
+            blocks = torch.arange(len(self.values), dtype=dtype, device=self.values.device)
+            return self.offsets.to(dtype, copy=True), blocks
+
+    def new_workspace(self) -> sparse_dots.Workspace:
+        return sparse_dots.Workspace(self.values, *self._indices)
 
     @functools.cached_property
-    def _pattern(self) -> Tensor | None:
-        """Which blocks each row has, as a sparse matrix, where the kernel that takes one is known to be fast."""
-        if not self.values.is_cpu or self.values.dtype not in (torch.float32, torch.float64) or not len(self.values):
-            return None
-        shape = len(self.offsets) - 1, len(self.values)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sparse")  # PyTorch gives notice that CSR is in beta.
-            return torch.sparse_csr_tensor(
-                *self._indices, self.values.new_zeros(shape[1]), shape, device="cpu", check_invariants=False
-            )
-
-    @functools.cached_property
-    def _transposed(self) -> Tensor:
-        return self.values.T
+    def workspace(self) -> sparse_dots.Workspace | None:
+        return self.new_workspace() if sparse_dots.is_fast_for(self.values) else None
 
     def weighted_sums(self, weights: Tensor) -> Tensor:
         """(rows, width): the sum of each row's blocks, with a weight for each block."""
@@ -111,12 +104,7 @@ class Table:
         return results[0]
 
     def dots(self, rows: Tensor) -> Tensor:
-        """The product of each block with its row of `rows`."""
-        if rows.shape != self.shape:
-            rows = rows.reshape(self.shape)
-        if self._pattern is not None and not engine.is_batched(rows):
-            dots: Tensor = torch.sparse.sampled_addmm(self._pattern, rows.contiguous(), self._transposed, beta=0)
-            return dots.values()
+        """The product of each block with its row of `rows`. Unlike `sparse_dots`, this serves any tensor."""
         return (rows.repeat_interleave(self.offsets.diff(), 0, output_size=len(self.values)) * self.values).sum(1)
 
 
@@ -152,20 +140,43 @@ class Stack:
         weights = vector.index_select(0, self._columns)
         if len(self.tables) == 1:
             return self.tables[0].weighted_sums(weights)
-        sums = list(map(Table.weighted_sums, self.tables, weights.split_with_sizes(self._blocks)))
+        # The other product has just read the tables, so the last ones are likeliest to be in the processor's cache.
+        parts = weights.split_with_sizes(self._blocks)
+        sums = list(map(Table.weighted_sums, reversed(self.tables), reversed(parts)))
+        sums.reverse()
         if self._width is None:
             sums = [part.view(-1) for part in sums]
         return torch.cat(sums)
 
     def transposed_times(self, vector: Tensor, shape: Sequence[int]) -> Tensor:
         """The product of the transpose with `vector`, which may have any shape. The result has `shape`."""
-        if len(self.tables) == 1:
-            dots = self.tables[0].dots(vector)
+        if self._workspaces and not engine.is_batched(vector):
+            dots = sparse_dots.products(self._workspaces, self._split(vector.contiguous()))
         else:
-            width = 1 if self._width is None else self._width
-            rows = vector.reshape(-1, width)
-            parts = rows.split_with_sizes([table.size // width for table in self.tables])
-            dots = torch.cat(list(map(Table.dots, self.tables, parts)))
+            dots = joined(list(map(Table.dots, self.tables, self._split(vector))))
         result = dots.new_zeros(shape)
         result.view(-1).scatter_add_(0, self._columns, dots)
         return result
+
+    def _split(self, vector: Tensor) -> Sequence[Tensor]:
+        """Each table's part of a vector in the order of the output, as (rows, width)."""
+        if len(self.tables) == 1:
+            shape = self.tables[0].shape
+            return [vector if vector.shape == shape else vector.reshape(shape)]
+        if self._width is not None:
+            return vector.reshape(-1, self._width).split_with_sizes([table.shape[0] for table in self.tables])
+        parts = vector.reshape(-1).split_with_sizes([table.size for table in self.tables])
+        return [part.reshape(table.shape) for part, table in zip(parts, self.tables, strict=True)]
+
+    @functools.cached_property
+    def _workspaces(self) -> list[sparse_dots.Workspace]:
+        """One for each table, or none if the sparse kernel is not for these."""
+        found = []
+        seen = set()
+        for table in self.tables:
+            if table.workspace is None:
+                return []
+            # A batch may hold a sample twice.
+            found.append(table.new_workspace() if table in seen else table.workspace)
+            seen.add(table)
+        return found
