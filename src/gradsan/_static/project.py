@@ -15,7 +15,9 @@ _MOST_KEPT = 4_000_000
 # A folder that has one of these is the root of a project.
 _MARKERS = ("pyproject.toml", "setup.py", ".git")
 # These are modelled, even where their source lies beside the file being checked.
-_LIBRARIES = frozenset(["torch", "numpy", "tqdm", "lightning", "pytorch_lightning", "einops", "typing_extensions"])
+_LIBRARIES = frozenset(
+    ["torch", "numpy", "tqdm", "lightning", "pytorch_lightning", "accelerate", "einops", "typing_extensions"]
+)
 
 
 class ProjectFiles:
