@@ -1,6 +1,9 @@
 """The cost of `gradsan check`, as a multiple of the cost of `ast.parse` on the same files.
 
-    python benchmarks/check_speed.py [FOLDER ...]        default: the installed torch
+    python benchmarks/check_speed.py [FOLDER ...]
+
+The folders are checked together. The default is those of torch_geometric, gpytorch, lightning and accelerate that
+are installed. The test cases and some generated programs follow, in which nearly every line trains.
 
 Rounds of the two alternate, both without the cyclic garbage collector's own schedule, and are
 timed in CPU seconds, so that other load on the machine matters little.
@@ -22,6 +25,8 @@ from pathlib import Path
 
 from gradsan._static import checker, discovery
 
+LIBRARIES = ["torch_geometric", "gpytorch", "lightning", "accelerate"]
+CASES = Path(__file__).parent.parent / "tests" / "cases"
 PROGRAM = """
 class Model{n}(nn.Module):
     def __init__(self, width):
@@ -88,8 +93,42 @@ def compare(name, paths, rounds):
     ]
     ratio = statistics.median(check / parse for parse, check in pairs)
     check = statistics.median(check for _, check in pairs)
-    print(f"{name:<28}{lines:>10,} lines{ratio:>7.1f} x ast.parse{lines / check:>10,.0f} lines per CPU second")
+    print(f"{lines:>10,} lines{ratio:>7.1f} x ast.parse{lines / check:>10,.0f} lines per CPU second    {name}")
     return check
+
+
+def python_files(folders):
+    return [path for path in discovery.find(folders, []) if path.endswith(".py")]
+
+
+def installed_libraries():
+    specs = filter(None, map(importlib.util.find_spec, LIBRARIES))
+    return [folder for spec in specs for folder in spec.submodule_search_locations]
+
+
+def compare_cores(paths):
+    one = seconds(lambda: checker.check_files(paths, workers=1), time.perf_counter)
+    every = seconds(lambda: checker.check_files(paths), time.perf_counter)
+    print(f"  {os.cpu_count()} cores: {one / every:.1f} times as fast as one")
+
+
+def compare_sizes(write, path, rounds):
+    costs = []
+    for size in (1000, 10_000):
+        path.write_text(write(size))
+        costs.append(compare(write.__name__.replace("_", " "), [str(path)], rounds))
+    print(f"  ten times the size: {costs[1] / costs[0]:.1f} times the cost")
+
+
+def time_command(path, rounds):
+    path.write_text(many_functions(500))
+    command = [sys.executable, "-m", "gradsan", "check", path]
+    cached = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(path.parent)}  # as when installed
+    walls = [
+        seconds(lambda: subprocess.run(command, check=True, capture_output=True, env=cached), time.perf_counter)
+        for _ in range(rounds)
+    ]
+    print(f"one file of 500 lines, with Python's start: {statistics.median(walls):.2f} s by the wall clock")
 
 
 def main():
@@ -98,29 +137,19 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--cores", action="store_true", help="also compare one core with all, by the wall clock")
     arguments = parser.parse_args()
-    for folder in arguments.folders or importlib.util.find_spec("torch").submodule_search_locations:
-        paths = [path for path in discovery.find([folder], []) if path.endswith(".py")]
-        compare(os.path.basename(os.path.abspath(folder)), paths, arguments.rounds)
-        if arguments.cores:
-            one = seconds(lambda paths=paths: checker.check_files(paths, workers=1), time.perf_counter)
-            every = seconds(lambda paths=paths: checker.check_files(paths), time.perf_counter)
-            print(f"  {os.cpu_count()} cores: {one / every:.1f} times as fast as one")
+    folders = arguments.folders or installed_libraries()
+    paths = python_files(folders)
+    if arguments.rounds < 1 or not paths:
+        parser.error("choose at least one round, and a folder with Python files")
+    compare(", ".join(Path(folder).resolve().name for folder in folders), paths, arguments.rounds)
+    if arguments.cores:
+        compare_cores(paths)
+    compare("tests/cases", python_files([str(CASES)]), arguments.rounds)
     with tempfile.TemporaryDirectory() as scratch:
-        path = os.path.join(scratch, "train.py")
+        path = Path(scratch, "train.py")
         for write in (many_functions, one_long_loop):
-            costs = []
-            for size in (1000, 10_000):
-                Path(path).write_text(write(size))
-                costs.append(compare(write.__name__.replace("_", " "), [path], 3 * arguments.rounds))
-            print(f"  ten times the size: {costs[1] / costs[0]:.1f} times the cost")
-        Path(path).write_text(many_functions(500))
-        command = [sys.executable, "-m", "gradsan", "check", path]
-        cached = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": scratch}  # as when installed
-        walls = [
-            seconds(lambda: subprocess.run(command, check=True, capture_output=True, env=cached), time.perf_counter)
-            for _ in range(3 * arguments.rounds)
-        ]
-        print(f"one file of 500 lines, with Python's start: {statistics.median(walls):.2f} s by the wall clock")
+            compare_sizes(write, path, 3 * arguments.rounds)
+        time_command(path, 3 * arguments.rounds)
 
 
 if __name__ == "__main__":

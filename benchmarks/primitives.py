@@ -198,7 +198,11 @@ def bench_linearize(rounds):
         "linearize, collate": (dataset, {}),
         "the network alone": (network_alone, {"targeted": True}),
     }
-    batches = {name: method(structures) for name, (method, _) in methods.items()}
+    batches, set_up = {}, {}
+    for name, (method, _) in methods.items():
+        start = time.process_time()
+        batches[name] = method(structures)
+        set_up[name] = time.process_time() - start
     losses = [training(batches[name], count, 4, **methods[name][1])() for name in list(methods)[:-1]]
     torch.testing.assert_close(losses, losses[:1] * len(losses), rtol=1e-4, atol=0)
 
@@ -207,10 +211,10 @@ def bench_linearize(rounds):
         for size in (count, 4)
         for name in methods
     }
-    times = interleaved({**work, "set-up": lambda: dataset(structures)}, rounds)
+    times = interleaved(work, rounds)
     peaks = {name: epochs_and_peak(method, structures, options) for name, (method, options) in methods.items()}
     show(
-        "linearize: epochs per second against recomputation (targets: 12 and 8, a fifth of the memory)",
+        "linearize: epochs per second against recomputation",
         ["method", "ms, full batch", "full batch", "shuffled batches of 4", "peak MB", "memory"],
         [
             [
@@ -223,10 +227,13 @@ def bench_linearize(rounds):
             for name in methods
         ],
     )
+    cost = set_up["linearize, collate"]
     for size, label in ((count, "full batch"), (4, "shuffled batches of 4")):
         saved = [old - new for old, new in zip(times[baseline, size], times["linearize, collate", size], strict=True)]
-        console.print(f"set-up is paid back after {ratio(times['set-up'], saved, 0)} epochs, {label} (target: 50)")
-    console.print(f"set-up takes {statistics.median(times['set-up']):.1f} s\n")
+        console.print(
+            f"set-up takes {cost:.1f} s, paid back after {cost / statistics.median(saved):.0f} epochs, {label}"
+        )
+    console.print()
 
 
 def bench_keep(rounds):
@@ -255,7 +262,7 @@ def bench_keep(rounds):
     times = interleaved(work, rounds)
     peaks = {name: epochs_and_peak(whole(wrap), structures, options) for name, (wrap, options) in methods.items()}
     show(
-        "keep: cost against retain_graph=True with inputs= (targets: 1.2 in time, 1.05 in memory)",
+        "keep: cost against retain_graph=True with inputs=",
         ["method", "full batch", "shuffled batches of 4", "8 atoms in all", "peak MB", "memory"],
         [
             [
@@ -306,7 +313,7 @@ def bench_tbptt(rounds):
     }
     times = interleaved(work, rounds)
     show(
-        f"tbptt: cost against k2/k1 times plain truncation, k1={k1} (target: 1.2)",
+        f"tbptt: cost against k2/k1 times plain truncation, k1={k1}",
         ["step", *(f"k2={k2}" for k2 in windows)],
         [
             [name, *(ratio(times[name, k2], [t * k2 / k1 for t in times[name, None]]) for k2 in windows)]
