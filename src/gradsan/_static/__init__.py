@@ -8,6 +8,7 @@
     record                        what the interpreter saw happen
     rules/                        the record in, diagnoses out; `_kinds` words them
     checker, timer, tuning        all of that for many files, each within a limit on time
+    indentation, flattened        the readings of a fragment that has lost its indentation, and their check
     syntax, scopes                small questions about syntax nodes, and which variable a name means
 
 Throughout, `interp` is the interpreter, and `at` is the syntax node that a finding would point to.

@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gradsan._source.syntax import NamedFunction
 from gradsan._static import training_code
 from gradsan._static.flow import calls, definitions, loop_runner, names
 from gradsan._static.flow.guards import Value
@@ -28,7 +29,7 @@ class EntryRun(NamedTuple):
     """One entry point, followed. `entry` is None for the top level."""
 
     interpreter: Interpreter
-    entry: ast.FunctionDef | ast.AsyncFunctionDef | None
+    entry: NamedFunction | None
     cut_short: str | None  # This says why it was not followed to its end.
 
 
@@ -94,7 +95,7 @@ def _function(interp: Interpreter, function: FunctionSpan) -> None:
     interp.record.escaped += histories(instance, objects=True)
 
 
-def _method(interp: Interpreter, instance: Instance, node: ast.FunctionDef | ast.AsyncFunctionDef) -> None:
+def _method(interp: Interpreter, instance: Instance, node: NamedFunction) -> None:
     """Call a method whose caller was not seen: again, if it looks like one step of training."""
     for name, value in instance.attributes.items():
         if is_constant(value) and _set_elsewhere(interp, name, node):

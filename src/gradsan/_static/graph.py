@@ -6,7 +6,6 @@ import ast
 import heapq
 from collections.abc import Iterable, Iterator
 
-from gradsan._static.flow.frames import Frame
 from gradsan._static.flow.guards import Condition, Facts, Value
 from gradsan._static.moments import Moment, ProgramPoint
 
@@ -229,7 +228,6 @@ class Binding(Moment):
     `how` is "name", "attribute", "item", "append", "cache", or "entry" for one of a dict that is being built.
     """
 
-    scope: Frame | None = None  # The frame that holds a plain name.
     replaced: Weight | None = None  # The leaf that had the name before.
     container: Value = None  # The list that was appended to.
 

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_Function = ast.FunctionDef | ast.AsyncFunctionDef
+from gradsan._source.syntax import NamedFunction, own_nodes
 
 
 class Variable(NamedTuple):
@@ -29,9 +29,9 @@ class Scopes:
         found = Variable(self._tree, name)
         outer: ast.AST = self._tree
         for scope in _definitions_around(self._tree, line):
-            if isinstance(outer, ast.ClassDef) and isinstance(scope, _Function) and name == _receiver(scope):
+            if isinstance(outer, ast.ClassDef) and isinstance(scope, NamedFunction) and name == _receiver(scope):
                 found = Variable(outer, "")
-            elif isinstance(scope, _Function) and name in self._locals_of(scope):
+            elif isinstance(scope, NamedFunction) and name in self._locals_of(scope):
                 found = Variable(scope, name)
             outer = scope
         return found
@@ -39,11 +39,11 @@ class Scopes:
     def variables_in(self, expression: ast.AST) -> list[Variable]:
         return [self.variable(node.id, node.lineno) for node in ast.walk(expression) if isinstance(node, ast.Name)]
 
-    def _locals_of(self, function: _Function) -> set[str]:
+    def _locals_of(self, function: NamedFunction) -> set[str]:
         if function not in self._locals:
             bound = set()
             shared = set()
-            for node in _own_nodes(function):
+            for node in own_nodes(function):
                 if isinstance(node, ast.arg):
                     bound.add(node.arg)
                 elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
@@ -54,28 +54,18 @@ class Scopes:
         return self._locals[function]
 
 
-def _definitions_around(node: ast.AST, line: int) -> Iterator[_Function | ast.ClassDef]:
+def _definitions_around(node: ast.AST, line: int) -> Iterator[NamedFunction | ast.ClassDef]:
     """The functions and classes that have this line, outermost first."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.stmt | ast.ExceptHandler) and child.lineno <= line <= (child.end_lineno or 0):
-            if isinstance(child, _Function | ast.ClassDef):
+            if isinstance(child, NamedFunction | ast.ClassDef):
                 yield child
             yield from _definitions_around(child, line)
             return
 
 
-def _receiver(method: _Function) -> str | None:
+def _receiver(method: NamedFunction) -> str | None:
     """The parameter that is given the object, which is `self` by custom."""
     parameters = method.args.posonlyargs + method.args.args
     is_static = any(getattr(decorator, "id", "") == "staticmethod" for decorator in method.decorator_list)
     return parameters[0].arg if parameters and not is_static else None
-
-
-def _own_nodes(function: _Function) -> Iterator[ast.AST]:
-    """The nodes of a function, without those of the functions and classes within it."""
-    stack = list(ast.iter_child_nodes(function))
-    while stack:
-        node = stack.pop()
-        yield node
-        if not isinstance(node, _Function | ast.Lambda | ast.ClassDef):
-            stack += ast.iter_child_nodes(node)

@@ -159,7 +159,7 @@ class SourceFile:
     def _yields(self) -> list[int]:
         return [line for line, _ in self.lines_matching(_YIELD)]
 
-    def is_generator(self, function: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
+    def is_generator(self, function: syntax.NamedFunction) -> bool:
         if function not in self._generators:
             # The word is looked for first, since that is much cheaper than a walk of the function's tree.
             self._generators[function] = _spans_any(function, self._yields) and _has_yield(function)
@@ -177,7 +177,7 @@ class SourceFile:
                     elif name not in found:
                         found[name] = statement
                     elif not isinstance(found[name], ast.Import | ast.ImportFrom):
-                        is_def_or_class = isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
+                        is_def_or_class = isinstance(statement, syntax.NamedFunction | ast.ClassDef)
                         found[name] = statement if is_def_or_class else None
         return self._definitions
 
@@ -213,7 +213,7 @@ def top_level(body: list[ast.stmt]) -> Iterator[ast.stmt]:
 
 
 def _bound_by(statement: ast.stmt) -> list[str]:
-    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+    if isinstance(statement, syntax.NamedFunction | ast.ClassDef):
         return [statement.name]
     if isinstance(statement, ast.Import | ast.ImportFrom):
         return [imported_name(alias) for alias in statement.names]

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gradsan._errors import UsageError
+from gradsan._source.syntax import NamedFunction
 from gradsan._static import sources
 from gradsan._static.flow import definitions
 from gradsan._static.flow.limits import LimitReached
@@ -34,7 +35,7 @@ class FunctionSpan(NamedTuple):
 
     first: int
     last: int
-    node: ast.FunctionDef | ast.AsyncFunctionDef
+    node: NamedFunction
     owner: ast.ClassDef | None
 
 
@@ -137,7 +138,7 @@ def functions_in(source: SourceFile) -> Iterator[FunctionSpan]:
         owner = statement if isinstance(statement, ast.ClassDef) else None
         candidates = owner.body if owner else [statement]
         for node in candidates:
-            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            if isinstance(node, NamedFunction):
                 yield FunctionSpan(node.lineno, node.end_lineno or 0, node, owner)
 
 

@@ -29,9 +29,9 @@ from gradsan._static.pytorch import modules, tensor_methods, tensors
 _SEQUENCES = frozenset(["list", "tuple", "set", "frozenset", "deque"])
 
 
-def new_sequence(interp: Interpreter, name: str, call_: Call) -> Seq:
-    made = iterables.collect(interp, call_.get(0, "iterable", Seq([], "list")), name, call_.at)
-    made.limit = call_.get(1, "maxlen")
+def new_sequence(interp: Interpreter, name: str, call: Call) -> Seq:
+    made = iterables.collect(interp, call.get(0, "iterable", Seq([], "list")), name, call.at)
+    made.limit = call.get(1, "maxlen")
     made.bounded = made.limit is not None
     return made
 

@@ -48,8 +48,8 @@ _READ_ONLY_METHODS |= {"add_scalar", "add_scalars", "set_description", "set_post
 _AMBIGUOUS_METHODS = {"add", "copy", "sort", "select", "fill", "pad", "normalize", "new", "solve", "scatter"}
 
 
-def _is_named_module(interp: Interpreter, call_: Call) -> bool:
-    return isinstance(call_.at, ast.Call) and interp.frame.source.used_as_module(call_.at.func)
+def _is_named_module(interp: Interpreter, call: Call) -> bool:
+    return isinstance(call.at, ast.Call) and interp.frame.source.used_as_module(call.at.func)
 
 
 def call_value(interp: Interpreter, callee: Value, call: Call) -> Value:
@@ -269,20 +269,20 @@ def _forget_state(receiver: Unknown) -> None:
         receiver.node = OUTSIDE
 
 
-def instantiate(interp: Interpreter, cls: Class, call_: Call) -> Value:
+def instantiate(interp: Interpreter, cls: Class, call: Call) -> Value:
     made = Instance(cls, interp.guard)
     if definitions.has_method(interp, made, "__init__"):
-        call_method(interp, made, "__init__", call_)
+        call_method(interp, made, "__init__", call)
     elif any(owner.is_record for owner in cls.mro):
-        fields = _fields(interp, cls, call_)
+        fields = _fields(interp, cls, call)
         if any(map(bases.is_named_tuple, cls.unseen_bases)):
-            return sequences.named_tuple(interp, tuple(fields), Call(call_.at, list(fields.values()), {}))
+            return sequences.named_tuple(interp, tuple(fields), Call(call.at, list(fields.values()), {}))
         made.attributes = fields
-        definitions.call_if_defined(interp, made, "__post_init__", [], call_.at)
+        definitions.call_if_defined(interp, made, "__post_init__", [], call.at)
     return made
 
 
-def _fields(interp: Interpreter, cls: Class, call_: Call) -> dict[str, Value]:
+def _fields(interp: Interpreter, cls: Class, call: Call) -> dict[str, Value]:
     """The values that a dataclass or a NamedTuple gives its fields, when it is called with these arguments."""
     declared = {
         name: (owner, statement.value)
@@ -292,9 +292,9 @@ def _fields(interp: Interpreter, cls: Class, call_: Call) -> dict[str, Value]:
     }
     fields = {}
     for position, (name, (owner, default)) in enumerate(declared.items()):
-        value = call_.get(position, name, ABSENT)
-        if call_.open_ended and name not in call_.keywords:
-            value = interp.opaque(call_.at, call_.values())
+        value = call.get(position, name, ABSENT)
+        if call.open_ended and name not in call.keywords:
+            value = interp.opaque(call.at, call.values())
         elif value is ABSENT and default:
             value = interp.eval_in(owner.outer, default)
         fields[name] = external() if value is ABSENT else value

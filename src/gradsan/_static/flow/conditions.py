@@ -61,7 +61,7 @@ def as_value(truth: Truth) -> Value:
 def truth(interp: Interpreter, value: Value, at: ast.AST) -> Truth:
     """What `bool(value)` gives."""
     kind = type(value)
-    if kind is bool or is_constant(value):
+    if is_constant(value):
         return bool(value)
     if kind is Phi:
         return _by_arms(interp, value, lambda arm: truth(interp, arm, at), ("truth", value), at)
@@ -101,7 +101,7 @@ def _unknown(interp: Interpreter, key: tuple[Value, ...], at: ast.AST, *, once: 
     cond = interp.memo.get(key)
     if cond is None:
         cond = interp.memo[key] = Condition(at, once=once)
-    return interp.guard.facts.get(cond, (cond, True))
+    return _decided(interp, (cond, True))
 
 
 def _by_arms(

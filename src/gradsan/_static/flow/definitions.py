@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 
+from gradsan._source.syntax import NamedFunction
 from gradsan._static.flow.frames import Class, Definition, Frame, Function
 from gradsan._static.flow.guards import ABSENT, Value, arms
 from gradsan._static.flow.interpreter import Interpreter
@@ -69,7 +70,7 @@ def define_class(interp: Interpreter, node: ast.ClassDef, frame: Frame) -> Class
     is_dataclass = any(_decorator_name(interp, decorator) == "dataclass" for decorator in node.decorator_list)
     made.is_record = is_dataclass or any(map(bases.is_named_tuple, made.unseen_bases))
     for statement in node.body:
-        if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        if isinstance(statement, NamedFunction | ast.ClassDef):
             accessors = [getattr(decorator, "attr", "") for decorator in statement.decorator_list]
             if "setter" not in accessors and "deleter" not in accessors:
                 made.statements[statement.name] = statement
@@ -95,7 +96,7 @@ def class_member(interp: Interpreter, mro: list[Class], name: str) -> Value:
 
 
 def _member_value(interp: Interpreter, owner: Class, statement: ast.stmt) -> Value:
-    if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef):
+    if isinstance(statement, NamedFunction):
         return define_function(interp, statement, owner.outer, owner)
     if isinstance(statement, ast.ClassDef):
         return define_class(interp, statement, owner.outer)

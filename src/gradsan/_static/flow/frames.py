@@ -5,10 +5,11 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable
 
+from gradsan._source.syntax import NamedFunction
 from gradsan._static.flow.guards import Guard, Value
 from gradsan._static.sources import SourceFile
 
-Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+Definition = NamedFunction | ast.Lambda
 
 
 class Frame:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 
+from gradsan._source.syntax import NamedFunction
 from gradsan._static.flow import definitions, naming
 from gradsan._static.flow.frames import Class, Frame, Function
 from gradsan._static.flow.guards import ABSENT, ALWAYS, Value, arms
@@ -146,9 +147,7 @@ def store(interp: Interpreter, target: ast.Name, value: Value, at: ast.AST) -> N
         frame = frame.shared.get(target.id, frame)
     old = frame.variables.get(target.id, ABSENT)
     frame.variables[target.id] = value if frame.guard is interp.guard else interp.after_write(frame.guard, value, old)
-    binding = naming.record_name(interp, at, target, "name", value, old)
-    if binding:
-        binding.scope = frame
+    naming.record_name(interp, at, target, "name", value, old)
 
 
 def share(interp: Interpreter, node: ast.Global | ast.Nonlocal) -> None:
@@ -164,7 +163,7 @@ def share(interp: Interpreter, node: ast.Global | ast.Nonlocal) -> None:
 def define(interp: Interpreter, node: ast.stmt, frame: Frame, only: str | None = None) -> None:
     """Follow a def, class or import statement. Of an import, `only` selects one name."""
     bound: dict[str, Value] = {}
-    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+    if isinstance(node, NamedFunction):
         bound[node.name] = definitions.define_function(interp, node, frame)
     elif isinstance(node, ast.ClassDef):
         bound[node.name] = definitions.define_class(interp, node, frame)

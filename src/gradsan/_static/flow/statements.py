@@ -222,10 +222,6 @@ def _delete(interp: Interpreter, node: ast.Delete) -> None:
             assignment.assign(interp, target, ABSENT, node)
 
 
-def _share(interp: Interpreter, node: ast.Global | ast.Nonlocal) -> None:
-    names.share(interp, node)
-
-
 def _define(interp: Interpreter, node: ast.stmt) -> None:
     names.define(interp, node, interp.frame)
 
@@ -254,8 +250,8 @@ HANDLERS: dict[type, Callable[[Interpreter, Any], bool | None]] = {
     ast.For: loops.for_loop,
     ast.AsyncFor: loops.for_loop,
     ast.While: loops.while_loop,
-    ast.Global: _share,
-    ast.Nonlocal: _share,
+    ast.Global: names.share,
+    ast.Nonlocal: names.share,
     ast.FunctionDef: _define,
     ast.AsyncFunctionDef: _define,
     ast.ClassDef: _define,

@@ -29,13 +29,13 @@ from gradsan._static.record import Unfollowed
 _MAY_HAVE_GRAPH = frozenset([Tensor, Unknown, Phi])
 
 
-def call_unseen_code(interp: Interpreter, call_: Call, receiver: Value = None) -> Value:
+def call_unseen_code(interp: Interpreter, call: Call, receiver: Value = None) -> Value:
     """A call of code that is not followed. It may do anything with what it is given."""
-    values = call_.values()
-    result = interp.opaque(call_.at, [receiver, *values])
+    values = call.values()
+    result = interp.opaque(call.at, [receiver, *values])
     interp.record.escaped += histories(result)
-    forget(interp, values, call_.at)
-    lend(interp, values, call_.at)
+    forget(interp, values, call.at)
+    lend(interp, values, call.at)
     return result
 
 

@@ -186,7 +186,7 @@ def _reparametrized(module: Value) -> Value:
 
 def special_method(interp: Interpreter, value: Special, name: str, call: Call) -> Value:
     if value.kind == "scaler":
-        return scaler_method(interp, value, name, call)
+        return _scaler_method(interp, name, call)
     if value.kind == "distribution":
         if name == "sample":
             return Tensor(tensors.cut(interp, call.at, "sample", [value]))
@@ -231,7 +231,7 @@ def unseen_method(interp: Interpreter, receiver: Unknown, name: str, call: Call)
         updates.clear(interp, None)
         return None
     if name == "scale" and len(call.arguments) == 1:
-        return scaler_method(interp, Special("scaler"), name, call)
+        return _scaler_method(interp, name, call)
     if (
         name in ("backward", "manual_backward")
         and call.arguments
@@ -253,7 +253,7 @@ def _is_library_object(value: Unknown) -> bool:
     return value.node is not None and value.node.callee is None and not value.node.inputs
 
 
-def scaler_method(interp: Interpreter, scaler: Special, name: str, call: Call) -> Value:
+def _scaler_method(interp: Interpreter, name: str, call: Call) -> Value:
     if name == "scale":
         return tensors.apply(interp, call.at, "scale", call.arguments[:1], saves=False)
     if name == "step":

@@ -74,7 +74,7 @@ def _explained(record: ExecutionRecord, fault: Fault) -> Diagnosis:
             return _from_earlier_iteration(record, fault, iteration)
     loop = next((iteration.loop for iteration in begun_since if not iteration.loop.exact), None)
     if loop and _is_training(record, fault, loop):
-        return _stale(record, fault, _before_loop(record, fault, loop), loop, cached=False)
+        return _stale(record, _before_loop(record, fault, loop), loop, cached=False)
     if fault.symptom == "changed":
         return overwrites.stepped(record, fault)
     return shared_forward.explain(record, fault)
@@ -120,7 +120,7 @@ def _from_earlier_iteration(record: ExecutionRecord, fault: Fault, iteration: It
     if lifetime is Lifetime.REPLACES_LEAF:
         return _rebound(record, fault, old)
     if lifetime is Lifetime.BUILT_ONCE:
-        return _stale(record, fault, old, iteration.loop, cached=True)
+        return _stale(record, old, iteration.loop, cached=True)
     return _carried(record, fault, old, iteration.loop)
 
 
@@ -161,7 +161,7 @@ def _rebound(record: ExecutionRecord, fault: Fault, old: OldGraph) -> Diagnosis:
     return leaves.rebound(facts, binding, fault.needed)
 
 
-def _stale(record: ExecutionRecord, fault: Fault, old: OldGraph, loop: LoopExecution, *, cached: bool) -> Diagnosis:
+def _stale(record: ExecutionRecord, old: OldGraph, loop: LoopExecution, *, cached: bool) -> Diagnosis:
     targets = {
         node
         for backward in record.passes
