@@ -1,7 +1,7 @@
 """The product of each block of a table with its row of a gradient, by a sparse kernel of the CPU.
 
 `sampled_addmm` computes only those entries of a matrix product that a sparse matrix has. It writes them into that
-matrix here, since making a new one each time adds a third to the time of a small table.
+matrix here, since making a new one each time adds a quarter to the time of a small table.
 """
 
 from __future__ import annotations
