@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gradsan._errors import UsageError
+from gradsan._source.syntax import NamedFunction
 from gradsan._static import sources
 from gradsan._static.flow import definitions
 from gradsan._static.flow.limits import LimitReached
@@ -34,7 +35,7 @@ class FunctionSpan(NamedTuple):
 
     first: int
     last: int
-    node: ast.FunctionDef | ast.AsyncFunctionDef
+    node: NamedFunction
     owner: ast.ClassDef | None
 
 
@@ -117,7 +118,7 @@ def _mentions(source: SourceFile, names: set[str]) -> Iterator[int]:
         patterns = [_ANY_MENTION]
     for pattern in patterns:
         for line, match in source.lines_matching(pattern):
-            if match[1] in names and _is_use(source.text, match):
+            if match[1] in names and _is_use(source.text, match) and source.is_code(match):
                 yield line
 
 
@@ -137,7 +138,7 @@ def functions_in(source: SourceFile) -> Iterator[FunctionSpan]:
         owner = statement if isinstance(statement, ast.ClassDef) else None
         candidates = owner.body if owner else [statement]
         for node in candidates:
-            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            if isinstance(node, NamedFunction):
                 yield FunctionSpan(node.lineno, node.end_lineno or 0, node, owner)
 
 
