@@ -33,17 +33,19 @@ def walk(roots: Iterable[RawNode | None], ends_at: Callable[[RawNode], bool] | N
     children: list[Sequence[int]] = []
     leaves: dict[int, Tensor] = {}
     inner: list[int] = []
-    for node in nodes:  # The list grows as it is read.
+    count = len(nodes)
+    for index, node in enumerate(nodes):  # The list grows as it is read.
         found = []
         if type(node) is AccumulateGrad:
-            leaves[len(children)] = node.variable
+            leaves[index] = node.variable
         else:
-            inner.append(len(children))
+            inner.append(index)
             for child, _ in () if ends_at is not None and ends_at(node) else node.next_functions:
                 if child is not None:
-                    number = numbers.setdefault(child, len(nodes))
-                    if number == len(nodes):
+                    number = numbers.setdefault(child, count)
+                    if number == count:
                         nodes.append(child)
+                        count += 1
                     found.append(number)
         children.append(tuple(found))  # unlike a list, the garbage collector soon stops tracking it
     _deep.walked(nodes, is_whole=ends_at is None)

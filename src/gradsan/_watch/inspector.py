@@ -54,7 +54,10 @@ class LiveInspector(Inspector):
         return results
 
     def holds_graph_from_before(self, tick: int) -> bool:
-        return any(value.op.since < tick for value in self._tape.values_with_graph())
+        for value in self._tape.values_with_graph():  # noqa: SIM110  a generator costs more than the loop
+            if value.op.since < tick:
+                return True
+        return False
 
     def has_seen_line(self, file: str, line: int) -> bool:
         return self._record.sites.has_seen(file, line)

@@ -31,11 +31,11 @@ class Sites:
 
     def here(self, frame: FrameType | None) -> Site:
         key: tuple[int, ...] = ()
-        hidden, shown = self._hidden, self._shown
+        hidden, shown, floor_code = self._hidden, self._shown, id(self._floor_code)
         while frame is not None:
             code = id(frame.f_code)
             if code not in hidden:
-                if code not in shown and self._is_floor(frame):
+                if code == floor_code and id(frame) == self._floor:
                     break
                 if code in shown or self._learn(frame.f_code):
                     key += (code, frame.f_lasti)

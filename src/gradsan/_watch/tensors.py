@@ -56,6 +56,8 @@ def tensors_in(values: Iterable[object], depth: int = 3) -> list[Tensor]:
     found: list[Tensor] = []
     for value in values:
         kind = type(value)
+        if kind is int or kind is float or value is None:  # for these, `issubclass` is slow
+            continue
         if kind is Tensor or kind is Parameter or issubclass(kind, Tensor):
             found.append(value)  # type: ignore[arg-type]
         elif depth and issubclass(kind, (list, tuple)):
