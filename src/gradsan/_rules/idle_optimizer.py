@@ -54,7 +54,8 @@ class IdleOptimizers(Rule):
         run = delivery.run
         lately = run.moment - _IDLE_MOMENTS
         idle = [leaf for leaf in leaves if leaf.reached < 0 or (leaf.reached < lately and leaf.used < lately)]
-        sizes = self.inspector.gradient_sizes([leaf for leaf in idle if leaf.grad_read < run.moment])
+        unread = [leaf for leaf in idle if leaf.grad_read < run.moment]
+        sizes = self.inspector.gradient_sizes(unread) if unread else {}
         unused = [leaf for leaf, size in sizes.items() if size == 0]
         if not unused or self._any_was_used(unused, run):
             self._unused.end([optimizer])

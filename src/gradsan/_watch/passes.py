@@ -128,6 +128,8 @@ class LivePass:
                     parameters.note_cleared(leaf)
                 else:
                     kept[leaf] = grad
+        if not kept:
+            return
         sizes = self._record.readings.gradient_sizes(list(kept.values()))
         for (leaf, grad), size in zip(kept.items(), sizes, strict=True):
             if size == 0:
@@ -149,10 +151,10 @@ class LivePass:
 
     def _ask_for_loss(self) -> None:
         view, readings = self.view, self._record.readings
-        view.has_single_losses = all(output.numel() == 1 for output in self._outputs)
         if len(self._outputs) == 1 and (number := tensors.free_number(self._outputs[0])) is not None:
             view.loss_size = abs(number)
             return
+        view.has_single_losses = all(output.numel() == 1 for output in self._outputs)
         asked = list(map(readings.extremes, self._outputs))
         known = weakref.ref(view)  # a reading that is put off must not keep the graph alive
 

@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, strided
 
 from gradsan._model.magnitudes import is_bad
-from gradsan._model.parameters import is_usable
 from gradsan._torch import private
 from gradsan._watch import tensors
 
@@ -115,7 +114,7 @@ class Readings:
         self.settle()
         sizes: list[float | None] = [*norms.numbers] if norms.numbers else [None] * len(alike)
         for index, size in enumerate(sizes):
-            if not is_usable(size):
+            if size is None or not 0 < size < math.inf:
                 sizes[index] = largest.numbers[index] if largest.numbers else tensors.magnitude(alike[index])
         return sizes
 
@@ -123,7 +122,7 @@ class Readings:
 def _if_alike(gradients: Sequence[Tensor | None]) -> list[Tensor]:
     """The gradients, if they are ordinary ones of one real type on one device, and otherwise none."""
     first = gradients[0] if gradients else None
-    if first is None or first.is_complex() or tensors.values_of(first) is None:
+    if first is None or first.dtype not in tensors.REAL_TYPES or not tensors.is_readable(first):
         return []
     dtype, device = first.dtype, first.get_device()
     alike = [

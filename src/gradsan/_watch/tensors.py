@@ -20,7 +20,7 @@ from gradsan._torch import private
 from gradsan._torch.private import RawNode
 
 PLAIN = (Tensor, Parameter)
-_REAL_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+REAL_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 EAGER_DEVICES = ("cuda", "mps", "xpu")  # on a lazy device, such as XLA's, a read would change what is compiled
 _LONG_LIST = 64  # one of this length that starts with a number is data, such as that for `torch.tensor`
 requires_grad = operator.attrgetter("requires_grad")
@@ -158,7 +158,7 @@ def values_of(tensor: Tensor) -> Tensor | None:
     if not is_readable(tensor):
         return None
     values = tensor.detach()
-    if values.dtype in _REAL_TYPES and values.layout is strided:
+    if values.dtype in REAL_TYPES and values.layout is strided:
         return values
     if values.is_sparse:
         values = private.sparse_values(values)
