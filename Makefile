@@ -30,10 +30,11 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict src
 
+# Fewer rounds than each script takes by itself, for a quicker and rougher picture.
 bench: $(VENV)/.dev
-	$(BIN)/python benchmarks/jobs.py
-	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/jobs.py --rounds 2
+	$(BIN)/python benchmarks/overhead.py --rounds 3
 	$(BIN)/python benchmarks/footprint.py
-	$(BIN)/python benchmarks/fix_cost.py
+	$(BIN)/python benchmarks/fix_cost.py --rounds 1
 	$(BIN)/python benchmarks/check_speed.py
-	$(BIN)/python benchmarks/primitives.py
+	$(BIN)/python benchmarks/primitives.py --rounds 3
