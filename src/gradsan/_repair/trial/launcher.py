@@ -32,11 +32,12 @@ _POLL_SECONDS = 0.1
 
 
 class Launcher:
-    def __init__(self, program: Program, settings: Settings) -> None:
+    def __init__(self, program: Program, settings: Settings, process: type[TrialProcess] = TrialProcess) -> None:
         for module in _SHARED:
             importlib.import_module(module)
         self._program = program
         self._settings = settings
+        self._process = process
         self.count = 0
         self.side_effects: set[str] = set()
         self.refusals: set[str] = set()  # the errors of runs that containment may have caused
@@ -88,7 +89,7 @@ class Launcher:
     def _fork(self, plan: Plan, route: Route, title: str, scratch: str) -> None:
         """Run a trial under its supervisor, until both have gone."""
         counter = progress.SharedCounter()
-        trial = TrialProcess(self._program, self._settings, plan, route, scratch, counter)
+        trial = self._process(self._program, self._settings, plan, route, scratch, counter)
         sys.stdout.flush()
         sys.stderr.flush()
         orders_in, orders_out = os.pipe()

@@ -12,7 +12,7 @@ import time
 import traceback
 from pathlib import Path
 from types import FrameType
-from typing import NamedTuple, NoReturn
+from typing import ClassVar, NamedTuple, NoReturn
 
 import torch
 
@@ -67,6 +67,8 @@ class _Moment(NamedTuple):
 
 
 class TrialProcess(Observer):
+    run_type: ClassVar[type[Run]] = Run
+
     def __init__(
         self,
         program: _program.Program,
@@ -87,7 +89,7 @@ class TrialProcess(Observer):
         self._plan = plan
         self._scratch = scratch
         self._counter = counter
-        self._run = Run()
+        self._run = self.run_type()
         self._start = time.monotonic()
         self._containment = Containment(scratch)
         self._sources = SourceLoader(plan, self._run, self._containment.is_generated)
@@ -245,10 +247,9 @@ class TrialProcess(Observer):
                 if isinstance(error, Exception):
                     _program.print_exception(error)
                 sys.stderr.flush()
-            if self._session is not None:
-                with private.unobserved():
-                    self._conclude(self._session, error)
-            elif self._route.follows and not self._followed:
+            with private.unobserved():
+                self._conclude(error)
+            if self._route.follows and not self._followed:
                 run.watch_failure = "the program did not start its script in every run"
             refused = bool(cause) and not run.explained
             if refused and not refusals.is_refusal(error):
@@ -264,8 +265,11 @@ class TrialProcess(Observer):
         finally:
             os._exit(0)
 
-    def _conclude(self, session: Session, error: BaseException | None) -> None:
+    def _conclude(self, error: BaseException | None) -> None:
         """Finish the watch, and copy its findings and its names for the leaves into the run."""
+        session = self._session
+        if session is None:
+            return
         run = self._run
         monitor = session.monitor
         frames = session.sites.frames(sys._getframe())
