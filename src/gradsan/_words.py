@@ -27,3 +27,10 @@ def size(nbytes: float) -> str:
         if nbytes < 1000 or unit == "GB":
             break
     return f"{nbytes:.1f} {unit}"
+
+
+def percent(share: float) -> str:
+    """`0.03%`, `4.6%` or `119%`."""
+    if share < 1e-5:
+        return "0.001%"
+    return f"{100 * share:.2g}%" if share < 0.1 else f"{100 * share:,.0f}%"

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import math
 import os
 import signal
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gradsan._cli import options
+from gradsan._cli import contained, options
+from gradsan._cli.output import say
 from gradsan._errors import UsageError
 from gradsan._findings import Report
-from gradsan._notebook import is_notebook
 from gradsan._program import Program
 from gradsan._report import terminal
 from gradsan._words import counted, listed
@@ -24,10 +23,6 @@ if TYPE_CHECKING:
     from gradsan._repair.trial.launcher import Launcher
     from gradsan._repair.trial.record import Run
 
-_STOPS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
-_OUTPUT_LINES = 12  # This is enough for the end of a traceback.
-_LONGEST_TIMEOUT = 1e8  # This is three years, and the system's timer refuses far longer times.
-_INTERRUPTED = 130  # Shells give this status to a program that SIGINT has ended.
 # A message lists up to this many repairs or files, and counts the rest.
 _MOST_REPAIRS_LISTED = 12
 _MOST_FILES_LISTED = 8
@@ -45,44 +40,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--choose", type=int, action="append", default=[], metavar="N", help="take repair N where several hold"
     )
     parser.add_argument(
-        "--timeout", type=_seconds, default=300.0, metavar="SECONDS", help="how long to look for a fault (default: 300)"
+        "--timeout",
+        type=contained.seconds,
+        default=300.0,
+        metavar="SECONDS",
+        help="how long to look for a fault (default: 300)",
     )
     options.add_report_options(parser)
     options.add_program(parser)
 
 
-def _seconds(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < float(text) < math.inf:
-            return min(float(text), _LONGEST_TIMEOUT)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
-
-
 def execute(arguments: argparse.Namespace) -> int:
-    program = options.python_program(arguments)
-    if not hasattr(os, "fork"):
-        raise UsageError("`gradsan fix` needs fork(), which this system lacks; on Windows, use WSL")
-    if not program.is_module and not os.path.exists(program.target):
-        raise UsageError(f"cannot open {program.target}: there is no such file")
-    if is_notebook(program.target):
-        raise UsageError("`gradsan fix` edits scripts and modules; for a notebook, use `gradsan run`")
-    for number in _STOPS:
-        # A signal that is being ignored, as SIGHUP is under nohup, stays ignored.
-        if number == signal.SIGINT or signal.getsignal(number) is not signal.SIG_IGN:
-            signal.signal(number, signal.default_int_handler)
+    program = contained.program(arguments, "edits")
     try:
         return _fix(arguments, program)
     except KeyboardInterrupt:
-        _say("interrupted; nothing was written")
-        return _INTERRUPTED
+        say("interrupted; nothing was written")
+        return contained.INTERRUPTED
 
 
 def _fix(arguments: argparse.Namespace, program: Program) -> int:
     settings = options.settings(arguments, Path.cwd() if program.is_module else Path(program.target).parent)
     reports = options.report_files(arguments, [program.target])
-    _say(_UNCONTAINED)
+    say(_UNCONTAINED)
     if "--write" in program.arguments and not arguments.write:
-        _say(f"`--write` after {program.target} goes to the program; to apply the repair, put it before")
+        say(f"`--write` after {program.target} goes to the program; to apply the repair, put it before")
 
     from gradsan._repair import files, report, stored, writing
     from gradsan._repair.search import Search
@@ -107,7 +89,7 @@ def _fix(arguments: argparse.Namespace, program: Program) -> int:
     failure = None
     if changed and arguments.write:
         # Once writing has begun, it is finished and reported.
-        for number in _STOPS:
+        for number in contained.STOPS:
             signal.signal(number, signal.SIG_IGN)
         try:
             writing.write(trials.originals, changed)
@@ -117,10 +99,10 @@ def _fix(arguments: argparse.Namespace, program: Program) -> int:
     _print_patch(patch)
     notes = _caveats(outcome, trials.launcher)
     for note in notes:
-        _say(note)
+        say(note)
     summary = str(failure or _summary(outcome, list(changed), written))
     if failure is None:
-        _say(summary)
+        say(summary)
     findings = stored.findings(outcome, trials.originals, written)
     reports.write(Report(findings, (*notes, summary), {"repaired": outcome.repaired, "written": written}))
     if failure is not None:
@@ -135,39 +117,12 @@ def _require_diagnosis(run: Run, launcher: Launcher, seconds: float) -> None:
         raise UsageError(run.watch_failure)
     if run.alarms:
         return
-    if launcher.child_script and not run.passes and not run.findings and run.ending != "died":
-        ending = f"; the trial ended with {run.error}" if run.error else ""
-        raise UsageError(
-            f"no backward pass was seen, and {launcher.child_script} ran in a child process, which is not watched; "
-            f"if that is where the training is, run `gradsan fix` on it{ending}"
-        )
-    if run.error in launcher.refusals:
-        raise UsageError(
-            f"the program could not be tried with its writes contained: {run.error}; "
-            "`gradsan run` diagnoses it without containment"
-        )
-    if run.ending in ("raised", "died"):
-        if run.error.startswith("cannot ") or " is not valid Python" in run.error:
-            raise UsageError(run.error)
-        raise UsageError(_foreign_error(run))
+    contained.require_clean_end(run, launcher, "fix")
     if not run.passes and run.transformed:
         raise UsageError(
             "every backward pass runs inside `torch.func`, where a repair cannot be checked; use `gradsan run`"
         )
-    if not run.passes and not run.findings:
-        if run.ending == "timed out":
-            raise UsageError(f"no backward pass was seen within {seconds:g} s; --timeout allows more")
-        raise UsageError("no backward pass was seen (child processes are not watched)")
-
-
-def _foreign_error(run: Run) -> str:
-    message = f"in a trial, the program ends with an error that is not autograd's: {terminal.visible(run.error)}"
-    if run.ending == "died" and sys.platform == "darwin":
-        message += "; trials are forked, which macOS's own libraries may not survive, so try `gradsan run`"
-    lines = run.output.splitlines()[-_OUTPUT_LINES:]
-    if lines:
-        message += "; its last output:" + "".join(f"\n    {line}" for line in lines)
-    return message
+    contained.require_backward(run, seconds)
 
 
 def _require_choices(outcome: Outcome, choices: list[int]) -> None:
@@ -229,7 +184,3 @@ def _summary(outcome: Outcome, changed: list[str], written: bool) -> str:
     if unrepaired:
         summary += f"; {left}"
     return summary
-
-
-def _say(text: str) -> None:
-    terminal.show([[("gradsan: ", "bold"), (text, "")]], sys.stderr)

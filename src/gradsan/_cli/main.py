@@ -17,6 +17,7 @@ from gradsan._report import terminal
 _COMMANDS = {
     "run": "watch a program, and explain what goes wrong",
     "fix": "try repairs on a program, and print the one that holds",
+    "verify": "test hand-written gradients and checkpoints in a program",
     "check": "find faults in source code, without running it",
     "merge": "join the JSON reports of several processes or machines",
     "explain": "show the page for a kind of fault, or for an error message",

@@ -32,3 +32,7 @@ def closed_pipe_ignored() -> Iterator[None]:
             raise
         with contextlib.suppress(OSError):  # Python flushes once more when it ends.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def say(text: str) -> None:
+    terminal.show([[("gradsan: ", "bold"), (text, "")]], sys.stderr)

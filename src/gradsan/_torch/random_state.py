@@ -31,7 +31,7 @@ def host_streams() -> list[Stream]:
     """Those of torch on the CPU, of Python and, if the program has imported it, of NumPy."""
     streams = [_of_generator(torch.default_generator), Stream(random.getstate, random.setstate, tuple.__eq__)]
     if numpy := sys.modules.get("numpy.random"):
-        streams.append(Stream(functools.partial(numpy.get_state, legacy=False), numpy.set_state, _same_numpy_state))
+        streams.append(Stream(functools.partial(numpy.get_state, legacy=False), numpy.set_state, same_numpy_state))
     return streams
 
 
@@ -67,9 +67,9 @@ def _of_generator(generator: torch.Generator) -> Stream:
     return Stream(generator.get_state, generator.set_state, torch.equal)
 
 
-def _same_numpy_state(old: dict[str, Any], new: dict[str, Any]) -> bool:
+def same_numpy_state(old: dict[str, Any], new: dict[str, Any]) -> bool:
     return all(
-        _same_numpy_state(value, new[key]) if isinstance(value, dict) else _as_bytes(value) == _as_bytes(new[key])
+        same_numpy_state(value, new[key]) if isinstance(value, dict) else _as_bytes(value) == _as_bytes(new[key])
         for key, value in old.items()
     )
 
