@@ -40,10 +40,15 @@ class Reason(Enum):
 
     # It is not the slope, and that may be meant.
     PASSES_FLATS = auto()
+    JUMPS = auto()
+    STEERED = auto()
+    STOPS_INSIDE = auto()
     SOLVER = auto()
     BESIDE_SURROGATE = auto()
     COMPRESSED = auto()
     RANDOM_BACKWARD = auto()
+    LIBRARY = auto()
+    SMALL = auto()
     LEFT_OUT = auto()
     SPECIAL_POINT = auto()
 
@@ -64,14 +69,19 @@ PERHAPS_MEANT = _between(Reason.PASSES_FLATS, Reason.SPECIAL_POINT)
 
 # Why a gradient that is not shown to be right is no fault, or may be none.
 EXCUSES = {
-    Reason.SURROGATE: "its forward moves in jumps, so its backward is a surrogate or a straight-through estimator",
+    Reason.SURROGATE: "its forward is a step function, and its backward a surrogate or straight-through estimator",
     Reason.FLAT: "its forward does not move with the input, so its backward is a surrogate",
     Reason.REVERSAL: "its forward is the identity, and its backward reverses the gradient",
     Reason.IDENTITY: "its forward is the identity, and its backward changes the gradient",
     Reason.CLIPPED: "its backward clips, and is right without that limit",
     Reason.PASSES_FLATS: "it passes a gradient where its forward is flat, as a straight-through estimator does",
+    Reason.JUMPS: "its forward has jumps, so its backward may be a surrogate",
+    Reason.STEERED: "its backward depends on an argument that its forward does not use",
+    Reason.STOPS_INSIDE: "its backward differentiates code that detaches a value, or has a backward of its own",
+    Reason.LIBRARY: "a library may mean that, as for a natural gradient or an approximation",
+    Reason.SMALL: "that is little enough for an approximation",
     Reason.SOLVER: "its forward iterates as a solver does, whose backward is often approximate",
-    Reason.BESIDE_SURROGATE: "its forward moves in jumps with another input, so its backward may be an estimate",
+    Reason.BESIDE_SURROGATE: "its forward is a step function of another input, so its backward may be an estimate",
     Reason.COMPRESSED: "its forward turns values into 8 bits, so its backward may be approximate",
     Reason.RANDOM_BACKWARD: "its backward draws random numbers, so it may be right on average",
     Reason.LEFT_OUT: "its forward reads a tensor that is no input, and its backward gives that no gradient",

@@ -45,7 +45,9 @@ class FunctionAccount:
     # What its forward reads without taking it as an input, until that has had a gradient from elsewhere.
     starved: dict[str, Tensor] = field(default_factory=dict)
     _tested_in: dict[object, int] = field(default_factory=dict)  # for each sort of call, the last iteration
-    _kept: Counter[object] = field(default_factory=Counter)  # since the last pass
+    # Since the last pass: how many calls of each sort were due, and how many calls were kept.
+    _seen: Counter[object] = field(default_factory=Counter)
+    _kept: int = 0
 
     def name_of(self, position: int) -> str:
         named = [name for name in self.parameters if not name.startswith("*")]
@@ -59,18 +61,16 @@ class FunctionAccount:
         wrong = sum(any(verdict.reason in WRONG for verdict in test.verdicts.values()) for test in self.tests)
         last = self._tested_in.get(sort)
         limit = _MOST_TESTS * (2 if last is None else 1)
-        if wrong >= _ENOUGH_WRONG or len(self.tests) >= limit or self._kept.total() >= _MOST_KEPT:
+        if wrong >= _ENOUGH_WRONG or len(self.tests) >= limit or self._kept >= _MOST_KEPT:
             return False
         if last is not None and iteration < 2 * last:
             return False
-        # In a loop the first call is often special, as with a state of zeros. So are the second and fourth.
+        # In a loop the first call is often special, as with a state of zeros, so two later ones are taken too.
         self._seen[sort] += 1
         if self._seen[sort] not in (1, 2, 4):
             return False
-        self._kept[sort] += 1
+        self._kept += 1
         return True
-
-    _seen: Counter[object] = field(default_factory=Counter)
 
     def tested(self, sort: object, test: Test) -> None:
         self.tests.append(test)
@@ -81,7 +81,7 @@ class FunctionAccount:
         self.starved = {name: leaf for name, leaf in self.starved.items() if leaf.grad is None}
 
     def forget_waiting(self) -> None:
-        self._kept.clear()
+        self._kept = 0
         self._seen.clear()
 
 

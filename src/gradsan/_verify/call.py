@@ -35,6 +35,7 @@ class Operand:
     original: Tensor | None
 
 
+Around = Callable[[], contextlib.AbstractContextManager[Any]]
 Values = Mapping[Operand, Tensor]
 Gradients = dict[Operand, Tensor | None]
 
@@ -104,7 +105,7 @@ class Replay:
         self,
         values: Values,
         incoming: Sequence[Tensor | None] | None = None,
-        around: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
+        around: Around = contextlib.nullcontext,
     ) -> Gradients:
         """Run the forward, and straight after it the backward, in the context that `around` makes."""
         with self._as_it_was(values) as args:

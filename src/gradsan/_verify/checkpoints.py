@@ -19,7 +19,7 @@ from torch import Tensor
 from gradsan._kinds.recompute_mismatch import Change, Generator
 from gradsan._model.sites import Site
 from gradsan._torch import functions, private
-from gradsan._verify.state import Snapshot
+from gradsan._verify.state import Snapshot, own_name
 from gradsan._verify.trace import Step, Steps
 from gradsan._watch import patches, samples, saved_again, tensors
 from gradsan._watch.samples import Sample
@@ -52,7 +52,6 @@ _LINEAR = frozenset(
 )
 # These save running statistics, which their backward does not read in training.
 _NORMS = ("batch_norm", "instance_norm")
-_DRAWING = ("dropout", "rrelu")
 
 
 class Mismatch(NamedTuple):
@@ -94,7 +93,7 @@ class _Region:
         self._function = function
         self._name = _name_of(function)
         self._keeps_random_state = keeps
-        self._state = Snapshot([("self", function), *given])
+        self._state = Snapshot([(own_name(function), function), *given])
         self._first = Steps(owner.sites, owner.sample_of)
         self._second: Steps | None = None
         self._results: list[tuple[Sample | None, Step | None]] = []
@@ -150,10 +149,13 @@ class _Region:
         with self._owner.own_work(), private.unobserved():
             if step is not None and not tensor.requires_grad:
                 is_operand = any(tensor is operand for operand in self._first.operands)
-                if step.name.endswith(_NORMS) or not (is_operand or any(word in step.name for word in _DRAWING)):
+                if step.name.endswith(_NORMS) or not (is_operand or "dropout" in step.name):
                     return None
+            step = step or self._first.makers.get(tensor)
+            if not tensor.requires_grad and step is not None and "empty" in step.name:
+                return None
             sample = self._owner.sample_of(tensor)
-            return None if sample is None else (sample, step or self._first.makers.get(tensor))
+            return None if sample is None else (sample, step)
 
     def used(self, note: tuple[Sample, Step | None], tensor: Tensor) -> None:
         with self._owner.own_work(), private.unobserved():

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import ast
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
 
@@ -25,9 +27,12 @@ from gradsan._words import counted, percent, quoted
 # An approximation that is further off than this, in every call, is no longer taken for one.
 _LARGEST_APPROXIMATION = 0.5
 # An approximation can look like any of these.
-_INEXACT = (Reason.DIFFERS, Reason.FACTOR, Reason.SIGN, Reason.STATE_CHANGED)
+_INEXACT = (Reason.DIFFERS, Reason.FACTOR, Reason.SIGN)
+# What one call has shown of these holds for the others too.
+_OF_ALL_CALLS = (Reason.PASSES_FLATS, Reason.CLIPPED, Reason.STEERED, Reason.STOPS_INSIDE)
+_SLIGHT = 0.015  # An error that passes the tolerance by less may come from a cheaper formula.
 # These are worth a look, where the others merely could not be measured.
-_ADVISED = (Reason.PASSES_FLATS,)
+_ADVISED = (Reason.PASSES_FLATS, Reason.LIBRARY, Reason.SMALL)
 
 
 class Result(NamedTuple):
@@ -73,8 +78,13 @@ def of_function(account: FunctionAccount, source: Source, is_held: Callable[[Ten
     others.sort(key=lambda outcome: (outcome.verdict.reason not in WRONG, outcome.verdict.reason.value))
     verdict = others[0].verdict
     alike = [one for one in others if _status(one.verdict) == _status(verdict)]
+    # An input may be right only in calls that were easier.
+    shown = others[0].test.verdicts
+    right = [one for one in right if one.name in shown and shown[one.name].reason is Reason.AGREES]
     details = f"for {quoted([outcome.name for outcome in alike])}, "
-    if 0 < verdict.error < float("inf"):
+    if verdict.reason in (Reason.NONE, Reason.NOT_AN_INPUT):
+        details += "no gradient"
+    elif 0 < verdict.error < float("inf"):
         details += f"off by about {percent(verdict.error)} (tolerance {percent(tolerance)})"
         details += f"; {EXCUSES[verdict.reason]}" if verdict.reason in EXCUSES else ""
     else:
@@ -99,16 +109,20 @@ def _outcome(account: FunctionAccount, name: str, is_held: Callable[[Tensor], bo
     calls = [_Outcome(name, test.verdicts[name], test) for test in account.tests if name in test.verdicts]
 
     def having(reasons: Iterable[Reason]) -> list[_Outcome]:
+        """The most telling reason comes first, and for that the earliest call."""
         found = [one for one in calls if one.verdict.reason in reasons]
-        return sorted(found, key=lambda one: one.verdict.reason.value)
+        return sorted(found, key=lambda one: (one.verdict.reason.value, one.test.iteration))
 
+    wrong = having(WRONG)
     # A forward that has jumps in one call has them in all, even where none was met.
-    if meant := having((Reason.SURROGATE, Reason.REVERSAL, Reason.IDENTITY)):
-        return meant[0]
-    if wrong := having(WRONG):
+    jumping = having((Reason.SURROGATE, Reason.JUMPS))
+    if jumping and (not wrong or wrong[0].verdict.reason in (Reason.DIFFERS, Reason.NONE)):
+        return jumping[0]
+    if wrong:
+        worst = max(having([wrong[0].verdict.reason]), key=lambda one: one.verdict.error)
         is_starved = name in account.starved and is_held(account.starved[name])
-        excuse = _excuse(account, wrong[0], calls, is_starved)
-        return wrong[0]._replace(verdict=replace(wrong[0].verdict, reason=excuse)) if excuse else wrong[0]
+        excuse = _excuse(account, worst, calls, is_starved)
+        return worst._replace(verdict=replace(worst.verdict, reason=excuse)) if excuse else worst
     if unlike := having((*ON_PURPOSE, *PERHAPS_MEANT)):
         return unlike[0]
     if agreeing := having([Reason.AGREES]):
@@ -118,27 +132,34 @@ def _outcome(account: FunctionAccount, name: str, is_held: Callable[[Tensor], bo
 
 def _excuse(account: FunctionAccount, wrong: _Outcome, calls: list[_Outcome], is_starved: bool) -> Reason | None:
     """Why a gradient that is not the slope may still be what its author meant."""
-    reason, habits = wrong.verdict.reason, wrong.test.habits
-    if reason is Reason.NOT_AN_INPUT:
+    verdict, habits = wrong.verdict, wrong.test.habits
+    if verdict.reason is Reason.NOT_AN_INPUT:
         return None if is_starved else Reason.LEFT_OUT
-    if reason not in _INEXACT:
+    if verdict.reason not in _INEXACT:
         return None
-    if reason is Reason.DIFFERS and any(one.verdict.reason is Reason.PASSES_FLATS for one in calls):
-        return Reason.PASSES_FLATS
+    for one in calls:
+        if one.verdict.reason in _OF_ALL_CALLS and verdict.reason is Reason.DIFFERS:
+            return one.verdict.reason
     measured = [one.verdict.error for one in calls if one.verdict.reason in (*WRONG, Reason.AGREES)]
-    if min(measured) >= _LARGEST_APPROXIMATION and not _is_librarys(account):
-        return None
-    if habits.iterates and reason is not Reason.STATE_CHANGED:
-        return Reason.SOLVER
-    if habits.compresses:
-        return Reason.COMPRESSED
-    if any(verdict.reason is Reason.SURROGATE for test in account.tests for verdict in test.verdicts.values()):
-        return Reason.BESIDE_SURROGATE
-    return None
+    if min(measured) < _LARGEST_APPROXIMATION or _is_librarys(account):
+        if habits.iterates:
+            return Reason.SOLVER
+        if habits.compresses:
+            return Reason.COMPRESSED
+        if any(one.reason is Reason.SURROGATE for test in account.tests for one in test.verdicts.values()):
+            return Reason.BESIDE_SURROGATE
+    if verdict.error < verdict.tolerance + _SLIGHT:
+        return Reason.SMALL
+    return Reason.LIBRARY if _is_librarys(account) and verdict.reason is not Reason.SIGN else None
 
 
 def _is_librarys(account: FunctionAccount) -> bool:
-    return account.backward is not None and is_library(account.backward.co_filename)
+    """Whether it has been installed, be it into a folder of any name."""
+    if account.backward is None:
+        return False
+    file = account.backward.co_filename
+    package = getattr(sys.modules.get(account.module.partition(".")[0]), "__path__", ())
+    return is_library(file) or any(any(Path(folder).parent.glob("*.dist-info")) for folder in package)
 
 
 def _finding(account: FunctionAccount, wrong: list[_Outcome], right: list[_Outcome], source: Source) -> Finding:
@@ -149,7 +170,7 @@ def _finding(account: FunctionAccount, wrong: list[_Outcome], right: list[_Outco
         function=account.name,
         inputs=tuple(outcome.name for outcome in wrong),
         verdict=verdict,
-        right_inputs=tuple(outcome.name for outcome in right if outcome.verdict.reason is Reason.AGREES),
+        right_inputs=tuple(outcome.name for outcome in right),
         backward=_place_of(account.backward, source) if is_own and account.backward else None,
         package=account.module.partition(".")[0] if _is_librarys(account) else None,
         called=Naming(source).place(test.site),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,9 +12,9 @@ from torch import Tensor
 
 from gradsan._kinds.wrong_gradient import Reason, Verdict
 from gradsan._verify import shapes
-from gradsan._verify.call import Call, Gradients, NotReplayable, Operand, Replay, Values
+from gradsan._verify.call import Around, Call, Gradients, NotReplayable, Operand, Replay, Values
 from gradsan._verify.slopes import HALF_PRECISION, Comparison, Slopes, apart, widened
-from gradsan._verify.trace import Study, Unclamped
+from gradsan._verify.trace import Stops, Study, Unclamped
 from gradsan._watch.sites import Sites
 
 _TOLERANCE = 0.01
@@ -50,7 +49,7 @@ class Judge:
         for group in filter(None, groups):
             try:
                 found |= self._judge_group(group)
-            except NotReplayable as error:
+            except (NotReplayable, torch.OutOfMemoryError) as error:
                 found |= dict.fromkeys(group, Verdict(Reason.RAISES, detail=str(error)))
         return {operand: replace(verdict, tolerance=self._tolerance) for operand, verdict in found.items()}
 
@@ -122,11 +121,10 @@ class Judge:
     def _explain(self, operand: Operand, slopes: Slopes, comparison: Comparison) -> Verdict:
         """The gradient is not shown to be right. First rule out that it is meant so."""
         call = self._call
-        if shapes.is_identity(call, operand):
+        if shapes.is_identity(slopes, operand):
             return self._identity(operand)
         if shapes.has_jump(slopes, operand):
-            is_deaf = operand.value.numel() > 1 and self._ignores_incoming(operand) and bool(operand.positions)
-            return Verdict(Reason.IGNORES_INCOMING, math.inf) if is_deaf else Verdict(Reason.SURROGATE)
+            return self._with_jumps(operand, slopes, comparison)
         if slopes.is_flat(slopes.steps[0]) and comparison.outcome == "differs":
             return Verdict(Reason.FLAT)
 
@@ -144,6 +142,23 @@ class Judge:
             return self._wrong(operand, slopes, call.gradients, comparison)
         return Verdict(Reason.UNSTEADY)
 
+    def _with_jumps(self, operand: Operand, slopes: Slopes, comparison: Comparison) -> Verdict:
+        """No slope is the measure of a surrogate. Only what no surrogate would do is a fault."""
+        is_flat = slopes.is_flat(min(slopes.steps[:2]))
+        if operand.value.numel() > 1 and operand.positions:
+            if self._ignores_incoming(operand):
+                return Verdict(Reason.IGNORES_INCOMING, math.inf)
+            if comparison.outcome == "differs" and not is_flat:
+                verdict = self._wrong(operand, slopes, self._call.gradients, comparison)
+                if verdict.reason in (Reason.REDRAWS, Reason.SIGN, Reason.FACTOR):
+                    return verdict
+        if is_flat:
+            return Verdict(Reason.SURROGATE)
+        if self._call.habits.iterates:
+            return Verdict(Reason.SOLVER)
+        is_sloped = operand.value.numel() > 1 and shapes.follows_its_slope(slopes, operand)
+        return Verdict(Reason.JUMPS if is_sloped else Reason.SURROGATE)
+
     def _identity(self, operand: Operand) -> Verdict:
         gradient = self._call.gradients[operand]
         incoming = [one for one in self._call.incoming if one is not None and one.numel() == operand.value.numel()]
@@ -156,10 +171,11 @@ class Judge:
     def _right_nearby(self, operand: Operand, slopes: Slopes, comparison: Comparison, beside: Comparison) -> Verdict:
         """The formula is right. Either the point was special, or the real backward saw something else."""
         if comparison.outcome != "differs":
-            return Verdict(Reason.AGREES, beside.error)
+            return Verdict(Reason.AGREES if beside.outcome == "agrees" else Reason.ZERO, beside.error)
         repeated = self._gradients(Replay(self._call), {})
         if repeated is None or apart(repeated[operand], self._call.gradients[operand]) < comparison.error / 4:
-            return Verdict(Reason.SPECIAL_POINT, comparison.error)
+            # A gradient that is zero by symmetry consists of rounding errors.
+            return Verdict(Reason.ZERO) if beside.outcome == "zero" else Verdict(Reason.SPECIAL_POINT, comparison.error)
         if not slopes.compare(repeated, self._tolerance).holds:
             return Verdict(Reason.UNSTEADY)
         return Verdict(Reason.STATE_CHANGED, slopes.pattern(self._call.gradients, comparison.step)[0])
@@ -168,8 +184,8 @@ class Judge:
         call = self._call
         error, factor, left = slopes.pattern(gradients, comparison.step)
 
-        def holds(**how: object) -> bool:
-            other = self._gradients(slopes.replay, slopes.point, **how)
+        def holds(around: Around) -> bool:
+            other = self._gradients(slopes.replay, slopes.point, around=around)
             return other is not None and slopes.compare(other, self._tolerance).outcome == "agrees"
 
         if gradients[operand] is None:
@@ -183,6 +199,8 @@ class Judge:
             return Verdict(Reason.IGNORES_INCOMING, error)
         if holds(around=Unclamped) or self._holds_when_tiny(operand, slopes):
             return Verdict(Reason.CLIPPED, error)
+        if self._stops_inside():
+            return Verdict(Reason.STOPS_INSIDE, error)
         if factor is not None and left < 2 * self._tolerance and factor:
             if abs(factor + 1) < 2 * self._tolerance:
                 return Verdict(Reason.SIGN, error, factor=factor)
@@ -190,7 +208,34 @@ class Judge:
                 return Verdict(Reason.FACTOR, error, factor=factor)
         if not call.forward_draws and shapes.differs_only_where_flat(slopes, operand, gradients):
             return Verdict(Reason.PASSES_FLATS, error)
-        return Verdict(Reason.DIFFERS, error)
+        return Verdict(Reason.STEERED if self._is_steered(operand, error) else Reason.DIFFERS, error)
+
+    def _stops_inside(self) -> bool:
+        stops = Stops(self._sites, self._call.habits.spots)
+        self._gradients(Replay(self._call), {}, around=lambda: stops)
+        return stops.found
+
+    def _is_steered(self, operand: Operand, error: float) -> bool:
+        """Whether an argument serves the backward alone, as a mask for the gradient or a matrix of feedback does."""
+        call = self._call
+        usual = self._gradients(Replay(call), {})
+        for replay, values in self._with_an_argument_halved():
+            with contextlib.suppress(NotReplayable):
+                if usual is None or any(apart(one, call.outputs[key]) for key, one in replay.outputs(values).items()):
+                    continue
+                other = self._gradients(replay, values)
+                if other is not None and apart(other[operand], usual[operand]) > min(error, 1) / 8:
+                    return True
+        return False
+
+    def _with_an_argument_halved(self) -> Iterator[tuple[Replay, Values]]:
+        call = self._call
+        for operand in call.operands:
+            if operand.positions and operand.value.is_floating_point() and call.gradients.get(operand) is None:
+                yield Replay(call), {operand: operand.value / 2}
+        for position, number in enumerate(call.args):
+            if type(number) is float:
+                yield Replay(replace(call, args=[*call.args[:position], number / 2, *call.args[position + 1 :]])), {}
 
     def _ignores_incoming(self, operand: Operand) -> bool:
         gradient = self._gradients(Replay(self._call), {})
@@ -215,10 +260,16 @@ class Judge:
         self._call.state.generators.rewind()
         yield
 
-    def _gradients(self, replay: Replay, point: Values, **how: object) -> Gradients | None:
+    def _gradients(
+        self,
+        replay: Replay,
+        point: Values,
+        incoming: Sequence[Tensor | None] | None = None,
+        around: Around = contextlib.nullcontext,
+    ) -> Gradients | None:
         """None if the backward cannot be run again, or gives what the engine would refuse."""
         try:
-            gradients = functools.partial(replay.gradients, **how)(point)
+            gradients = replay.gradients(point, incoming, around)
         except NotReplayable:
             return None
         given = [(one, operand.value) for operand, one in gradients.items() if one is not None]

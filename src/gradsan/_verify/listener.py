@@ -27,6 +27,7 @@ from gradsan._watch.sites import Sites
 
 _KEY = "gradsan call"  # in a node's metadata
 _AUTOCAST_DEVICES = ("cpu", *tensors.EAGER_DEVICES)
+_NO_INPUT = "none of its inputs requires a gradient, so its backward never runs"
 _NO_BACKWARD = "no gradient other than zero has reached it"
 
 
@@ -151,12 +152,16 @@ class FunctionListener:
             self.unseen[function.__name__.removesuffix("Generated")] = "it runs inside `torch.func`"
             return None
         given = tensors.tensors_in(args, depth=0)
-        if not any(tensor.requires_grad for tensor in given) or (account := self._account_of(function)) is None:
+        if (account := self._account_of(function)) is None:
+            return None
+        if not any(tensor.requires_grad for tensor in given):
+            account.obstacle = account.obstacle or _NO_INPUT
             return None
         if not all(is_plain(tensor) for tensor in given if tensor.requires_grad):
             account.obstacle = "its inputs are sparse, distributed or otherwise no plain tensors"
             return None
-        account.obstacle = account.obstacle or _NO_BACKWARD
+        if account.obstacle in (None, _NO_INPUT):
+            account.obstacle = _NO_BACKWARD
         site = self._sites.here(sys._getframe())
         sort = (site, *map(_sort_of, args))
         if not account.wants(sort, self._iterations() + (not private.inside_backward())):

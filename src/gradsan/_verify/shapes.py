@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from gradsan._verify.call import Call, Gradients, NotReplayable, Operand
+from gradsan._verify.call import Gradients, NotReplayable, Operand
 from gradsan._verify.slopes import Slopes, apart, length, narrowed, widened
 
 _HALVINGS = 16
@@ -15,23 +15,40 @@ _ENTRIES = 16
 _ENTRY_TOLERANCE = 0.1
 
 
-def is_identity(call: Call, operand: Operand) -> bool:
-    """Whether the forward hands this input on as it is, or in another type or shape."""
-    value = operand.value
-    alike = [output for output in call.outputs.values() if output.numel() == value.numel()]
-    return any(not apart(output.flatten(), value.to(output).flatten()) for output in alike) and bool(value.any())
+def is_identity(slopes: Slopes, operand: Operand) -> bool:
+    """Whether the forward hands this input on as it is, or in another type or shape, and does no more with it."""
+    point = slopes.moved(0, _STRETCH)
+    try:
+        outputs = slopes.replay.outputs(point)
+    except NotReplayable:
+        return False
+    value = point[operand].flatten()
+    changed = [output.flatten() for position, output in outputs.items() if apart(output, slopes.centre[position])]
+    return bool(changed) and all(len(one) == len(value) and not apart(one, value.to(one)) for one in changed)
+
+
+def follows_its_slope(slopes: Slopes, operand: Operand) -> bool:
+    """Whether the slope predicts a long step. For a quantiser it does not, even where its scale gives it a slope."""
+    start, end = slopes.point[operand], slopes.moved(1, _STRETCH / 2)[operand]
+    share = slopes.steps[1]
+    near = narrowed(widened(start).lerp(widened(end), share), start)
+    try:
+        short, long = (slopes.weighted(slopes.replay.outputs({operand: one})) for one in (near, end))
+    except NotReplayable:
+        return False
+    return length(short / share - long) < 0.8 * length(long)
 
 
 def has_jump(slopes: Slopes, operand: Operand) -> bool:
     """Halve a long stretch again and again, keeping the half with the larger change. Only a jump does not shrink."""
-    low = widened(slopes.point[operand])
+    value = slopes.point[operand]
+    low = widened(value)
     high = widened(slopes.moved(1, _STRETCH)[operand])
 
     def outputs_at(real: Tensor) -> Tensor:
-        outputs = slopes.replay.outputs({operand: narrowed(real, operand_value)})
+        outputs = slopes.replay.outputs({operand: narrowed(real, value)})
         return torch.cat([widened(output).flatten().cpu() for output in outputs.values()]).nan_to_num(0, 0, 0)
 
-    operand_value = slopes.point[operand]
     changes = []
     try:
         at_low, at_high = outputs_at(low), outputs_at(high)

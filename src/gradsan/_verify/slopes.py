@@ -28,6 +28,7 @@ _ALONG = 0
 _ACROSS = (1, 2)
 _MANY_ACROSS = range(1, 13)  # to tell the size and the pattern of an error
 _MARGIN = 4  # An error counts only if it is so many times the doubt about the slope.
+_PERIOD = 65_521  # A direction repeats after so many values, which is a prime and so fits no tensor's rows.
 _LARGEST = 1e30  # Such a value stands for infinity, as in a mask.
 
 
@@ -236,8 +237,10 @@ def _typical(sizes: Tensor) -> float:
 
 def _random(like: Tensor, seed: int) -> Tensor:
     """Between 0.5 and 1.5, with either sign. The program's generators are not touched."""
-    uniform = torch.rand(like.shape, generator=torch.Generator("cpu").manual_seed(seed), dtype=like.dtype, device="cpu")
-    return torch.where(uniform < 0.5, -0.5 - 2 * uniform, 2 * uniform - 0.5).to(like.device)
+    count = like.numel()
+    uniform = torch.rand(min(count, _PERIOD), generator=torch.Generator("cpu").manual_seed(seed), device="cpu")
+    numbers = torch.where(uniform < 0.5, -0.5 - 2 * uniform, 2 * uniform - 0.5).to(like)
+    return numbers.repeat(math.ceil(count / _PERIOD))[:count].view(like.shape)
 
 
 def _kept_in_shape(value: Tensor, change: Tensor) -> Tensor:

@@ -9,9 +9,10 @@ import contextlib
 import functools
 import random
 import sys
+from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -107,7 +108,7 @@ class Snapshot:
         elif kind is FunctionType:
             self._visit_function(value)
         elif kind is MethodType:
-            self._queue += [("self", value.__self__), (path, value.__func__)]
+            self._queue += [(own_name(value.__self__), value.__self__), (path, value.__func__)]
         elif kind in (staticmethod, classmethod):
             self._queue.append((path, value.__func__))
         elif kind is functools.partial:
@@ -143,8 +144,7 @@ class Snapshot:
             self._queue += [(f"{path}[{index}]", item) for index, item in enumerate(container)]
 
     def _visit_class(self, kind: type) -> None:
-        file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-        if file is None or is_library(file):
+        if not _is_own_class(kind):
             return
         self._queue += [("", base) for base in kind.__bases__]
         for name in list(vars(kind)):
@@ -156,6 +156,10 @@ class Snapshot:
         attributes = vars(value)
         is_module = isinstance(value, torch.nn.Module)
         self._queue.append(("", type(value)))
+        for name, default in vars(type(value)).items():  # It may yet get a value of its own for one of these.
+            if isinstance(default, _PLAIN) and name not in attributes and not name.startswith("__"):
+                read = functools.partial(attributes.get, name, default)
+                self._add(_Slot(f"{path}.{name}", read, functools.partial(attributes.__setitem__, name)))
         for name in list(attributes):
             if is_module and name in private.MODULE_TABLES:
                 for key in attributes[name]:
@@ -170,14 +174,22 @@ class Snapshot:
         self._queue.append((slot.path, value))
 
 
+def own_name(value: object) -> str:
+    """What to call the object whose method runs. `self` would mean nothing where the method is a library's."""
+    return "self" if _is_own_class(type(value)) else type(value).__name__
+
+
+def _is_own_class(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return file is not None and not is_library(file)
+
+
 def _holds_settings(value: object) -> bool:
     """Modules do, and objects of the program's own classes. A library's logger or loader is left alone."""
-    if isinstance(value, ModuleType) or not hasattr(type(value), "__dictoffset__") or not type(value).__dictoffset__:
-        return False
-    if isinstance(value, torch.nn.Module) or type(value).__name__ in ("Namespace", "SimpleNamespace"):
+    kind = type(value)
+    if issubclass(kind, (torch.nn.Module, Namespace, SimpleNamespace)):
         return True
-    file = getattr(sys.modules.get(type(value).__module__), "__file__", None)
-    return file is not None and not is_library(file)
+    return bool(kind.__dictoffset__) and _is_own_class(kind)
 
 
 def _global_streams() -> list[tuple[Generator, Stream]]:

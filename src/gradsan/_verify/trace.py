@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradsan._model.sites import Site
+from gradsan._model.sites import Site, Spot
 from gradsan._torch import functions, private
 from gradsan._watch import tensors
 from gradsan._watch.samples import Sample
@@ -107,8 +107,6 @@ class Steps(Listening):
 _ROUNDS = 3
 _SPLITS = ("unbind", "iter", "split", "chunk")
 _SLICES = ("getitem", "select", "narrow")
-# These read a tensor's shape or type, and not its values.
-_LIKE = ("like", "_as")
 _LARGEST_KEPT = 1 << 16  # values of a buffer
 
 
@@ -120,6 +118,7 @@ class Habits:
     compresses: bool = False  # whether it turns values into 8 bits
     repeats: bool = False
     scans: bool = False
+    spots: set[Spot] = field(default_factory=set)  # where its operations are
     # The tensors that it reads besides its arguments. A small one that needs no gradient has a copy of its values.
     outer: list[tuple[weakref.ref[Tensor], Tensor | None]] = field(default_factory=list)
 
@@ -154,9 +153,10 @@ class Study(Listening):
                 is_kept = not tensor.requires_grad and tensor.numel() <= _LARGEST_KEPT and tensors.is_readable(tensor)
                 self.habits.outer.append((tensors.Ref(tensor), tensor.clone() if is_kept else None))
         self._numbers_given = [self._numbers[tensor] for tensor in given if self._numbers[tensor] is not None]
-        self._is_dependent = bool(self._numbers_given) and not name.endswith(_LIKE) and not name.startswith("new_")
+        self._is_dependent = bool(self._numbers_given) and _reads_values(name)
         self._name = name
         self._site = self._sites.here(frame)
+        self.habits.spots.update(self._site.spots[:1])
         self._subject = given[0] if given else None
 
     def ended(self, made: list[Tensor]) -> None:
@@ -186,6 +186,30 @@ class Study(Listening):
         self._numbers[tensor] = self._count if is_dependent else None
         if is_dependent and (tensor.is_floating_point() or tensor.is_complex()) and tensor.dtype.itemsize > 1:
             self.habits.epsilon = max(self.habits.epsilon, torch.finfo(tensor.dtype).eps)
+
+
+class Stops(Listening):
+    """Finds whether a backward that runs the forward's code again meets an operation there that drops the graph."""
+
+    def __init__(self, sites: Sites, spots: set[Spot]) -> None:
+        super().__init__()
+        self.found = False
+        self._sites = sites
+        self._spots = spots
+        self._is_tracked = False
+
+    def begins(self, name: str, given: list[Tensor], frame: FrameType) -> None:
+        is_shared = not self._spots.isdisjoint(self._sites.here(frame).spots[:1])
+        self._is_tracked = is_shared and _reads_values(name) and any(one.grad_fn is not None for one in given)
+
+    def ended(self, made: list[Tensor]) -> None:
+        if self._is_tracked and made and made[0].is_floating_point() and not made[0].requires_grad:
+            self.found = True
+
+
+def _reads_values(operation: str) -> bool:
+    """Others read only a tensor's shape or type."""
+    return not operation.endswith("_like") and not operation.startswith("new_")
 
 
 class Unclamped(TorchFunctionMode):
