@@ -95,13 +95,13 @@ def changed(changes: Sequence[Change]) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class OtherValues(Facts):
-    """Torch has raised nothing, and the gradient is wrong."""
+    """The two runs have been compared."""
 
     kind = KIND
 
     function: str | None
     checkpoint: Place | None
-    difference: float  # as a share of the values' size
+    difference: float | None  # as a share of the values' size; None where torch has raised
     iteration: int | None = None
     operation: str | None = None  # the first that differs
     place: Place | None = None  # of that operation
@@ -126,12 +126,15 @@ class OtherValues(Facts):
             events=events if self.place != self.checkpoint else [],
             notes=self._notes(words),
             fixes=[self._fix(), Fix("manual", "", "if memory allows, call it without the checkpoint")],
-            measures={"relative_difference": self.difference},
+            measures=None if self.difference is None else {"relative_difference": self.difference},
         )
 
     def _notes(self, words: Vocabulary) -> list[str]:
         when = words.in_iteration(self.iteration)
-        notes = [f"the gradient{when} comes from values that are about {percent(self.difference)} off the loss's"]
+        if self.difference is None:
+            notes = [f"torch raises{when}, since the second run saves other tensors than the first"]
+        else:
+            notes = [f"backward{when} used values that are about {percent(self.difference)} off those behind the loss"]
         if self.generators:
             sources = listed([generator.worded() for generator in self.generators])
             notes.append(f"it draws from {sources}, which the checkpoint does not put back")

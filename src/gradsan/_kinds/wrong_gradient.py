@@ -170,7 +170,7 @@ class WrongGradient(Facts):
         notes = [f"compared with the slope of its own forward, on the program's values: it differs in {calls} tested"]
         if reason is Reason.REDRAWS:
             sources = listed([generator.worded() for generator in self.draws])
-            notes.append(f"it is right when {sources} is put back first, so it is right only without dropout or noise")
+            notes.append(f"it is right if {sources} is put back first; as written, only without dropout or noise")
         elif reason is Reason.IGNORES_INCOMING:
             notes.append("it returns the same values whatever gradient it is given")
         elif reason is Reason.STATE_CHANGED:
@@ -190,7 +190,7 @@ class WrongGradient(Facts):
     def _fixes(self) -> list[Fix]:
         name = f"`{self.inputs[0]}`"
         actions = {
-            Reason.REDRAWS: "keep the random state, or the numbers drawn, on `ctx` in forward, and use that in backward",
+            Reason.REDRAWS: "keep the random state or the numbers on `ctx` in forward, and use them in backward",
             Reason.IGNORES_INCOMING: "apply the chain rule: multiply by the gradient that backward is given",
             Reason.STATE_CHANGED: "keep on `ctx` a copy, for this call alone, of all that backward needs",
             Reason.NONE: f"return a gradient for {name}; if it is meant to get none, detach it in the call",
@@ -204,6 +204,6 @@ class WrongGradient(Facts):
         fixes = [Fix("manual", "", action)]
         if self.package:
             fixes = [Fix("manual", "", f"report this to the makers of `{self.package}`, who would {action}")]
-        if self.verdict.reason in (Reason.FACTOR, Reason.DIFFERS, *PERHAPS_MEANT):
+        if self.verdict.reason in (Reason.REDRAWS, Reason.FACTOR, Reason.DIFFERS, *PERHAPS_MEANT):
             fixes.append(Fix("manual", "", f"if it is meant so, add `# gradsan: ignore[{KIND.name}]` to the line"))
         return fixes

@@ -16,7 +16,7 @@ from gradsan._kinds.recompute_mismatch import Change, Generator
 from gradsan._kinds.wrong_gradient import WRONG, Verdict
 from gradsan._model.sites import Site
 from gradsan._torch import functions
-from gradsan._verify.trace import Habits
+from gradsan._verify.habits import Habits
 
 _MOST_TESTS = 24  # of one function
 _MOST_KEPT = 8  # calls of one function that wait for one backward pass

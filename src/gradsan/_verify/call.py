@@ -14,8 +14,8 @@ from torch import Tensor
 from gradsan._kinds.recompute_mismatch import Change, Generator
 from gradsan._model.sites import Site
 from gradsan._torch import functions, private
+from gradsan._verify.habits import Habits
 from gradsan._verify.state import Snapshot
-from gradsan._verify.trace import Habits
 from gradsan._watch import tensors
 
 

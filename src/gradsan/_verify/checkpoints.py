@@ -28,6 +28,7 @@ from gradsan._watch.sites import Sites
 Function = Callable[..., Any]
 OwnWork = Callable[[], contextlib.AbstractContextManager[None]]
 
+_LEAST_CALLS = 24  # After so many calls of one checkpoint, it is compared only in iterations that double.
 _MOST_CALLS = 64  # of one checkpoint in one iteration
 # The derivatives of these do not depend on their arguments' values.
 _LINEAR = frozenset(
@@ -57,7 +58,7 @@ _NORMS = ("batch_norm", "instance_norm")
 class Mismatch(NamedTuple):
     function: str
     iteration: int
-    difference: float
+    difference: float | None  # None where torch has raised
     step: Step | None  # the first that differs
     generators: list[Generator]
     keeps_random_state: bool
@@ -120,6 +121,7 @@ class _Region:
                 for key, (ref, _) in self._first.outer.items()
                 if (one := ref.get()) is not None
             }
+        self._owner.latest = self
         self._second = Steps(self._owner.sites, self._owner.sample_of)
         with self._second:
             return self._function(*args, **kwargs)
@@ -162,6 +164,12 @@ class _Region:
             if difference := self._difference(note[0], tensor):
                 self._found(difference, note[1])
 
+    def refused(self) -> None:
+        """Torch has raised, since the second run has saved other shapes, or more or fewer tensors."""
+        second = self._second.steps if self._second else {}
+        steps = self._first.steps.values()
+        self._found(None, next((step for step in steps if step.key not in second or self._differs(step)), None))
+
     def _difference(self, first: Sample, tensor: Tensor) -> float:
         account = self._account
         if self._second is None or account.mismatch or (second := self._owner.sample_of(tensor)) is None:
@@ -186,7 +194,7 @@ class _Region:
         differing = [step for step in with_graph if self._differs(self._first.steps[step.key])]
         return bool(differing) and all(step.name in _LINEAR for step in differing)
 
-    def _found(self, difference: float, last: Step | None) -> None:
+    def _found(self, difference: float | None, last: Step | None) -> None:
         """Of the operations from which the value stems, blame the first that differs. Others may differ harmlessly."""
         sources = [last] if last else []
         known = set(sources)
@@ -204,7 +212,7 @@ class _Region:
             if key in self._state.paths and self._versions.get(key, -1) > self._first.outer[key][1]
         ]
         iteration = self._owner.iterations()
-        changes = [*written, *self._changes]
+        changes = [] if self._draws else [*written, *self._changes]
         self._account.mismatch = Mismatch(
             self._name, iteration, difference, first, self._draws, self._keeps_random_state, changes
         )
@@ -221,6 +229,7 @@ class Checkpoints:
         self.iterations = iterations
         self.own_work = own_work
         self.is_paused = False
+        self.latest: _Region | None = None  # the last to run again in this pass
         self._starting = _Starting()
 
     def install(self) -> None:
@@ -230,6 +239,7 @@ class Checkpoints:
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         self.is_paused = True
+        self.latest = None
         try:
             yield
         finally:
@@ -254,7 +264,8 @@ class Checkpoints:
             site = self.sites.here(sys._getframe())
             account = self.accounts.setdefault(site, CheckpointAccount(site, _name_of(function)))
             account.calls[self.iterations()] += 1
-            if account.mismatch or account.calls[self.iterations()] > _MOST_CALLS:
+            is_due = account.compared < _LEAST_CALLS or (self.iterations() + 1).bit_count() == 1
+            if account.mismatch or not is_due or account.calls[self.iterations()] > _MOST_CALLS:
                 return None
             return _Region(self, account, function, [*_named(function, args), *kwargs.items()], keeps_random_state)
 
@@ -284,14 +295,18 @@ class Checkpoints:
 
 
 def _name_of(function: Any) -> str:
+    """A module goes by its class, in whatever way its forward is reached."""
+    owner = None
     while isinstance(function, functools.partial):
+        owner = next(iter(function.args), owner)
         function = function.func
-    owner = getattr(function, "__self__", None)
-    if isinstance(owner, torch.nn.Module) and function.__name__ in ("forward", *functions.MODULE_CALLS):
+    owner = getattr(function, "__self__", owner)
+    name = str(getattr(function, "__name__", type(function).__name__))
+    if isinstance(owner, torch.nn.Module) and name in ("forward", *functions.MODULE_CALLS):
         return type(owner).__name__
-    if isinstance(function, torch.nn.Module):
-        return type(function).__name__
-    return str(getattr(function, "__name__", type(function).__name__))
+    if isinstance(owner, type):
+        return f"{owner.__name__}.{name}"
+    return "checkpoint_sequential" if getattr(function, "__module__", "") == functions.CHECKPOINTS else name
 
 
 def _named(function: Any, args: Any) -> list[tuple[str, object]]:

@@ -33,6 +33,7 @@ _OF_ALL_CALLS = (Reason.PASSES_FLATS, Reason.CLIPPED, Reason.STEERED, Reason.STO
 _SLIGHT = 0.015  # An error that passes the tolerance by less may come from a cheaper formula.
 # These are worth a look, where the others merely could not be measured.
 _ADVISED = (Reason.PASSES_FLATS, Reason.LIBRARY, Reason.SMALL)
+_ROUGH = 0.1  # So is a solver of the program's own that is further off than this.
 
 
 class Result(NamedTuple):
@@ -94,7 +95,8 @@ def of_function(account: FunctionAccount, source: Source, is_held: Callable[[Ten
     if right:
         details += f"; right for {quoted([outcome.name for outcome in right])}"
     result = _result(account.name, "function", _status(verdict), details, calls, verdict.error or None, tolerance)
-    if verdict.reason in (*WRONG, *_ADVISED):
+    is_rough = verdict.reason is Reason.SOLVER and verdict.error > _ROUGH and not _is_librarys(account)
+    if verdict.reason in (*WRONG, *_ADVISED) or is_rough:
         return result._replace(finding=_finding(account, alike, right, source))
     return result
 
@@ -187,17 +189,18 @@ def _place_of(code: CodeType, source: Source) -> Place | None:
     """The function's one `return`, or else its first line."""
     file = code.co_filename
     for node in source.nodes(file):
-        if isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno and code.co_name == "<lambda>":
+        if isinstance(node, ast.Lambda) and (node.lineno, "<lambda>") == (code.co_firstlineno, code.co_name):
             return source.place_of(node, file)
-        if (
-            isinstance(node, ast.FunctionDef)
-            and min(one.lineno for one in [node, *node.decorator_list]) == code.co_firstlineno
-        ):
+        if isinstance(node, ast.FunctionDef) and _first_line(node) == code.co_firstlineno:
             returns = [one for one in syntax.own_nodes(node) if isinstance(one, ast.Return)]
             if len(returns) == 1:
                 return source.place_of(returns[0], file)
             return replace(source.place_of(node, file), end_line=None, end_column=None)
     return None
+
+
+def _first_line(function: ast.FunctionDef) -> int:
+    return function.decorator_list[0].lineno if function.decorator_list else function.lineno
 
 
 def of_checkpoints(accounts: Iterable[CheckpointAccount], source: Source) -> list[Result]:
@@ -215,7 +218,8 @@ def _of_checkpoint(place: Place | None, accounts: list[CheckpointAccount], sourc
     mismatch = next((account.mismatch for account in accounts if account.mismatch), None)
     if mismatch is None:
         if not calls:
-            return _result(name, "checkpoint", "not checked", "backward did not run it again", place=place)
+            why = "backward did not run it again, or it holds no plain tensors"
+            return _result(name, "checkpoint", "not checked", why, place=place)
         same = "other values only by an added term" if any(one.is_harmless for one in accounts) else "the same values"
         details = f"recomputed {same} in {counted(calls, 'call')} (tolerance {percent(tolerance)})"
         return _result(name, "checkpoint", "right", details, calls, None, tolerance, place)
@@ -231,7 +235,9 @@ def _of_checkpoint(place: Place | None, accounts: list[CheckpointAccount], sourc
         keeps_random_state=mismatch.keeps_random_state,
         changes=tuple(mismatch.changes),
     )
-    details = f"recomputed values are off by about {percent(mismatch.difference)} (tolerance {percent(tolerance)})"
+    details = "it recomputed other shapes, or other operations"
+    if mismatch.difference is not None:
+        details = f"recomputed values are off by about {percent(mismatch.difference)} (tolerance {percent(tolerance)})"
     result = _result(name, "checkpoint", "wrong", details, calls, mismatch.difference, tolerance, place)
     return result._replace(finding=Diagnosis(facts).worded())
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from gradsan._kinds.wrong_gradient import Reason, Verdict
 from gradsan._verify import shapes
 from gradsan._verify.call import Around, Call, Gradients, NotReplayable, Operand, Replay, Values
+from gradsan._verify.habits import Stops, Study, Unclamped
 from gradsan._verify.slopes import HALF_PRECISION, Comparison, Slopes, apart, widened
-from gradsan._verify.trace import Stops, Study, Unclamped
 from gradsan._watch.sites import Sites
 
 _TOLERANCE = 0.01

@@ -19,9 +19,9 @@ from gradsan._torch.walk import walk
 from gradsan._verify.accounts import FunctionAccount, Test, backward_of, new_account
 from gradsan._verify.call import Call, Operand, copy_of, is_plain
 from gradsan._verify.checkpoints import Checkpoints
+from gradsan._verify.habits import Study
 from gradsan._verify.judge import Judge
 from gradsan._verify.state import Snapshot
-from gradsan._verify.trace import Study
 from gradsan._watch import tensors
 from gradsan._watch.sites import Sites
 
@@ -91,8 +91,7 @@ class FunctionListener:
                 return original(node, *incoming)
             call = kept.call
             with self._own_work(), private.unobserved():
-                given = [incoming[position] for position in call.outputs if incoming[position] is not None]
-                is_telling = all(map(tensors.is_readable, given)) and any(bool(copy_of(one).any()) for one in given)
+                is_telling = _is_telling([incoming[position] for position in call.outputs])
                 if is_telling:
                     del node.metadata[_KEY]
                     call.iteration = self._iterations()
@@ -175,7 +174,7 @@ class FunctionListener:
         if not all(map(is_plain, outputs.values())):
             kept.account.obstacle = "its results are sparse, distributed or otherwise no plain tensors"
             return
-        node = next((output.grad_fn for output in outputs.values()), None)
+        node: private.RawNode = next((output.grad_fn for output in outputs.values()), None)
         if node is None or private.function_of(node) is not call.function:
             return
         call.outputs = {index: output.detach().clone() for index, output in outputs.items()}
@@ -190,6 +189,12 @@ class FunctionListener:
                     Operand(name, tensor.detach() if before is None else before, [], is_trained, tensor)
                 )
         node.metadata[_KEY] = kept
+
+
+def _is_telling(incoming: list[Tensor | None]) -> bool:
+    """Every backward is right about a gradient of zeros."""
+    given = [gradient for gradient in incoming if gradient is not None]
+    return all(map(tensors.is_readable, given)) and any(bool(gradient.to_dense().any()) for gradient in given)
 
 
 def _sort_of(argument: object) -> object:

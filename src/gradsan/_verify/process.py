@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-import sys
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -17,7 +16,7 @@ from torch import Tensor
 
 from gradsan import _settings
 from gradsan._findings import Finding, Place
-from gradsan._model.errors import error_in
+from gradsan._model.errors import Error, error_in
 from gradsan._repair.trial.process import TrialProcess
 from gradsan._repair.trial.record import Run
 from gradsan._source.files import Source
@@ -95,15 +94,17 @@ class VerifyingProcess(TrialProcess):
             return
         run = self._run
         run.raised_by_autograd = error is not None and error_in(str(error)) is not None
-        accounts = self._listener.accounts.values()
+        if error_in(str(error)) is Error.RECOMPUTED_OTHERWISE and self._checkpoints.latest is not None:
+            self._checkpoints.latest.refused()
+        unseen = self._listener.unseen
+        accounts = [one for one in self._listener.accounts.values() if one.tests or one.name not in unseen]
         results = [conclusions.of_function(account, self._source, self._is_held) for account in accounts]
         results += conclusions.of_checkpoints(self._checkpoints.accounts.values(), self._source)
-        results += [conclusions.of_unseen(name, why) for name, why in self._listener.unseen.items()]
+        results += [conclusions.of_unseen(name, why) for name, why in unseen.items()]
         findings = [result.finding for result in results if result.finding is not None]
         run.findings = list(filter(self._is_wanted, findings))
         run.checks = [result.check for result in results]
         run.lines = conclusions.closing_lines(results)
-        sys.stderr.flush()
 
     def _is_held(self, leaf: Tensor) -> bool:
         history = self._probe.history_of(leaf)

@@ -93,7 +93,7 @@ class Slopes:
             readings = self._readings(gradients, (_ALONG, *_ACROSS), step)
             if readings is None:
                 continue
-            is_zero = is_zero and all(max(abs(one.claimed), abs(one.shown)) <= 2 * one.noise for one in readings)
+            is_zero &= all(max(abs(one.claimed), abs(one.shown)) <= _MARGIN**2 * one.noise for one in readings)
             clear = [one for one in readings if one.scale and one.share(one.noise) < tolerance]
             if clear and all(one.error <= tolerance + 2 * one.share(one.noise) for one in readings):
                 error = max(one.error for one in clear)

@@ -6,6 +6,7 @@ A snapshot holds references and no copies. It can say what has changed since, an
 from __future__ import annotations
 
 import contextlib
+import dis
 import functools
 import random
 import sys
@@ -112,7 +113,7 @@ class Snapshot:
         elif kind in (staticmethod, classmethod):
             self._queue.append((path, value.__func__))
         elif kind is functools.partial:
-            self._queue += [(path, value.func), *value.keywords.items(), (f"{path}.args", value.args)]
+            self._queue += [(path, value.func), *value.keywords.items(), *((own_name(one), one) for one in value.args)]
         elif issubclass(kind, (dict, list, deque, tuple)):
             self._visit_container(path, value)
         elif issubclass(kind, type):
@@ -127,7 +128,7 @@ class Snapshot:
         if is_library(code.co_filename):
             return
         self._queue += [("", default) for default in function.__defaults__ or ()]
-        for name in _names_in(code):
+        for name in _globals_in(code):
             if name in function.__globals__:
                 self._add(_entry(name, function.__globals__, name))
 
@@ -214,9 +215,13 @@ def _stream_of(value: Any) -> Stream | None:
     return None
 
 
-def _names_in(code: CodeType) -> list[str]:
-    inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-    return list(dict.fromkeys([*code.co_names, *(name for one in inner for name in _names_in(one))]))
+@functools.cache
+def _globals_in(code: CodeType) -> list[str]:
+    names = [instruction.argval for instruction in dis.get_instructions(code) if instruction.opname.endswith("_GLOBAL")]
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            names += _globals_in(constant)
+    return list(dict.fromkeys(names))
 
 
 def _entry(path: str, table: dict[Any, Any], key: object) -> _Slot:

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import sys
-import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from gradsan._model.sites import Site, Spot
+from gradsan._model.sites import Site
 from gradsan._torch import functions, private
 from gradsan._watch import tensors
 from gradsan._watch.samples import Sample
@@ -101,125 +99,3 @@ class Steps(Listening):
         step.sample = self._sample_of(made[0])
         for tensor in made:
             self.makers[tensor] = step
-
-
-# A solver uses one tensor on one line at least this often, and a scan takes at least so many slices.
-_ROUNDS = 3
-_SPLITS = ("unbind", "iter", "split", "chunk")
-_SLICES = ("getitem", "select", "narrow")
-_LARGEST_KEPT = 1 << 16  # values of a buffer
-
-
-@dataclass(eq=False)
-class Habits:
-    """What the operations of a forward show about it."""
-
-    epsilon: float = 0.0  # of the coarsest type that it computes in
-    compresses: bool = False  # whether it turns values into 8 bits
-    repeats: bool = False
-    scans: bool = False
-    spots: set[Spot] = field(default_factory=set)  # where its operations are
-    # The tensors that it reads besides its arguments. A small one that needs no gradient has a copy of its values.
-    outer: list[tuple[weakref.ref[Tensor], Tensor | None]] = field(default_factory=list)
-
-    @property
-    def iterates(self) -> bool:
-        """Whether it works on the same values round after round, as a solver does and a scan over data does not."""
-        return self.repeats and not self.scans
-
-
-class Study(Listening):
-    def __init__(self, sites: Sites, arguments: list[Tensor]) -> None:
-        super().__init__()
-        self.habits = Habits()
-        self._sites = sites
-        # Each tensor that has been met has a number if it depends on one that needs a gradient, and otherwise None.
-        self._numbers: WeakIdKeyDictionary = WeakIdKeyDictionary()
-        self._count = 0
-        self._uses: Counter[object] = Counter()
-        # These tell of the running operation.
-        self._name = ""
-        self._site: Site | None = None
-        self._subject: Tensor | None = None
-        self._numbers_given: list[int] = []
-        self._is_dependent = False
-        for tensor in arguments:
-            self._meet(tensor, tensor.requires_grad)
-
-    def begins(self, name: str, given: list[Tensor], frame: FrameType) -> None:
-        for tensor in given:
-            if tensor not in self._numbers:
-                self._meet(tensor, tensor.requires_grad)
-                is_kept = not tensor.requires_grad and tensor.numel() <= _LARGEST_KEPT and tensors.is_readable(tensor)
-                self.habits.outer.append((tensors.Ref(tensor), tensor.clone() if is_kept else None))
-        self._numbers_given = [self._numbers[tensor] for tensor in given if self._numbers[tensor] is not None]
-        self._is_dependent = bool(self._numbers_given) and _reads_values(name)
-        self._name = name
-        self._site = self._sites.here(frame)
-        self.habits.spots.update(self._site.spots[:1])
-        self._subject = given[0] if given else None
-
-    def ended(self, made: list[Tensor]) -> None:
-        subject, self._subject = self._subject, None
-        if not made:
-            return
-        if self._name in (*_SPLITS, *_SLICES):
-            self._sliced(subject, made)
-        elif self._is_dependent:
-            for number in set(self._numbers_given):
-                self._uses[self._site, number] += 1
-                self.habits.repeats |= self._uses[self._site, number] >= _ROUNDS
-        for tensor in made:
-            self._meet(tensor, self._is_dependent)
-            if self._is_dependent and tensor.dtype.itemsize == 1 and tensor.dtype is not torch.bool:
-                self.habits.compresses |= subject is not None and subject.is_floating_point()
-
-    def _sliced(self, whole: Tensor | None, pieces: list[Tensor]) -> None:
-        """A solver may slice its vector of times, so only a tensor with rows counts."""
-        if whole is not None and whole.dim() > 1 and pieces[0].numel() < whole.numel():
-            key = (self._site, id(whole), self._numbers[whole])
-            self._uses[key] += len(pieces)
-            self.habits.scans |= self._uses[key] >= _ROUNDS and self._numbers[whole] is not None
-
-    def _meet(self, tensor: Tensor, is_dependent: bool) -> None:
-        self._count += 1
-        self._numbers[tensor] = self._count if is_dependent else None
-        if is_dependent and (tensor.is_floating_point() or tensor.is_complex()) and tensor.dtype.itemsize > 1:
-            self.habits.epsilon = max(self.habits.epsilon, torch.finfo(tensor.dtype).eps)
-
-
-class Stops(Listening):
-    """Finds whether a backward that runs the forward's code again meets an operation there that drops the graph."""
-
-    def __init__(self, sites: Sites, spots: set[Spot]) -> None:
-        super().__init__()
-        self.found = False
-        self._sites = sites
-        self._spots = spots
-        self._is_tracked = False
-
-    def begins(self, name: str, given: list[Tensor], frame: FrameType) -> None:
-        is_shared = not self._spots.isdisjoint(self._sites.here(frame).spots[:1])
-        self._is_tracked = is_shared and _reads_values(name) and any(one.grad_fn is not None for one in given)
-
-    def ended(self, made: list[Tensor]) -> None:
-        if self._is_tracked and made and made[0].is_floating_point() and not made[0].requires_grad:
-            self.found = True
-
-
-def _reads_values(operation: str) -> bool:
-    """Others read only a tensor's shape or type."""
-    return not operation.endswith("_like") and not operation.startswith("new_")
-
-
-class Unclamped(TorchFunctionMode):
-    """Under this mode, whatever would limit a tensor's values leaves them as they are."""
-
-    _LIMITS = ("clamp", "clip", "clamp_min", "clamp_max", "hardtanh")
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        if getattr(func, "__name__", "").rstrip("_") in self._LIMITS and args and args[0].is_floating_point():
-            return args[0]
-        return func(*args, **(kwargs or {}))

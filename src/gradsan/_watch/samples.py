@@ -38,10 +38,7 @@ def sample_of(tensor: Tensor) -> Sample | None:
         count = whole.numel()
         positions = torch.arange(min(count, _MOST_VALUES), device=whole.device) * _STRIDE % count
         values = whole.take(positions).float()
-        if is_float:
-            size = torch.linalg.vector_norm(whole).float() / math.sqrt(count)
-        else:
-            size = values.new_zeros(())
+        size = torch.linalg.vector_norm(whole).float() / math.sqrt(count) if is_float else values.new_zeros(())
         values = torch.cat([values, size.reshape(1)]).nan_to_num(0, 0, 0).clamp(-_LARGEST, _LARGEST)
         return Sample(tuple(whole.shape), values, _HALF_TOLERANCE if is_half else _TOLERANCE)
 
