@@ -220,7 +220,7 @@ class Session:
                 self._remarks.append(f"cannot see {loss}: torch {torch.__version__} lacks {listed(names)}")
             if private.EVERYTHING in private.absent():
                 return
-            from gradsan._adapters import ddp
+            from gradsan._adapters import ddp, recomputation
             from gradsan._watch import patches
             from gradsan._watch.monitor import Monitor
 
@@ -230,6 +230,7 @@ class Session:
             patches.attach(self.monitor)
             if self.settings.eager or any(os.environ.get(name) == "1" for name in _COMPILER_SWITCHES):
                 patches.run_eagerly(self._undo)
+            recomputation.install(self._undo)
             ddp.attach(self.monitor)
             self._undo.callback(ddp.detach, self.monitor)
         except Exception as fault:
@@ -242,6 +243,7 @@ class Session:
 
     def _engine_for(self, recorder: Recorder) -> Engine:
         """The frameworks hear of each event before the rules do, since they complete it."""
+        from gradsan._adapters.recomputation import Recomputations
         from gradsan._adapters.reduction import Reductions
         from gradsan._adapters.shards import Shards
         from gradsan._adapters.steps import TrainerSteps
@@ -257,6 +259,7 @@ class Session:
 
         engine = Engine(evidence, recorder.schedule, self.finding_store, word, recorder.guard.switch_off)
         engine.add([Shards(recorder), Reductions(recorder), trainers, *(rule(engine) for rule in RULES)])
+        engine.add([Recomputations(recorder, engine)])
         return engine
 
     def _hook_threads(self) -> None:
