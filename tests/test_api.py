@@ -91,6 +91,8 @@ def test_each_kind_has_a_page_whose_examples_are_right(kind, capsys, diagnose):
     faulty, repaired = re.findall(r"```python\n(.*?)```", page, re.S)
     if "DistributedDataParallel" in faulty:
         return  # it takes two ranks, so test_ranks.py runs it
+    if kind == "wrong-gradient":
+        return  # only `verify` finds it, so test_verify_command.py runs it
     assert diagnose(faulty).findings[0]["kind"] == kind
     done = diagnose(repaired)
     assert (done.status, done.findings) == (0, []), done.err

@@ -21,6 +21,7 @@ LAYERS = [
     {"_rules", "_adapters", "_report", "_settings", "_program"},
     {"_session", "_static", "_inspect"},
     {"_api", "_repair", "_integrations"},
+    {"_verify"},
     {"_cli", "__init__", "lightning", "transformers"},
     {"__main__"},
 ]

@@ -113,17 +113,17 @@ class OtherValues(Facts):
     def worded(self, words: Vocabulary) -> Finding:
         subject = f"the checkpointed `{self.function}`" if self.function else "a checkpointed function"
         does = "draws other random numbers" if self.generators else "computes other values"
-        label = "computes other values the second time"
-        events = []
-        if self.place is not None:
-            label = f"`{self.operation}` is the first to differ" if self.is_traced else "saves a value that differs"
-            events = [event("built", self.checkpoint, self.iteration, "checkpointed here")]
+        differs = f"`{self.operation}` is the first to differ" if self.is_traced else "saves a value that differs"
+        location, label = self.checkpoint, "runs twice, with other values"
+        events = [event("built", self.place, self.iteration, differs)]
+        if self.place is not None and self.checkpoint in (None, self.place):
+            location, label, events = self.place, differs, []
         return self.finding(
             f"{subject} {does} when backward runs it again",
             [self.function, *(change.path for change in self.changes)],
-            self.place or self.checkpoint,
+            location,
             label=label,
-            events=events if self.place != self.checkpoint else [],
+            events=events,
             notes=self._notes(words),
             fixes=[self._fix(), Fix("manual", "", "if memory allows, call it without the checkpoint")],
             measures=None if self.difference is None else {"relative_difference": self.difference},
@@ -148,6 +148,8 @@ class OtherValues(Facts):
         owners = {generator.owner for generator in self.generators}
         if not self.keeps_random_state and owners and owners <= {"torch", "device"}:
             return Fix("manual", "", "to have the same numbers drawn again, remove `preserve_rng_state=False`")
+        if not self.keeps_random_state and not self.is_traced:
+            return Fix("manual", "", "if it has dropout or other noise, remove `preserve_rng_state=False`")
         if owners:
             return Fix("manual", "", "draw the random numbers outside the checkpoint, and pass them in as arguments")
         return Fix("manual", _WHY, _ACTION)

@@ -121,10 +121,11 @@ def _outcome(account: FunctionAccount, name: str, is_held: Callable[[Tensor], bo
     if jumping and (not wrong or wrong[0].verdict.reason in (Reason.DIFFERS, Reason.NONE)):
         return jumping[0]
     if wrong:
-        worst = max(having([wrong[0].verdict.reason]), key=lambda one: one.verdict.error)
+        alike = having([wrong[0].verdict.reason])
+        shown = next((one for one in alike if not _is_slight(one.verdict)), alike[0])
         is_starved = name in account.starved and is_held(account.starved[name])
-        excuse = _excuse(account, worst, calls, is_starved)
-        return worst._replace(verdict=replace(worst.verdict, reason=excuse)) if excuse else worst
+        excuse = _excuse(account, shown, calls, is_starved)
+        return shown._replace(verdict=replace(shown.verdict, reason=excuse)) if excuse else shown
     if unlike := having((*ON_PURPOSE, *PERHAPS_MEANT)):
         return unlike[0]
     if agreeing := having([Reason.AGREES]):
@@ -150,9 +151,13 @@ def _excuse(account: FunctionAccount, wrong: _Outcome, calls: list[_Outcome], is
             return Reason.COMPRESSED
         if any(one.reason is Reason.SURROGATE for test in account.tests for one in test.verdicts.values()):
             return Reason.BESIDE_SURROGATE
-    if verdict.error < verdict.tolerance + _SLIGHT:
+    if _is_slight(verdict):
         return Reason.SMALL
     return Reason.LIBRARY if _is_librarys(account) and verdict.reason is not Reason.SIGN else None
+
+
+def _is_slight(verdict: Verdict) -> bool:
+    return verdict.error < verdict.tolerance + _SLIGHT
 
 
 def _is_librarys(account: FunctionAccount) -> bool:
@@ -224,9 +229,10 @@ def _of_checkpoint(place: Place | None, accounts: list[CheckpointAccount], sourc
         details = f"recomputed {same} in {counted(calls, 'call')} (tolerance {percent(tolerance)})"
         return _result(name, "checkpoint", "right", details, calls, None, tolerance, place)
     step = mismatch.step
+    is_in_library = all(spot.library for spot in accounts[0].site.spots[:1])
     facts = OtherValues(
         function=mismatch.function,
-        checkpoint=place,
+        checkpoint=None if is_in_library and step else place,
         difference=mismatch.difference,
         iteration=mismatch.iteration,
         operation=step.name if step else None,
