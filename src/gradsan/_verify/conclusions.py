@@ -82,6 +82,8 @@ def of_function(account: FunctionAccount, source: Source, is_held: Callable[[Ten
     # An input may be right only in calls that were easier.
     shown = others[0].test.verdicts
     right = [one for one in right if one.name in shown and shown[one.name].reason is Reason.AGREES]
+    if verdict.reason is Reason.REDRAWS:  # Any input may be the next to suffer.
+        right = []
     details = f"for {quoted([outcome.name for outcome in alike])}, "
     if verdict.reason in (Reason.NONE, Reason.NOT_AN_INPUT):
         details += "no gradient"

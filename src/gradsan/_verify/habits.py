@@ -113,18 +113,24 @@ class Stops(Listening):
 
     def __init__(self, sites: Sites, spots: set[Spot]) -> None:
         super().__init__()
-        self.found = False
+        self._drops_graph = False
+        self._differentiates = False
         self._sites = sites
         self._spots = spots
         self._is_tracked = False
 
+    @property
+    def found(self) -> bool:
+        return self._drops_graph and self._differentiates
+
     def begins(self, name: str, given: list[Tensor], frame: FrameType) -> None:
+        self._differentiates |= name in ("grad", "backward")
         is_shared = not self._spots.isdisjoint(self._sites.here(frame).spots[:1])
         self._is_tracked = is_shared and _reads_values(name) and any(one.grad_fn is not None for one in given)
 
     def ended(self, made: list[Tensor]) -> None:
         if self._is_tracked and made and made[0].is_floating_point() and not made[0].requires_grad:
-            self.found = True
+            self._drops_graph = True
 
 
 def _reads_values(operation: str) -> bool:
