@@ -60,3 +60,8 @@ def test_a_device_gives_the_same_verdict(name, tmp_path):
     done = verify_source(tmp_path, source, device="simulated")
     assert_as_known(PROGRAMS[name], done)
     assert done.says("the program ran for 3 iterations")
+
+
+def test_a_checkpoint_that_keeps_only_the_cpus_random_state_is_wrong_on_a_device(tmp_path):
+    source = PROGRAMS["home-made-reentrant-checkpoint-with-relu-and-norm"]["source"]
+    assert verify_source(tmp_path, source, device="simulated").says("if the device's random generator is put back")

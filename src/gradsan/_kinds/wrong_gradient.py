@@ -89,7 +89,7 @@ EXCUSES = {
     Reason.UNSTEADY: "its forward has no steady slope at these values",
     Reason.NOT_REPEATABLE: "its forward gives other values when it is run again",
     Reason.RAISES: "its forward raises when it is run again",
-    Reason.NOT_FINITE: "its gradient is not finite; `gradsan run` looks for the cause",
+    Reason.NOT_FINITE: "its result or its gradient is not finite; `gradsan run` looks for the cause",
 }
 
 

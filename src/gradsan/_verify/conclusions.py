@@ -32,7 +32,7 @@ _INEXACT = (Reason.DIFFERS, Reason.FACTOR, Reason.SIGN)
 _OF_ALL_CALLS = (Reason.PASSES_FLATS, Reason.CLIPPED, Reason.STEERED, Reason.STOPS_INSIDE)
 _SLIGHT = 0.015  # An error that passes the tolerance by less may come from a cheaper formula.
 # These are worth a look, where the others merely could not be measured.
-_ADVISED = (Reason.PASSES_FLATS, Reason.LIBRARY, Reason.SMALL)
+_ADVISED = (Reason.PASSES_FLATS, Reason.JUMPS, Reason.LIBRARY, Reason.SMALL)
 _ROUGH = 0.1  # So is a solver of the program's own that is further off than this.
 
 
@@ -98,7 +98,7 @@ def of_function(account: FunctionAccount, source: Source, is_held: Callable[[Ten
         details += f"; right for {quoted([outcome.name for outcome in right])}"
     result = _result(account.name, "function", _status(verdict), details, calls, verdict.error or None, tolerance)
     is_rough = verdict.reason is Reason.SOLVER and verdict.error > _ROUGH and not _is_librarys(account)
-    if verdict.reason in (*WRONG, *_ADVISED) or is_rough:
+    if verdict.reason in WRONG or (verdict.reason in _ADVISED and verdict.error) or is_rough:
         return result._replace(finding=_finding(account, alike, right, source))
     return result
 

@@ -14,7 +14,8 @@ from gradsan._kinds.wrong_gradient import Reason, Verdict
 from gradsan._verify import shapes
 from gradsan._verify.call import Around, Call, Gradients, NotReplayable, Operand, Replay, Values
 from gradsan._verify.habits import Stops, Study, Unclamped
-from gradsan._verify.slopes import HALF_PRECISION, Comparison, Slopes, apart, widened
+from gradsan._verify.numbers import apart, widened
+from gradsan._verify.slopes import HALF_PRECISION, Comparison, Slopes
 from gradsan._watch.sites import Sites
 
 _TOLERANCE = 0.01
@@ -51,11 +52,12 @@ class Judge:
                 found |= self._judge_group(group)
             except (NotReplayable, torch.OutOfMemoryError) as error:
                 found |= dict.fromkeys(group, Verdict(Reason.RAISES, detail=str(error)))
-        return {operand: replace(verdict, tolerance=self._tolerance) for operand, verdict in found.items()}
+        return {operand: replace(one, tolerance=one.tolerance or self._tolerance) for operand, one in found.items()}
 
     def _judge_group(self, group: list[Operand]) -> dict[Operand, Verdict]:
         given = [self._call.gradients[operand] for operand in group]
-        if not all(bool(widened(one).isfinite().all()) for one in given if one is not None):
+        has_result = any(bool(output.isfinite().any()) for output in self._call.outputs.values())
+        if not has_result or not all(bool(one.isfinite().all()) for one in given if one is not None):
             return dict.fromkeys(group, Verdict(Reason.NOT_FINITE))
         measured = self._measure(group)
         if measured is None:
@@ -63,7 +65,7 @@ class Judge:
         slopes, comparison = measured
         if comparison.holds:
             reason = Reason.AGREES if comparison.outcome == "agrees" else Reason.ZERO
-            return dict.fromkeys(group, Verdict(reason, comparison.error))
+            return dict.fromkeys(group, Verdict(reason, comparison.error, comparison.tolerance))
         if len(group) == 1:
             return {group[0]: self._explain(group[0], slopes, comparison)}
         first = self._judge_group(group[: len(group) // 2])
@@ -156,8 +158,10 @@ class Judge:
             return Verdict(Reason.SURROGATE)
         if self._call.habits.iterates:
             return Verdict(Reason.SOLVER)
+        if slopes.epsilon > HALF_PRECISION:  # Its rounding may be the jump.
+            return Verdict(Reason.UNSTEADY)
         is_sloped = operand.value.numel() > 1 and shapes.follows_its_slope(slopes, operand)
-        return Verdict(Reason.JUMPS if is_sloped else Reason.SURROGATE)
+        return Verdict(Reason.JUMPS, comparison.error) if is_sloped else Verdict(Reason.SURROGATE)
 
     def _identity(self, operand: Operand) -> Verdict:
         gradient = self._call.gradients[operand]
@@ -171,7 +175,7 @@ class Judge:
     def _right_nearby(self, operand: Operand, slopes: Slopes, comparison: Comparison, beside: Comparison) -> Verdict:
         """The formula is right. Either the point was special, or the real backward saw something else."""
         if comparison.outcome != "differs":
-            return Verdict(Reason.AGREES if beside.outcome == "agrees" else Reason.ZERO, beside.error)
+            return Verdict(Reason.AGREES if beside.outcome == "agrees" else Reason.ZERO, beside.error, beside.tolerance)
         repeated = self._gradients(Replay(self._call), {})
         if repeated is None or apart(repeated[operand], self._call.gradients[operand]) < comparison.error / 4:
             # A gradient that is zero by symmetry consists of rounding errors.
@@ -190,11 +194,10 @@ class Judge:
 
         if gradients[operand] is None:
             return Verdict(Reason.NONE if operand.positions else Reason.NOT_AN_INPUT, 1.0)
-        if call.backward_draws:
-            if call.forward_draws and holds(around=self._rewound):
-                return Verdict(Reason.REDRAWS, error)
-            if not call.forward_draws:
-                return Verdict(Reason.RANDOM_BACKWARD, error)
+        if call.forward_draws and holds(around=self._rewound):
+            return Verdict(Reason.REDRAWS, error)
+        if call.backward_draws and not call.forward_draws:
+            return Verdict(Reason.RANDOM_BACKWARD, error)
         if self._ignores_incoming(operand):
             return Verdict(Reason.IGNORES_INCOMING, error)
         if holds(around=Unclamped) or self._holds_when_tiny(operand, slopes):

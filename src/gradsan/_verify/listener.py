@@ -129,7 +129,7 @@ class FunctionListener:
                 named = {operand.name: verdict for operand, verdict in verdicts.items()}
                 call.habits.outer.clear()
                 account.tested(
-                    sort, Test(call.site, call.iteration, named, call.habits, call.backward_draws, call.changes)
+                    sort, Test(call.site, call.iteration, named, call.habits, call.forward_draws, call.changes)
                 )
         finally:
             self._is_judging = False

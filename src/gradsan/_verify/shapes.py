@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from gradsan._verify.call import Gradients, NotReplayable, Operand
-from gradsan._verify.slopes import Slopes, apart, length, narrowed, widened
+from gradsan._verify.numbers import apart, length, narrowed, widened
+from gradsan._verify.slopes import Slopes
 
 _HALVINGS = 16
+_STEADY = 6  # For so many of the last halvings, a jump keeps its size.
 _STRETCH = 0.6  # How far the search for a jump goes, as a share of the values. A scalar must be able to cross a step.
 _SMALLEST_JUMP = 1e-4  # as a share of the largest output
 _ENTRIES = 16
@@ -28,19 +30,27 @@ def is_identity(slopes: Slopes, operand: Operand) -> bool:
 
 
 def follows_its_slope(slopes: Slopes, operand: Operand) -> bool:
-    """Whether the slope predicts a long step. For a quantiser it does not, even where its scale gives it a slope."""
-    start, end = slopes.point[operand], slopes.moved(1, _STRETCH / 2)[operand]
-    share = slopes.steps[1]
+    """Whether the slope predicts a longer step for most values of each result.
+
+    For a quantiser it does not, even where its scale gives it a slope.
+    """
+    start, end = slopes.point[operand], slopes.moved(1, _STRETCH / 4)[operand]
+    share = 10 * slopes.steps[0]
     near = narrowed(widened(start).lerp(widened(end), share), start)
     try:
-        short, long = (slopes.weighted(slopes.replay.outputs({operand: one})) for one in (near, end))
+        at_near, at_end = (slopes.replay.outputs({operand: one}) for one in (near, end))
     except NotReplayable:
         return False
-    return length(short / share - long) < 0.8 * length(long)
+    for position, centre in slopes.centre.items():
+        short, long = (widened(outputs[position]) - widened(centre) for outputs in (at_near, at_end))
+        follows = (short / share - long).abs() < long.abs() / 2
+        if 4 * int(follows.sum()) < 3 * int((long != 0).sum()):
+            return False
+    return True
 
 
 def has_jump(slopes: Slopes, operand: Operand) -> bool:
-    """Halve a long stretch again and again, keeping the half with the larger change. Only a jump does not shrink."""
+    """Halve a long stretch again and again, keeping the half with the larger change. A slope's shrinks, and a pole's grows."""
     value = slopes.point[operand]
     low = widened(value)
     high = widened(slopes.moved(1, _STRETCH)[operand])
@@ -66,7 +76,7 @@ def has_jump(slopes: Slopes, operand: Operand) -> bool:
                 return False
     except NotReplayable:
         return False
-    return changes[-1] > changes[-5] / 2
+    return max(changes[-_STEADY:]) < 2 * min(changes[-_STEADY:])
 
 
 def differs_only_where_flat(slopes: Slopes, operand: Operand, gradients: Gradients) -> bool:

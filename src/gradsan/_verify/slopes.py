@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 
 from gradsan._verify.call import Gradients, NotReplayable, Operand, Replay, Values
+from gradsan._verify.directions import LARGEST, constraint_of, kept, random_like, sizes_of, typical
+from gradsan._verify.numbers import length, narrowed, widened
 
 HALF_PRECISION = 1e-4  # A type with a larger epsilon has 16 bits.
 DOUBLE_PRECISION = 1e-10
@@ -27,9 +29,9 @@ _DOUBLE_STEPS = (1e-5, 1e-6, 1e-3, 1e-2)
 _ALONG = 0
 _ACROSS = (1, 2)
 _MANY_ACROSS = range(1, 13)  # to tell the size and the pattern of an error
+_ENOUGH_STEPS = 3  # to look for a sharper agreement
+_KINKED = 3  # The kinks that a step crosses may widen the tolerance so many times.
 _MARGIN = 4  # An error counts only if it is so many times the doubt about the slope.
-_PERIOD = 65_521  # A direction repeats after so many values, which is a prime and so fits no tensor's rows.
-_LARGEST = 1e30  # Such a value stands for infinity, as in a mask.
 
 
 class _Rise(NamedTuple):
@@ -62,6 +64,8 @@ class Comparison:
     outcome: Literal["agrees", "zero", "differs", "unclear"]
     error: float = 0.0
     step: float = 0.0
+    tolerance: float = 0.0
+    is_sharp: bool = False  # whether it agrees in every direction, with no allowance for noise or kinks
 
     @property
     def holds(self) -> bool:
@@ -76,6 +80,8 @@ class Slopes:
         self.point = point or {operand: replay.value_of(operand) for operand in group}
         self.centre = replay.outputs(self.point)
         self._rises: dict[tuple[int, float], _Rise | None] = {}
+        self._last_ends: dict[tuple[int, float], tuple[Values, Values]] = {}
+        self._constraints = {operand: constraint_of(widened(value)) for operand, value in self.point.items()}
         self._weights = _evened(self.point, replay.call.gradients)
 
     @property
@@ -94,20 +100,19 @@ class Slopes:
             if readings is None:
                 continue
             is_zero &= all(max(abs(one.claimed), abs(one.shown)) <= _MARGIN**2 * one.noise for one in readings)
-            clear = [one for one in readings if one.scale and one.share(one.noise) < tolerance]
-            if clear and all(one.error <= tolerance + 2 * one.share(one.noise) for one in readings):
-                error = max(one.error for one in clear)
-                if error <= tolerance and len(clear) == len(readings):
-                    return Comparison("agrees", error, step)
-                if error <= tolerance and best.outcome != "agrees":
-                    best = Comparison("agrees", error, step)
+            if (agreement := _agreement(readings, step, tolerance)) is not None:
+                if agreement.is_sharp:
+                    return agreement
+                best = agreement if best.outcome != "agrees" or agreement.error < best.error else best
             for other, earlier in taken.items():
                 short, long = (readings, earlier) if step < other else (earlier, readings)
                 ratio = min(step, other) / max(step, other)
                 if error := _steady_error(short, long, ratio, tolerance):
                     return Comparison("differs", error, min(step, other))
             taken[step] = readings
-        return Comparison("zero") if is_zero and taken else best
+            if best.outcome == "agrees" and len(taken) >= _ENOUGH_STEPS:
+                break
+        return Comparison("zero") if is_zero and taken and best.outcome != "agrees" else best
 
     def pattern(self, gradients: Gradients, step: float) -> tuple[float, float | None, float]:
         """The error as a share of the slope, the factor that brings the slope closest, and what that leaves."""
@@ -133,12 +138,12 @@ class Slopes:
         point = {}
         for index, (operand, value) in enumerate(self.point.items()):
             real = widened(value)
-            size = _sizes(real)
+            size = sizes_of(real)
             if bool((real < 0).any()):
-                size = size + _typical(size)
+                size = size + typical(size)
             elif not bool(real.all()):
-                size = size + (real == 0) * _typical(size)
-            change = _kept_in_shape(real, size * _random(real, seed + index))
+                size = size + (real == 0) * typical(size)
+            change = kept(self._constraints[operand], real, size * random_like(real, seed + index))
             if not bool((real < 0).any()):
                 change = torch.where(real == 0, change.abs(), change)
             point[operand] = narrowed(real + share * change, value)
@@ -152,7 +157,7 @@ class Slopes:
         parts = []
         for position, output in outputs.items():
             if (incoming := self.replay.call.incoming[position]) is not None:
-                counts = widened(self.centre[position]).abs() < _LARGEST
+                counts = widened(self.centre[position]).abs() < LARGEST
                 weight = widened(incoming)
                 parts.append(torch.where(counts & (weight != 0), output * weight, 0).flatten())
         return torch.cat([part.to(parts[0].device) for part in parts])
@@ -189,16 +194,34 @@ class Slopes:
         return self._rises[direction, step]
 
     def _ends(self, direction: int, step: float) -> tuple[Values, Values]:
+        if (direction, step) in self._last_ends:
+            return self._last_ends[direction, step]
+        self._last_ends.clear()
         above, below = {}, {}
         for index, (operand, value) in enumerate(self.point.items()):
             real = widened(value)
-            change = _random(real, direction * len(self.point) + index)
+            change = random_like(real, direction * len(self.point) + index)
             if direction == _ALONG and (gradient := self.replay.call.gradients[operand]) is not None:
                 change = torch.where(widened(gradient) == 0, change, change.abs() * widened(gradient).sign())
-            change = _kept_in_shape(real, change * _sizes(real)) * (step * self._weights[operand])
+            change = kept(self._constraints[operand], real, change * sizes_of(real)) * (step * self._weights[operand])
             above[operand] = narrowed(real + change, value)
             below[operand] = narrowed(real - change, value)
+        self._last_ends[direction, step] = above, below
         return above, below
+
+
+def _agreement(readings: list[_Reading], step: float, tolerance: float) -> Comparison | None:
+    """Directions in which rounding drowns the slope need only not contradict the others."""
+    clear = [one for one in readings if one.scale and one.share(one.noise) < tolerance]
+    if not clear:
+        return None
+    error = max(one.error for one in clear)
+    allowed = tolerance
+    if error > tolerance:
+        allowed = min(_KINKED * tolerance, _mean([one.share(one.bend) for one in readings]))
+    if error > allowed or any(one.error > allowed + 2 * one.share(one.noise) for one in readings):
+        return None
+    return Comparison("agrees", error, step, allowed, is_sharp=error <= tolerance and len(clear) == len(readings))
 
 
 def _steady_error(short: list[_Reading], long: list[_Reading], ratio: float, tolerance: float) -> float:
@@ -219,66 +242,9 @@ def _evened(point: Values, gradients: Gradients) -> dict[Operand, float]:
     effects = {}
     for operand, value in point.items():
         gradient = gradients[operand]
-        effects[operand] = 0.0 if gradient is None else length(widened(gradient) * _sizes(widened(value)))
+        effects[operand] = 0.0 if gradient is None else length(widened(gradient) * sizes_of(widened(value)))
     usual = median([effect for effect in effects.values() if effect] or [1.0])
     return {operand: min(1.0, usual / effect) if effect else 1.0 for operand, effect in effects.items()}
-
-
-def _sizes(real: Tensor) -> Tensor:
-    """What a step is a share of. Zeros often sit on a kink or at the edge of a domain, and move only if all are 0."""
-    sizes = torch.where(real.abs() < _LARGEST, real.abs(), 0)
-    return sizes if bool(sizes.any()) else torch.full_like(sizes, 0.1)
-
-
-def _typical(sizes: Tensor) -> float:
-    some = sizes.flatten()[:: sizes.numel() // 1000 + 1].tolist()
-    return float(median([size for size in some if size] or [float(sizes.max())]))
-
-
-def _random(like: Tensor, seed: int) -> Tensor:
-    """Between 0.5 and 1.5, with either sign. The program's generators are not touched."""
-    count = like.numel()
-    uniform = torch.rand(min(count, _PERIOD), generator=torch.Generator("cpu").manual_seed(seed), device="cpu")
-    numbers = torch.where(uniform < 0.5, -0.5 - 2 * uniform, 2 * uniform - 0.5).to(like)
-    return numbers.repeat(math.ceil(count / _PERIOD))[:count].view(like.shape)
-
-
-def _kept_in_shape(value: Tensor, change: Tensor) -> Tensor:
-    """A backward may rely on its input being symmetric, of unit length or a distribution. So a step keeps it so."""
-    if value.dim() == 0 or value.shape[-1] < 2:
-        return change
-    if value.dim() > 1 and value.shape[-1] == value.shape[-2] and length(value - value.mT) < 1e-5 * length(value):
-        return change.triu() + change.triu(1).mT
-    if bool(((value.square().sum(-1) - 1).abs() < 1e-4).all()):
-        return change - value * (change * value).sum(-1, keepdim=True)
-    if bool(((value.sum(-1) - 1).abs() < 1e-4).all()):
-        return change - value * change.sum(-1, keepdim=True)
-    return change
-
-
-def widened(tensor: Tensor) -> Tensor:
-    """Real numbers of at least 32 bits."""
-    real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-    return real if real.dtype is torch.float64 else real.float()
-
-
-def narrowed(real: Tensor, like: Tensor) -> Tensor:
-    """The reverse of `widened`, laid out in memory as the original is."""
-    return torch.empty_like(like).copy_(torch.view_as_complex(real.contiguous()) if like.is_complex() else real)
-
-
-def length(tensor: Tensor) -> float:
-    """The norm, also of values whose squares are too small or too large for their type."""
-    largest = float(tensor.abs().max()) if tensor.numel() else 0.0
-    return largest * float(torch.linalg.vector_norm(tensor / largest)) if largest else 0.0
-
-
-def apart(first: Tensor | None, second: Tensor | None) -> float:
-    """How far two tensors are from each other, as a share of the larger. None counts as zeros."""
-    one, two = (None if tensor is None else widened(tensor).nan_to_num(0, 0, 0) for tensor in (first, second))
-    if one is None or two is None:
-        return float(any(bool(tensor.any()) for tensor in (one, two) if tensor is not None))
-    return length(one - two) / (max(length(one), length(two)) or 1)
 
 
 def _norm(numbers: Iterable[float]) -> float:
