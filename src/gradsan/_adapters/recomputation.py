@@ -162,7 +162,7 @@ def _around_forward(original: Function) -> Function:
     """A reentrant checkpoint saves nothing in its first run, so its results are compared."""
 
     def forward(ctx: Any, *args: Any) -> Any:
-        result = relay.relay(sys._getframe(1))(original, (ctx, *args), {})
+        result = original(ctx, *args)
         if not torch.compiler.is_compiling() and (firsts := _guarded(_first_results, result)):
             ctx.run_function = functools.partial(_run_again, ctx.run_function, firsts)
         return result
