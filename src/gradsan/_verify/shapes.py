@@ -50,7 +50,10 @@ def follows_its_slope(slopes: Slopes, operand: Operand) -> bool:
 
 
 def has_jump(slopes: Slopes, operand: Operand) -> bool:
-    """Halve a long stretch again and again, keeping the half with the larger change. A slope's shrinks, and a pole's grows."""
+    """Halve a long stretch again and again, keeping the half with the larger change.
+
+    On a slope that change shrinks, and at a pole it grows. Only at a jump does it stay.
+    """
     value = slopes.point[operand]
     low = widened(value)
     high = widened(slopes.moved(1, _STRETCH)[operand])

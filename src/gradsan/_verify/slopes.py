@@ -232,9 +232,16 @@ def _steady_error(short: list[_Reading], long: list[_Reading], ratio: float, tol
         error = _mean([one.error for one, _ in pairs])
         drift = _mean([one.share(one.claimed - one.shown - ratio * (two.claimed - two.shown)) for one, two in pairs])
         doubt = drift + _mean([one.share(one.noise + one.bend / 2) for one, _ in pairs])
-        if error > max(tolerance, _MARGIN * doubt):
+        if error > max(tolerance, _MARGIN * doubt) and not _is_erratic(pairs, ratio):
             found = max(found, error)
     return found
+
+
+def _is_erratic(pairs: list[tuple[_Reading, _Reading]], ratio: float) -> bool:
+    """Steps that leap over a pole show slopes that look alike beside the gradient, and are nothing like each other."""
+    drift = _mean([short.shown - ratio * long.shown for short, long in pairs])
+    size = _mean([short.shown for short, _ in pairs])
+    return drift > size / 2 + _MARGIN**2 * _mean([short.noise for short, _ in pairs])
 
 
 def _evened(point: Values, gradients: Gradients) -> dict[Operand, float]:
