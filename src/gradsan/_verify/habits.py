@@ -117,6 +117,7 @@ class Stops(Listening):
         self._differentiates = False
         self._sites = sites
         self._spots = spots
+        self._made: WeakIdKeyDictionary = WeakIdKeyDictionary()  # by this backward, and not merely saved for it
         self._is_tracked = False
 
     @property
@@ -126,11 +127,15 @@ class Stops(Listening):
     def begins(self, name: str, given: list[Tensor], frame: FrameType) -> None:
         self._differentiates |= name in ("grad", "backward")
         is_shared = not self._spots.isdisjoint(self._sites.here(frame).spots[:1])
-        self._is_tracked = is_shared and _reads_values(name) and any(one.grad_fn is not None for one in given)
+        self._is_tracked = (
+            is_shared and _reads_values(name) and any(one.requires_grad and one in self._made for one in given)
+        )
 
     def ended(self, made: list[Tensor]) -> None:
         if self._is_tracked and made and made[0].is_floating_point() and not made[0].requires_grad:
             self._drops_graph = True
+        for tensor in made:
+            self._made[tensor] = True
 
 
 def _reads_values(operation: str) -> bool:
