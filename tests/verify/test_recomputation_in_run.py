@@ -33,6 +33,11 @@ def test_the_same_mask_and_other_running_statistics_are_no_fault(reentrant, diag
     diagnose(loop(reentrant, preserve=True)).assert_clean()
 
 
+def test_a_hand_made_mask_is_compared_too(diagnose):
+    masked = "checkpoint(lambda t: block[0](t) * (torch.rand_like(t) > 0.5),"
+    diagnose(loop(False, preserve=False).replace("checkpoint(block,", masked)).only("recompute-mismatch")
+
+
 def test_added_noise_is_no_fault(diagnose):
     noisy = "checkpoint(lambda t: block[0](t) + torch.randn_like(t),"
     done = diagnose(loop(True, preserve=False).replace("checkpoint(block,", noisy))

@@ -70,8 +70,9 @@ class Recomputations(Observer):
         return _Call(self, site, self._recorder.timeline.update_count) if self._calls[site] <= _MOST_CALLS else None
 
     def saved(self, call: _Call, tensor: Tensor) -> _First | None:
-        """Of tensors without a graph only dropout's mask counts. Others may be scratch space or running statistics."""
-        if call.samples >= _MOST_SAMPLES or not (tensor.requires_grad or _is_in_dropout()):
+        """Of tensors without a graph only masks count. Others may be scratch space or running statistics."""
+        is_mask = tensor.dtype == torch.bool or _is_in_dropout()
+        if call.samples >= _MOST_SAMPLES or not (tensor.requires_grad or is_mask):
             return None
         call.samples += 1
         sample = samples.sample_of(tensor)
