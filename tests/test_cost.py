@@ -166,3 +166,29 @@ def test_a_data_set_stays_off_the_tape_and_what_follows_is_on_it():
         assert sum(tape.op_of(item) is not None for item in data) == 2000
         assert all(tape.op_of(item) is not None for item in copies)
         assert tape.op_of(weight * data[-1]).live
+
+
+WIDE = """
+    model = nn.ModuleList(nn.Linear(2, 2) for _ in range(200))
+    optimizer = torch.optim.SGD([*model.parameters(), {spare}], lr=0.01)
+    for step in range(16):
+        {clear}
+        sum(layer(torch.ones(2)).square().mean() for layer in model).backward()
+        optimizer.step()
+"""
+
+
+def test_a_costly_watch_ends_once_training_has_settled(diagnose):
+    done = diagnose(WIDE.format(spare="", clear="optimizer.zero_grad()"))
+    done.assert_clean()
+    assert " of 16 closely" in done.err
+
+
+def test_it_goes_on_while_a_parameter_has_not_moved(diagnose):
+    done = diagnose(WIDE.format(spare="nn.Parameter(torch.ones(1))", clear="optimizer.zero_grad()"))
+    assert "saw 16 backward passes" in done.err
+    assert "closely" not in done.err
+
+
+def test_a_fault_in_every_step_is_found_before_it_ends(diagnose):
+    diagnose(WIDE.format(spare="", clear="pass")).only("uncleared-grad")

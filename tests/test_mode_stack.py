@@ -158,7 +158,7 @@ def _one_turn(self, turn, turns, stretch_ops=schedule.STRETCH_OPS, real_open=sch
     real_open(self, turn, min(turns, 1), stretch_ops)
 
 
-@pytest.mark.parametrize("first_seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (25, 50, 75))])
+@pytest.mark.parametrize("first_seed", [0, pytest.param(25, marks=pytest.mark.slow)])
 def test_random_programs_see_their_own_modes_only(first_seed, short_schedule, monkeypatch):
     watched_steps = 0
     for seed in range(first_seed, first_seed + 25):

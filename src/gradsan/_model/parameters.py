@@ -18,6 +18,8 @@ _MOST_PENDING = 8
 _MOST_OPTIMIZERS = 16
 # Of the changes to one gradient, so many of the first are remembered.
 _MOST_EDITS = 8
+# After so many watched steps of an optimizer, a fault that comes with every step has raised a suspicion.
+_SETTLED_STEPS = 4
 
 
 # Entries
@@ -100,6 +102,12 @@ def is_usable(size: float | None) -> bool:
 
 def has_moved(leaf: Leaf) -> bool:
     return leaf.motion is not None and leaf.motion.has_moved
+
+
+def has_settled(optimizers: Iterable[OptimizerRecord]) -> bool:
+    """Whether each optimizer has been watched for some steps, and all that it holds has moved."""
+    alive = (one for one in optimizers if one.alive)
+    return all(one.watched_steps >= _SETTLED_STEPS and all(map(has_moved, one.leaves)) for one in alive)
 
 
 def is_still(leaf: Leaf) -> bool:

@@ -10,6 +10,7 @@ PERIOD = 199  # a prime, so that the watched iteration drifts through any inner 
 SURE_ITERATIONS = 5  # watched whatever they cost
 EXTRA_ITERATIONS = 16  # the most that rules with a suspicion can add
 WINDOW_OPS = 100_000  # a window that has seen its sure iterations ends after so many operations
+SETTLED_OPS = 10_000  # or after so many, once training has settled
 STRETCH_OPS = 200_000  # and any window after so many without a backward pass
 GLANCE_OPS = 20_000  # for a window opened by `eval()`, where no backward is expected
 _ROUTINE_FACTOR = 16  # an occasion that has used up its free windows gets none until it has come so many times as often
@@ -68,6 +69,14 @@ class Schedule:
         if iteration < self.latest:
             self.until = max(self.until, iteration + 1)
             self.sure = max(self.sure, iteration + 1)
+
+    @property
+    def is_costly(self) -> bool:
+        return 0 < self.window_ops <= WINDOW_OPS - SETTLED_OPS
+
+    def settle(self) -> None:
+        """End the window after its sure iterations. A rule with a suspicion can still extend it."""
+        self.window_ops = 0
 
     def is_rare(self, occasion: object, free: int) -> bool:
         """Count an occasion for watching. Past the first `free`, only counts that are powers of two are taken."""

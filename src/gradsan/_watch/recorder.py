@@ -330,6 +330,8 @@ class Recorder(Record):
         if measured:
             motions.look(self.readings, measured, after_update=True)
         self._apply(update, optimizer_record.leaves)
+        if self.schedule.is_costly and parameters.has_settled(self.timeline.optimizers.values()):
+            self.schedule.settle()
         iteration_is_over = self.timeline.calls_seen >= self.timeline.calls_expected
         if iteration_is_over and not self.schedule.wants(self.timeline.iteration + 1):
             self.close_window()
