@@ -123,6 +123,7 @@ class Tape:
         value.version = private.version(tensor) if op.live else _NO_VERSION
         self.values[key] = value
         if op.live:
+            self._with_graph.pop(key, None)  # A dead tensor may have had this id, and the order is that of making.
             self._with_graph[key] = value
         if op.handle is None:
             op.handle = value
