@@ -16,4 +16,4 @@ for step in range(100):
     if (w - previous).norm() < 1e-6:
         break
 trained = [w]
-print("RESULT", [round(t.detach().abs().sum().item(), 5) for t in trained])
+print("RESULT", *[round(t.detach().abs().sum().item(), 5) for t in trained])

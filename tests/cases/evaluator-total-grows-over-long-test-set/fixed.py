@@ -29,4 +29,4 @@ for epoch in range(3):
     for batch in torch.randn(200, 32, 4):
         meter.add(F.mse_loss(net(batch), Y))
 trained = [*net.parameters()]
-print("RESULT", [round(t.detach().abs().sum().item(), 5) for t in trained])
+print("RESULT", *[round(t.detach().abs().sum().item(), 5) for t in trained])

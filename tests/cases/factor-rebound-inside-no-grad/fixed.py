@@ -12,4 +12,4 @@ for step in range(20):
         u -= 0.1 * u.grad
     u.grad = None
 trained = [u]
-print("RESULT", [round(t.detach().abs().sum().item(), 5) for t in trained])
+print("RESULT", *[round(t.detach().abs().sum().item(), 5) for t in trained])

@@ -21,4 +21,4 @@ for step in range(60):
     F.cross_entropy(net(X), C).backward()
     opt.step()
 trained = [*net.parameters()]
-print("RESULT", [round(t.detach().abs().sum().item(), 5) for t in trained])
+print("RESULT", *[round(t.detach().abs().sum().item(), 5) for t in trained])

@@ -23,4 +23,4 @@ for step in range(50):
     F.mse_loss(model(X), Y).backward()
     opt.step()
 trained = [*model.parameters(), *model.layers[0].parameters()]
-print("RESULT", [round(t.detach().abs().sum().item(), 5) for t in trained])
+print("RESULT", *[round(t.detach().abs().sum().item(), 5) for t in trained])

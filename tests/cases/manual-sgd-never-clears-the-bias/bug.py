@@ -12,4 +12,4 @@ for step in range(60):
     b.data = b.data - 0.05 * b.grad.data
     w.grad.data.zero_()
 trained = [w, b]
-print("RESULT", [round(t.detach().abs().sum().item(), 5) for t in trained])
+print("RESULT", *[round(t.detach().abs().sum().item(), 5) for t in trained])

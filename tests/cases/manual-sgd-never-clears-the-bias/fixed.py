@@ -13,4 +13,4 @@ for step in range(60):
     w.grad.data.zero_()
     b.grad.data.zero_()
 trained = [w, b]
-print("RESULT", [round(t.detach().abs().sum().item(), 5) for t in trained])
+print("RESULT", *[round(t.detach().abs().sum().item(), 5) for t in trained])

@@ -29,4 +29,4 @@ for episode in range(2):
     torch.stack(terms).sum().backward()
     a_opt.step()
 trained = [*actor.parameters(), *critic.parameters()]
-print("RESULT", [round(t.detach().abs().sum().item(), 5) for t in trained])
+print("RESULT", *[round(t.detach().abs().sum().item(), 5) for t in trained])

@@ -15,4 +15,4 @@ for step in range(250):
     torch.clamp(z[1:].max() - z[0], min=-0.5).backward()
     opt.step()
 trained = [delta]
-print("RESULT", [round(t.detach().abs().sum().item(), 5) for t in trained])
+print("RESULT", *[round(t.detach().abs().sum().item(), 5) for t in trained])

@@ -12,4 +12,4 @@ for t in range(1, 80):
     with torch.no_grad():
         w.copy_(-F.softshrink(w.grad, 0.01 * t) * 0.1 / math.sqrt(t))
 trained = [w]
-print("RESULT", [round(t.detach().abs().sum().item(), 5) for t in trained])
+print("RESULT", *[round(t.detach().abs().sum().item(), 5) for t in trained])

@@ -22,4 +22,4 @@ for epoch in range(3):
     F.mse_loss(torch.stack(path)[:, 0], (0.05 * torch.arange(100)).cos()).backward()
     opt.step()
 trained = [*energy.parameters()]
-print("RESULT", [round(t.detach().abs().sum().item(), 5) for t in trained])
+print("RESULT", *[round(t.detach().abs().sum().item(), 5) for t in trained])

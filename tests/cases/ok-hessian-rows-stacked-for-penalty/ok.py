@@ -21,4 +21,4 @@ for step in range(3):
     (torch.stack(rows).trace() - 1).pow(2).backward()
     opt.step()
 trained = [*net.parameters()]
-print("RESULT", [round(t.detach().abs().sum().item(), 5) for t in trained])
+print("RESULT", *[round(t.detach().abs().sum().item(), 5) for t in trained])

@@ -19,4 +19,4 @@ for outer in range(3):
     F.mse_loss(X[16:] @ torch.stack(iterates).mean(0), Y[16:]).backward()
     opt.step()
 trained = [lam, w]
-print("RESULT", [round(t.detach().abs().sum().item(), 5) for t in trained])
+print("RESULT", *[round(t.detach().abs().sum().item(), 5) for t in trained])

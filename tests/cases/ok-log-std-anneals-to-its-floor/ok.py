@@ -15,4 +15,4 @@ for step in range(450):
     (-dist.log_prob(X[:, :1]).mean()).backward()
     opt.step()
 trained = [*net.parameters(), log_std]
-print("RESULT", [round(t.detach().abs().sum().item(), 5) for t in trained])
+print("RESULT", *[round(t.detach().abs().sum().item(), 5) for t in trained])

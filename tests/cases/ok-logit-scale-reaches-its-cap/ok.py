@@ -21,4 +21,4 @@ for step in range(500):
     F.cross_entropy(F.normalize(net(X)) * scale.exp().clamp(max=10), C).backward()
     opt.step()
 trained = [*net.parameters(), scale]
-print("RESULT", [round(t.detach().abs().sum().item(), 5) for t in trained])
+print("RESULT", *[round(t.detach().abs().sum().item(), 5) for t in trained])

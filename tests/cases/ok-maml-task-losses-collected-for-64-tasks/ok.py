@@ -18,4 +18,4 @@ for outer in range(3):
     torch.stack(queries).mean().backward()
     opt.step()
 trained = [w]
-print("RESULT", [round(t.detach().abs().sum().item(), 5) for t in trained])
+print("RESULT", *[round(t.detach().abs().sum().item(), 5) for t in trained])

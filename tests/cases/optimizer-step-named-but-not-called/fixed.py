@@ -20,4 +20,4 @@ for step in range(100):
     F.mse_loss(net(X), Y).backward()
     opt.step()
 trained = [*net.parameters()]
-print("RESULT", [round(t.detach().abs().sum().item(), 5) for t in trained])
+print("RESULT", *[round(t.detach().abs().sum().item(), 5) for t in trained])

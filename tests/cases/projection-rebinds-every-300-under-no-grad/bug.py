@@ -24,4 +24,4 @@ for step in range(1, 700):
         with torch.no_grad():
             code = code.clamp(-1, 1)
 trained = [code, *net.parameters()]
-print("RESULT", [round(t.detach().abs().sum().item(), 5) for t in trained])
+print("RESULT", *[round(t.detach().abs().sum().item(), 5) for t in trained])

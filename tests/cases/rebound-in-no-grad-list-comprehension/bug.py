@@ -11,4 +11,4 @@ for step in range(20):
     with torch.no_grad():
         params = [p - 0.1 * g for p, g in zip(params, grads)]
 trained = [*params]
-print("RESULT", [round(t.detach().abs().sum().item(), 5) for t in trained])
+print("RESULT", *[round(t.detach().abs().sum().item(), 5) for t in trained])

@@ -25,4 +25,4 @@ for step in range(600):
         val_loss = F.mse_loss(net(X + 0.1), Y)
         history["val"].append(val_loss)
 trained = [*net.parameters()]
-print("RESULT", [round(t.detach().abs().sum().item(), 5) for t in trained])
+print("RESULT", *[round(t.detach().abs().sum().item(), 5) for t in trained])

@@ -23,4 +23,4 @@ for fold in range(2):
     final = net
     net = mlp()
 trained = [*final.parameters()]
-print("RESULT", [round(t.detach().abs().sum().item(), 5) for t in trained])
+print("RESULT", *[round(t.detach().abs().sum().item(), 5) for t in trained])

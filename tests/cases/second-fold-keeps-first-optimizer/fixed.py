@@ -24,4 +24,4 @@ for fold in range(2):
     net = mlp()
     opt = Adam(net.parameters(), lr=0.01)
 trained = [*final.parameters()]
-print("RESULT", [round(t.detach().abs().sum().item(), 5) for t in trained])
+print("RESULT", *[round(t.detach().abs().sum().item(), 5) for t in trained])

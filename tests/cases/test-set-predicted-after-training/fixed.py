@@ -24,4 +24,4 @@ preds = []
 for batch in torch.randn(400, 16, 4):
     preds.append(net(batch).detach())
 trained = [*net.parameters(), torch.cat(preds)]
-print("RESULT", [round(t.detach().abs().sum().item(), 5) for t in trained])
+print("RESULT", *[round(t.detach().abs().sum().item(), 5) for t in trained])

@@ -23,4 +23,4 @@ for step in range(700):
     F.mse_loss(head(body(X)), Y).backward()
     opt.step()
 trained = [*body.parameters(), *head.parameters()]
-print("RESULT", [round(t.detach().abs().sum().item(), 5) for t in trained])
+print("RESULT", *[round(t.detach().abs().sum().item(), 5) for t in trained])

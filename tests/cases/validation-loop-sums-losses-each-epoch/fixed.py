@@ -26,4 +26,4 @@ for epoch in range(12):
         total += F.mse_loss(net(x), y).item()
     val_losses.append(total / 4)
 trained = [*net.parameters()]
-print("RESULT", [round(t.detach().abs().sum().item(), 5) for t in trained])
+print("RESULT", *[round(t.detach().abs().sum().item(), 5) for t in trained])

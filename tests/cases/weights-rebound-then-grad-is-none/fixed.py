@@ -17,4 +17,4 @@ model = Logistic()
 for step in range(20):
     model.step(0.1)
 trained = [model.w]
-print("RESULT", [round(t.detach().abs().sum().item(), 5) for t in trained])
+print("RESULT", *[round(t.detach().abs().sum().item(), 5) for t in trained])

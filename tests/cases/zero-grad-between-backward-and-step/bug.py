@@ -20,4 +20,4 @@ for step in range(60):
     opt.zero_grad()
     opt.step()
 trained = [*net.parameters()]
-print("RESULT", [round(t.detach().abs().sum().item(), 5) for t in trained])
+print("RESULT", *[round(t.detach().abs().sum().item(), 5) for t in trained])
