@@ -38,6 +38,11 @@ def test_a_hand_made_mask_is_compared_too(diagnose):
     diagnose(loop(False, preserve=False).replace("checkpoint(block,", masked)).only("recompute-mismatch")
 
 
+def test_a_selective_checkpoint_runs_as_it_would(diagnose):
+    contexts = "lambda: torch.utils.checkpoint.create_selective_checkpoint_contexts([torch.ops.aten.addmm.default])"
+    diagnose(loop(False, preserve=f"True, context_fn={contexts}")).assert_clean()
+
+
 def test_added_noise_is_no_fault(diagnose):
     noisy = "checkpoint(lambda t: block[0](t) + torch.randn_like(t),"
     done = diagnose(loop(True, preserve=False).replace("checkpoint(block,", noisy))

@@ -16,6 +16,8 @@ Function = Callable[..., Any]
 CHECKPOINTS = "torch.utils.checkpoint"
 # In that module: a generator that pauses while the function of a checkpoint that is not reentrant first runs.
 CHECKPOINT_STEPS = "_checkpoint_without_reentrant_generator"
+# The same in torch 2.16, where it takes the function's arguments as a tuple and a dict.
+PACKED_CHECKPOINT_STEPS = "_checkpoint_without_reentrant_generator_impl"
 # There too: the saved-tensor hooks of that first run. Their `unpack_hook` runs the function again.
 CHECKPOINT_HOOKS = "_checkpoint_hook"
 MODULE_CALLS = ("__call__", "_wrapped_call_impl", "_call_impl")  # the methods through which a module is called
@@ -35,6 +37,8 @@ def intercept_apply(listener: Callable[[Any, tuple[Any, ...], dict[str, Any]], A
     """Every `apply` ends in this base class, so aliases and custom operators are heard too. It is not undone."""
     base: Any = torch.autograd.function._SingleLevelFunction
     base.apply = classmethod(lambda function, *args, **kwargs: listener(function, args, kwargs))
+    if not isinstance(vars(torch.autograd.Function)["apply"], classmethod):
+        del torch.autograd.Function.apply  # In torch 2.16 this is the native one, which would pass the base class by.
 
 
 def plain_apply(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -233,7 +233,10 @@ class Checkpoints:
         self._starting = _Starting()
 
     def install(self) -> None:
-        patches.patch(torch.utils.checkpoint, functions.CHECKPOINT_STEPS, self._around_steps)
+        if hasattr(torch.utils.checkpoint, functions.PACKED_CHECKPOINT_STEPS):
+            patches.patch(torch.utils.checkpoint, functions.PACKED_CHECKPOINT_STEPS, self._around_packed_steps)
+        else:
+            patches.patch(torch.utils.checkpoint, functions.CHECKPOINT_STEPS, self._around_steps)
         patches.patch(getattr(torch.utils.checkpoint, functions.CHECKPOINT_HOOKS), "__init__", self._around_hooks)
 
     @contextlib.contextmanager
@@ -275,14 +278,25 @@ class Checkpoints:
 
         def steps(function: Function, keeps_random_state: bool = True, *args: Any, **kwargs: Any) -> Iterator[None]:
             region = self._region(function, args[options:], keeps_random_state, kwargs)
-            self._starting.region = region
-            if region is None:
-                yield from original(function, keeps_random_state, *args, **kwargs)
-                return
-            with region.first_run():
-                yield from original(region.second_run, keeps_random_state, *args, **kwargs)
+            yield from self._steps(region, function, lambda one: original(one, keeps_random_state, *args, **kwargs))
 
         return steps
+
+    def _around_packed_steps(self, original: Function) -> Function:
+        def steps(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], **options: Any) -> Iterator[None]:
+            region = self._region(function, args, options.get("preserve_rng_state", True), kwargs)
+            yield from self._steps(region, function, lambda one: original(one, args, kwargs, **options))
+
+        return steps
+
+    def _steps(self, region: _Region | None, function: Function, start: Function) -> Iterator[None]:
+        """`start` gives torch's own steps, for the function that is to run the second time."""
+        self._starting.region = region
+        if region is None:
+            yield from start(function)
+            return
+        with region.first_run():
+            yield from start(region.second_run)
 
     def _around_hooks(self, original: Function) -> Function:
         def __init__(hooks: Any, *args: Any, **kwargs: Any) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -16,6 +17,7 @@ def follow(hooks: Any, saved: Callable[[Tensor], Note | None], used: Callable[[N
     pack, unpack = hooks.pack_hook, hooks.unpack_hook
     notes: weakref.WeakKeyDictionary[object, Note] = weakref.WeakKeyDictionary()
 
+    @functools.wraps(pack)  # torch 2.16 tells its own hooks from the program's by an attribute
     def pack_hook(tensor: Tensor) -> object:
         holder = pack(tensor)
         if (note := saved(tensor)) is not None:
