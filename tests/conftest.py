@@ -1,6 +1,5 @@
 import json
 import os
-import sys
 import textwrap
 from dataclasses import dataclass
 
@@ -18,13 +17,6 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("this process has no CUDA device: test_on_device.py runs the test in one that has")
-
-
-@pytest.fixture(autouse=True)
-def no_hooks_seen(monkeypatch):
-    """On torch 2.6, a watch that has seen saved-tensor hooks leaves the whole process wary of them."""
-    if private := sys.modules.get("gradsan._torch.private"):
-        monkeypatch.setattr(private, "packing_seen", False)
 
 
 @dataclass

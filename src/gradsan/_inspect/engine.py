@@ -37,7 +37,7 @@ def saved(node: RawNode) -> list[private.Saved]:
 
     # This release of torch reveals a hook only by calling it, so a profiler stops the hook as it is entered.
     def refuse(frame: FrameType, event: str, argument: object) -> None:
-        if event == "call" and not is_ours(frame.f_code) and frame.f_back and is_ours(frame.f_back.f_code):
+        if event == "call" and not is_ours(frame.f_code) and frame.f_back and private.is_unpacking(frame.f_back):
             raise _HookEntered
 
     sys.setprofile(refuse)

@@ -11,7 +11,7 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any, Literal
 
 import torch
@@ -294,6 +294,11 @@ def _unpack(node: RawNode, slot: str) -> list[Tensor | None]:
     """Read a slot as backward would. Under saved-tensor hooks this runs the program's code, so check first."""
     value = node.saved_tensors if slot == "_saved_tensors" and function_of(node) else getattr(node, slot)
     return list(value) if isinstance(value, tuple | list) else [value]
+
+
+def is_unpacking(frame: FrameType) -> bool:
+    """Whether the frame reads a slot, so that what it calls may be a saved-tensor hook."""
+    return frame.f_code is _unpack.__code__
 
 
 def _holders(node: RawNode, slot: str) -> list[Any]:
