@@ -18,7 +18,9 @@ def owner_class(context: EditContext) -> ast.ClassDef | None:
 def reset_method(context: EditContext, attribute: str) -> ast.FunctionDef | None:
     """A method that starts the attribute afresh, and does nothing but start attributes afresh."""
     owner = owner_class(context)
-    for member in owner.body if owner else ():
+    if owner is None:
+        return None
+    for member in owner.body:
         if not isinstance(member, ast.FunctionDef) or member.name.startswith("__") or member.decorator_list:
             continue
         started = started_by(member)

@@ -133,8 +133,10 @@ class RefusedCall:
     def _mentioned(self, spot: Spot) -> dict[TensorId, ast.AST]:
         """The live tensors that the spot's expression names, each with its first mention."""
         node = self.source.node(spot)
+        if node is None:
+            return {}
         found: dict[TensorId, ast.AST] = {}
-        for part in ast.walk(node) if node else ():
+        for part in ast.walk(node):
             if (tensor := self.variables.tensor(part, spot.code)) is not None:
                 found.setdefault(tensor, part)
         return found

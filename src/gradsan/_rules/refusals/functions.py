@@ -59,8 +59,10 @@ class Suspect:
         return self._call.source.place_of(definition, code.co_filename) if code and definition else None
 
     def _definition(self, code: CodeType | None) -> syntax.NamedFunction | ast.Lambda | None:
-        for node in self._call.source.nodes(code.co_filename) if code else ():
-            if isinstance(node, syntax.FUNCTIONS) and code is not None and _first_line(node) == code.co_firstlineno:
+        if code is None:
+            return None
+        for node in self._call.source.nodes(code.co_filename):
+            if isinstance(node, syntax.FUNCTIONS) and _first_line(node) == code.co_firstlineno:
                 return node
         return None
 
